@@ -1,0 +1,45 @@
+"""Forecasting and completion on temporal knowledge graphs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tkg_jax.errors import TkgError, TkgWarning
+
+if TYPE_CHECKING:
+    from tkg_jax.data import Graph, load
+    from tkg_jax.training.compilation_cache import use_compilation_cache
+    from tkg_jax.training.loop import train
+    from tkg_jax.training.run import Run, evaluate, open_run
+
+__all__ = [
+    "Graph",
+    "Run",
+    "TkgError",
+    "TkgWarning",
+    "evaluate",
+    "load",
+    "open_run",
+    "train",
+    "use_compilation_cache",
+]
+
+# Imported on first use, so that `--help` and the data tools do not wait for JAX.
+_HOMES = {
+    "Graph": "data",
+    "load": "data",
+    "train": "training.loop",
+    "Run": "training.run",
+    "evaluate": "training.run",
+    "open_run": "training.run",
+    "use_compilation_cache": "training.compilation_cache",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from tkg_jax.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""The public benchmarks: where they come from, and getting a verified copy."""
+
+import hashlib
+import os
+import sys
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib import resources
+from pathlib import Path
+
+import platformdirs
+
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.folder import read_folder
+from tkg_jax.data.graph import Graph
+from tkg_jax.errors import TkgError, require
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    task: str
+    credit: str
+    url: str
+    files: Mapping[str, str]
+    """Each file's checksum."""
+    calendar: Calendar | None = None
+
+
+def _read_catalogue() -> dict[str, Benchmark]:
+    entries = tomllib.loads(resources.files(__package__).joinpath("catalogue.toml").read_text("utf-8"))
+    return {
+        name: Benchmark(name, **entry | {"calendar": entry.get("calendar") and Calendar(**entry["calendar"])})
+        for name, entry in entries.items()
+    }
+
+
+CATALOGUE = _read_catalogue()
+
+
+def load(data: str | os.PathLike[str]) -> Graph:
+    """Load a benchmark by its catalogue name, downloading it if need be, or a benchmark folder by path."""
+    if isinstance(data, str) and (benchmark := CATALOGUE.get(data.lower())):
+        graph = read_folder(_fetch(benchmark))
+        return replace(graph, calendar=benchmark.calendar or graph.calendar)
+    folder = Path(data).expanduser()
+    require(not folder.is_file(), f"{data} is a file. Give the folder that holds train.txt and test.txt.")
+    require(folder.is_dir(), f"There is no folder {data}. Give a folder, or one of {', '.join(CATALOGUE)}.")
+    return read_folder(folder)
+
+
+def _fetch(benchmark: Benchmark) -> Path:
+    cache = platformdirs.user_cache_path("tkg-jax")
+    roots = Path(os.environ.get("TKG_JAX_DATA") or cache).expanduser(), cache
+    folders = [root / benchmark.name for root in roots]
+    folder = next((folder for folder in folders if folder.is_dir()), folders[0])
+    for name, checksum in benchmark.files.items():
+        path = folder / name
+        if not path.exists():
+            _download(benchmark.url + name, path, checksum)
+        require(
+            _matches(path, checksum),
+            f"{path} has the wrong checksum for {benchmark.name}. "
+            f"Move it away to download it again, or give the folder's path to use it as it is.",
+        )
+    return folder
+
+
+def _matches(path: Path, checksum: str) -> bool:
+    content = path.read_bytes()
+    if checksum.startswith("git:"):
+        return checksum == "git:" + hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    return checksum == hashlib.sha256(content).hexdigest()
+
+
+def _download(url: str, path: Path, checksum: str) -> None:
+    import pooch
+
+    print(f"Downloading {url}", file=sys.stderr)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16)(url, partial, None)
+        require(
+            _matches(partial, checksum),
+            f"The download of {url} has the wrong checksum. Try again, or save a good copy as {path}.",
+        )
+        partial.replace(path)
+    except OSError as error:
+        raise TkgError(
+            f"Could not download {url} ({type(error).__name__}). Check the connection, or save it as {path}."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)

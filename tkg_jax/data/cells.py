@@ -1,0 +1,73 @@
+"""A tab-separated file as cells of text that remember their line."""
+
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tkg_jax.errors import TkgError, require
+
+_MAX_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class Cells:
+    path: Path
+    frame: pd.DataFrame
+    """Stripped text, indexed by line number. Blank lines are gone."""
+
+    @classmethod
+    def read(cls, path: Path) -> "Cells":
+        require(path.is_file(), f"{path} is missing. A benchmark folder needs train.txt and test.txt.")
+        try:
+            frame = pd.read_csv(
+                path,
+                sep="\t",
+                names=range(_MAX_COLUMNS),
+                index_col=False,
+                dtype=str,
+                quoting=csv.QUOTE_NONE,
+                na_filter=False,
+                skip_blank_lines=False,
+            )
+        except UnicodeDecodeError:
+            raise TkgError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except pd.errors.ParserError as error:
+            raise TkgError(f"{path}: {str(error).strip()}. Correct that line.") from None
+        frame = frame.apply(lambda column: column.str.strip())
+        frame.index += 1
+        frame = frame[(frame != "").any(axis=1)]
+        require(len(frame), f"{path} is empty. Add its rows, or restore it from its source.")
+        return cls(path, frame)
+
+    @property
+    def first_row(self) -> list[str]:
+        return [cell for cell in self.frame.iloc[0] if cell]
+
+    def require_width(self, width: int, expected: str) -> None:
+        """Every row must fill exactly its first `width` cells."""
+        wrong = ((self.frame != "") != (np.arange(_MAX_COLUMNS) < width)).any(axis=1)
+        if wrong.any():
+            found = [cell for cell in self.frame[wrong].iloc[0] if cell]
+            raise self.error(wrong.idxmax(), f"expected {expected}, separated by tabs, but found {found}")
+
+    def distinct(self, column: int) -> set[str]:
+        return set(self.frame[column].unique())
+
+    def parse(self, column: int, convert: Callable[[str], Any]) -> np.ndarray:
+        """Convert each distinct text once. `convert` raises a ValueError that says what is wrong."""
+        codes, texts = pd.factorize(self.frame[column])
+        values = []
+        for code, text in enumerate(texts):
+            try:
+                values.append(convert(text))
+            except ValueError as error:
+                raise self.error(self.frame.index[np.argmax(codes == code)], str(error)) from None
+        return np.array(values)[codes]
+
+    def error(self, line: object, problem: str) -> TkgError:
+        return TkgError(f"{self.path}, line {line}: {problem}. Correct that line.")

@@ -1,0 +1,117 @@
+"""Benchmark folders, as they are published. `docs/data.md` describes the layouts."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax.data.calendar import Calendar, IntervalCalendar
+from tkg_jax.data.cells import Cells
+from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
+from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
+from tkg_jax.errors import require
+
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_VALID_SHARE = 0.1
+
+_Vocabulary = tuple[tuple[str, ...], Callable[[str], int]]
+"""The names, and a function from a cell to a position among them."""
+
+
+def read_folder(folder: Path) -> Graph:
+    paths = {split: folder / f"{split}.txt" for split in SPLITS}
+    files = {split: Cells.read(path) for split, path in paths.items() if split != "valid" or path.exists()}
+    first = files["train"].first_row
+    width = min(max(len(first), 4), 5)
+    for cells in files.values():
+        cells.require_width(width, "subject, relation, object, time" + " and a fifth field" * (width - 4))
+
+    notes: dict[str, int] = {}
+    calendar: Calendar | IntervalCalendar
+    if width == 5 and PARTIAL_DATE.fullmatch(first[4]):
+        times, calendar, notes = read_intervals(files)
+    else:
+        times, calendar = _read_points(files, dated=not _INTEGER.fullmatch(first[TIME]))
+
+    sized = (folder / "stat.txt").exists() or (folder / "entity2id.txt").exists()
+    by_id = all(map(_INTEGER.fullmatch, first[: 3 if sized else 4]))
+    entities, entity_id = _vocabulary(folder, "entity", files, (SUBJECT, OBJECT), by_id)
+    relations, relation_id = _vocabulary(folder, "relation", files, (RELATION,), by_id)
+    splits = {
+        split: np.column_stack([*map(cells.parse, range(3), (entity_id, relation_id, entity_id)), time])
+        for (split, cells), time in zip(files.items(), times, strict=True)
+    }
+    if "valid" not in splits:
+        latest = splits["train"][:, TIME].max() < splits["test"][:, TIME].min()
+        splits["train"], splits["valid"] = hold_out(splits["train"], _VALID_SHARE, latest=latest)
+        notes["no valid.txt, cut from the training rows"] = len(splits["valid"])
+    train, valid, test = (splits[split] for split in SPLITS)
+    return Graph(entities, relations, train, valid, test, calendar, folder.resolve().name, notes)
+
+
+def _read_points(files: Mapping[str, Cells], dated: bool) -> tuple[list[Int[np.ndarray, " facts"]], Calendar]:
+    """Steps from 0. Numbers that advance by 24 or 15 become steps of that stride."""
+    times = [cells.parse(TIME, _day_number if dated else _integer) for cells in files.values()]
+    distinct = np.unique(np.concatenate(times))
+    first = int(distinct[0])
+    if dated:
+        calendar = Calendar(datetime.date.fromordinal(first).isoformat(), "day")
+    else:
+        calendar = Calendar(str(first), "step", int(np.gcd.reduce(distinct - first)) or 1)
+    require(
+        (distinct[-1] - first) // calendar.stride < MAX_IDS,
+        f"The times in {files['train'].path.parent} run from {first} to {distinct[-1]}, "
+        f"past the limit of {MAX_IDS:,} steps. Use a coarser unit.",
+    )
+    return [(time - first) // calendar.stride for time in times], calendar
+
+
+def _vocabulary(
+    folder: Path, kind: str, files: Mapping[str, Cells], columns: Sequence[int], by_id: bool
+) -> _Vocabulary:
+    if not by_id:
+        names = sorted(set().union(*(cells.distinct(c) for cells in files.values() for c in columns)))
+        return tuple(names), {name: position for position, name in enumerate(names)}.__getitem__
+
+    size, source = 0, ""
+    if (stat := folder / "stat.txt").exists():
+        sizes = Cells.read(stat)
+        size = int(sizes.parse(0 if kind == "entity" else 1, _id_parser("size", MAX_IDS + 1, ""))[0])
+        source = ", as stat.txt says"
+    named: dict[int, str] = {}
+    if (name_file := folder / f"{kind}2id.txt").exists():
+        listing = Cells.read(name_file)
+        ids = listing.parse(1, _id_parser(f"{kind} id", size or MAX_IDS, source)).tolist()
+        for line, position, name in zip(listing.frame.index, ids, listing.frame[0], strict=True):
+            if named.setdefault(position, name) != name:
+                raise listing.error(line, f"id {position} already belongs to {named[position]!r}")
+        if not size:
+            size, source = max(named) + 1, f", as {name_file.name} says"
+    parse_id = _id_parser(f"{kind} id", size or MAX_IDS, source)
+    size = size or 1 + max(int(cells.parse(c, parse_id).max()) for cells in files.values() for c in columns)
+    return tuple(named.get(position, str(position)) for position in range(size)), parse_id
+
+
+def _id_parser(kind: str, size: int, source: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not 0 <= (value := _integer(text)) < size:
+            raise ValueError(f"{kind} {value} is out of range (0 to {size - 1}{source})")
+        return value
+
+    return parse
+
+
+def _integer(text: str) -> int:
+    if not _INTEGER.fullmatch(text):
+        raise ValueError(f"expected a whole number, but found {text!r}")
+    return int(text)
+
+
+def _day_number(text: str) -> int:
+    try:
+        return datetime.datetime.strptime(text, "%Y-%m-%d").toordinal()
+    except ValueError:
+        raise ValueError(f"{text!r} is not a possible date of the form YYYY-MM-DD") from None

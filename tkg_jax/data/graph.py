@@ -1,0 +1,116 @@
+"""The temporal knowledge graph, and its facts seen as questions."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, get_args
+
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax.data.calendar import Calendar, IntervalCalendar
+from tkg_jax.errors import TkgError, require, require_choice
+
+Facts = Int[np.ndarray, "facts 4"]
+"""Rows of (subject, relation, object, time)."""
+
+SUBJECT, RELATION, OBJECT, TIME = range(4)
+
+Side = Literal["object", "subject", "relation"]
+"""The part of a fact that a query asks for."""
+
+ENTITY_SIDES: tuple[Side, ...] = ("object", "subject")
+SPLITS = ("train", "valid", "test")
+
+MAX_IDS = 10_000_000
+"""The limit on entities, on relations and on time steps. Below it, float32 counts ranks exactly."""
+
+_COLUMN_ORDER = {
+    "object": [SUBJECT, RELATION, OBJECT, TIME],
+    "subject": [OBJECT, RELATION, SUBJECT, TIME],
+    "relation": [SUBJECT, OBJECT, RELATION, TIME],
+}
+
+
+def orient(facts: Facts, side: Side) -> Facts:
+    """Reorder the columns so that `side` stands in the object's place.
+
+    Code that answers (subject, relation, ?, time) then serves all three sides.
+    """
+    require_choice("side", side, get_args(Side))
+    return facts[:, _COLUMN_ORDER[side]]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Named entities and relations, and three splits of facts that refer to them by position."""
+
+    entities: tuple[str, ...] = field(repr=False)
+    relations: tuple[str, ...] = field(repr=False)
+    train: Facts = field(repr=False)
+    valid: Facts = field(repr=False)
+    test: Facts = field(repr=False)
+    calendar: Calendar | IntervalCalendar = field(default=Calendar(), repr=False)
+    name: str = "graph"
+    notes: Mapping[str, int] = field(default_factory=dict)
+    """Oddities met while loading, with the number of rows that each touches."""
+
+    def __post_init__(self) -> None:
+        sizes = len(self.entities), len(self.relations), len(self.entities), MAX_IDS
+        for split in SPLITS:
+            facts = np.asarray(getattr(self, split))
+            require(facts.size, f"The {split} split of {self.name} is empty. Every split needs facts.")
+            require(
+                facts.ndim == 2 and facts.shape[1] == 4 and facts.dtype.kind in "iu",
+                f"The {split} split must be integers of shape [facts, 4], not {facts.dtype} {facts.shape}.",
+            )
+            for row, column in np.argwhere((facts < 0) | (facts >= sizes))[:1]:
+                part = ("subject", "relation", "object", "time")[column]
+                raise TkgError(
+                    f"Row {row} of the {split} split has {part} {facts[row, column]}. "
+                    f"Use ids from 0 to {sizes[column] - 1}."
+                )
+            object.__setattr__(self, split, facts.astype(np.int32))
+
+    def split(self, name: str) -> Facts:
+        require_choice("split", name, SPLITS)
+        return getattr(self, name)
+
+    def sizes(self, side: Side) -> tuple[int, int, int]:
+        """How many values the first three columns of `orient(facts, side)` can take."""
+        entities, relations = len(self.entities), len(self.relations)
+        return (entities, entities, relations) if side == "relation" else (entities, relations, entities)
+
+    @cached_property
+    def facts(self) -> Facts:
+        return np.concatenate([self.train, self.valid, self.test])
+
+    @cached_property
+    def num_times(self) -> int:
+        return int(self.facts[:, TIME].max()) + 1
+
+    @cached_property
+    def is_chronological(self) -> bool:
+        """Whether each split lies wholly after the one before, as forecasting needs."""
+        train, valid, test = (self.split(name)[:, TIME] for name in SPLITS)
+        in_order = train.max() < valid.min() and valid.max() < test.min()
+        return bool(in_order) and isinstance(self.calendar, Calendar)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the sizes, the facts and their splits."""
+        sizes = [len(self.entities), len(self.relations), *(len(self.split(name)) for name in SPLITS)]
+        digest = hashlib.sha256(np.array(sizes, "<i8").tobytes())
+        digest.update(self.facts.astype("<i4").tobytes())
+        return digest.hexdigest()[:16]
+
+
+def hold_out(facts: Facts, share: float, *, latest: bool) -> tuple[Facts, Facts]:
+    """Cut about `share` of the facts off: the latest whole snapshots, or else a fixed random choice."""
+    if latest:
+        times = facts[:, TIME]
+        held = times >= max(np.quantile(times, 1 - share, method="higher"), times.min() + 1)
+    else:
+        held = np.random.default_rng(0).permutation(len(facts)) < share * len(facts)
+    return facts[~held], facts[held]

@@ -1,0 +1,48 @@
+"""Padding batches to a few fixed shapes, so that compilations do not grow with the data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+_MAX_CANDIDATES = 256
+_WORTH_COMPILING = 0.02
+
+
+def choose_shapes(
+    needs: Int[np.ndarray, "batches axes"], costs: Sequence[float], at_most: int
+) -> tuple[list[tuple[int, ...]], Int[np.ndarray, " batches"]]:
+    """Pick up to `at_most` shapes that waste little work, and the cheapest that fits each batch.
+
+    `costs` is the work per unit of each axis. Shapes are added greedily while they save 2% or more.
+    """
+    needs = -(-np.maximum(needs, 1) // 8) * 8
+    distinct = np.unique(needs, axis=0)
+    # A batch's own need fits few others when there are several axes, so try the envelopes of pairs too.
+    pairs = np.random.default_rng(0).integers(len(distinct), size=(2, _MAX_CANDIDATES))
+    candidates = np.vstack([needs.max(axis=0), distinct[pairs[0]], distinct[pairs].max(axis=0)])
+    fits = (needs[:, None] <= candidates).all(axis=2)
+    work = np.where(fits, candidates @ np.asarray(costs, float), np.inf)
+
+    chosen = [0]
+    while len(chosen) < at_most:
+        current = work[:, chosen].min(axis=1, keepdims=True)
+        totals = np.minimum(current, work).sum(axis=0)
+        if totals.min() > (1 - _WORTH_COMPILING) * current.sum():
+            break
+        chosen.append(int(totals.argmin()))
+    return [tuple(shape) for shape in candidates[chosen].tolist()], work[:, chosen].argmin(axis=1)
+
+
+def pad(rows: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
+    """Lengthen the first axis to `size`."""
+    padded = np.full((size, *rows.shape[1:]), fill, rows.dtype)
+    padded[: len(rows)] = rows
+    return padded
+
+
+def cut_snapshots(times: Int[np.ndarray, " facts"], batch_size: int) -> list[Int[np.ndarray, " batch"]]:
+    """Positions of the facts: snapshots in order, each cut into batches, facts in their given order."""
+    order = np.argsort(times, kind="stable")
+    snapshots = np.split(order, np.flatnonzero(np.diff(times[order])) + 1)
+    return [rows[start : start + batch_size] for rows in snapshots for start in range(0, len(rows), batch_size)]

@@ -1,0 +1,8 @@
+"""Protocols, ranks and metrics, for any function from queries to scores."""
+
+from tkg_jax.evaluation.evaluator import Evaluator
+from tkg_jax.evaluation.metrics import Evaluation, metrics_of
+from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.evaluation.ranks import rank_answers
+
+__all__ = ["Evaluation", "Evaluator", "Protocol", "Queries", "Scorer", "metrics_of", "rank_answers"]

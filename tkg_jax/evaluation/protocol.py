@@ -1,0 +1,59 @@
+"""What an evaluation asks, and what it lets a model know."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+
+from tkg_jax.data.graph import TIME, Graph, Side
+from tkg_jax.errors import require, require_choice
+from tkg_jax.settings import Filter, History
+
+
+class Queries(NamedTuple):
+    """Queries (subject, relation, ?, time) that share their time, in the columns of `orient(facts, side)`."""
+
+    side: Side
+    subject: Int[np.ndarray, " queries"]
+    relation: Int[np.ndarray, " queries"]
+    time: int
+    horizon: int
+    """A forecaster may use the facts before this time, and no others."""
+
+
+Scorer = Callable[[Queries], Float[ArrayLike, "queries answers"]]
+"""Scores every candidate answer. Higher is better."""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """`docs/evaluation.md` explains the choices. `history` is None for a model that reads no history."""
+
+    split: str = "test"
+    filter: Filter = "time-aware"
+    history: History | None = "single-step"
+
+    def __post_init__(self) -> None:
+        require_choice("split", self.split, ("valid", "test"))
+        require_choice("filter", self.filter, get_args(Filter))
+        if self.history is not None:
+            require_choice("history", self.history, get_args(History))
+
+    def horizons(self, graph: Graph) -> Int[np.ndarray, " facts"]:
+        """For each fact of the split, the time at which its history ends."""
+        times = graph.split(self.split)[:, TIME]
+        if self.history in (None, "single-step"):
+            return times
+        require_chronological(graph)
+        first_hidden = graph.valid[:, TIME] if self.history == "train-only" else times
+        return np.full_like(times, first_hidden.min())
+
+
+def require_chronological(graph: Graph) -> None:
+    require(
+        graph.is_chronological,
+        f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
+        f"Use data whose splits follow each other, such as icews14s, or a completion model.",
+    )

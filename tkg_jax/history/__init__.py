@@ -1,0 +1,6 @@
+"""Who was linked to whom before a given time: sparse at rest, dense per batch."""
+
+from tkg_jax.history.expand import dense_rows
+from tkg_jax.history.index import HistoryIndex
+
+__all__ = ["HistoryIndex", "dense_rows"]

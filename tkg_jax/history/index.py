@@ -1,0 +1,73 @@
+"""Which answers a query has had, and since when."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Int
+
+from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts
+
+Ids = Int[np.ndarray, " queries"]
+
+FOREVER = MAX_IDS
+"""A time after every fact."""
+
+
+class Slices(NamedTuple):
+    """Query i owns `values[start[i] : start[i] + count[i]]` of some array."""
+
+    start: Int[ArrayLike, " queries"]
+    count: Int[ArrayLike, " queries"]
+
+
+class Timeline:
+    """Facts sorted by (subject, relation, time), so that any span of a query's past is a slice.
+
+    There is no cursor: each look-up names its own time.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        self._queries, group = np.unique(_pack(facts[:, SUBJECT], facts[:, RELATION]), return_inverse=True)
+        keys = _pack(group, facts[:, TIME])
+        order = np.argsort(keys, kind="stable")
+        self._keys = keys[order]
+        self.answers = facts[order, OBJECT].astype(np.int32)
+        self.times = facts[order, TIME].astype(np.int32)
+
+    def between(self, subject: Ids, relation: Ids, first: Ids | int, stop: Ids | int) -> Slices:
+        """The entries of `answers` and `times` with first <= time < stop."""
+        queries = _pack(subject, relation)
+        group = np.searchsorted(self._queries, queries)
+        known = np.searchsorted(self._queries, queries, side="right") > group
+        start, end = (np.searchsorted(self._keys, _pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop))
+        return Slices(start.astype(np.int32), np.where(known, end - start, 0).astype(np.int32))
+
+    def before(self, subject: Ids, relation: Ids, time: Ids | int) -> Slices:
+        return self.between(subject, relation, 0, time)
+
+
+class HistoryIndex:
+    """The history of oriented facts (see `orient`), sparse.
+
+    `vocabulary` holds each answer of a query once, at its first time; `occurrences` holds every time.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        facts = facts[np.lexsort(facts.T[::-1])]
+        changed = np.diff(facts, axis=0, prepend=-1) != 0
+        self._firsts = facts[changed[:, :TIME].any(axis=1)]
+        self.vocabulary = Timeline(self._firsts)
+        self.occurrences = Timeline(facts[changed.any(axis=1)])
+
+    def is_repeated(self, facts: Facts, before: Ids | int) -> Bool[np.ndarray, " facts"]:
+        """Whether each fact's answer is in its query's history."""
+        rows = np.concatenate([self._firsts, facts])
+        _, query = np.unique(_pack(rows[:, SUBJECT], rows[:, RELATION]), return_inverse=True)
+        known, asked = np.split(_pack(query, rows[:, OBJECT]), [len(self._firsts)])
+        found = np.searchsorted(known, asked).clip(max=len(known) - 1)
+        return (known[found] == asked) & (self._firsts[found, TIME] < before)
+
+
+def _pack(high: Ids, low: Ids | int) -> Ids:
+    """One sortable key from two ids. It needs 64 bits, so it never goes to the device."""
+    return np.asarray(high, np.int64) << 32 | low

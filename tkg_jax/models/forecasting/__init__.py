@@ -1,0 +1,1 @@
+"""Models that answer from the facts before a query."""

@@ -1,0 +1,117 @@
+"""An epoch of snapshot steps: its batches, packed once, and the compiled loop over them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from tkg_jax.data.graph import OBJECT, TIME, Facts
+from tkg_jax.data.shapes import choose_shapes, cut_snapshots, pad
+from tkg_jax.history.expand import dense_rows, expand
+from tkg_jax.history.index import HistoryIndex, Slices
+from tkg_jax.models.forecasting.cygnet import CyGNetSettings, SnapshotQueries
+from tkg_jax.steps.optimizers import TrainState, amsgrad, descend
+from tkg_jax.steps.snapshot import HistoryColumns, SnapshotBatch, snapshot_step
+
+MAX_SHAPES = 6
+_GATHER_COST = 150
+"""A logit computed alone costs about this many inside a matrix product."""
+
+
+class Shape(NamedTuple):
+    queries: int
+    relations: int
+    empty_rows: int
+    ones: int
+
+
+class PackedBatch(NamedTuple):
+    """A batch with its history as slices of the index."""
+
+    batch: SnapshotBatch
+    history: Slices
+    repeated: Bool[np.ndarray, " facts"]
+
+
+class PackedEpoch(NamedTuple):
+    """Every batch, padded to the largest and stacked. Step i uses only as much as `shapes[shape_of[i]]`."""
+
+    batches: PackedBatch
+    shape_of: Int[np.ndarray, " steps"]
+    vocabulary: Int[np.ndarray, " index"]
+
+
+def pack_epoch(facts: Facts, answers: int, batch_size: int) -> tuple[PackedEpoch, tuple[Shape, ...]]:
+    """Batch oriented facts in the order of time."""
+    index = HistoryIndex(facts)
+    repeated = index.is_repeated(facts, facts[:, TIME])
+    batches = [_pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)]
+    costs = answers, answers, answers, _GATHER_COST
+    shapes, shape_of = choose_shapes(np.array([_need(batch) for batch in batches]), costs, MAX_SHAPES)
+    stacked = jax.tree.map(_stack, *batches)
+    return PackedEpoch(stacked, shape_of, index.vocabulary.answers), tuple(Shape(*s) for s in shapes)
+
+
+def _pack(facts: Facts, repeated: Bool[np.ndarray, " facts"], index: HistoryIndex) -> PackedBatch:
+    distinct, row = np.unique(facts[:, :OBJECT], axis=0, return_inverse=True)
+    (subject, relation), time = distinct.T, facts[0, TIME]
+    relations, slot = np.unique(relation, return_inverse=True)
+    queries = SnapshotQueries(subject, slot, relations, time)
+    batch = SnapshotBatch(queries, row, facts[:, OBJECT], np.ones(len(facts), np.float32))
+    return PackedBatch(batch, index.vocabulary.before(subject, relation, time), repeated)
+
+
+def _need(packed: PackedBatch) -> Shape:
+    count = np.asarray(packed.history.count)
+    return Shape(len(count), np.size(packed.batch.queries.relations), np.sum(count == 0), np.sum(count))
+
+
+def _stack(*leaves: np.ndarray) -> np.ndarray:
+    longest = max(map(np.size, leaves))
+    return np.stack([pad(leaf, longest) if np.ndim(leaf) else leaf for leaf in leaves])
+
+
+def unpack(
+    packed: PackedBatch, vocabulary: Int[Array, " index"], shape: Shape, answers: int
+) -> tuple[SnapshotBatch, Bool[Array, "queries answers"]]:
+    """The arguments of `snapshot_step`, cut to `shape`."""
+    subject, slot, relations, time = jax.tree.map(jnp.asarray, packed.batch.queries)
+    queries = SnapshotQueries(subject[: shape.queries], slot[: shape.queries], relations[: shape.relations], time)
+    slices = jax.tree.map(lambda values: values[: shape.queries], packed.history)
+    row, position, valid = expand(slices, shape.ones)
+    # Padded queries look empty too, but they come last, so it is they that get cut.
+    (empty_rows,) = jnp.nonzero(slices.count == 0, size=shape.empty_rows, fill_value=shape.queries)
+    columns = HistoryColumns(row, vocabulary[position], valid, empty_rows, jnp.asarray(packed.repeated))
+    return packed.batch._replace(queries=queries, columns=columns), dense_rows(vocabulary, slices, answers)
+
+
+@partial(jax.jit, static_argnames=("shapes", "settings"), donate_argnames="state")
+def train_steps(
+    state: TrainState,
+    epoch: PackedEpoch,
+    first: int,
+    stop: int,
+    *,
+    shapes: Sequence[Shape],
+    settings: CyGNetSettings,
+) -> tuple[TrainState, Float[Array, ""]]:
+    """Run steps `first` to `stop` of the epoch. Returns the new state and the loss summed over facts."""
+    answers = len(state.params["params"]["copy_mode"]["bias"])
+
+    def loss(params: PyTree, packed: PackedBatch, shape: Shape) -> Float[Array, ""]:
+        batch, history = unpack(packed, jnp.asarray(epoch.vocabulary), shape, answers)
+        return snapshot_step(params, batch, history, settings=settings).loss
+
+    def step(i: Int[Array, ""], carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
+        state, total = carry
+        packed = jax.tree.map(lambda stacked: stacked[i], epoch.batches)
+        by_shape = [jax.value_and_grad(partial(loss, shape=shape)) for shape in shapes]
+        value, gradients = jax.lax.switch(epoch.shape_of[i], by_shape, state.params, packed)
+        state = descend(amsgrad(settings.learning_rate), state, gradients)
+        return state, total + value * packed.batch.weight.sum()
+
+    return jax.lax.fori_loop(first, stop, step, (state, jnp.zeros(())))

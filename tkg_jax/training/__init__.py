@@ -1,0 +1,1 @@
+"""Host loops, device placement and run folders."""

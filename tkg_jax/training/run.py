@@ -1,0 +1,92 @@
+"""A trained model with its data, opened from its folder."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from tkg_jax.data.graph import Graph
+from tkg_jax.errors import require
+from tkg_jax.evaluation.evaluator import Evaluator
+from tkg_jax.evaluation.metrics import Evaluation
+from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.progress import progress_bar
+from tkg_jax.settings import Filter, History, Settings
+from tkg_jax.training.method import Method
+from tkg_jax.training.methods import method_for
+from tkg_jax.training.run_folder import Log, RunFolder
+
+
+class Run:
+    """What `train` and `open_run` return. It answers with the parameters of its best epoch."""
+
+    def __init__(self, folder: RunFolder, method: Method) -> None:
+        self._folder, self._method = folder, method
+        self.path: Path = folder.path
+        self.model: str = method.model
+        self.graph: Graph = method.graph
+        self.settings: Settings = method.settings
+        self.log: Log = folder.read_log()
+
+    def __repr__(self) -> str:
+        return f"<Run of {self.model} on {self.graph.name}, {len(self.log)} epochs, in {self.path}>"
+
+    @property
+    def best_epoch(self) -> int:
+        require(self.log, f"The run in {self.path} has not finished an epoch. Train it with --resume.")
+        return best_epoch(self.log)
+
+    @cached_property
+    def params(self) -> PyTree:
+        return self._folder.restore(self.best_epoch, "params", jax.eval_shape(self._method.init).params)
+
+    def score(self, queries: Queries) -> Float[Array, "queries answers"]:
+        """Score every answer to each query. This method is a `Scorer`."""
+        subjects, relations, _ = self.graph.sizes(queries.side)
+        for name, ids, size in ("subject", queries.subject, subjects), ("relation", queries.relation, relations):
+            outside = np.extract((np.asarray(ids) < 0) | (np.asarray(ids) >= size), ids)
+            require(not outside.size, f"The {name} ids {outside[:5]} are out of range. Use 0 to {size - 1}.")
+        require(queries.time >= 0, f"The time {queries.time} lies before the data. Use steps from 0.")
+        return jax.numpy.asarray(self._scorer(queries))
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return self._method.scorer(self.params)
+
+
+def best_epoch(log: Log) -> int:
+    """The first epoch with the highest validation MRR; before any validation, the latest."""
+    validated = [entry for entry in log if "valid" in entry]
+    return max(validated, key=lambda entry: entry["valid"]["mrr"], default=log[-1])["epoch"]
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder. It needs no other file."""
+    folder = RunFolder(Path(path).expanduser())
+    manifest = folder.read_manifest()
+    graph, method = folder.read_graph(manifest), method_for(manifest.model)
+    settings = method.choose_settings(manifest.model, graph, manifest.settings)
+    return Run(folder, method(manifest.model, graph, settings))
+
+
+def evaluate(
+    run: Run | str | os.PathLike[str],
+    *,
+    split: str = "test",
+    filter: Filter = "time-aware",
+    history: History | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Rank the answers of a held-out split. A forecaster's history is single-step unless named."""
+    run = run if isinstance(run, Run) else open_run(run)
+    method = run._method
+    require(
+        method.forecasts or history in (None, "single-step"),
+        f"{run.model} is a completion model and reads no history. Leave the history option out.",
+    )
+    protocol = Protocol(split, filter, (history or "single-step") if method.forecasts else None)
+    with progress_bar(f"Ranking {split}", visible=progress) as report:
+        return Evaluator(run.graph, protocol, relations=method.predicts_relations)(run._scorer, report)
