@@ -127,7 +127,9 @@ class CyGNet(nn.Module):
         self, queries: SnapshotQueries, history: Bool[ArrayLike, "queries answers"]
     ) -> Float[Array, "queries answers"]:
         """The log probability of every answer."""
-        return mix(*map(nn.log_softmax, self(queries, history)), self.settings.alpha)  # (5), (7)
+        logits = self(queries, history)
+        log_copy, log_generation = (x - nn.logsumexp(x, axis=1, keepdims=True) for x in logits)  # (5), (7)
+        return mix(log_copy, log_generation, self.settings.alpha)
 
     def penalty(self) -> Float[Array, ""]:
         tables = self.entity, self.relation, self.time_unit

@@ -1,0 +1,137 @@
+"""CyGNet in PyTorch, twice: the equations as written, and with tkg-jax's algebra.
+
+Both get index tensors prepared ahead of time, a loss in log space and the fused optimizer.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.history.index import HistoryIndex, Slices
+from tkg_jax.models.forecasting.cygnet import OUTSIDE, CyGNetSettings
+
+BLOCKS = "subject", "relation", "time"
+
+
+class Batch(NamedTuple):
+    subject: Int[Tensor, " queries"]
+    relation: Int[Tensor, " queries"]
+    time: int
+    row: Int[Tensor, " facts"]
+    answer: Int[Tensor, " facts"]
+    repeated: Bool[Tensor, " facts"]
+    history: tuple[Int[Tensor, " ones"], Int[Tensor, " ones"]]
+    empty_rows: Int[Tensor, " empty"]
+
+
+def coordinates(answers: Int[np.ndarray, " index"], slices: Slices, device: str) -> tuple[Tensor, Tensor]:
+    count = np.asarray(slices.count)
+    row = np.repeat(np.arange(len(count)), count)
+    column = answers[np.arange(len(row)) + (slices.start + count - count.cumsum())[row]]
+    return torch.tensor(row, device=device), torch.tensor(column, dtype=torch.long, device=device)
+
+
+def make_batch(facts: Facts, repeated: np.ndarray, index: HistoryIndex, merge: bool, device: str) -> Batch:
+    queries, row, time = facts[:, :OBJECT], np.arange(len(facts)), int(facts[0, TIME])
+    if merge:
+        queries, row = np.unique(queries, axis=0, return_inverse=True)
+    slices = index.vocabulary.before(*queries.T, time)
+    ids = queries[:, SUBJECT], queries[:, RELATION], row, facts[:, OBJECT], np.flatnonzero(slices.count == 0)
+    subject, relation, row, answer, empty = (torch.tensor(x, dtype=torch.long, device=device) for x in ids)
+    history = coordinates(index.vocabulary.answers, slices, device)
+    return Batch(subject, relation, time, row, answer, torch.tensor(repeated, device=device), history, empty)
+
+
+class Base(nn.Module):
+    """Starts from the weights of a tkg-jax model, so that the losses can be compared."""
+
+    merges_queries = False
+
+    def __init__(self, weights: Mapping, settings: CyGNetSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.entity, self.relation, self.time_unit = (
+            parameter(weights[name]) for name in ("entity", "relation", "time_unit")
+        )
+
+    def time(self, batch: Batch) -> Float[Tensor, " dim"]:
+        return (batch.time + 1) * self.time_unit[0].detach()
+
+    def mix(self, log_copy: Tensor, log_generation: Tensor) -> Tensor:
+        alpha = self.settings.alpha
+        return torch.logaddexp(math.log(alpha) + log_copy, math.log(1 - alpha) + log_generation)
+
+    def forward(self, batch: Batch) -> Float[Tensor, ""]:
+        penalty = sum(table.square().mean() for table in (self.entity, self.relation, self.time_unit))
+        return -self.mix(*self.log_probabilities(batch)).mean() + self.settings.regularisation * penalty
+
+
+class AsWritten(Base):
+    def __init__(self, weights: Mapping, settings: CyGNetSettings) -> None:
+        super().__init__(weights, settings)
+        modes = weights["copy_mode"], weights["generation_mode"]
+        self.weights = nn.ParameterList(parameter(np.hstack([mode[b] for b in BLOCKS])) for mode in modes)
+        self.biases = nn.ParameterList(parameter(mode["bias"]) for mode in modes)
+
+    def log_softmaxes(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        time = self.time(batch).expand(len(batch.subject), -1)
+        inputs = torch.cat([self.entity[batch.subject], self.relation[batch.relation], time], dim=1)
+        copy, generation = (nn.functional.linear(inputs, *p) for p in zip(self.weights, self.biases, strict=True))
+        mask = torch.full_like(copy, OUTSIDE)
+        mask[batch.history] = 0
+        return mask.add_(copy.tanh_()).log_softmax(1), generation.log_softmax(1)
+
+    def log_probabilities(self, batch: Batch) -> list[Float[Tensor, " facts"]]:
+        return [rows[batch.row, batch.answer] for rows in self.log_softmaxes(batch)]
+
+    @torch.no_grad()
+    def ranks(self, batch: Batch, removed: tuple[Tensor, Tensor]) -> Float[Tensor, " facts"]:
+        scores = self.mix(*self.log_softmaxes(batch))
+        own = scores[batch.row, batch.answer][:, None]
+        scores[removed] = -math.inf
+        return 1 + (scores > own).sum(1) + (scores == own).sum(1) / 2
+
+
+class SameAlgebra(Base):
+    """The split product, shared rows and the sparse copy softmax."""
+
+    merges_queries = True
+
+    def __init__(self, weights: Mapping, settings: CyGNetSettings) -> None:
+        super().__init__(weights, settings)
+        self.modes = nn.ModuleList(
+            nn.ParameterDict({name: parameter(value) for name, value in weights[mode].items()})
+            for mode in ("copy_mode", "generation_mode")
+        )
+
+    def log_probabilities(self, batch: Batch) -> list[Float[Tensor, " facts"]]:
+        subject, time = self.entity[batch.subject], self.time(batch)
+        relations, slot = batch.relation.unique(return_inverse=True)
+        copy_rest, generation_rest = (
+            torch.addmm(mode["time"] @ time + mode["bias"], self.relation[relations], mode["relation"].T)
+            for mode in self.modes
+        )
+        copy, generation = (mode["subject"] for mode in self.modes)
+        logits = torch.addmm(generation_rest.index_select(0, slot), subject, generation.T)
+        log_generation = logits.log_softmax(1)[batch.row, batch.answer]
+
+        row, column = torch.cat([batch.history[0], batch.row]), torch.cat([batch.history[1], batch.answer])
+        products = subject.index_select(0, row) * copy.index_select(0, column)
+        single = (products.sum(1) + copy_rest[slot[row], column]).tanh()
+        in_history, own = single.split([len(batch.history[0]), len(batch.row)])
+        totals = subject.new_zeros(len(subject)).index_add(0, batch.history[0], in_history.exp())
+        outside = (totals > 0)[batch.row] & ~batch.repeated
+        empty = batch.empty_rows
+        everything = torch.addmm(copy_rest.index_select(0, slot[empty]), subject[empty], copy.T).tanh().exp()
+        totals = totals.index_add(0, empty, everything.sum(1))
+        return [own + OUTSIDE * outside - totals[batch.row].log(), log_generation]
+
+
+def parameter(values: np.ndarray) -> nn.Parameter:
+    return nn.Parameter(torch.tensor(np.asarray(values)))

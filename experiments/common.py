@@ -1,0 +1,35 @@
+"""What every experiment shares: its budget flags, and runs that are trained once and then reused."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import tkg_jax
+
+
+def make_parser(description: str | None, data: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", nargs="+", default=data, help=f"default: {' '.join(data)}")
+    parser.add_argument("--epochs", type=int, help="train at most this many; default: the full budget")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where runs and figures are kept")
+    return parser
+
+
+def trained(arguments: argparse.Namespace, data: str, model: str, **settings: Any) -> tkg_jax.Run:
+    """Train into a folder named after the settings. A stopped experiment goes on where it was."""
+    tkg_jax.use_compilation_cache()
+    if arguments.epochs:
+        settings["epochs"] = arguments.epochs
+    name = "-".join([Path(data).name, model, *(f"{key}={value}" for key, value in sorted(settings.items()))])
+    return tkg_jax.train(data, model, out=arguments.runs / name, resume=True, **settings)
+
+
+def percent(metrics: dict[str, float], names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")) -> list[str]:
+    return [f"{100 * metrics[name]:.2f}" for name in names]
+
+
+def print_table(header: list[str], rows: list[list[Any]]) -> None:
+    """As Markdown."""
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join("" if cell is None else str(cell) for cell in row) + " |")
+    print(flush=True)

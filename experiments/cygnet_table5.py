@@ -1,0 +1,19 @@
+"""CyGNet's Table 5: the ablations, each trained on its own."""
+
+from common import make_parser, print_table, trained
+from cygnet_protocol import HEADER, comparison
+
+VARIANTS = {
+    "Copy-only": ({"alpha": 1.0}, (42.60, 38.47, 44.93, 49.00)),
+    "Generation-only": ({"alpha": 0.0}, (34.58, 25.94, 38.39, 51.05)),
+    "Generation-new": ({"generation_new": True}, (43.88, 37.17, 47.03, 56.25)),
+    "CyGNet": ({}, (46.69, 40.58, 49.82, 57.14)),
+}
+
+arguments = make_parser(__doc__, ["icews18"]).parse_args()
+for data in arguments.data:
+    rows = []
+    for name, (settings, published) in VARIANTS.items():
+        run = trained(arguments, data, "cygnet", **settings)
+        rows += comparison(f"{data} {name}", run, published if data == "icews18" else None)
+    print_table(HEADER, rows)

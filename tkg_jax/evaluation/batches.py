@@ -1,0 +1,61 @@
+"""A split's facts as batches of queries. Facts that share a query share its row of scores."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Side
+from tkg_jax.data.shapes import choose_shapes, cut_snapshots
+from tkg_jax.evaluation.protocol import Queries
+
+_MAX_SHAPES = 3
+_FACTS_PER_ROW = 16
+"""A query with more answers gets further rows, which bounds the facts in a batch."""
+_RANKING_COST = 0.05
+"""Ranking an answer costs about this share of scoring a row."""
+
+
+class Batch(NamedTuple):
+    """Padded by repeating the last query and the last fact, so padding only ranks a fact twice."""
+
+    queries: Queries
+    facts: Int[np.ndarray, " facts"]
+    """Positions in the split."""
+    row: Int[np.ndarray, " facts"]
+    """The query that each fact answers."""
+
+
+def default_batch_size(answers: int) -> int:
+    # A CPU is fastest while a batch's scores stay in its cache.
+    scores = 3_000_000 if jax.default_backend() == "cpu" else 64_000_000
+    return int(np.clip(scores // answers // 8 * 8, 8, 2048))
+
+
+def make_batches(side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int) -> list[Batch]:
+    """`facts` are oriented."""
+    order = np.lexsort(facts[:, [RELATION, SUBJECT, TIME]].T)
+    new_query = (np.diff(facts[order][:, [RELATION, SUBJECT, TIME]], axis=0, prepend=-1) != 0).any(axis=1)
+    position = np.arange(len(order))
+    new_row = (position - np.maximum.accumulate(position * new_query)) % _FACTS_PER_ROW == 0
+    row_of, starts = np.cumsum(new_row) - 1, np.append(position[new_row], len(order))
+    leaders = order[new_row]
+
+    cuts = cut_snapshots(facts[leaders, TIME], batch_size)
+    spans = [slice(starts[rows[0]], starts[rows[-1] + 1]) for rows in cuts]
+    needs = np.array([(len(rows), span.stop - span.start) for rows, span in zip(cuts, spans, strict=True)])
+    shapes, shape_of = choose_shapes(needs, (1, _RANKING_COST), _MAX_SHAPES)
+
+    batches = []
+    for rows, span, shape in zip(cuts, spans, shape_of, strict=True):
+        height, length = shapes[shape]
+        subject, relation, _, time = facts[_repeat_last(leaders[rows], height)].T
+        queries = Queries(side, subject, relation, int(time[0]), int(horizons[leaders[rows[0]]]))
+        row = _repeat_last(row_of[span] - rows[0], length)
+        batches.append(Batch(queries, _repeat_last(order[span], length), row))
+    return batches
+
+
+def _repeat_last(values: np.ndarray, size: int) -> np.ndarray:
+    return values[np.arange(size).clip(max=len(values) - 1)]
