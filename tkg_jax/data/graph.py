@@ -114,3 +114,8 @@ def hold_out(facts: Facts, share: float, *, latest: bool) -> tuple[Facts, Facts]
     else:
         held = np.random.default_rng(0).permutation(len(facts)) < share * len(facts)
     return facts[~held], facts[held]
+
+
+def with_inverses(facts: Facts, relations: int) -> Facts:
+    """The facts, then each as (object, relation + `relations`, subject, time)."""
+    return np.concatenate([facts, orient(facts, "subject") + np.array([0, relations, 0, 0], np.int32)])

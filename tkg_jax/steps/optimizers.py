@@ -46,3 +46,11 @@ def amsgrad(
         return updates, AmsgradState(count, mean, square, peak)
 
     return optax.GradientTransformation(init, update)
+
+
+def adagrad(learning_rate: float) -> optax.GradientTransformation:
+    """Optax's own default starts the accumulator at 0.1, which all but stops the first steps."""
+    return optax.adagrad(learning_rate, initial_accumulator_value=0, eps=1e-20)
+
+
+OPTIMIZERS = {"adagrad": adagrad, "adam": optax.adam, "sgd": optax.sgd}

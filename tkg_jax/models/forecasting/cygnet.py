@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax.settings import Count, Positive, Settings, Share, Weight
 from tkg_jax.errors import require
+from tkg_jax.models.maths import uniform
 
 OUTSIDE = -100.0
 """Added to the logit of an entity that a mode should not choose."""
@@ -75,7 +76,7 @@ class SplitLinear(nn.Module):
         time: Float[Array, " dim"],
         slot: Int[Array, " queries"],
     ) -> Affine:
-        init = _uniform(1 / math.sqrt(3 * len(time)))
+        init = uniform(1 / math.sqrt(3 * len(time)))
         shape = self.answers, len(time)
         w_s, w_r, w_t = (self.param(block, init, shape) for block in ("subject", "relation", "time"))
         bias = self.param("bias", init, (self.answers,))
@@ -141,7 +142,3 @@ def mix(log_copy: Float[Array, "*n"], log_generation: Float[Array, "*n"], alpha:
     if alpha in (0, 1):
         return log_copy if alpha else log_generation
     return jnp.logaddexp(math.log(alpha) + log_copy, math.log1p(-alpha) + log_generation)
-
-
-def _uniform(bound: float) -> nn.initializers.Initializer:
-    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(key, shape, dtype, -bound, bound)

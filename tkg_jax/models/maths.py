@@ -1,0 +1,35 @@
+"""Initialisers and norms that several models share."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+xavier = nn.initializers.xavier_uniform()
+
+
+def cubed(*components: Float[Array, "*n dim"]) -> Float[Array, "*n"]:
+    """The summed cubes of the moduli."""
+    squares = sum((component**2 for component in components[1:]), components[0] ** 2)
+    return jnp.sum(squares * root(squares), axis=-1)
+
+
+def root(squares: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """A square root whose gradient at zero is zero, not NaN."""
+    return jnp.sqrt(jnp.maximum(squares, 1e-12))
+
+
+def mean_step(steps: Float[Array, " steps"]) -> Float[Array, ""]:
+    """The mean over neighbouring times, of which there may be none."""
+    return steps.sum() / max(len(steps), 1)
+
+
+def uniform(bound: float) -> nn.initializers.Initializer:
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(key, shape, dtype, -bound, bound)
+
+
+def unit_rows(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Float[Array, "rows dim"]:
+    rows = xavier(key, shape, dtype)
+    return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)

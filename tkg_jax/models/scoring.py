@@ -1,0 +1,140 @@
+"""The interface of a scoring model: look rows up, then score them.
+
+A model only ever answers (subject, relation, ?, time). A query for the subject comes as one for the object
+under the inverse relation, whose id is `relation + sizes.relations`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from tkg_jax.errors import require
+from tkg_jax.models.maths import cubed
+from tkg_jax.settings import Count, Range
+
+Rows = Float[Array, "batch width"]
+Ids = Int[Array, " batch"]
+Candidates = Float[Array, "#batch candidates width"]
+Scores = Float[Array, "batch candidates"]
+
+_CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Sizes:
+    entities: int
+    relations: int
+    times: int
+    dates: tuple[tuple[int, int, int], ...] | None = None
+    """The year, month and day of each time, where the data has a calendar."""
+
+
+class ScoringModel(nn.Module):
+    """A subclass makes `self.entity`, a row per entity, in `setup`, and defines `query` and `match`.
+
+    Its own fields become settings. Parameters with a row per entity belong in `self.entity`.
+    """
+
+    sizes: Sizes
+    dim: Count = 100
+    dropout: Annotated[float, Range(0, 0.99)] = 0.0
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The model's default recipe: changes to `CompletionSettings`."""
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> PyTree:
+        """Everything that does not depend on the candidate. Each array has the batch as its first axis."""
+        raise NotImplementedError
+
+    def match(self, query: PyTree, objects: Candidates) -> Scores:
+        """Higher is better. The query's arrays come with a second axis of length 1, to broadcast."""
+        raise NotImplementedError
+
+    def entity_table(self) -> Float[Array, "entities width"]:
+        """The place for an encoding pass over the graph."""
+        return self.entity
+
+    def lookup(self, entities: Int[Array, "*n"] | Float[Array, "*n entities"]) -> Float[Array, "*n width"]:
+        """Rows by id, or mixtures of rows by soft one-hot weights."""
+        table = self.entity_table()
+        return entities @ table if jnp.issubdtype(entities.dtype, jnp.floating) else table[entities]
+
+    def score(self, subject: Rows, relation: Ids, time: Ids, objects: Candidates) -> Scores:
+        return self.match(_widen(self.query(subject, relation, time)), objects)
+
+    def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
+        """Against every entity. A scalar time says that the batch shares it."""
+        query = _widen(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)))
+        return in_chunks(lambda rows: self.match(query, rows[None]), self.entity_table(), len(subject))
+
+    def rank_all(self, subject: Rows, relation: Ids, time: Int[Array, ""]) -> Scores:
+        """The scores by which answers are ranked."""
+        return self.score_all(subject, relation, time)
+
+    def embed(self, rows: Rows, time: Ids) -> Float[Array, "batch features"]:
+        """Entities as the model sees them at these times."""
+        return rows
+
+    def features(self, subject: Rows, relation: Ids, time: Ids) -> list[Float[Array, "batch _"]]:
+        """The embeddings that a generator with this backbone concatenates."""
+        raise NotImplementedError
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        """The N3 regulariser of each fact. By default, the cubes of its entities' embeddings."""
+        return cubed(self.embed(subject, time)) + cubed(self.embed(answer, time))
+
+    def roughness(self) -> Float[Array, ""] | None:
+        """How much neighbouring times differ; None if there is no table of times to smooth."""
+        return None
+
+    def __call__(self, subject: Ids, relation: Ids, time: Ids, objects: Int[Array, "batch candidates"]) -> Scores:
+        return self.score(self.lookup(subject), relation, time, self.lookup(objects))
+
+    def direction(self, relation: Ids) -> tuple[Ids, Bool[Array, "batch 1"]]:
+        """The relation without its direction, and whether it is the inverse."""
+        return relation % self.sizes.relations, (relation >= self.sizes.relations)[:, None]
+
+    def date(self, time: Int[Array, "*n"]) -> Int[Array, "*n 3"]:
+        require(
+            self.sizes.dates,
+            f"{type(self).__name__} reads calendar dates, and this data has only step numbers. "
+            f"Write its times as YYYY-MM-DD, or choose another model.",
+        )
+        return jnp.array(self.sizes.dates)[time]
+
+    def drop(self, values: Float[Array, "*n"]) -> Float[Array, "*n"]:
+        """Dropout, which is on whenever the model has a `dropout` key."""
+        if not (self.dropout and self.has_rng("dropout")):
+            return values
+        keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.dropout, values.shape)
+        return jnp.where(keep, values / (1 - self.dropout), 0)
+
+
+class ProductModel(ScoringModel):
+    """A model whose score is the dot product of its query vector with the object's row."""
+
+    def match(self, query: Float[Array, "batch 1 width"], objects: Candidates) -> Scores:
+        return jnp.sum(query * objects, axis=-1)
+
+    def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
+        return self.query(subject, relation, jnp.broadcast_to(time, relation.shape)) @ self.entity_table().T
+
+
+def in_chunks(
+    score: Callable[[Float[Array, "chunk width"]], Scores], table: Float[Array, "entities width"], batch: int
+) -> Scores:
+    """Score a table piece by piece, so that [batch, entities, width] never exists, not even for gradients."""
+    chunks = -(-batch * table.size // _CHUNK_VALUES)
+    size = -(-len(table) // chunks)
+    padded = jnp.pad(table, ((0, -len(table) % size), (0, 0)))
+    scores = jax.lax.map(jax.checkpoint(score), padded.reshape(-1, size, table.shape[1]))
+    return scores.swapaxes(0, 1).reshape(batch, -1)[:, : len(table)]
+
+
+def _widen(query: PyTree) -> PyTree:
+    return jax.tree.map(lambda values: values[:, None], query)

@@ -1,0 +1,1 @@
+"""Scoring models that give time a place in the score."""

@@ -1,0 +1,22 @@
+"""TNTComplEx, from the paper of TComplEx: each relation also has a part that ignores time.
+
+f = Re sum(s * (r * t + r') * conj(o))
+"""
+
+from jaxtyping import Array, Float
+
+from tkg_jax.models.scoring import Ids, Rows
+from tkg_jax.models.temporal.tcomplex import TComplEx, cubed_moduli, init, multiply
+
+
+class TNTComplEx(TComplEx):
+    def setup(self) -> None:
+        super().setup()
+        self.static_relation = self.param("static_relation", init, self.relation.shape)
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        return self.drop(multiply(subject, self.timed_relation(relation, time) + self.static_relation[relation]))
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        static = cubed_moduli(subject) + cubed_moduli(self.static_relation[relation]) + cubed_moduli(answer)
+        return super().n3(subject, relation, time, answer) + static

@@ -1,0 +1,57 @@
+"""How a scoring model is trained. `docs/completion.md` explains the choices."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tkg_jax.errors import require
+from tkg_jax.settings import Count, Positive, Settings, Share, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionSettings(Settings):
+    recipe: Literal["default", "wgan", "paper"] = "default"
+    epochs: Count = 50
+    validate_every: Count = 5
+    batch_size: Count = 512
+    """Queries per step, over all devices."""
+    both_sides: bool = True
+    """Ask for each fact's object and subject in an epoch, and not for one of them at random."""
+    batch_by_time: bool = False
+    """Fill each batch from one time, which lets a diachronic model score all entities in one product."""
+
+    sampler: Literal["uniform", "self-adversarial", "wgan", "none"] = "none"
+    negatives: Count = 64
+    adversarial_scale: Weight = 1.0
+    """The self-adversarial sampler weights its negatives by the softmax of their scores times this."""
+    loss: Literal["wasserstein", "margin", "logistic", "softmax"] = "softmax"
+    margin: Weight = 1.0
+    n3: Weight = 0.0
+    smoothness: Weight = 0.0
+    constraint: Literal["none", "clip", "norm"] = "none"
+    """After each step, keep every weight (clip) or every row's length (norm) within `bound`."""
+    bound: Positive = 1.0
+    optimizer: Literal["adagrad", "adam", "sgd"] = "adagrad"
+    learning_rate: Positive = 0.1
+
+    critic_steps: Count = 5
+    backbone: Literal["ttranse", "ta-distmult", "de-simple"] = "ttranse"
+    generator_dim: Count = 100
+    generator_learning_rate: Positive = 0.1
+    generator_gradient: Literal["straight-through", "exact"] = "straight-through"
+    """`exact` differentiates the expected score, for which the critic must score all entities."""
+    temperature: Positive = 1.0
+    """Of the Gumbel-Softmax."""
+    entropy_bonus: Weight = 0.0
+    mask: Literal["none", "same-time", "any-time"] = "same-time"
+    """The training answers that the generator may not propose."""
+    uniform_share: Share = 0.0
+    """The chance that a negative is drawn uniformly, in the generator's place."""
+    correct_proposal: bool = False
+    """With the softmax loss, lower each score by the log of its chance of being drawn."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.loss != "wasserstein" or self.constraint != "none",
+            "The Wasserstein loss is unbounded without a constraint. Set constraint to clip or norm.",
+        )

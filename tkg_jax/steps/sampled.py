@@ -1,0 +1,124 @@
+"""One update of a scoring model against negatives, whoever drew them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, Key, PyTree
+
+from tkg_jax.models.scoring import ScoringModel
+from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.losses import LOSSES, Contrast
+from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend
+from tkg_jax.steps.sampling import draw_others, query_keys
+
+
+class Examples(NamedTuple):
+    """Queries with their answers. A subject is asked for by the inverse relation. Padding has weight 0."""
+
+    subject: Int[Array, " batch"]
+    relation: Int[Array, " batch"]
+    answer: Int[Array, " batch"]
+    time: Int[Array, " batch"]
+    weight: Float[Array, " batch"]
+
+
+class Negatives(NamedTuple):
+    entities: Int[Array, "batch negatives"]
+    weight: Float[Array, "batch negatives"]
+    """See `Contrast.weight`."""
+
+
+Totals = dict[str, Float[Array, ""]]
+"""Diagnostics, each summed over the real queries of all devices; `queries` counts those."""
+
+
+def sampled_step(
+    state: TrainState,
+    key: Key[Array, ""],
+    batch: Examples,
+    negatives: Negatives | None = None,
+    *,
+    model: ScoringModel,
+    settings: CompletionSettings,
+    axis_name: str | None = None,
+) -> tuple[TrainState, Totals]:
+    """Descend the loss, then apply the constraint. Without `negatives`, the sampler supplies them."""
+    dropout_key, draw_key = jax.random.split(key)
+    keys = query_keys(draw_key, len(batch.answer), axis_name)
+    if negatives is None and settings.sampler != "none":
+        entities = draw_others(keys, batch.answer, settings.negatives, model.sizes.entities)
+        negatives = Negatives(entities, jnp.ones(entities.shape))
+    dropout_key = query_keys(dropout_key, 1, axis_name)[0]
+    queries = total(batch.weight.sum(), axis_name)
+
+    def local_loss(params: PyTree) -> tuple[Float[Array, ""], Totals]:
+        bound = model.bind(params, rngs={"dropout": dropout_key})
+        losses, diagnostics = _losses(bound, batch, negatives, settings)
+        sums = {name: values @ batch.weight for name, values in (diagnostics | {"loss": losses}).items()}
+        return sums["loss"] / queries, sums
+
+    gradients, sums = total(jax.grad(local_loss, has_aux=True)(state.params), axis_name)
+    state = descend(critic_optimizer(settings), state, gradients)
+    return state._replace(params=constrain(state.params, settings)), sums | {"queries": queries}
+
+
+def _losses(
+    model: ScoringModel, batch: Examples, negatives: Negatives | None, settings: CompletionSettings
+) -> tuple[Float[Array, " batch"], dict[str, Float[Array, " batch"]]]:
+    # One look-up for all rows, because each look-up costs a table of gradients.
+    ids = [batch.subject, batch.answer] + ([] if negatives is None else [negatives.entities])
+    rows = model.lookup(jnp.column_stack(ids))
+    subject, answer, diagnostics = rows[:, 0], rows[:, 1], {}
+    if negatives is None:
+        losses = _against_all(score_all(model, subject, batch, settings), batch.answer, settings)
+    else:
+        scores = model.score(subject, batch.relation, batch.time, rows[:, 1:])
+        positive, negative, weight = scores[:, 0], scores[:, 1:], negatives.weight
+        if settings.sampler == "self-adversarial":
+            weight *= negative.shape[1] * jax.nn.softmax(settings.adversarial_scale * jax.lax.stop_gradient(negative))
+        losses = LOSSES[settings.loss](Contrast(positive, negative, weight), settings.margin)
+        diagnostics["wasserstein"] = positive - negative.mean(axis=1)
+    if settings.n3:
+        losses += settings.n3 * model.n3(subject, batch.relation, batch.time, answer)
+    if settings.smoothness and (roughness := model.roughness()) is not None:
+        losses += settings.smoothness * roughness
+    return losses, diagnostics
+
+
+def _against_all(
+    scores: Float[Array, "batch entities"], answer: Int[Array, " batch"], settings: CompletionSettings
+) -> Float[Array, " batch"]:
+    positive = jnp.take_along_axis(scores, answer[:, None], axis=1)[:, 0]
+    if settings.loss == "softmax":
+        return jax.nn.logsumexp(scores, axis=1) - positive
+    others = 1 - jax.nn.one_hot(answer, scores.shape[1])
+    return LOSSES[settings.loss](Contrast(positive, scores, others), settings.margin)
+
+
+def score_all(
+    model: ScoringModel, subject: Float[Array, "batch width"], batch: Examples, settings: CompletionSettings
+) -> Float[Array, "batch entities"]:
+    return model.score_all(subject, batch.relation, batch.time[0] if settings.batch_by_time else batch.time)
+
+
+def critic_optimizer(settings: CompletionSettings) -> optax.GradientTransformation:
+    return OPTIMIZERS[settings.optimizer](settings.learning_rate)
+
+
+def constrain(params: PyTree, settings: CompletionSettings) -> PyTree:
+    """Bounded weights make every critic here Lipschitz in its entities' rows."""
+    bound = settings.bound
+    if settings.constraint == "clip":
+        return jax.tree.map(lambda weights: weights.clip(-bound, bound), params)
+    if settings.constraint == "norm":
+        return jax.tree.map(
+            lambda rows: rows * bound / jnp.linalg.norm(rows, axis=-1, keepdims=True).clip(min=bound), params
+        )
+    return params
+
+
+def total(values: PyTree, axis_name: str | None) -> PyTree:
+    """The sum over devices."""
+    return values if axis_name is None else jax.lax.psum(values, axis_name)

@@ -1,0 +1,49 @@
+"""Drawing entities. Each query has its own key, so draws do not depend on how a batch is split over devices."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key
+
+Keys = Key[Array, " batch"]
+
+
+def query_keys(key: Key[Array, ""], batch: int, axis_name: str | None) -> Keys:
+    first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * batch
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch))
+
+
+def draw_others(keys: Keys, answer: Int[Array, " batch"], count: int, entities: int) -> Int[Array, "batch count"]:
+    """Uniformly, among all entities but the answer."""
+    offsets = jax.vmap(lambda key: jax.random.randint(key, (count,), 1, entities))(keys)
+    return (answer[:, None] + offsets) % entities
+
+
+def draw_weighted(keys: Keys, weights: Float[Array, "batch entities"], count: int) -> Int[Array, "batch count"]:
+    """In proportion to the weights, with replacement.
+
+    It picks a block of entities and then one inside it, which avoids noise or a running sum over them all.
+    """
+    batch, entities = weights.shape
+    size = math.isqrt(entities)
+    blocks = jnp.pad(weights, ((0, 0), (0, -entities % size))).reshape(batch, -1, size)
+    chance = 1 - jax.vmap(lambda key: jax.random.uniform(key, (2, count)), out_axes=1)(keys)
+    block = _invert(blocks.sum(axis=2)[:, None], chance[0])
+    return (block * size + _invert(blocks[jnp.arange(batch)[:, None], block], chance[1])).clip(max=entities - 1)
+
+
+def _invert(weights: Float[Array, "*n options"], chance: Float[Array, "*n"]) -> Int[Array, "*n"]:
+    """The first option at which the running share reaches `chance`, a number in (0, 1]."""
+    options = weights.shape[-1]
+    running = jnp.matmul(weights, jnp.triu(jnp.ones((options, options))), precision="highest")
+    return jnp.sum(running < chance[..., None] * running[..., -1:], axis=-1)
+
+
+def straight_through(
+    keys: Keys, logits: Float[Array, "batch entities"], temperature: float
+) -> Float[Array, "batch entities"]:
+    """A one-hot sample of softmax(logits), with the gradient of the Gumbel-Softmax."""
+    noisy = logits + jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
+    soft = jax.nn.softmax(noisy / temperature)
+    return jax.nn.one_hot(noisy.argmax(axis=1), logits.shape[1]) + (soft - jax.lax.stop_gradient(soft))

@@ -1,0 +1,174 @@
+"""The host side of every scoring model, with or without a generator."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from tkg_jax.data.graph import ENTITY_SIDES, TIME, Graph, with_inverses
+from tkg_jax.data.points import Points
+from tkg_jax.errors import TkgWarning, require, require_choice
+from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.models.generator import Generator
+from tkg_jax.models.registry import SCORING_MODELS
+from tkg_jax.models.scoring import ScoringModel, Sizes
+from tkg_jax.progress import Report
+from tkg_jax.steps.completion_epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
+from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.steps.sampled import constrain, critic_optimizer
+from tkg_jax.steps.wgan import WganState, generator_optimizer
+from tkg_jax.training import devices, recipes
+from tkg_jax.training.method import REPORTS_PER_EPOCH, Method
+
+_COLLAPSED = 0.25
+"""A generator has collapsed when its entropy is below this share of the uniform distribution's."""
+
+
+class CompletionMethod(Method[CompletionSettings]):
+    """Its parameters and optimizer states are dictionaries with `critic`, and `generator` if there is one."""
+
+    forecasts = False
+
+    def __init__(self, model: str, graph: Graph, settings: CompletionSettings) -> None:
+        super().__init__(model, graph, settings)
+        self.points = Points(graph)
+        dates = self.points.dates()
+        calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
+        sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar)
+        own = {field.name: getattr(settings, field.name) for field in recipes.model_fields(SCORING_MODELS[model])}
+        self.critic = SCORING_MODELS[model](sizes, **own)
+        backbone = SCORING_MODELS[settings.backbone](sizes, dim=settings.generator_dim)
+        self.generator = Generator(backbone) if settings.sampler == "wgan" else None
+
+    @classmethod
+    def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
+        return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
+
+    def prepare(self) -> None:
+        size, count = self.settings.batch_size, jax.local_device_count()
+        require(
+            size % count == 0,
+            f"A batch of {size} does not divide over {count} devices. Use --batch-size {size + -size % count}.",
+        )
+        params = jax.eval_shape(self.init).params["critic"]
+        require(
+            not self.settings.smoothness or jax.eval_shape(lambda p: self.critic.bind(p).roughness(), params),
+            f"{self.model} has no table of times to smooth. Leave the smoothness setting out.",
+        )
+
+    def init(self) -> TrainState:
+        return _init(jax.random.key(self.settings.seed), self.critic, self.generator, self._step_settings)
+
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        players = {name: TrainState(state.params[name], state.optimizer[name]) for name in state.params}
+        placed = devices.replicate(WganState(**players) if self.generator else players["critic"])
+        example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
+        plan = Plan(*devices.place([devices.split_last_axis(x) for x in (example, weight)]), devices.replicate(seed))
+        run_rounds, parts = _compiled_rounds(self.critic, self.generator, self._step_settings), []
+        for span in pairwise(np.unique(np.linspace(0, len(seed), REPORTS_PER_EPOCH + 1, dtype=int))):
+            placed, sums = run_rounds(placed, self._training_set, plan, devices.replicate(np.array(span)))
+            parts.append(jax.device_get(sums))
+            report(span[1] / len(seed))
+
+        totals = {name: sum(float(part[name][0]) for part in parts) for name in parts[0]}
+        queries = totals.pop("queries")
+        figures = {name: value / queries for name, value in totals.items()}
+        self._check_entropy(figures.get("entropy", np.inf))
+        result = devices.first_replica(placed)
+        players = result._asdict() if self.generator else {"critic": result}
+        state = TrainState(*({name: player[part] for name, player in players.items()} for part in range(2)))
+        return state, figures | {"devices": jax.local_device_count()}
+
+    def scorer(self, params: PyTree) -> Scorer:
+        def score(queries: Queries) -> Float[Array, "queries entities"]:
+            require_choice("side", queries.side, ENTITY_SIDES)
+            relation = queries.relation + self.points.relations * (queries.side == "subject")
+            offsets, times = np.array(self._points_of(queries.time)).T
+            return _scores(params["critic"], queries.subject, relation + offsets[:, None], times, self.critic)
+
+        return score
+
+    def _points_of(self, time: int) -> list[tuple[int, int]]:
+        label = self.graph.calendar.label
+        require(
+            time < self.graph.num_times,
+            f"{self.model} never saw time {time}: it knows 0 ({label(0)}) to {self.graph.num_times - 1} "
+            f"({label(self.graph.num_times - 1)}). Ask within those, or use a forecaster.",
+        )
+        points = self.points.of_time(time)
+        if not all(self._trained_times[point] for _, point in points):
+            warnings.warn(self._untrained_warning, TkgWarning, stacklevel=1)
+        return points
+
+    @cached_property
+    def _trained_times(self) -> np.ndarray:
+        return np.bincount(self._examples[:, TIME], minlength=self.points.times) > 0
+
+    @cached_property
+    def _untrained_warning(self) -> str:
+        return (
+            f"{self.model} is asked about times that it never saw: {np.sum(~self._trained_times)} of the "
+            f"{self.points.times} have no training fact. Scores there rest on untrained weights; "
+            f"to predict the future, use a forecaster."
+        )
+
+    def _check_entropy(self, entropy: float) -> None:
+        uniform = np.log(len(self.graph.entities))
+        if entropy < _COLLAPSED * uniform:
+            message = (
+                f"The generator has collapsed: its entropy is below {_COLLAPSED * uniform:.1f} nats, "
+                f"where uniform is {uniform:.1f}. Raise entropy_bonus, or lower generator_learning_rate."
+            )
+            warnings.warn(message, TkgWarning, stacklevel=1)
+
+    @cached_property
+    def _step_settings(self) -> CompletionSettings:
+        """Without what no step reads, so that runs of other seeds and lengths share compiled code."""
+        return replace(self.settings, seed=0, epochs=1)
+
+    @cached_property
+    def _examples(self) -> Int[np.ndarray, "examples 4"]:
+        return with_inverses(self.points.of_facts(self.graph.train), self.points.relations)
+
+    @cached_property
+    def _training_set(self) -> TrainingSet:
+        return devices.replicate(training_set(self._examples))
+
+
+@partial(jax.jit, static_argnames=("critic", "generator", "settings"))
+def _init(key: Array, critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> TrainState:
+    (critic_key, generator_key), one = jax.random.split(key), jnp.zeros(1, int)
+    params = {"critic": constrain(critic.init(critic_key, one, one, one, one[None]), settings)}
+    optimizer = {"critic": critic_optimizer(settings).init(params["critic"])}
+    if generator:
+        params["generator"] = generator.init(generator_key, one, one, one)
+        optimizer["generator"] = generator_optimizer(settings).init(params["generator"])
+    return TrainState(params, optimizer)
+
+
+@lru_cache(maxsize=4)
+def _compiled_rounds(critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> Callable:
+    step = partial(train_rounds, critic=critic, generator=generator, settings=settings, axis_name=devices.AXIS)
+    return devices.on_all_devices(step)
+
+
+@partial(jax.jit, static_argnames="critic")
+def _scores(
+    params: PyTree,
+    subject: Int[np.ndarray, " queries"],
+    relations: Int[np.ndarray, "points queries"],
+    times: Int[np.ndarray, " points"],
+    critic: ScoringModel,
+) -> Float[Array, "queries entities"]:
+    model = critic.bind(params)
+    with jax.default_matmul_precision("highest"):
+        rows = model.lookup(jnp.asarray(subject))
+        return sum(model.rank_all(rows, relation, time) for relation, time in zip(relations, times, strict=True))

@@ -1,0 +1,71 @@
+"""Named settings for scoring models. A recipe changes the model's defaults, and the user changes the recipe."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from tkg_jax.errors import require_choice
+from tkg_jax.models.scoring import ScoringModel
+from tkg_jax.steps.completion_settings import CompletionSettings
+
+_PAPER = dict(
+    # Stated in the paper.
+    dim=100,
+    batch_size=512,
+    epochs=500,
+    validate_every=100,
+    patience=5,
+    optimizer="adagrad",
+    learning_rate=1e-4,
+    generator_learning_rate=1e-3,
+    sampler="wgan",
+    loss="wasserstein",
+    # Our reconstruction.
+    negatives=1,
+    both_sides=False,
+    batch_by_time=False,
+    constraint="clip",
+    bound=1.0,
+    mask="none",
+    dropout=0.0,
+    n3=0.0,
+    smoothness=0.0,
+)
+_PAPER_ON_GDELT = dict(learning_rate=1e-3, generator_learning_rate=1e-2)
+
+_WGAN = dict(
+    sampler="wgan",
+    loss="softmax",
+    negatives=8,
+    batch_size=512,
+    both_sides=False,
+    batch_by_time=False,
+    optimizer="adagrad",
+    learning_rate=0.1,
+    generator_dim=32,
+    entropy_bonus=1.0,
+    uniform_share=0.25,
+)
+
+RECIPES: dict[str, Mapping[str, Any]] = {"default": {}, "wgan": _WGAN, "paper": _PAPER}
+
+
+def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, Any]) -> CompletionSettings:
+    """Asking for the wgan sampler brings the wgan recipe, unless another is named."""
+    recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
+    require_choice("recipe", recipe, RECIPES)
+    for_data = _PAPER_ON_GDELT if (recipe, data) == ("paper", "gdelt500") else {}
+    return _settings_class(model)().updated(**{**model.defaults, **RECIPES[recipe], **for_data, "recipe": recipe, **changes})
+
+
+def model_fields(model: type[ScoringModel]) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(model) if field.name not in ("sizes", "parent", "name")]
+
+
+@cache
+def _settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
+    """`CompletionSettings` plus the model's own fields, so that users see one flat list."""
+    own = [(field.name, field.type, field.default) for field in model_fields(model)]
+    name = f"{model.__name__}Settings"
+    return dataclasses.make_dataclass(name, own, bases=(CompletionSettings,), frozen=True, kw_only=True)
