@@ -41,6 +41,12 @@ def pad(rows: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
     return padded
 
 
+def stack_padded(*arrays: np.ndarray) -> np.ndarray:
+    """Stack scalars, or vectors padded with zeros to the longest."""
+    longest = max(map(np.size, arrays))
+    return np.stack([pad(array, longest) if np.ndim(array) else array for array in arrays])
+
+
 def cut_snapshots(times: Int[np.ndarray, " facts"], batch_size: int) -> list[Int[np.ndarray, " batch"]]:
     """Positions of the facts: snapshots in order, each cut into batches, facts in their given order."""
     order = np.argsort(times, kind="stable")

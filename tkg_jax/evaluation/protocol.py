@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from tkg_jax.data.graph import TIME, Graph, Side
+from tkg_jax.data.graph import ENTITY_SIDES, TIME, Graph, Side
 from tkg_jax.errors import require, require_choice
 from tkg_jax.settings import Filter, History
 
@@ -21,6 +21,11 @@ class Queries(NamedTuple):
     time: int
     horizon: int
     """A forecaster may use the facts before this time, and no others."""
+
+    def directed(self, relations: int) -> Int[np.ndarray, " queries"]:
+        """The relations for a model that asks for a subject by the inverse relation, as in `with_inverses`."""
+        require_choice("side", self.side, ENTITY_SIDES)
+        return self.relation + relations * (self.side == "subject")
 
 
 Scorer = Callable[[Queries], Float[ArrayLike, "queries answers"]]

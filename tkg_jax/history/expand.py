@@ -1,5 +1,6 @@
 """Turning slices of the index into arrays, on the device."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -25,20 +26,28 @@ def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries
     start, count = jnp.asarray(slices.start), jnp.asarray(slices.count)
     end = jnp.cumsum(count)
     entry = skip + jnp.arange(size)
-    row = jnp.searchsorted(end[:-1], entry, side="right")
+    # Each slice's end moves all later entries one row on.
+    row = jnp.cumsum(jnp.zeros(size, int).at[(end[:-1] - skip).clip(min=0)].add(1, mode="drop"))
     valid = entry < end[-1]
     return Entries(row, jnp.where(valid, entry + (start + count - end)[row], 0), valid)
 
 
+def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], initial: Array) -> Array:
+    """Visit the entries in chunks, so that one compilation serves slices of any length."""
+
+    def visit(chunk: Int[Array, ""], result: Array) -> Array:
+        return update(result, expand(slices, _CHUNK, chunk * _CHUNK))
+
+    return jax.lax.fori_loop(0, -(-jnp.sum(slices.count) // _CHUNK), visit, initial)
+
+
 @partial(jax.jit, static_argnames="width")
 def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) -> Bool[Array, "queries width"]:
-    """A multi-hot row per query. It works in chunks, so one compilation serves slices of any length."""
+    """A multi-hot row per query."""
 
-    def mark(chunk: Int[Array, ""], rows: Bool[Array, "queries width"]) -> Bool[Array, "queries width"]:
-        row, position, valid = expand(slices, _CHUNK, chunk * _CHUNK)
+    def mark(rows: Bool[Array, "queries width"], entries: Entries) -> Bool[Array, "queries width"]:
         # Padding must point past the end: a scatter would read -1 as the last column.
-        column = jnp.where(valid, jnp.asarray(answers)[position], width)
-        return rows.at[row, column].set(True, mode="drop")
+        column = jnp.where(entries.valid, jnp.asarray(answers)[entries.position], width)
+        return rows.at[entries.row, column].set(True, mode="drop")
 
-    chunks = -(-jnp.sum(slices.count) // _CHUNK)
-    return jax.lax.fori_loop(0, chunks, mark, jnp.zeros((jnp.size(slices.count), width), bool))
+    return fold_entries(slices, mark, jnp.zeros((jnp.size(slices.count), width), bool))

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.data.graph import OBJECT, TIME, Facts
-from tkg_jax.data.shapes import choose_shapes, cut_snapshots, pad
+from tkg_jax.data.shapes import choose_shapes, cut_snapshots, stack_padded
 from tkg_jax.history.expand import dense_rows, expand
 from tkg_jax.history.index import HistoryIndex, Slices
 from tkg_jax.models.forecasting.cygnet import CyGNetSettings, SnapshotQueries
-from tkg_jax.steps.optimizers import TrainState, amsgrad, descend
+from tkg_jax.steps.optimizers import TrainState, amsgrad
+from tkg_jax.steps.shaped import shaped_steps
 from tkg_jax.steps.snapshot import HistoryColumns, SnapshotBatch, snapshot_step
 
 MAX_SHAPES = 6
@@ -52,7 +53,7 @@ def pack_epoch(facts: Facts, answers: int, batch_size: int) -> tuple[PackedEpoch
     batches = [_pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)]
     costs = answers, answers, answers, _GATHER_COST
     shapes, shape_of = choose_shapes(np.array([_need(batch) for batch in batches]), costs, MAX_SHAPES)
-    stacked = jax.tree.map(_stack, *batches)
+    stacked = jax.tree.map(stack_padded, *batches)
     return PackedEpoch(stacked, shape_of, index.vocabulary.answers), tuple(Shape(*s) for s in shapes)
 
 
@@ -68,11 +69,6 @@ def _pack(facts: Facts, repeated: Bool[np.ndarray, " facts"], index: HistoryInde
 def _need(packed: PackedBatch) -> Shape:
     count = np.asarray(packed.history.count)
     return Shape(len(count), np.size(packed.batch.queries.relations), np.sum(count == 0), np.sum(count))
-
-
-def _stack(*leaves: np.ndarray) -> np.ndarray:
-    longest = max(map(np.size, leaves))
-    return np.stack([pad(leaf, longest) if np.ndim(leaf) else leaf for leaf in leaves])
 
 
 def unpack(
@@ -102,16 +98,9 @@ def train_steps(
     """Run steps `first` to `stop` of the epoch. Returns the new state and the loss summed over facts."""
     answers = len(state.params["params"]["copy_mode"]["bias"])
 
-    def loss(params: PyTree, packed: PackedBatch, shape: Shape) -> Float[Array, ""]:
+    def loss(params: PyTree, packed: PackedBatch, shape: Shape) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, history = unpack(packed, jnp.asarray(epoch.vocabulary), shape, answers)
-        return snapshot_step(params, batch, history, settings=settings).loss
+        return snapshot_step(params, batch, history, settings=settings).loss, jnp.sum(batch.weight)
 
-    def step(i: Int[Array, ""], carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
-        state, total = carry
-        packed = jax.tree.map(lambda stacked: stacked[i], epoch.batches)
-        by_shape = [jax.value_and_grad(partial(loss, shape=shape)) for shape in shapes]
-        value, gradients = jax.lax.switch(epoch.shape_of[i], by_shape, state.params, packed)
-        state = descend(amsgrad(settings.learning_rate), state, gradients)
-        return state, total + value * packed.batch.weight.sum()
-
-    return jax.lax.fori_loop(first, stop, step, (state, jnp.zeros(())))
+    optimizer = amsgrad(settings.learning_rate)
+    return shaped_steps(state, loss, optimizer, epoch.batches, shapes, epoch.shape_of, first, stop)

@@ -14,9 +14,6 @@ from tkg_jax.steps.optimizers import TrainState
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
-REPORTS_PER_EPOCH = 8
-"""An epoch is cut into this many calls to the device, for the progress bar's sake."""
-
 
 class Method(ABC, Generic[SettingsT]):
     """A model bound to its data. It keeps nothing that changes: an epoch depends on its arguments alone."""

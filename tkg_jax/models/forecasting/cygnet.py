@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from tkg_jax.settings import Count, Positive, Settings, Share, Weight
 from tkg_jax.errors import require
 from tkg_jax.models.maths import uniform
+from tkg_jax.settings import Count, Positive, Settings, Share, Weight
 
 OUTSIDE = -100.0
 """Added to the logit of an entity that a mode should not choose."""

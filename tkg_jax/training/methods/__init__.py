@@ -5,9 +5,11 @@ from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods.completion import CompletionMethod
 from tkg_jax.training.methods.cygnet import CyGNetMethod
+from tkg_jax.training.methods.echo import EchoMethod
+from tkg_jax.training.methods.recurrency import RecurrencyMethod
 
-FORECASTERS: dict[str, type[Method]] = {"cygnet": CyGNetMethod}
-DEFAULT_FORECASTER = "cygnet"
+FORECASTERS: dict[str, type[Method]] = {"echo": EchoMethod, "cygnet": CyGNetMethod, "recurrency": RecurrencyMethod}
+DEFAULT_FORECASTER = "echo"
 
 
 def method_for(model: str) -> type[Method]:

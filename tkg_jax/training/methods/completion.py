@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -12,21 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from tkg_jax.data.graph import ENTITY_SIDES, TIME, Graph, with_inverses
+from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
-from tkg_jax.errors import TkgWarning, require, require_choice
+from tkg_jax.errors import TkgWarning, require
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.models.scoring import ScoringModel, Sizes
-from tkg_jax.progress import Report
+from tkg_jax.progress import Report, in_parts
 from tkg_jax.steps.completion_epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.steps.sampled import constrain, critic_optimizer
 from tkg_jax.steps.wgan import WganState, generator_optimizer
 from tkg_jax.training import devices, recipes
-from tkg_jax.training.method import REPORTS_PER_EPOCH, Method
+from tkg_jax.training.method import Method
 
 _COLLAPSED = 0.25
 """A generator has collapsed when its entropy is below this share of the uniform distribution's."""
@@ -73,10 +72,9 @@ class CompletionMethod(Method[CompletionSettings]):
         example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
         plan = Plan(*devices.place([devices.split_last_axis(x) for x in (example, weight)]), devices.replicate(seed))
         run_rounds, parts = _compiled_rounds(self.critic, self.generator, self._step_settings), []
-        for span in pairwise(np.unique(np.linspace(0, len(seed), REPORTS_PER_EPOCH + 1, dtype=int))):
+        for span in in_parts(report, len(seed)):
             placed, sums = run_rounds(placed, self._training_set, plan, devices.replicate(np.array(span)))
             parts.append(jax.device_get(sums))
-            report(span[1] / len(seed))
 
         totals = {name: sum(float(part[name][0]) for part in parts) for name in parts[0]}
         queries = totals.pop("queries")
@@ -89,8 +87,7 @@ class CompletionMethod(Method[CompletionSettings]):
 
     def scorer(self, params: PyTree) -> Scorer:
         def score(queries: Queries) -> Float[Array, "queries entities"]:
-            require_choice("side", queries.side, ENTITY_SIDES)
-            relation = queries.relation + self.points.relations * (queries.side == "subject")
+            relation = queries.directed(self.points.relations)
             offsets, times = np.array(self._points_of(queries.time)).T
             return _scores(params["critic"], queries.subject, relation + offsets[:, None], times, self.critic)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -16,10 +15,10 @@ from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.history.expand import dense_rows
 from tkg_jax.history.index import HistoryIndex, Slices, Timeline
 from tkg_jax.models.forecasting.cygnet import CyGNet, CyGNetSettings, SnapshotQueries
-from tkg_jax.progress import Report, divide
+from tkg_jax.progress import Report, divide, in_parts
 from tkg_jax.steps.optimizers import TrainState, amsgrad
 from tkg_jax.steps.snapshot_epoch import PackedEpoch, Shape, pack_epoch, train_steps
-from tkg_jax.training.method import REPORTS_PER_EPOCH, Method
+from tkg_jax.training.method import Method
 
 _PAPER_ALPHA = {"icews14s": 0.8, "icews14-renet": 0.8, "icews18": 0.8, "gdelt": 0.7}
 
@@ -52,11 +51,9 @@ class CyGNetMethod(Method[CyGNetSettings]):
         for side, report_side in divide(report, self.sides):
             packed, shapes = self._epochs[side]
             model = TrainState(state.params[side], state.optimizer[side])
-            stops = np.unique(np.linspace(0, len(packed.shape_of), REPORTS_PER_EPOCH // 2 + 1, dtype=int))
-            for first, stop in pairwise(stops.tolist()):
+            for first, stop in in_parts(report_side, len(packed.shape_of)):
                 model, loss = train_steps(model, packed, first, stop, shapes=shapes, settings=self.settings)
                 total += float(loss)
-                report_side(stop / stops[-1])
             params[side], optimizer[side] = model
         loss = total / len(self.graph.train) / len(self.sides)
         return TrainState(params, optimizer), {"loss": loss, "devices": 1}
