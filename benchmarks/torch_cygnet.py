@@ -82,7 +82,9 @@ class AsWritten(Base):
     def log_softmaxes(self, batch: Batch) -> tuple[Tensor, Tensor]:
         time = self.time(batch).expand(len(batch.subject), -1)
         inputs = torch.cat([self.entity[batch.subject], self.relation[batch.relation], time], dim=1)
-        copy, generation = (nn.functional.linear(inputs, *p) for p in zip(self.weights, self.biases, strict=True))
+        copy, generation = (
+            nn.functional.linear(inputs, *p) for p in zip(self.weights, self.biases, strict=True)
+        )
         mask = torch.full_like(copy, OUTSIDE)
         mask[batch.history] = 0
         return mask.add_(copy.tanh_()).log_softmax(1), generation.log_softmax(1)

@@ -1,6 +1,6 @@
 """The wall time and peak memory of a whole `tkg-jax train` command, compilation included.
 
-    python benchmarks/training_cost.py icews18 --model cygnet --epochs 1 --out runs/cost
+python benchmarks/training_cost.py icews18 --model cygnet --epochs 1 --out runs/cost
 """
 
 import os

@@ -54,7 +54,9 @@ def train(
     batch_size: Annotated[int | None, Option(help="Facts per step, over all devices.")] = None,
     learning_rate: Annotated[float | None, Option(help="The optimizer's step size.")] = None,
     alpha: Annotated[float | None, Option(help="CyGNet: the weight of the copy mode.")] = None,
-    sampler: Annotated[str | None, Option(help="Completion: uniform, self-adversarial, wgan or none.")] = None,
+    sampler: Annotated[
+        str | None, Option(help="Completion: uniform, self-adversarial, wgan or none.")
+    ] = None,
     loss: Annotated[str | None, Option(help="Completion: wasserstein, margin, logistic or softmax.")] = None,
     negatives: Annotated[int | None, Option(help="Completion: negatives per query.")] = None,
     recipe: Annotated[str | None, Option(help="Completion: default, wgan or paper.")] = None,
@@ -63,7 +65,9 @@ def train(
     ] = None,
 ) -> None:
     """Train a model into a run folder. Settings that are left out keep the model's defaults."""
-    flags: dict[str, Any] = dict(epochs=epochs, seed=seed, dim=dim, batch_size=batch_size, learning_rate=learning_rate, alpha=alpha)
+    flags: dict[str, Any] = dict(
+        epochs=epochs, seed=seed, dim=dim, batch_size=batch_size, learning_rate=learning_rate, alpha=alpha
+    )
     flags |= dict(sampler=sampler, loss=loss, negatives=negatives, recipe=recipe)
     settings = dict(map(_parse_setting, others or [])) | {k: v for k, v in flags.items() if v is not None}
     tkg_jax.use_compilation_cache()

@@ -16,7 +16,7 @@ def run_demo() -> None:
     graph = sample_graph()
     print(f"A generated graph: {len(graph.entities)} regions, {len(graph.facts):,} events.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        run = train(graph, "cygnet", out=folder, epochs=8, dim=32, learning_rate=0.01, validate_from=1)
+        run = train(graph, "echo", out=folder)
         print(f"\n{run.model} on the last days, which it never trained on:")
         print_evaluation(evaluate(run).to_dict())
         _print_forecast(run)

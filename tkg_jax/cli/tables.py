@@ -11,7 +11,9 @@ from tkg_jax.data.catalogue import CATALOGUE
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    columns = (Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header))
+    columns = (
+        Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header)
+    )
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
@@ -51,9 +53,18 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     protocol = result["protocol"]
     history = f"{protocol['history']} history, " if protocol["history"] else ""
     print(f"{protocol['split']} split, {protocol['filter']} filter, {history}data {result['fingerprint']}")
-    groups = {"all": result, **result["by_side"], **{f"{k} answer": v for k, v in result["by_answer"].items()}}
+    groups = {
+        "all": result,
+        **result["by_side"],
+        **{f"{k} answer": v for k, v in result["by_answer"].items()},
+    }
     rows = (
-        [name, f"{m['queries']:,}", *(f"{100 * m[k]:.2f}" for k in ("mrr", "hits@1", "hits@3", "hits@10")), f"{m['mr']:.1f}"]
+        [
+            name,
+            f"{m['queries']:,}",
+            *(f"{100 * m[k]:.2f}" for k in ("mrr", "hits@1", "hits@3", "hits@10")),
+            f"{m['mr']:.1f}",
+        ]
         for name, m in groups.items()
     )
     print_table(["", "queries", "MRR", "Hits@1", "Hits@3", "Hits@10", "MR"], rows)

@@ -2,8 +2,18 @@
 
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.catalogue import CATALOGUE, load
-from tkg_jax.data.graph import Graph, orient
+from tkg_jax.data.graph import Graph, orient, with_inverses
 from tkg_jax.data.sample import sample_graph
 from tkg_jax.data.summary import summarise
 
-__all__ = ["CATALOGUE", "Calendar", "Graph", "IntervalCalendar", "load", "orient", "sample_graph", "summarise"]
+__all__ = [
+    "CATALOGUE",
+    "Calendar",
+    "Graph",
+    "IntervalCalendar",
+    "load",
+    "orient",
+    "sample_graph",
+    "summarise",
+    "with_inverses",
+]

@@ -2,5 +2,6 @@
 
 from tkg_jax.history.expand import dense_rows
 from tkg_jax.history.index import HistoryIndex
+from tkg_jax.history.neighbours import Capacity, NeighbourIndex
 
-__all__ = ["HistoryIndex", "dense_rows"]
+__all__ = ["Capacity", "HistoryIndex", "NeighbourIndex", "dense_rows"]

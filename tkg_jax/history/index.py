@@ -39,7 +39,9 @@ class Timeline:
         queries = _pack(subject, relation)
         group = np.searchsorted(self._queries, queries)
         known = np.searchsorted(self._queries, queries, side="right") > group
-        start, end = (np.searchsorted(self._keys, _pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop))
+        start, end = (
+            np.searchsorted(self._keys, _pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop)
+        )
         return Slices(start.astype(np.int32), np.where(known, end - start, 0).astype(np.int32))
 
     def before(self, subject: Ids, relation: Ids, time: Ids | int) -> Slices:

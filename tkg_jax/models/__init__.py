@@ -1,8 +1,20 @@
 """Flax modules, a file per model."""
 
 from tkg_jax.models.forecasting.cygnet import CyGNet, CyGNetSettings
+from tkg_jax.models.forecasting.echo import Echo, EchoSettings
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.registry import SCORING_MODELS, register
 from tkg_jax.models.scoring import ProductModel, ScoringModel, Sizes
 
-__all__ = ["SCORING_MODELS", "CyGNet", "CyGNetSettings", "Generator", "ProductModel", "ScoringModel", "Sizes", "register"]
+__all__ = [
+    "SCORING_MODELS",
+    "CyGNet",
+    "CyGNetSettings",
+    "Echo",
+    "EchoSettings",
+    "Generator",
+    "ProductModel",
+    "ScoringModel",
+    "Sizes",
+    "register",
+]

@@ -15,9 +15,10 @@ SCORING_MODELS: dict[str, type[ScoringModel]] = {
     "tntcomplex": tntcomplex.TNTComplEx,
 }
 
+_BUILT_IN = {*SCORING_MODELS, "cygnet", "echo", "recurrency"}
+
 
 def register(name: str, model: type[ScoringModel]) -> None:
     """Make your own model known to `train` and `open_run` in this process."""
-    taken = SCORING_MODELS.get(name, model).__module__.startswith("tkg_jax.") and name in SCORING_MODELS
-    require(not taken, f"The name {name!r} belongs to a built-in model. Choose another.")
+    require(name not in _BUILT_IN, f"The name {name!r} belongs to a built-in model. Choose another.")
     SCORING_MODELS[name] = model

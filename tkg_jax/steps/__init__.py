@@ -1,6 +1,26 @@
 """Pure functions, without input or output. They work without the training loop."""
 
-from tkg_jax.steps.optimizers import amsgrad
-from tkg_jax.steps.snapshot import SnapshotBatch, SnapshotOutput, snapshot_step
+from tkg_jax.steps.completion_epoch import training_set
+from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.echo import EchoBatch, echo_step
+from tkg_jax.steps.optimizers import TrainState, adagrad, amsgrad
+from tkg_jax.steps.sampled import Examples, Negatives, sampled_step
+from tkg_jax.steps.snapshot import SnapshotBatch, snapshot_step
+from tkg_jax.steps.wgan import WganState, wgan_round
 
-__all__ = ["SnapshotBatch", "SnapshotOutput", "amsgrad", "snapshot_step"]
+__all__ = [
+    "CompletionSettings",
+    "EchoBatch",
+    "Examples",
+    "Negatives",
+    "SnapshotBatch",
+    "TrainState",
+    "WganState",
+    "adagrad",
+    "amsgrad",
+    "echo_step",
+    "sampled_step",
+    "snapshot_step",
+    "training_set",
+    "wgan_round",
+]

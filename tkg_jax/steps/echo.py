@@ -50,5 +50,9 @@ def echo_step(
     logits = parts.combined(pairs)
     losses = jax.nn.logsumexp(logits, axis=1)[batch.row] - logits[batch.row, batch.answer]
     # Edges past the capacity would be dropped in silence, so make the loss say so.
-    fits = (jnp.sum(batch.queries.edges.count) <= capacity.edges) & (jnp.sum(batch.queries.pairs.count) <= capacity.pairs)
-    return EchoOutput(logits, parts.generation, jnp.where(fits, jnp.average(losses, weights=batch.weight), jnp.nan))
+    fits = (jnp.sum(batch.queries.edges.count) <= capacity.edges) & (
+        jnp.sum(batch.queries.pairs.count) <= capacity.pairs
+    )
+    return EchoOutput(
+        logits, parts.generation, jnp.where(fits, jnp.average(losses, weights=batch.weight), jnp.nan)
+    )

@@ -53,7 +53,9 @@ class EchoBatches:
             subject, relation, _, _, time, _ = jax.tree.map(np.asarray, batches[i].queries)
             horizon = time - rng.integers(min(settings.max_staleness, time // 2) + 1)
             batches[i] = batches[i]._replace(queries=self._index.queries(subject, relation, time, horizon))
-        return EchoEpoch(jax.tree.map(stack_padded, *batches), rng.integers(2**31, size=self.steps), self._shape_of[order])
+        return EchoEpoch(
+            jax.tree.map(stack_padded, *batches), rng.integers(2**31, size=self.steps), self._shape_of[order]
+        )
 
     def _cut(self, snapshot: Facts) -> list[EchoBatch]:
         """Deal the queries out by their number of edges, so that the batches are alike in size and in kind."""
@@ -85,8 +87,12 @@ def require_room(edges: Int[np.ndarray, " queries"], limit: int) -> None:
 
 def echo_optimizer(settings: EchoSettings, steps_per_epoch: int) -> optax.GradientTransformation:
     steps = settings.epochs * steps_per_epoch
-    schedule = optax.warmup_cosine_decay_schedule(0, settings.learning_rate, min(_WARM_UP, steps // 10), steps)
-    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=settings.weight_decay))
+    schedule = optax.warmup_cosine_decay_schedule(
+        0, settings.learning_rate, min(_WARM_UP, steps // 10), steps
+    )
+    return optax.chain(
+        optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=settings.weight_decay)
+    )
 
 
 def cut_queries(queries: NeighbourQueries, size: int) -> NeighbourQueries:
@@ -107,8 +113,13 @@ def train_steps(
     """Run steps `first` to `stop` of the epoch. Returns the new state and the loss summed over facts."""
 
     def loss(params: PyTree, step: tuple[EchoBatch, Array], shape: Capacity) -> tuple[Array, Array]:
-        batch, key = step[0]._replace(queries=cut_queries(step[0].queries, shape.queries)), jax.random.key(step[1])
+        batch, key = (
+            step[0]._replace(queries=cut_queries(step[0].queries, shape.queries)),
+            jax.random.key(step[1]),
+        )
         return echo_step(params, batch, history, key, model=model, capacity=shape).loss, jnp.sum(batch.weight)
 
     optimizer = echo_optimizer(model.settings, len(epoch.seed))
-    return shaped_steps(state, loss, optimizer, (epoch.batches, epoch.seed), shapes, epoch.shape_of, first, stop)
+    return shaped_steps(
+        state, loss, optimizer, (epoch.batches, epoch.seed), shapes, epoch.shape_of, first, stop
+    )

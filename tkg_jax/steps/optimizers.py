@@ -34,7 +34,9 @@ def amsgrad(
     """
 
     def init(params: PyTree) -> AmsgradState:
-        return AmsgradState(jnp.zeros((), jnp.int32), *(jax.tree.map(jnp.zeros_like, params) for _ in range(3)))
+        return AmsgradState(
+            jnp.zeros((), jnp.int32), *(jax.tree.map(jnp.zeros_like, params) for _ in range(3))
+        )
 
     def update(gradients: PyTree, state: AmsgradState, params: PyTree = None) -> tuple[PyTree, AmsgradState]:
         count = state.count + 1

@@ -50,7 +50,9 @@ def pack_epoch(facts: Facts, answers: int, batch_size: int) -> tuple[PackedEpoch
     """Batch oriented facts in the order of time."""
     index = HistoryIndex(facts)
     repeated = index.is_repeated(facts, facts[:, TIME])
-    batches = [_pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)]
+    batches = [
+        _pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)
+    ]
     costs = answers, answers, answers, _GATHER_COST
     shapes, shape_of = choose_shapes(np.array([_need(batch) for batch in batches]), costs, MAX_SHAPES)
     stacked = jax.tree.map(stack_padded, *batches)
@@ -76,7 +78,9 @@ def unpack(
 ) -> tuple[SnapshotBatch, Bool[Array, "queries answers"]]:
     """The arguments of `snapshot_step`, cut to `shape`."""
     subject, slot, relations, time = jax.tree.map(jnp.asarray, packed.batch.queries)
-    queries = SnapshotQueries(subject[: shape.queries], slot[: shape.queries], relations[: shape.relations], time)
+    queries = SnapshotQueries(
+        subject[: shape.queries], slot[: shape.queries], relations[: shape.relations], time
+    )
     slices = jax.tree.map(lambda values: values[: shape.queries], packed.history)
     row, position, valid = expand(slices, shape.ones)
     # Padded queries look empty too, but they come last, so it is they that get cut.

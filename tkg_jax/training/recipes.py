@@ -56,7 +56,9 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
     require_choice("recipe", recipe, RECIPES)
     for_data = _PAPER_ON_GDELT if (recipe, data) == ("paper", "gdelt500") else {}
-    return _settings_class(model)().updated(**{**model.defaults, **RECIPES[recipe], **for_data, "recipe": recipe, **changes})
+    return _settings_class(model)().updated(
+        **{**model.defaults, **RECIPES[recipe], **for_data, "recipe": recipe, **changes}
+    )
 
 
 def model_fields(model: type[ScoringModel]) -> list[dataclasses.Field]:

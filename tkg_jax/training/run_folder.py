@@ -24,7 +24,13 @@ from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import checkpoints
 
 FORMAT = 1
-_MANIFEST, _FACTS, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "facts.npz", "log.jsonl", "checkpoints", ".lock"
+_MANIFEST, _FACTS, _LOG, _CHECKPOINTS, _LOCK = (
+    "manifest.json",
+    "facts.npz",
+    "log.jsonl",
+    "checkpoints",
+    ".lock",
+)
 
 Log = list[dict[str, Any]]
 
@@ -125,7 +131,9 @@ class RunFolder:
             checkpoints.save(root / str(latest) / part, tree)
         self._write_log(log)
         for epoch in self._saved_epochs() - {latest}:
-            shutil.rmtree(root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True)
+            shutil.rmtree(
+                root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True
+            )
 
     def _saved_epochs(self) -> set[int]:
         return {int(entry.name) for entry in (self.path / _CHECKPOINTS).glob("*") if entry.name.isdecimal()}

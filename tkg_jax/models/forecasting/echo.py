@@ -134,7 +134,9 @@ class WorldEncoder(nn.Module):
         if self.settings.without != "popularity":
             shared = self.param("popularity", nn.initializers.constant(0.2), SCALES.shape)
             weights = (shared + Table((self.relations, len(SCALES)), name="own_popularity")())[roles.relation]
-            popularity = popularity.at[roles.relation, roles.entity].add(jnp.sum(weights * log_counts, axis=1))
+            popularity = popularity.at[roles.relation, roles.entity].add(
+                jnp.sum(weights * log_counts, axis=1)
+            )
         return World(vectors, activity, popularity)
 
 
@@ -159,17 +161,24 @@ class QueryEncoder(nn.Module):
         inputs = [subject, *situation]
         if self.settings.without != "partners":
             partners = world.vectors[pairs.entity]
-            inputs += [segment_sum(shares[:, [k]] * partners, pairs.query, len(subject)) for k in (_ANY_RECENT, _OWN_MONTH)]
+            inputs += [
+                segment_sum(shares[:, [k]] * partners, pairs.query, len(subject))
+                for k in (_ANY_RECENT, _OWN_MONTH)
+            ]
         hidden = _drop(self, nn.gelu(nn.Dense(2 * dim)(jnp.hstack(inputs))))
         query = subject * relation + nn.Dense(dim)(hidden)
         return query, jnp.hstack([*situation, query / 10])
 
 
-def edge_features(edges: Edges, relation: Int[Array, " queries"], relations: int) -> Float[Array, "edges features"]:
+def edge_features(
+    edges: Edges, relation: Int[Array, " queries"], relations: int
+) -> Float[Array, "edges features"]:
     past, asked = edges.past, relation[edges.query]
     same, inverse = edges.relation == asked, edges.relation == (asked + relations // 2) % relations
     timing = [jnp.log(past.age) / 3, 1 / past.age, jnp.log(past.first_age) / 3, jnp.log1p(past.gap) / 3]
-    return jnp.column_stack([jnp.log1p(past.counts), *timing, same, same / past.age, inverse, inverse / past.age])
+    return jnp.column_stack(
+        [jnp.log1p(past.counts), *timing, same, same / past.age, inverse, inverse / past.age]
+    )
 
 
 class EdgeEncoder(nn.Module):
@@ -178,7 +187,11 @@ class EdgeEncoder(nn.Module):
 
     @nn.compact
     def __call__(
-        self, edges: Edges, relation: Int[Array, " queries"], context: Float[Array, "queries context"], pairs: int
+        self,
+        edges: Edges,
+        relation: Int[Array, " queries"],
+        context: Float[Array, "queries context"],
+        pairs: int,
     ) -> Float[Array, "pairs edge_dim"]:
         width = self.settings.edge_dim
         rules = Table((self.relations**2, _RULE_WIDTH), name="rule")()

@@ -24,7 +24,9 @@ class Recurrency(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="shape")
-def object_shares(facts: Int[Array, "facts 4"], horizon: int, shape: tuple[int, int]) -> Float[Array, "relations entities"]:
+def object_shares(
+    facts: Int[Array, "facts 4"], horizon: int, shape: tuple[int, int]
+) -> Float[Array, "relations entities"]:
     """xi: each entity's share of each relation's objects, before the horizon."""
     counts = jnp.zeros(shape).at[facts[:, RELATION], facts[:, OBJECT]].add(facts[:, TIME] < horizon)
     return counts / counts.sum(axis=1, keepdims=True).clip(min=1)

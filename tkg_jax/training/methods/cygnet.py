@@ -46,7 +46,9 @@ class CyGNetMethod(Method[CyGNetSettings]):
         optimizer = amsgrad(self.settings.learning_rate)
         return TrainState(params, {side: optimizer.init(params[side]) for side in self.sides})
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(
+        self, state: TrainState, epoch: int, report: Report
+    ) -> tuple[TrainState, dict[str, float]]:
         params, optimizer, total = {}, {}, 0.0
         for side, report_side in divide(report, self.sides):
             packed, shapes = self._epochs[side]

@@ -56,11 +56,15 @@ class EchoMethod(Method[EchoSettings]):
         params = _init(self.module, jax.random.key(self.settings.seed))
         return TrainState(params, echo_optimizer(self.settings, 1).init(params))
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(
+        self, state: TrainState, epoch: int, report: Report
+    ) -> tuple[TrainState, dict[str, float]]:
         batches, tables = self._training
         packed, total = jax.device_put(batches.epoch(epoch)), 0.0
         for first, stop in in_parts(report, batches.steps):
-            state, loss = train_steps(state, packed, tables, first, stop, model=self.module, shapes=batches.shapes)
+            state, loss = train_steps(
+                state, packed, tables, first, stop, model=self.module, shapes=batches.shapes
+            )
             total += float(loss)
         return state, {"loss": total / batches.facts, "devices": 1}
 
@@ -71,7 +75,9 @@ class EchoMethod(Method[EchoSettings]):
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(len(self.graph.relations))
             horizon = min(queries.horizon, queries.time)
-            distinct, row = np.unique(np.column_stack([queries.subject, relation]), axis=0, return_inverse=True)
+            distinct, row = np.unique(
+                np.column_stack([queries.subject, relation]), axis=0, return_inverse=True
+            )
             located = index.queries(*distinct.T, queries.time, horizon)
             scores = jnp.zeros((len(row), len(self.graph.entities)))
             for first, part in _parts(located, capacity):
@@ -85,7 +91,9 @@ class EchoMethod(Method[EchoSettings]):
     def _training(self) -> tuple[EchoBatches, NeighbourTables]:
         facts = with_inverses(self.graph.train, len(self.graph.relations))
         index = NeighbourIndex(facts)
-        return EchoBatches(facts, index, len(self.graph.entities), self.settings), jax.device_put(index.tables)
+        return EchoBatches(facts, index, len(self.graph.entities), self.settings), jax.device_put(
+            index.tables
+        )
 
     @cached_property
     def _history(self) -> tuple[NeighbourIndex, NeighbourTables]:
@@ -102,7 +110,13 @@ class EchoMethod(Method[EchoSettings]):
         """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
         typical = self.graph.valid[:, [0, 2]].ravel()
         edges, pairs = (
-            int(np.clip(_SCORING_QUERIES * count[typical].mean(), count.max(), max(count.max(), self.settings.max_edges)))
+            int(
+                np.clip(
+                    _SCORING_QUERIES * count[typical].mean(),
+                    count.max(),
+                    max(count.max(), self.settings.max_edges),
+                )
+            )
             for count in map(np.asarray, (self._everyone.edges.count, self._everyone.pairs.count))
         )
         return Capacity(_SCORING_QUERIES, edges, pairs)
@@ -115,7 +129,10 @@ def _parts(queries: NeighbourQueries, capacity: Capacity) -> Iterator[tuple[int,
     while first < len(sizes):
         stop = first + int((sizes[first:].cumsum(axis=0) <= capacity).all(axis=1).sum())
         rows = slice(first, stop)
-        yield first, jax.tree.map(lambda x, rows=rows: pad(x[rows], capacity.queries) if x.ndim else x, queries)
+        yield (
+            first,
+            jax.tree.map(lambda x, rows=rows: pad(x[rows], capacity.queries) if x.ndim else x, queries),
+        )
         first = stop
 
 
@@ -123,7 +140,9 @@ def _parts(queries: NeighbourQueries, capacity: Capacity) -> Iterator[tuple[int,
 def _init(model: Echo, key: Array) -> PyTree:
     index, zero = NeighbourIndex(np.zeros((1, 4), np.int32)), np.zeros(1, np.int32)
     queries = index.queries(zero, zero, 1, 1)
-    return model.init(key, read_roles(index.tables, 1), queries, *read_neighbours(index.tables, queries, Capacity(1, 1, 1)))
+    return model.init(
+        key, read_roles(index.tables, 1), queries, *read_neighbours(index.tables, queries, Capacity(1, 1, 1))
+    )
 
 
 @partial(jax.jit, static_argnames="model")
@@ -134,7 +153,12 @@ def _world(params: PyTree, tables: NeighbourTables, horizon: int, model: Echo) -
 
 @partial(jax.jit, static_argnames=("model", "capacity"))
 def _scores(
-    params: PyTree, world: World, tables: NeighbourTables, queries: NeighbourQueries, model: Echo, capacity: Capacity
+    params: PyTree,
+    world: World,
+    tables: NeighbourTables,
+    queries: NeighbourQueries,
+    model: Echo,
+    capacity: Capacity,
 ) -> Float[Array, "queries entities"]:
     edges, pairs = read_neighbours(tables, queries, capacity)
     with jax.default_matmul_precision("highest"):
@@ -143,7 +167,9 @@ def _scores(
 
 @partial(jax.jit, donate_argnames="scores")
 def _fill(
-    scores: Float[Array, "queries entities"], part: Float[Array, "part entities"], row: Int[np.ndarray, " queries"]
+    scores: Float[Array, "queries entities"],
+    part: Float[Array, "part entities"],
+    row: Int[np.ndarray, " queries"],
 ) -> Float[Array, "queries entities"]:
     """Rows of later parts get padding here, which their own part then overwrites."""
     return jnp.where((row >= 0)[:, None], part[row.clip(0, len(part) - 1)], scores)

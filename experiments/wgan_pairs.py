@@ -1,0 +1,70 @@
+"""Comparing samplers fairly: the same critic, loss, negatives, steps and candidate settings for each."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+from common import make_parser, percent, print_table, trained
+
+import tkg_jax
+
+CRITICS = ["ttranse", "ta-distmult", "de-simple", "tero", "telm", "boxte"]
+
+CANDIDATES: dict[str, list[dict[str, Any]]] = {}
+"""Changes to the recipe that each sampler may try, the likeliest first."""
+
+
+def make_wgan_parser(description: str | None, data: list[str], models: list[str]) -> argparse.ArgumentParser:
+    parser = make_parser(description, data)
+    parser.add_argument("--models", nargs="+", default=models, help=f"default: {' '.join(models)}")
+    parser.add_argument("--recipe", default="wgan", choices=["wgan", "paper"])
+    parser.add_argument("--dim", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
+    parser.add_argument("--candidates", type=int, default=3, help="settings to try for each sampler")
+    return parser
+
+
+def run_with(
+    arguments: argparse.Namespace, data: str, model: str, sampler: str, **changes: Any
+) -> tkg_jax.Run:
+    settings = {"recipe": arguments.recipe, "dim": arguments.dim, "seed": 0, "sampler": sampler}
+    if arguments.epochs:
+        # On a small budget, validation would otherwise cost more than training.
+        settings["validate_every"] = arguments.epochs
+    return trained(arguments, data, model, **settings | changes)
+
+
+def valid_mrr(run: tkg_jax.Run) -> float:
+    return run.log[run.best_epoch - 1]["valid"]["mrr"]
+
+
+def tuned_runs(
+    arguments: argparse.Namespace, data: str, model: str, sampler: str
+) -> tuple[dict, list[tkg_jax.Run]]:
+    """The candidate that validates best with seed 0, and its run for every seed."""
+    candidates = CANDIDATES.get(model, [{}])[: arguments.candidates] if arguments.recipe == "wgan" else [{}]
+    best = max(
+        candidates, key=lambda changes: valid_mrr(run_with(arguments, data, model, sampler, **changes))
+    )
+    return best, [
+        run_with(arguments, data, model, sampler, **best, seed=seed) for seed in range(arguments.seeds)
+    ]
+
+
+def compare_samplers(arguments: argparse.Namespace, published: dict[str, dict[str, float]]) -> None:
+    """Print a table for each data set: means over the seeds, and the gain over the first sampler."""
+    for data in arguments.data:
+        rows = []
+        for model in arguments.models:
+            baseline = None
+            for sampler in arguments.samplers:
+                changes, runs = tuned_runs(arguments, data, model, sampler)
+                results = [tkg_jax.evaluate(run).metrics for run in runs]
+                mean = {name: np.mean([result[name] for result in results]) for name in results[0]}
+                baseline = baseline or mean["mrr"]
+                by_seed = " ".join(percent(result, ("mrr",))[0] for result in results)
+                gain = f"{100 * (mean['mrr'] - baseline):+.2f}"
+                reference = published.get(data, {}).get(model)
+                rows.append([model, sampler, changes, *percent(mean), by_seed, gain, reference])
+        header = [data, "sampler", "chosen", "MRR", "Hits@1", "Hits@3", "Hits@10", "MRR by seed", "gain"]
+        print_table([*header, "the model's published MRR"], rows)

@@ -1,0 +1,26 @@
+"""The Wasserstein paper's Table V: uniform and generated negatives for a few training facts, by name."""
+
+import numpy as np
+from common import print_table
+from wgan_pairs import make_wgan_parser, run_with
+
+from tkg_jax.data import with_inverses
+from tkg_jax.training.methods.completion import CompletionMethod
+
+arguments = make_wgan_parser(__doc__, ["icews14"], ["ttranse"]).parse_args()
+for data in arguments.data:
+    for model in arguments.models:
+        run, rng, rows = run_with(arguments, data, model, "wgan"), np.random.default_rng(0), []
+        method, names = CompletionMethod(model, run.graph, run.settings), np.array(run.graph.entities)
+        for fact in rng.choice(run.graph.train, 4, replace=False):
+            subject, relation, answer, time = fact
+            text = f"{names[subject]}, {run.graph.relations[relation]}, {names[answer]}, {run.graph.calendar.label(time)}"
+            examples = with_inverses(method.points.of_facts(fact[None])[:1], method.points.relations)
+            logits = np.array(method.generator.apply(run.params["generator"], *examples[:, [0, 1, 3]].T))
+            for example, scores in zip(examples, logits, strict=True):
+                scores[example[2]] = -np.inf
+                generated = np.argsort(-scores - rng.gumbel(size=len(names)))[:3]
+                rows.append(
+                    [text, names[example[2]], "; ".join(rng.choice(names, 3)), "; ".join(names[generated])]
+                )
+        print_table([f"fact ({model})", "replaced", "uniform", "generated"], rows)

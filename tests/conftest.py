@@ -1,0 +1,49 @@
+import contextlib
+import logging
+import re
+
+import jax
+import pytest
+
+import tkg_jax
+from tests.helpers import SMALL_CYGNET
+from tkg_jax.data import sample_graph
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Keep tests, and the processes that they start, away from the user's data and caches."""
+    root = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(root))
+        patch.setenv("TKG_JAX_DATA", str(root / "data"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(root / "compiled"))
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+        jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        yield
+
+
+@pytest.fixture(scope="session")
+def graph():
+    return sample_graph(days=20, facts_per_day=40)
+
+
+@pytest.fixture(scope="session")
+def cygnet_run(graph, tmp_path_factory):
+    return tkg_jax.train(graph, "cygnet", out=tmp_path_factory.mktemp("run"), progress=False, **SMALL_CYGNET)
+
+
+@pytest.fixture
+def compilations(caplog):
+    """A context that yields a list, and fills it with the names of the functions compiled inside."""
+
+    @contextlib.contextmanager
+    def record():
+        names = []
+        caplog.clear()
+        with caplog.at_level(logging.WARNING), jax.log_compiles():
+            yield names
+        names += re.findall(r"Compiling jit\((\w+)\)", caplog.text)
+
+    return record

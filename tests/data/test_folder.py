@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+from tkg_jax import Graph, TkgError, load
+from tkg_jax.data import Calendar, summarise
+
+BY_ID = {
+    "train.txt": "0    \t0    \t1  \t24\t0\n1\t1\t2\t48\t0\n0\t0\t1\t96\t0\n0\t0\t1\t96\t0\n",
+    "valid.txt": "0\t0\t1\t120\t0\n0\t0\t2\t120\t0\n",
+    "test.txt": "3\t1\t0\t144\t0\n",
+    "stat.txt": "5\t2\t0",
+    "entity2id.txt": 'NA\t1\t1913-##-##\t####-##-##\n007\t0\nSay "hi"\t3\nnan\t2\n',
+    "relation2id.txt": "020\t0\n20\t1\n",
+}
+BY_NAME = {
+    "train.txt": 'São Paulo\tMeet, "talk"\tNone\t2014-03-01\nNone\t020\t007\t2014-02-27\n',
+    "valid.txt": "007\t020\tNone\t2014-02-28\n",
+    "test.txt": "7\t20\tNone\t2014-02-27\n",
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_load(files):
+        for name, text in files.items():
+            if text is not None:
+                (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load(tmp_path)
+
+    return write_and_load
+
+
+def test_ids_with_padding_stride_and_repeated_rows(read):
+    graph = read(BY_ID)
+    assert graph.entities == ("007", "NA", "nan", 'Say "hi"', "4")
+    assert graph.relations == ("020", "20")
+    assert graph.train.tolist() == [[0, 0, 1, 0], [1, 1, 2, 1], [0, 0, 1, 3], [0, 0, 1, 3]]
+    assert graph.calendar.label(graph.test[0, 3]) == 144
+    assert graph.is_chronological
+
+
+def test_ids_alone_give_the_sizes(read):
+    graph = read({name: BY_ID[name] for name in ("train.txt", "valid.txt", "test.txt")})
+    assert (graph.entities, graph.relations) == (("0", "1", "2", "3"), ("0", "1"))
+
+
+def test_names_stay_text_and_days_without_events_count(read):
+    graph = read(BY_NAME)
+    assert graph.entities == ("007", "7", "None", "São Paulo")
+    assert graph.relations == ("020", "20", 'Meet, "talk"')
+    assert graph.train.tolist() == [[3, 2, 2, 2], [2, 0, 0, 0]]
+    assert graph.calendar == Calendar("2014-02-27", "day")
+    assert not graph.is_chronological
+
+
+@pytest.mark.parametrize("files", [BY_ID, BY_NAME])
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\n" + text.replace("\n", "\n\t\t\n \n"),
+        lambda text: text.replace("\t", " \t ").replace("\n", "\t\n"),
+        str.rstrip,
+    ],
+)
+def test_everyday_forms_read_the_same(read, files, resave):
+    clean, resaved = read(files), read({name: resave(text) for name, text in files.items()})
+    assert (resaved.fingerprint, resaved.entities, resaved.calendar) == (
+        clean.fingerprint,
+        clean.entities,
+        clean.calendar,
+    )
+
+
+def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
+    graph = read(BY_ID | {"valid.txt": None})
+    assert (graph.train[:, 3].tolist(), graph.valid[:, 3].tolist(), len(graph.test)) == ([0, 1], [3, 3], 1)
+    assert list(graph.notes.values()) == [2]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (BY_ID | {"test.txt": None}, "test.txt is missing"),
+        (BY_ID | {"valid.txt": "\n"}, "valid.txt is empty"),
+        (BY_ID | {"train.txt": ""}, "train.txt is empty"),
+        (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n\n0\t0\t1\n"}, "valid.txt, line 3: expected subject"),
+        (BY_ID | {"valid.txt": "0\t0\t1\t120\t0" + "\t1" * 9}, "valid.txt, line 1: expected subject"),
+        (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n" + "1\t" * 20}, "valid.txt.*line 2"),
+        (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n0\tx\t1\t120\t0"}, "valid.txt, line 2: .*'x'"),
+        (BY_ID | {"test.txt": "0\t0\t5\t144\t0"}, "test.txt, line 1: entity id 5 is out of range .0 to 4"),
+        (BY_ID | {"test.txt": "0\t-1\t1\t144\t0"}, "relation id -1 is out of range"),
+        (BY_ID | {"test.txt": "0\t0\t1\t1700000000001\t0"}, "past the limit"),
+        (BY_ID | {"relation2id.txt": "a\t0\nb\t0\n"}, "relation2id.txt, line 2: id 0 already"),
+        (BY_ID | {"stat.txt": "99999999999\t2"}, "stat.txt, line 1"),
+        (
+            BY_NAME | {"test.txt": "a\tb\tc\t2014-02-30"},
+            "test.txt, line 1: '2014-02-30' is not a possible date",
+        ),
+        (BY_NAME | {"test.txt": "é\tb\tc\t2014-02-03".encode("latin-1")}, "test.txt is not UTF-8"),
+    ],
+)
+def test_bad_input_names_its_cause(read, files, message):
+    with pytest.raises(TkgError, match=message):
+        read(files)
+
+
+def test_a_graph_refuses_ids_that_jax_would_clamp():
+    good = np.array([[0, 0, 1, 0]])
+    with pytest.raises(TkgError, match="Row 0 of the valid split has object 2"):
+        Graph(("a", "b"), ("r",), good, np.array([[0, 0, 2, 0]]), good)
+    with pytest.raises(TkgError, match=r"test split .* is empty"):
+        Graph(("a", "b"), ("r",), good, good, good[:0])
+
+
+def test_summary_counts_what_can_be_checked_on_paper(read):
+    summary = summarise(read(BY_ID))
+    assert (summary["entities"], summary["facts"], summary["first"], summary["last"]) == (5, 7, 24, 144)
+    assert summary["splits"]["test"]["unseen_entities"] == 1
+    assert summary["splits"]["valid"]["repeated_answers"] == {
+        "object": {"facts": 0.5, "queries": 1.0},
+        "subject": {"facts": 0.5, "queries": 0.5},
+    }

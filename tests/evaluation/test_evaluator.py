@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+
+from tests.helpers import graph_of, random_facts
+from tkg_jax import Graph, TkgError
+from tkg_jax.evaluation import Evaluator, Protocol, metrics_of
+
+COLUMN = {"subject": 0, "relation": 1, "object": 2}
+GRAPH = graph_of(random_facts(0, 400))
+# Few distinct values, so that ties abound.
+TABLE = np.random.default_rng(1).integers(0, 4, (9, 3, 9, 12)).astype(np.float32)
+
+
+def table_scorer(queries):
+    side, first, second, time, _ = queries
+    by_side = {
+        "object": TABLE,
+        "subject": TABLE.transpose(2, 1, 0, 3),
+        "relation": TABLE.transpose(0, 2, 1, 3),
+    }
+    return by_side[side][first, second, :, time]
+
+
+def brute_force_rank(fact, side, filter):
+    known = {tuple(f) if filter == "time-aware" else tuple(f[:3]) for f in GRAPH.facts.tolist()}
+    rank = 1.0
+    for candidate in range(TABLE.shape[COLUMN[side]]):
+        rival = list(fact)
+        rival[COLUMN[side]] = candidate
+        if rival != fact and (filter == "raw" or not {tuple(rival), tuple(rival[:3])} & known):
+            rank += (np.sign(TABLE[*rival] - TABLE[*fact]) + 1) / 2
+    return rank
+
+
+@pytest.mark.parametrize("filter", ["time-aware", "static", "raw"])
+@pytest.mark.parametrize("batch_size", [5, None])
+def test_ranks_equal_brute_force(filter, batch_size):
+    result = Evaluator(GRAPH, Protocol("test", filter), relations=True, batch_size=batch_size)(table_scorer)
+    for side in COLUMN:
+        assert result.ranks[side].tolist() == [
+            brute_force_rank(fact, side, filter) for fact in GRAPH.test.tolist()
+        ]
+    assert result.metrics["queries"] == 2 * len(GRAPH.test), "relation queries stay out of the total"
+    assert len(result.to_frame()) == 3 * len(GRAPH.test)
+
+
+@pytest.mark.parametrize(
+    ("split", "history", "horizons"),
+    [
+        ("test", "single-step", {10: 10, 11: 11}),
+        ("test", "multi-step", {10: 10, 11: 10}),
+        ("test", "train-only", {10: 8, 11: 8}),
+        ("valid", "single-step", {8: 8, 9: 9}),
+        ("valid", "multi-step", {8: 8, 9: 8}),
+    ],
+)
+def test_history_modes(split, history, horizons):
+    seen = set()
+
+    def scorer(queries):
+        seen.add((queries.time, queries.horizon))
+        return table_scorer(queries)
+
+    result = Evaluator(GRAPH, Protocol(split, history=history))(scorer)
+    assert seen == set(horizons.items())
+    repeated = [
+        any(other[:3] == fact[:3] and other[3] < horizons[fact[3]] for other in GRAPH.facts.tolist())
+        for fact in GRAPH.split(split).tolist()
+    ]
+    ranks = np.stack([result.ranks["object"], result.ranks["subject"]])
+    assert result.by_answer["repeated"] == metrics_of(ranks[:, repeated].ravel())
+    assert result.by_answer["new"]["queries"] == 2 * repeated.count(False)
+
+
+def test_a_query_with_very_many_answers():
+    hub = np.array([[0, 0, answer, 2] for answer in range(50)])
+    graph = Graph(tuple(map(str, range(50))), ("r",), hub * [1, 1, 1, 0], hub // [1, 1, 1, 2], hub)
+    result = Evaluator(graph, Protocol(filter="raw"))(
+        lambda q: np.tile(-np.arange(50.0), (len(q.subject), 1))
+    )
+    assert result.ranks["object"].tolist() == list(range(1, 51))
+
+
+def test_metrics_on_paper():
+    expected = {"queries": 4, "mrr": (1 + 2 / 3 + 1 / 4 + 1 / 20) / 4, "mr": 6.625}
+    expected |= {"hits@1": 0.25, "hits@3": 0.5, "hits@10": 0.75}
+    assert metrics_of(np.array([1, 1.5, 4, 20])) == pytest.approx(expected)
+
+
+def test_a_constant_scorer_lands_at_chance():
+    result = Evaluator(GRAPH, Protocol(filter="raw"))(lambda queries: np.zeros((len(queries.subject), 9)))
+    assert (result.metrics["mr"], result.metrics["hits@3"]) == (5, 0)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_non_finite_score_is_an_error(value):
+    with pytest.raises(TkgError, match="NaN or infinite"):
+        Evaluator(GRAPH)(lambda queries: np.where(np.arange(9) == 4, value, table_scorer(queries)))
+
+
+def test_scores_of_the_wrong_shape_are_refused():
+    with pytest.raises(TkgError, match="scorer must return"):
+        Evaluator(GRAPH)(lambda queries: table_scorer(queries)[:, :5])
+
+
+def test_compilations_do_not_grow_with_the_snapshots(compilations):
+    facts = random_facts(0, 6000, entities=101, times=100)
+    facts[:, 3] = np.minimum(facts[:, 3], np.roll(facts[:, 3], 1))
+    evaluator = Evaluator(graph_of(facts, entities=101))
+    with compilations() as compiled:
+        evaluator(lambda queries: np.zeros((len(queries.subject), 101), np.float32))
+    assert 1 <= len(compiled) <= 6

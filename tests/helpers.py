@@ -1,0 +1,74 @@
+import jax
+import numpy as np
+
+from tkg_jax.data import Calendar, Graph
+
+SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
+
+
+def random_facts(seed, count=200, entities=9, relations=3, times=12):
+    """Dense enough to hold repeats, duplicates and queries with several answers."""
+    return (
+        np.random.default_rng(seed)
+        .integers(0, [entities, relations, entities, times], (count, 4))
+        .astype(np.int32)
+    )
+
+
+def graph_of(facts, entities=9, relations=3, valid_from=8, test_from=10):
+    time = facts[:, 3]
+    splits = (
+        facts[time < valid_from],
+        facts[(time >= valid_from) & (time < test_from)],
+        facts[time >= test_from],
+    )
+    names = tuple(f"e{i}" for i in range(entities)), tuple(f"r{i}" for i in range(relations))
+    return Graph(*names, *splits, Calendar("2020-01-01", "day"))
+
+
+def write_folder(folder, graph):
+    folder.mkdir(parents=True, exist_ok=True)
+    for split in "train", "valid", "test":
+        rows = [
+            f"{graph.entities[s]}\t{graph.relations[r]}\t{graph.entities[o]}\t{graph.calendar.label(t)}\n"
+            for s, r, o, t in graph.split(split)
+        ]
+        (folder / f"{split}.txt").write_text("".join(rows))
+    return folder
+
+
+def randomised(params, seed=0, scale=0.5):
+    """Parameters with no zeros or symmetries to hide a mistake."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: (scale * rng.normal(size=leaf.shape)).astype(np.float32), params)
+
+
+def float64(tree):
+    return jax.tree.map(lambda leaf: np.array(leaf, np.float64), tree)
+
+
+def log_softmax(x):
+    x = x - x.max(axis=-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
+
+
+def numerical_gradient(function, params, step=1e-6):
+    """Central differences in float64, one weight at a time."""
+    params = float64(params)
+
+    def of_leaf(leaf):
+        gradient = np.empty_like(leaf)
+        for index in np.ndindex(leaf.shape):
+            original = leaf[index]
+            leaf[index] = original + step
+            above = function(params)
+            leaf[index] = original - step
+            gradient[index] = (above - function(params)) / (2 * step)
+            leaf[index] = original
+        return gradient
+
+    return jax.tree.map(of_leaf, params)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

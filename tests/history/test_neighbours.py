@@ -1,0 +1,72 @@
+"""Each of Echo's features against a brute-force version."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import random_facts
+from tkg_jax.history.neighbours import Capacity, NeighbourIndex, read_neighbours, read_roles
+from tkg_jax.models.forecasting.echo import edge_features
+
+SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
+
+
+def decayed(times, horizon):
+    return np.exp(-(horizon - np.array(times, float)[:, None] - 1) / SCALES).sum(axis=0)
+
+
+@pytest.fixture(params=[(0, 12), (1, 7), (2, 1), (3, 0)], ids=str)
+def setting(request):
+    seed, horizon = request.param
+    facts = random_facts(seed, 300, entities=6, relations=4)
+    return NeighbourIndex(facts), np.unique(facts[facts[:, 3] < horizon], axis=0), horizon
+
+
+def test_roles(setting):
+    index, past, horizon = setting
+    roles = jax.device_get(jax.jit(read_roles)(index.tables, horizon))
+    assert {*zip(roles.relation[roles.seen], roles.entity[roles.seen], strict=True)} == {
+        *map(tuple, past[:, 1:3])
+    }
+    for relation, entity, counts, _ in zip(*roles, strict=True):
+        times = past[(past[:, 1] == relation) & (past[:, 2] == entity), 3]
+        np.testing.assert_allclose(counts, decayed(times, horizon), rtol=1e-5)
+
+
+def test_edges_and_pairs(setting):
+    index, past, horizon = setting
+    subjects, relations = np.array([3, 8, 0, 3]), np.array([1, 0, 2, 3])
+    queries, capacity = index.queries(subjects, relations, 12, horizon), Capacity(4, 80, 24)
+    edges, pairs = jax.device_get(jax.jit(read_neighbours, static_argnums=2)(index.tables, queries, capacity))
+    features = np.array(edge_features(edges, relations, 4))
+
+    expected_edges, expected_pairs = {}, {}
+    for query, (subject, asked) in enumerate(zip(subjects, relations, strict=True)):
+        own = past[past[:, 0] == subject]
+        for relation, partner in np.unique(own[:, 1:3], axis=0):
+            times = own[(own[:, 1] == relation) & (own[:, 2] == partner), 3]
+            age, gap = horizon - times[-1], times[-1] - times[-2] if len(times) > 1 else 0
+            same, inverse = relation == asked, abs(relation - asked) == 2
+            expected_edges[query, relation, partner] = [
+                *np.log1p(decayed(times, horizon)),
+                *(np.log(age) / 3, 1 / age, np.log(horizon - times[0]) / 3, np.log1p(gap) / 3),
+                *(same, same / age, inverse, inverse / age),
+            ]
+            met = own[own[:, 2] == partner]
+            expected_pairs[query, partner] = [
+                *decayed(met[:, 3], horizon),
+                *decayed(met[met[:, 1] == asked, 3], horizon),
+            ]
+
+    real = np.flatnonzero(edges.pair < capacity.pairs)
+    found_edges = {
+        (edges.query[i], edges.relation[i], pairs.entity[edges.pair[i]]): features[i] for i in real
+    }
+    found_pairs = {(pairs.query[i], pairs.entity[i]): pairs.counts[i] for i in np.flatnonzero(pairs.valid)}
+    assert (len(real), pairs.valid.sum()) == (len(expected_edges), len(expected_pairs))
+    assert (pairs.query[edges.pair[real]] == edges.query[real]).all()
+    assert np.isfinite(features).all()
+    assert not pairs.counts[~pairs.valid].any()
+    for found, expected in (found_edges, expected_edges), (found_pairs, expected_pairs):
+        for key, values in expected.items():
+            np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-7)

@@ -1,0 +1,159 @@
+import jax
+import numpy as np
+import pytest
+
+import tkg_jax
+from tests.helpers import float64, graph_of, log_softmax, random_facts, randomised
+from tkg_jax.data.graph import with_inverses
+from tkg_jax.evaluation import Queries
+from tkg_jax.history import Capacity, NeighbourIndex
+from tkg_jax.models import EchoSettings
+from tkg_jax.steps import EchoBatch, echo_step
+from tkg_jax.steps.echo_epoch import MAX_SHAPES, EchoBatches
+from tkg_jax.training.methods.echo import EchoMethod
+
+N, R = 9, 3
+SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
+GRAPH = graph_of(random_facts(0, 150, entities=8))
+FACTS = np.unique(with_inverses(GRAPH.facts, R), axis=0)
+SMALL = dict(dim=4, edge_dim=3, copy_dim=5)
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def dense(layer, x):
+    return x @ layer["kernel"] + layer.get("bias", 0)
+
+
+def reference_logits(p, s, r, time, horizon):
+    """The equations of docs/echo.md for one query, over dense counts."""
+    past = FACTS[FACTS[:, 3] < horizon]
+    counts = np.zeros((N, 2 * R, N, 6))
+    np.add.at(counts, tuple(past[:, :3].T), np.exp(-(horizon - past[:, 3:] - 1) / SCALES))
+    roles, activity, world = np.log1p(counts.sum(axis=0)), np.log1p(counts.sum(axis=(0, 1))), p["describe"]
+    hidden = np.einsum("rnk,rkd->nd", roles[..., 1::2], world["role"]["rows"]) + dense(
+        world["Dense_0"], activity / 3
+    )
+    vectors = (
+        0.3 * dense(world["Dense_1"], gelu(hidden)) + world["entity"]["rows"] * activity.any(axis=1)[:, None]
+    )
+
+    pair = np.hstack([counts[s].sum(axis=0), counts[s, r]])
+    shares, relation = pair / (pair.sum(axis=0) + 1e-6), 3 * p["ask"]["relation"]["rows"][r]
+    situation = np.hstack([relation, np.log1p(pair.sum(axis=0)) / 3, np.log1p(time - horizon)])
+    inputs = np.hstack([vectors[s], situation, shares[:, 1] @ vectors, shares[:, 9] @ vectors])
+    query = vectors[s] * relation + dense(p["ask"]["Dense_1"], gelu(dense(p["ask"]["Dense_0"], inputs)))
+    context = np.hstack([situation, query / 10])
+    generation = vectors @ query + activity @ dense(p["activity_weights"], context)
+    generation += roles[r] @ (world["popularity"] + world["own_popularity"]["rows"][r])
+
+    logits, edge, copy = generation.copy(), p["read_edges"], p["copy_mode"]
+    for c in np.flatnonzero(pair.any(axis=1)):
+        summed = 0
+        for met in np.flatnonzero(counts[s, :, c].any(axis=1)):
+            times = past[(past[:, :3] == (s, met, c)).all(axis=1), 3]
+            age, same, inverse = horizon - times[-1], met == r, abs(met - r) == R
+            timing = (
+                np.log(age) / 3,
+                1 / age,
+                np.log(horizon - times[0]) / 3,
+                np.log1p(times[-1] - times[-2:][0]) / 3,
+            )
+            flags = same, same / age, inverse, inverse / age
+            x = np.hstack(
+                [np.log1p(counts[s, met, c]), timing, flags, 3 * edge["rule"]["rows"][r * 2 * R + met]]
+            )
+            (a, a_gate), (b, b_gate) = (
+                np.split(dense(edge["Dense_0"], context), 2),
+                np.split(3 * edge["relation"]["rows"][met], 2),
+            )
+            summed += np.maximum(dense(edge["Dense_1"], x) + a + b, 0) * (1 + a_gate * b_gate)
+        evidence = (
+            np.log1p(pair[c]),
+            np.sqrt(shares[c]),
+            activity[c] / 3,
+            generation[c] / 5,
+            summed / np.sqrt(1 + abs(summed)),
+        )
+        hidden = np.maximum(dense(copy["Dense_0"], np.hstack(evidence)) + dense(copy["Dense_1"], context), 0)
+        logits[c] += dense(copy["Dense_3"], hidden + np.maximum(dense(copy["Dense_2"], hidden), 0))[0]
+    return logits, generation
+
+
+def method_with(graph=GRAPH, **changes):
+    return EchoMethod("echo", graph, EchoSettings(**SMALL, **changes))
+
+
+def test_step_and_scorer_match_numpy():
+    method, time, horizon = method_with(), 9, 7
+    params = randomised(jax.eval_shape(method.init).params, scale=0.3)
+    subject, relation, answer = np.array([0, 3, 3, 8]), np.array([1, 0, 2, 1]), np.array([2, 5, 1, 0, 7])
+    row, index = np.array([0, 1, 2, 3, 1]), NeighbourIndex(FACTS)
+    batch = EchoBatch(
+        index.queries(subject, relation, time, horizon), row, answer, np.array([1.0, 1, 1, 1, 0])
+    )
+
+    def reference(params):
+        rows = [
+            reference_logits(params["params"], s, r, time, horizon)
+            for s, r in zip(subject, relation, strict=True)
+        ]
+        logits, generation = np.swapaxes(rows, 0, 1)
+        return logits, generation, -log_softmax(logits)[row[:4], answer[:4]].mean()
+
+    def step(params, capacity=Capacity(4, 90, 40)):
+        output = echo_step(params, batch, index.tables, model=method.module, capacity=capacity)
+        return output.loss, output
+
+    gradient, output = jax.jit(jax.grad(step, has_aux=True))(params)
+    expected = reference(float64(params))
+    for found, wanted in zip(output, expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+    scores = method.scorer(params)(Queries("object", subject, relation, time, horizon))
+    np.testing.assert_allclose(scores, log_softmax(expected[0]), rtol=1e-4, atol=1e-5)
+
+    direction = float64(randomised(params, seed=1))
+    above, below = (
+        reference(jax.tree.map(lambda p, d, h=h: p + h * d, float64(params), direction))[2]
+        for h in (1e-6, -1e-6)
+    )
+    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
+    assert slope == pytest.approx((above - below) / 2e-6, rel=1e-3)
+    assert np.isnan(step(params, Capacity(4, 5, 40))[0]), "too small a capacity must not pass in silence"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
+    facts = with_inverses(random_facts(seed, 600, entities=12), R)
+    settings = EchoSettings(batch_size=16, max_edges=200, stale_share=0.5, seed=seed)
+    batches = EchoBatches(facts, NeighbourIndex(facts), 12, settings)
+    (queries, row, answer, weight), _, shape_of = batches.epoch(1)
+    assert len(batches.shapes) <= MAX_SHAPES
+    assert np.array(batches.shapes).max(axis=0)[:2].tolist() <= [16, 200]
+    assert (queries.edges.count.sum(axis=1) <= np.array(batches.shapes)[shape_of, 1]).all()
+    assert (queries.horizon <= queries.time).all()
+    assert (queries.horizon < queries.time).any()
+    step, slot = np.nonzero(weight)
+    found = [values[step, row[step, slot]] for values in (queries.subject, queries.relation)]
+    found = np.column_stack([*found, answer[step, slot], queries.time[step]])
+    assert sorted(found.tolist()) == sorted(facts[facts[:, 3] > 0].tolist())
+
+
+@pytest.mark.parametrize("part", ["copy", "edges", "partners", "popularity", "embeddings"])
+def test_each_ablation_removes_weights(part):
+    full, ablated = (
+        jax.eval_shape(method.init).params for method in (method_with(), method_with(without=part))
+    )
+    assert sum(leaf.size for leaf in jax.tree.leaves(ablated)) < sum(
+        leaf.size for leaf in jax.tree.leaves(full)
+    )
+
+
+def test_refusals_name_the_setting(tmp_path):
+    with pytest.raises(tkg_jax.TkgError, match="--set max_edges="):
+        tkg_jax.train(GRAPH, "echo", out=tmp_path, max_edges=3)
+    with pytest.raises(tkg_jax.TkgError, match=r"too short a history.*--model recurrency"):
+        tkg_jax.train(graph_of(GRAPH.facts, valid_from=2), "echo", out=tmp_path)
+    assert not any(tmp_path.iterdir())

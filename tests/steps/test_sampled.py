@@ -1,0 +1,107 @@
+import chex
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import float64, log_softmax, numerical_gradient, randomised
+from tests.models.formulas import FORMULAS, R
+from tkg_jax.models import SCORING_MODELS, Sizes
+from tkg_jax.steps import CompletionSettings, Examples, Negatives, TrainState, sampled_step
+from tkg_jax.steps.completion_epoch import plan_epoch
+from tkg_jax.steps.sampled import critic_optimizer
+from tkg_jax.steps.sampling import draw_others, draw_weighted, query_keys, straight_through
+
+N = 5
+MODEL = SCORING_MODELS["ttranse"](Sizes(N, R, 3), dim=2)
+BATCH = Examples(*np.array([[0, 1, 4], [0, 4, 2], [2, 3, 1], [0, 1, 2]]), np.array([1.0, 1, 0]))
+NEGATIVES = np.array([[1, 3, 3], [0, 2, 4], [0, 0, 0]])
+LOSSES = {
+    "wasserstein": lambda pos, neg, w: w @ neg - pos,
+    "margin": lambda pos, neg, w: w @ np.maximum(0, 0.7 - pos + neg),
+    "logistic": lambda pos, neg, w: (np.logaddexp(0, -pos - 0.7) + w @ np.logaddexp(0, neg + 0.7)) / 2,
+    "softmax": lambda pos, neg, w: np.log(np.exp(pos) + len(neg) * w @ np.exp(neg)) - pos,
+}
+
+
+@pytest.mark.parametrize("sampler", ["uniform", "self-adversarial", "none"])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_step_descends_the_formula(sampler, loss):
+    settings = CompletionSettings(
+        sampler=sampler,
+        loss=loss,
+        margin=0.7,
+        adversarial_scale=2,
+        n3=0.1,
+        smoothness=0.3,
+        constraint="clip",
+        bound=99,
+    ).updated(optimizer="sgd", learning_rate=1)
+    params = randomised(jax.eval_shape(MODEL.init, jax.random.key(0), *BATCH[:2], BATCH.time, NEGATIVES))
+
+    def reference(variables):
+        p, losses = variables["params"], []
+        for s, r, o, t, drawn in list(zip(*BATCH[:4], NEGATIVES, strict=True))[:2]:
+            rivals = np.delete(np.arange(N), o) if sampler == "none" else drawn
+            now, before = (
+                np.array([FORMULAS["ttranse"](q, s, r, c, t) for c in range(N)]) for q in (p, start)
+            )
+            weights = np.exp(log_softmax(2 * before[rivals] * (sampler == "self-adversarial")))
+            n3 = np.sum(np.abs([p["entity"][s], p["relation"][r % R], p["time"][t], p["entity"][o]]) ** 3)
+            losses.append(LOSSES[loss](now[o], now[rivals], weights) + 0.1 * n3)
+        return np.mean(losses) + 0.3 * np.sum(np.abs(np.diff(p["time"], axis=0)) ** 3) / 2
+
+    start = float64(params)["params"]
+    negatives = None if sampler == "none" else Negatives(NEGATIVES, np.ones((3, 3)))
+    step = jax.jit(sampled_step, static_argnames=("model", "settings"))
+    state = TrainState(params, critic_optimizer(settings).init(params))
+    state, sums = step(state, jax.random.key(0), BATCH, negatives, model=MODEL, settings=settings)
+    assert sums["loss"] / sums["queries"] == pytest.approx(reference(float64(params)), rel=1e-5)
+    moved = jax.tree.map(np.subtract, params, state.params)
+    chex.assert_trees_all_close(moved, numerical_gradient(reference, params), atol=1e-5)
+
+
+def shares(draws, size):
+    return np.bincount(np.ravel(draws), minlength=size) / np.size(draws)
+
+
+LOGITS = np.array([0, 1, -1e4, 2, -1, 0.5, -1e4, 1, 0, -2, 1.5], np.float32)
+KEYS = query_keys(jax.random.key(0), 20_000, None)
+
+
+def test_draws_follow_their_weights():
+    found = shares(
+        jax.jit(draw_weighted, static_argnums=2)(KEYS, np.tile(np.exp(LOGITS), (len(KEYS), 1)), 3), 11
+    )
+    np.testing.assert_allclose(found, np.exp(log_softmax(LOGITS)), atol=0.006)
+    assert found[2] == found[6] == 0
+
+
+def test_uniform_draws_skip_the_answer():
+    np.testing.assert_allclose(
+        shares(draw_others(KEYS, np.full(len(KEYS), 2), 3, 5), 5), [0.25, 0.25, 0, 0.25, 0.25], atol=0.006
+    )
+
+
+def test_straight_through_is_one_hot_forwards_and_gumbel_softmax_backwards():
+    samples = np.array(jax.jit(straight_through)(KEYS, np.tile(LOGITS, (len(KEYS), 1)), 0.5))
+    assert set(np.unique(samples)) == {0, 1}
+    np.testing.assert_allclose(samples.mean(axis=0), np.exp(log_softmax(LOGITS)), atol=0.01)
+    soft = np.exp(log_softmax((LOGITS + float64(jax.random.gumbel(KEYS[0], (11,)))) / 0.5))
+    jacobian = jax.jit(jax.jacobian(lambda logits: straight_through(KEYS[:1], logits[None], 0.5)[0]))(LOGITS)
+    np.testing.assert_allclose(jacobian, (np.diag(soft) - np.outer(soft, soft)) / 0.5, atol=1e-5)
+
+
+@pytest.mark.parametrize("both_sides", [True, False])
+@pytest.mark.parametrize("by_time", [True, False])
+def test_an_epoch_is_one_pass_with_the_same_steps_for_every_sampler(both_sides, by_time):
+    examples = np.tile(np.random.default_rng(0).integers(0, 4, (101, 4)), (2, 1))
+    settings = CompletionSettings(batch_size=16, both_sides=both_sides, batch_by_time=by_time)
+    plain, adversarial = (
+        plan_epoch(examples, settings.updated(sampler=name), 1) for name in ("uniform", "wgan")
+    )
+    taken = plain.example[plain.weight > 0]
+    assert sorted(taken if both_sides else taken % 101) == list(range(202 if both_sides else 101))
+    assert adversarial.example.shape[1] == 5
+    assert adversarial.example[adversarial.weight > 0].tolist() == taken.tolist()
+    assert (np.ptp(examples[plain.example, 3], axis=2) == 0).all() == by_time
+    assert not np.array_equal(plain.example, plan_epoch(examples, settings, 2).example)

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import tkg_jax
+from tests.data.test_intervals import interval_folder
+from tests.helpers import float64, graph_of, random_facts
+from tests.models.formulas import ttranse
+from tkg_jax import Graph, TkgError, TkgWarning
+from tkg_jax.evaluation import Queries
+from tkg_jax.models import SCORING_MODELS, ProductModel, register
+from tkg_jax.training.recipes import choose_settings
+
+FACTS = random_facts(0, 60, entities=30, times=4)
+GRAPH = Graph(tuple(map(str, range(30))), tuple("rst"), FACTS, FACTS[:20], FACTS[20:40])
+
+
+def train(graph, out, model="ttranse", **changes):
+    return tkg_jax.train(
+        graph, model, out=out, progress=False, **dict(dim=4, epochs=1, batch_size=32) | changes
+    )
+
+
+def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):
+    graph = tkg_jax.load(interval_folder(tmp_path))
+    train(graph, tmp_path / "run")
+    run, time = tkg_jax.open_run(tmp_path / "run"), graph.valid[0, 3]
+    assert run.graph.calendar == graph.calendar
+    p = float64(run.params["critic"]["params"])
+    for side, facts in ("object", [(0, c) for c in range(3)]), ("subject", [(c, 0) for c in range(3)]):
+        expected = [ttranse(p, s, 0, o, 0) + ttranse(p, s, 1, o, 1) for s, o in facts]
+        np.testing.assert_allclose(
+            run.score(Queries(side, np.array([0]), np.array([0]), time, time))[0], expected, rtol=1e-4
+        )
+
+
+def test_nothing_is_clamped(tmp_path):
+    with pytest.warns(TkgWarning, match="4 of the 12 have no training fact"):
+        run = train(graph_of(random_facts(0)), tmp_path)
+    one = np.array([1])
+    with pytest.raises(TkgError, match=r"never saw time 12: .*2020-01-12"):
+        run.score(Queries("object", one, one, 12, 12))
+    with pytest.raises(TkgError, match=r"subject ids \[9\] are out of range"):
+        run.score(Queries("object", 9 * one, one, 1, 1))
+    with pytest.raises(TkgError, match="reads no history"):
+        tkg_jax.evaluate(run, history="multi-step")
+
+
+def test_a_collapse_is_reported(tmp_path):
+    with pytest.warns(TkgWarning, match="collapsed"):
+        train(GRAPH, tmp_path, sampler="wgan", entropy_bonus=0, generator_learning_rate=5, epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "de-simple"}, "reads calendar dates"),
+        ({"model": "de-simpel"}, "Did you mean de-simple"),
+        ({"loss": "wasserstein"}, "Set constraint"),
+        ({"alpha": 0.5}, "Unknown setting 'alpha'"),
+        ({"dropout": 1.0}, "dropout must be a number from 0"),
+        ({"recipe": "papre"}, "Did you mean paper"),
+        ({"graph": graph_of(random_facts(0)), "model": "ta-distmult", "smoothness": 1}, "no table of times"),
+        ({"graph": replace(GRAPH, train=FACTS[:1]), "negatives": 0}, "negatives must be a whole number"),
+    ],
+)
+def test_impossible_settings_are_refused_before_anything_is_written(tmp_path, changes, message):
+    with pytest.raises(TkgError, match=message):
+        train(**{"graph": GRAPH, "out": tmp_path / "run"} | changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_user_beats_the_recipe_and_the_recipe_beats_the_model():
+    model = SCORING_MODELS["tntcomplex"]
+    assert choose_settings(model, "icews14", {}).dim == 156
+    paper = choose_settings(model, "icews14", {"recipe": "paper", "epochs": 7})
+    assert (paper.dim, paper.epochs, paper.loss, paper.critic_steps, paper.learning_rate) == (
+        100,
+        7,
+        "wasserstein",
+        5,
+        1e-4,
+    )
+    assert choose_settings(model, "gdelt500", {"recipe": "paper"}).learning_rate == 1e-3
+    assert choose_settings(model, "icews14", {"sampler": "wgan"}).recipe == "wgan"
+
+
+def test_a_users_own_model_needs_no_change_to_the_library(tmp_path, monkeypatch):
+    class Diagonal(ProductModel):
+        scale: float = 1.0
+
+        def setup(self):
+            self.entity = self.param("entity", nn.initializers.normal(0.1), (self.sizes.entities, self.dim))
+            self.relation = self.param("relation", nn.initializers.ones, (2 * self.sizes.relations, self.dim))
+
+        def query(self, subject, relation, time):
+            return self.scale * subject * self.relation[relation]
+
+    monkeypatch.setitem(SCORING_MODELS, "diagonal", Diagonal)  # so that it is removed afterwards
+    register("diagonal", Diagonal)
+    train(GRAPH, tmp_path, "diagonal", dim=16, scale=2.0, epochs=30)
+    assert tkg_jax.open_run(tmp_path).settings.scale == 2
+    assert tkg_jax.evaluate(tmp_path).metrics["mrr"] > 0.7, "it should memorise its training facts"
+    for name in "tero", "echo":
+        with pytest.raises(TkgError, match="built-in"):
+            register(name, Diagonal)

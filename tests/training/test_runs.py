@@ -1,0 +1,193 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import pytest
+
+import tkg_jax
+from tests.helpers import SMALL_CYGNET, files_in, write_folder
+from tkg_jax import TkgError
+from tkg_jax.data import sample_graph
+from tkg_jax.training import checkpoints
+from tkg_jax.training.loop import _is_finished
+from tkg_jax.training.run_folder import RunFolder
+
+
+def train(graph, out, model="cygnet", **changes):
+    return tkg_jax.train(graph, model, out=out, progress=False, **SMALL_CYGNET | changes)
+
+
+def assert_same_run(found, expected):
+    def untimed(log):
+        return [{name: value for name, value in entry.items() if "seconds" not in name} for entry in log]
+
+    assert untimed(found.log) == untimed(expected.log)
+    like = jax.eval_shape(expected._method.init)
+    for part, tree in like._asdict().items():
+        latest = (RunFolder(run.path).restore(len(run.log), part, tree) for run in (found, expected))
+        chex.assert_trees_all_equal(*latest)
+    chex.assert_trees_all_equal(found.params, expected.params)
+
+
+@pytest.fixture
+def copy(cygnet_run, tmp_path):
+    return shutil.copytree(cygnet_run.path, tmp_path / "copy")
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, moment):
+    """Stop the run just before its n-th change to the folder."""
+    calls = iter(range(10**6))
+    for owner, name in (Path, "replace"), (checkpoints, "save"), (shutil, "rmtree"):
+
+        def guarded(*args, original=getattr(owner, name), **kwargs):
+            if next(calls) == moment:
+                raise Killed
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, guarded)
+
+
+@pytest.mark.parametrize("moment", range(14))
+def test_a_run_stopped_at_any_write_resumes_bit_for_bit(graph, cygnet_run, tmp_path, moment):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, moment)
+        train(graph, tmp_path)
+    assert_same_run(train(graph, tmp_path, resume=True), cygnet_run)
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"), [("echo", {}), ("tcomplex", {"sampler": "wgan", "dropout": 0.2})]
+)
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+def test_random_training_resumes_bit_for_bit(graph, tmp_path, model, changes):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, 10)
+        train(graph, tmp_path / "stopped", model, **changes)
+    resumed = tkg_jax.train(graph, out=tmp_path / "stopped", resume=True, progress=False)
+    assert_same_run(resumed, train(graph, tmp_path / "whole", model, **changes))
+
+
+def test_a_killed_process_frees_its_run(graph, tmp_path):
+    data, out = write_folder(tmp_path / "data", graph), tmp_path / "killed"
+    settings = [
+        f"--set={name}={value}" for name, value in (SMALL_CYGNET | {"epochs": 999, "patience": 999}).items()
+    ]
+    command = [sys.executable, "-m", "tkg_jax", "train", data, "--model", "cygnet", "--out", out, *settings]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("epoch   2"))
+            os.kill(process.pid, signal.SIGSTOP)
+            with pytest.raises(TkgError, match="Another process"):
+                tkg_jax.train(data, out=out, resume=True)
+        finally:
+            process.kill()
+    epochs = len(tkg_jax.open_run(out).log) + 2
+    resumed = tkg_jax.train(data, out=out, resume=True, epochs=epochs, progress=False)
+    assert_same_run(resumed, train(data, tmp_path / "whole", epochs=epochs, patience=999))
+
+
+def test_early_stopping_keeps_the_best_and_the_latest(graph, tmp_path):
+    run = train(graph, tmp_path, epochs=50, patience=2)
+    assert len(run.log) == run.best_epoch + 2 < 50
+    kept = {str(path.relative_to(tmp_path / "checkpoints")) for path in tmp_path.glob("checkpoints/*/*")}
+    assert kept == {f"{run.best_epoch}/params", f"{len(run.log)}/params", f"{len(run.log)}/optimizer"}
+    assert tkg_jax.evaluate(run, split="valid").metrics["mrr"] == max(
+        entry["valid"]["mrr"] for entry in run.log
+    )
+
+
+def test_patience_counts_validations_and_not_epochs(cygnet_run):
+    log = [
+        {"epoch": 1, "valid": {"mrr": 0.5}},
+        {"epoch": 2},
+        {"epoch": 3, "valid": {"mrr": 0.5}},
+        {"epoch": 4},
+    ]
+    assert [_is_finished(log, cygnet_run.settings.updated(epochs=9, patience=n)) for n in (1, 2)] == [
+        True,
+        False,
+    ]
+
+
+def test_a_moved_run_stands_alone(cygnet_run, copy):
+    assert tkg_jax.evaluate(copy).to_dict() == tkg_jax.evaluate(cygnet_run).to_dict()
+    moved = tkg_jax.open_run(copy).graph
+    assert (moved.entities, moved.calendar) == (cygnet_run.graph.entities, cygnet_run.graph.calendar)
+    assert not any(str(cygnet_run.path).encode() in content for content in files_in(copy).values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "already exists"),
+        ({"resume": True, "alpha": 0.9}, "has alpha = 0.5"),
+        ({"resume": True, "model": "echo"}, "trains cygnet"),
+        ({"resume": True, "graph": sample_graph(days=20, seed=1)}, "other facts"),
+    ],
+)
+def test_a_run_is_never_overwritten(graph, copy, changes, message):
+    before = files_in(copy)
+    with pytest.raises(TkgError, match=message):
+        train(**{"graph": graph, "out": copy} | changes)
+    assert files_in(copy) == before
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_other_files_are_never_overwritten(graph, tmp_path, resume):
+    (tmp_path / "facts.npz").write_text("mine")
+    with pytest.raises(TkgError):
+        train(graph, tmp_path, resume=resume)
+    assert files_in(tmp_path) == {tmp_path / "facts.npz": b"mine"}
+
+
+def halve(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 1])
+
+
+def flip_bits(path):
+    path.write_bytes(bytes(byte ^ (index % 97 == 96) for index, byte in enumerate(path.read_bytes())))
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, halve, flip_bits])
+@pytest.mark.parametrize(
+    "pattern", ["manifest.json", "facts.npz", "log.jsonl", "checkpoints/*/params/**/d/*"]
+)
+def test_a_damaged_run_is_named_and_left_alone(graph, copy, pattern, damage):
+    if damage is flip_bits and pattern.endswith(("json", "jsonl")):
+        damage = lambda path: path.write_text("[]")  # noqa: E731
+    for path in list(copy.glob(pattern)):
+        damage(path)
+    before = files_in(copy)
+    for use in lambda: tkg_jax.evaluate(copy), lambda: train(graph, copy, resume=True, epochs=4):
+        with pytest.raises(TkgError, match="damaged"):
+            use()
+    assert files_in(copy) == before
+
+
+def test_a_newer_format_asks_for_an_upgrade(copy):
+    manifest = copy / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(TkgError, match="Upgrade"):
+        tkg_jax.open_run(copy)
+
+
+def test_a_diverging_loss_stops_the_run(graph, tmp_path):
+    with pytest.raises(TkgError, match=r"diverged.*--learning-rate"):
+        train(graph, tmp_path, learning_rate=1e20)
+    assert tkg_jax.open_run(tmp_path).log == []
+
+
+def test_relation_prediction_is_reported_beside_the_entity_sides(graph, cygnet_run, tmp_path):
+    result = tkg_jax.evaluate(train(graph, tmp_path, predict_relations=True))
+    assert result.metrics == tkg_jax.evaluate(cygnet_run).metrics
+    assert result.by_side["relation"]["mrr"] > 0.65
