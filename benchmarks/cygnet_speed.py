@@ -31,15 +31,11 @@ def time_jax(method: CyGNetMethod, start: TrainState) -> tuple[float, float]:
     packed, shapes = pack_epoch(graph.train, len(graph.entities), settings.batch_size)
     state = TrainState(start.params["object"], start.optimizer["object"])
     arguments = state, jax.device_put(packed), 0, len(packed.shape_of)
-    compiled, compiling = timed(
-        lambda: train_steps.lower(*arguments, shapes=shapes, settings=settings).compile()
-    )
+    compiled, compiling = timed(lambda: train_steps.lower(*arguments, shapes=shapes, settings=settings).compile())
     (state, total), seconds = timed(lambda: compiled(*arguments))
 
     # The evaluator ranks both sides, so halve its time. The subject side's weights do not affect it.
-    evaluate = partial(
-        Evaluator(graph, Protocol("valid")), method.scorer(start.params | {"object": state.params})
-    )
+    evaluate = partial(Evaluator(graph, Protocol("valid")), method.scorer(start.params | {"object": state.params}))
     (_, first), (result, validating) = timed(evaluate), timed(evaluate)
     print(f"tkg-jax: compiling {compiling:.1f} s for training and {first - validating:.1f} s for validation")
     print(f"  validation {validating / 2:.2f} s, {validating / 2 / seconds:.1%} of an epoch, ", end="")
@@ -51,8 +47,7 @@ def torch_batches(facts: Facts, index: HistoryIndex, model: Base) -> list:
     repeated = index.is_repeated(facts, facts[:, TIME])
     cuts = cut_snapshots(facts[:, TIME], model.settings.batch_size)
     return [
-        (facts[rows], make_batch(facts[rows], repeated[rows], index, model.merges_queries, DEVICE))
-        for rows in cuts
+        (facts[rows], make_batch(facts[rows], repeated[rows], index, model.merges_queries, DEVICE)) for rows in cuts
     ]
 
 

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 def coordinates(answers: Int[np.ndarray, " index"], slices: Slices, device: str) -> tuple[Tensor, Tensor]:
-    count = np.asarray(slices.count)
+    count = np.asarray(slices.length)
     row = np.repeat(np.arange(len(count)), count)
     column = answers[np.arange(len(row)) + (slices.start + count - count.cumsum())[row]]
     return torch.tensor(row, device=device), torch.tensor(column, dtype=torch.long, device=device)
@@ -42,7 +42,7 @@ def make_batch(facts: Facts, repeated: np.ndarray, index: HistoryIndex, merge: b
     if merge:
         queries, row = np.unique(queries, axis=0, return_inverse=True)
     slices = index.vocabulary.before(*queries.T, time)
-    ids = queries[:, SUBJECT], queries[:, RELATION], row, facts[:, OBJECT], np.flatnonzero(slices.count == 0)
+    ids = queries[:, SUBJECT], queries[:, RELATION], row, facts[:, OBJECT], np.flatnonzero(slices.length == 0)
     subject, relation, row, answer, empty = (torch.tensor(x, dtype=torch.long, device=device) for x in ids)
     history = coordinates(index.vocabulary.answers, slices, device)
     return Batch(subject, relation, time, row, answer, torch.tensor(repeated, device=device), history, empty)
@@ -82,9 +82,7 @@ class AsWritten(Base):
     def log_softmaxes(self, batch: Batch) -> tuple[Tensor, Tensor]:
         time = self.time(batch).expand(len(batch.subject), -1)
         inputs = torch.cat([self.entity[batch.subject], self.relation[batch.relation], time], dim=1)
-        copy, generation = (
-            nn.functional.linear(inputs, *p) for p in zip(self.weights, self.biases, strict=True)
-        )
+        copy, generation = (nn.functional.linear(inputs, *p) for p in zip(self.weights, self.biases, strict=True))
         mask = torch.full_like(copy, OUTSIDE)
         mask[batch.history] = 0
         return mask.add_(copy.tanh_()).log_softmax(1), generation.log_softmax(1)

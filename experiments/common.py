@@ -24,9 +24,7 @@ def trained(arguments: argparse.Namespace, data: str, model: str, **settings: An
     return tkg_jax.train(data, model, out=arguments.runs / name, resume=True, **settings)
 
 
-def percent(
-    metrics: dict[str, float], names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")
-) -> list[str]:
+def percent(metrics: dict[str, float], names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")) -> list[str]:
     return [f"{100 * metrics[name]:.2f}" for name in names]
 
 

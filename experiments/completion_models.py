@@ -24,6 +24,4 @@ for data in arguments.data:
         curve = ", ".join(f"{e['epoch']}: {100 * e['valid']['mrr']:.1f}" for e in run.log if "valid" in e)
         published = PUBLISHED_ON_ICEWS14.get(model) if data == "icews14" else None
         rows.append([model, *percent(tkg_jax.evaluate(run).metrics), published, curve])
-    print_table(
-        [data, "MRR", "Hits@1", "Hits@3", "Hits@10", "published MRR", "validation MRR by epoch"], rows
-    )
+    print_table([data, "MRR", "Hits@1", "Hits@3", "Hits@10", "published MRR", "validation MRR by epoch"], rows)

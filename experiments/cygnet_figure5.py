@@ -22,9 +22,7 @@ for data in arguments.data:
     figure = Figure(layout="constrained")
     axes = figure.add_subplot(xlabel="alpha", ylabel="test MRR (%)", title=Path(data).name)
     for protocol in dict.fromkeys(row[1] for row in rows):
-        axes.plot(
-            arguments.alphas, [float(row[2]) for row in rows if row[1] == protocol], ".-", label=protocol
-        )
+        axes.plot(arguments.alphas, [float(row[2]) for row in rows if row[1] == protocol], ".-", label=protocol)
     if published:
         axes.plot(list(published), list(published.values()), "k*", label="published")
     axes.legend()

@@ -19,9 +19,7 @@ HEADER = ["", "protocol", "MRR", "Hits@1", "Hits@3", "Hits@10"]
 PAPER = "the paper's: faulty static filter, train-only"
 
 
-def faulty_ranks(
-    scorer: Scorer, graph: Graph, side: Side, batch_rows: int = 1024
-) -> Float[np.ndarray, " facts"]:
+def faulty_ranks(scorer: Scorer, graph: Graph, side: Side, batch_rows: int = 1024) -> Float[np.ndarray, " facts"]:
     test, true_answers = orient(graph.test, side), defaultdict(set)
     for subject, relation, answer, _ in orient(graph.facts, side).tolist():
         true_answers[subject, relation].add(answer)
@@ -44,18 +42,11 @@ def faulty_ranks(
 
 
 def comparison(
-    label: str,
-    run: tkg_jax.Run,
-    published: Sequence[float | None] | None,
-    sides: Sequence[Side] = ENTITY_SIDES,
+    label: str, run: tkg_jax.Run, published: Sequence[float | None] | None, sides: Sequence[Side] = ENTITY_SIDES
 ) -> list[list]:
     """Rows of a table: the published figures, ours under the same protocol, and ours under correct ones."""
     ranks = {PAPER: [faulty_ranks(run.score, run.graph, side) for side in sides]}
-    for filter, history in (
-        ("static", "train-only"),
-        ("time-aware", "multi-step"),
-        ("time-aware", "single-step"),
-    ):
+    for filter, history in (("static", "train-only"), ("time-aware", "multi-step"), ("time-aware", "single-step")):
         result = tkg_jax.evaluate(run, filter=filter, history=history)
         ranks[f"{filter}, {history}"] = [result.ranks[side] for side in sides]
     rows = [[f"{label}, published", PAPER, *published]] if published else []

@@ -23,18 +23,12 @@ for data in arguments.data:
     rows = []
     for model in arguments.models:
         seeds = [] if model == "recurrency" else range(1, arguments.seeds)
-        runs = [
-            trained(arguments, data, model),
-            *(trained(arguments, data, model, seed=seed) for seed in seeds),
-        ]
+        runs = [trained(arguments, data, model), *(trained(arguments, data, model, seed=seed) for seed in seeds)]
         for history in "single-step", "multi-step":
             scores = [100 * tkg_jax.evaluate(run, history=history).metrics["mrr"] for run in runs]
-            rows.append(
-                [model, history, f"{np.mean(scores):.2f}", " ".join(f"{score:.2f}" for score in scores)]
-            )
+            rows.append([model, history, f"{np.mean(scores):.2f}", " ".join(f"{score:.2f}" for score in scores)])
     if data in DATA:
         rows += [
-            [f"{name}, published", history, mrr[DATA.index(data)], None]
-            for (name, history), mrr in PUBLISHED.items()
+            [f"{name}, published", history, mrr[DATA.index(data)], None] for (name, history), mrr in PUBLISHED.items()
         ]
     print_table([data, "history", "MRR", "by seed"], sorted(rows, key=lambda row: row[1], reverse=True))

@@ -26,9 +26,7 @@ def path_through_time(run: tkg_jax.Run, name: str) -> tuple[Float[np.ndarray, "d
     return np.array(model.embed(model.lookup(np.full_like(days, entity)), days)), dates[days, 1]
 
 
-def scatter(
-    figure: Figure, row: int, vectors: Float[np.ndarray, "days dim"], labels: np.ndarray, title: str
-) -> None:
+def scatter(figure: Figure, row: int, vectors: Float[np.ndarray, "days dim"], labels: np.ndarray, title: str) -> None:
     centred = vectors - vectors.mean(axis=0)
     points = centred @ np.linalg.svd(centred, full_matrices=False).Vh[:3].T
     for column, (dimensions, projection) in enumerate([(3, "3d"), (2, None)]):
@@ -47,13 +45,7 @@ for data in arguments.data:
         run = run_with(arguments, data, model, "wgan")
         (first, months), (second, _) = (path_through_time(run, name) for name in arguments.entities)
         figure = Figure(figsize=(11, 9), layout="constrained")
-        scatter(
-            figure,
-            0,
-            np.vstack([first, second]),
-            np.repeat(arguments.entities, [len(first), len(second)]),
-            model,
-        )
+        scatter(figure, 0, np.vstack([first, second]), np.repeat(arguments.entities, [len(first), len(second)]), model)
         scatter(figure, 1, first, months, f"{arguments.entities[0]} by month")
         figure.savefig(path := arguments.runs / f"wgan-figure5-{Path(data).name}-{model}.png", dpi=150)
         print(f"Wrote {path}")

@@ -24,9 +24,7 @@ def make_wgan_parser(description: str | None, data: list[str], models: list[str]
     return parser
 
 
-def run_with(
-    arguments: argparse.Namespace, data: str, model: str, sampler: str, **changes: Any
-) -> tkg_jax.Run:
+def run_with(arguments: argparse.Namespace, data: str, model: str, sampler: str, **changes: Any) -> tkg_jax.Run:
     settings = {"recipe": arguments.recipe, "dim": arguments.dim, "seed": 0, "sampler": sampler}
     if arguments.epochs:
         # On a small budget, validation would otherwise cost more than training.
@@ -38,17 +36,11 @@ def valid_mrr(run: tkg_jax.Run) -> float:
     return run.log[run.best_epoch - 1]["valid"]["mrr"]
 
 
-def tuned_runs(
-    arguments: argparse.Namespace, data: str, model: str, sampler: str
-) -> tuple[dict, list[tkg_jax.Run]]:
+def tuned_runs(arguments: argparse.Namespace, data: str, model: str, sampler: str) -> tuple[dict, list[tkg_jax.Run]]:
     """The candidate that validates best with seed 0, and its run for every seed."""
     candidates = CANDIDATES.get(model, [{}])[: arguments.candidates] if arguments.recipe == "wgan" else [{}]
-    best = max(
-        candidates, key=lambda changes: valid_mrr(run_with(arguments, data, model, sampler, **changes))
-    )
-    return best, [
-        run_with(arguments, data, model, sampler, **best, seed=seed) for seed in range(arguments.seeds)
-    ]
+    best = max(candidates, key=lambda changes: valid_mrr(run_with(arguments, data, model, sampler, **changes)))
+    return best, [run_with(arguments, data, model, sampler, **best, seed=seed) for seed in range(arguments.seeds)]
 
 
 def compare_samplers(arguments: argparse.Namespace, published: dict[str, dict[str, float]]) -> None:

@@ -14,13 +14,12 @@ for data in arguments.data:
         method, names = CompletionMethod(model, run.graph, run.settings), np.array(run.graph.entities)
         for fact in rng.choice(run.graph.train, 4, replace=False):
             subject, relation, answer, time = fact
-            text = f"{names[subject]}, {run.graph.relations[relation]}, {names[answer]}, {run.graph.calendar.label(time)}"
+            date = run.graph.calendar.label(time)
+            text = f"{names[subject]}, {run.graph.relations[relation]}, {names[answer]}, {date}"
             examples = with_inverses(method.points.of_facts(fact[None])[:1], method.points.relations)
             logits = np.array(method.generator.apply(run.params["generator"], *examples[:, [0, 1, 3]].T))
             for example, scores in zip(examples, logits, strict=True):
                 scores[example[2]] = -np.inf
                 generated = np.argsort(-scores - rng.gumbel(size=len(names)))[:3]
-                rows.append(
-                    [text, names[example[2]], "; ".join(rng.choice(names, 3)), "; ".join(names[generated])]
-                )
+                rows.append([text, names[example[2]], "; ".join(rng.choice(names, 3)), "; ".join(names[generated])])
         print_table([f"fact ({model})", "replaced", "uniform", "generated"], rows)

@@ -8,20 +8,12 @@ SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
 
 def random_facts(seed, count=200, entities=9, relations=3, times=12):
     """Dense enough to hold repeats, duplicates and queries with several answers."""
-    return (
-        np.random.default_rng(seed)
-        .integers(0, [entities, relations, entities, times], (count, 4))
-        .astype(np.int32)
-    )
+    return np.random.default_rng(seed).integers(0, [entities, relations, entities, times], (count, 4)).astype(np.int32)
 
 
 def graph_of(facts, entities=9, relations=3, valid_from=8, test_from=10):
     time = facts[:, 3]
-    splits = (
-        facts[time < valid_from],
-        facts[(time >= valid_from) & (time < test_from)],
-        facts[time >= test_from],
-    )
+    splits = (facts[time < valid_from], facts[(time >= valid_from) & (time < test_from)], facts[time >= test_from])
     names = tuple(f"e{i}" for i in range(entities)), tuple(f"r{i}" for i in range(relations))
     return Graph(*names, *splits, Calendar("2020-01-01", "day"))
 

@@ -11,17 +11,7 @@ if TYPE_CHECKING:
     from tkg_jax.training.loop import train
     from tkg_jax.training.run import Run, evaluate, open_run
 
-__all__ = [
-    "Graph",
-    "Run",
-    "TkgError",
-    "TkgWarning",
-    "evaluate",
-    "load",
-    "open_run",
-    "train",
-    "use_compilation_cache",
-]
+__all__ = ["Graph", "Run", "TkgError", "TkgWarning", "evaluate", "load", "open_run", "train", "use_compilation_cache"]
 
 # Imported on first use, so that `--help` and the data tools do not wait for JAX.
 _HOMES = {

@@ -67,8 +67,6 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         kind, allowed = get_args(hint)
         is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
         noun = "a whole number" if kind is int else "a number"
-        require(
-            is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}."
-        )
+        require(is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}.")
         return kind(value)
     return value

@@ -34,31 +34,17 @@ def test_inspect(command, graph, data):
 
 def test_train_then_evaluate(command, graph, data, tmp_path):
     run, ranks = tmp_path / "run", tmp_path / "ranks.csv"
-    assert (
-        command("train", data, "--model", "recurrency", "--out", run, "--seed", 3, "--set", "patience=7")[0]
-        == 0
-    )
+    assert command("train", data, "--model", "recurrency", "--out", run, "--seed", 3, "--set", "patience=7")[0] == 0
     settings = json.loads((run / "manifest.json").read_text())["settings"]
     assert (settings["seed"], settings["patience"]) == (3, 7)
-    assert {"epoch", "loss", "train_seconds", "devices", "valid"} <= set(
-        json.loads((run / "log.jsonl").read_text())
-    )
+    assert {"epoch", "loss", "train_seconds", "devices", "valid"} <= set(json.loads((run / "log.jsonl").read_text()))
 
     status, out, _ = command(
         "evaluate", run, "--json", "--filter", "static", "--history", "train-only", "--ranks", ranks
     )
     result = json.loads(out)
-    assert result["protocol"] == {
-        "split": "test",
-        "filter": "static",
-        "history": "train-only",
-        "ties": "mean",
-    }
-    assert (status, result["queries"], set(result["by_side"])) == (
-        0,
-        2 * len(graph.test),
-        {"object", "subject"},
-    )
+    assert result["protocol"] == {"split": "test", "filter": "static", "history": "train-only", "ties": "mean"}
+    assert (status, result["queries"], set(result["by_side"])) == (0, 2 * len(graph.test), {"object", "subject"})
     assert (1 / pd.read_csv(ranks)["rank"]).mean() == pytest.approx(result["mrr"])
     assert "already exists" in command("evaluate", run, "--ranks", ranks)[2]
 

@@ -20,15 +20,11 @@ def served(tmp_path, monkeypatch):
     (remote := tmp_path / "remote").mkdir()
     for name, content in FILES.items():
         (remote / name).write_bytes(content)
-    server = http.server.HTTPServer(
-        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=remote)
-    )
+    server = http.server.HTTPServer(("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=remote))
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in FILES.items()}
     url = f"http://127.0.0.1:{server.server_port}/"
-    monkeypatch.setitem(
-        CATALOGUE, "toy", Benchmark("toy", "forecasting", "", url, checksums, Calendar("2018", "year"))
-    )
+    monkeypatch.setitem(CATALOGUE, "toy", Benchmark("toy", "forecasting", "", url, checksums, Calendar("2018", "year")))
     monkeypatch.setenv("TKG_JAX_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield remote

@@ -94,10 +94,7 @@ def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
         (BY_ID | {"test.txt": "0\t0\t1\t1700000000001\t0"}, "past the limit"),
         (BY_ID | {"relation2id.txt": "a\t0\nb\t0\n"}, "relation2id.txt, line 2: id 0 already"),
         (BY_ID | {"stat.txt": "99999999999\t2"}, "stat.txt, line 1"),
-        (
-            BY_NAME | {"test.txt": "a\tb\tc\t2014-02-30"},
-            "test.txt, line 1: '2014-02-30' is not a possible date",
-        ),
+        (BY_NAME | {"test.txt": "a\tb\tc\t2014-02-30"}, "test.txt, line 1: '2014-02-30' is not a possible date"),
         (BY_NAME | {"test.txt": "é\tb\tc\t2014-02-03".encode("latin-1")}, "test.txt is not UTF-8"),
     ],
 )

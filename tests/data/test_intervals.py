@@ -22,9 +22,7 @@ def test_buckets_close_at_the_threshold_and_the_leftover_joins_the_last():
 
 def interval_folder(folder, test="a\tr\tb\t####-##-##\t2000-##-##\n"):
     train = "a\tr\tb\t1900-##-##\t1900-##-##\n" * 50 + "a\tr\tc\t2000-01-01\t####-##-##\n" * 100
-    (folder / "train.txt").write_text(
-        train + "b\tr\tc\t2000-##-##\t1900-##-##\nc\tr\ta\t307-13047-09\t####-##-##\n"
-    )
+    (folder / "train.txt").write_text(train + "b\tr\tc\t2000-##-##\t1900-##-##\nc\tr\ta\t307-13047-09\t####-##-##\n")
     (folder / "valid.txt").write_text("a\tr\tb\t1900-##-##\t2000-##-##\na\tr\tb\t1900-05-##\t2000-##-##\n")
     (folder / "test.txt").write_text(test)
     return folder
@@ -51,8 +49,7 @@ def test_an_interval_becomes_two_points(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
-    [("####-##-##\t####-##-##", "neither a start nor an end"), ("soon\t2000-##-##", "'soon'")],
+    ("row", "message"), [("####-##-##\t####-##-##", "neither a start nor an end"), ("soon\t2000-##-##", "'soon'")]
 )
 def test_unusable_intervals_name_their_line(tmp_path, row, message):
     with pytest.raises(TkgError, match=f"test.txt, line 1: .*{message}"):

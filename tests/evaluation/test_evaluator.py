@@ -13,11 +13,7 @@ TABLE = np.random.default_rng(1).integers(0, 4, (9, 3, 9, 12)).astype(np.float32
 
 def table_scorer(queries):
     side, first, second, time, _ = queries
-    by_side = {
-        "object": TABLE,
-        "subject": TABLE.transpose(2, 1, 0, 3),
-        "relation": TABLE.transpose(0, 2, 1, 3),
-    }
+    by_side = {"object": TABLE, "subject": TABLE.transpose(2, 1, 0, 3), "relation": TABLE.transpose(0, 2, 1, 3)}
     return by_side[side][first, second, :, time]
 
 
@@ -37,9 +33,7 @@ def brute_force_rank(fact, side, filter):
 def test_ranks_equal_brute_force(filter, batch_size):
     result = Evaluator(GRAPH, Protocol("test", filter), relations=True, batch_size=batch_size)(table_scorer)
     for side in COLUMN:
-        assert result.ranks[side].tolist() == [
-            brute_force_rank(fact, side, filter) for fact in GRAPH.test.tolist()
-        ]
+        assert result.ranks[side].tolist() == [brute_force_rank(fact, side, filter) for fact in GRAPH.test.tolist()]
     assert result.metrics["queries"] == 2 * len(GRAPH.test), "relation queries stay out of the total"
     assert len(result.to_frame()) == 3 * len(GRAPH.test)
 
@@ -75,9 +69,7 @@ def test_history_modes(split, history, horizons):
 def test_a_query_with_very_many_answers():
     hub = np.array([[0, 0, answer, 2] for answer in range(50)])
     graph = Graph(tuple(map(str, range(50))), ("r",), hub * [1, 1, 1, 0], hub // [1, 1, 1, 2], hub)
-    result = Evaluator(graph, Protocol(filter="raw"))(
-        lambda q: np.tile(-np.arange(50.0), (len(q.subject), 1))
-    )
+    result = Evaluator(graph, Protocol(filter="raw"))(lambda q: np.tile(-np.arange(50.0), (len(q.subject), 1)))
     assert result.ranks["object"].tolist() == list(range(1, 51))
 
 

@@ -15,9 +15,7 @@ def test_dense_rows_equal_a_scan_of_the_past(seed):
     for timeline in index.vocabulary, index.occurrences:
         slices = timeline.before(queries[:, 0], queries[:, 1], queries[:, 3])
         np.testing.assert_array_equal(dense_rows(timeline.answers, slices, 11), expected)
-    np.testing.assert_array_equal(
-        index.is_repeated(queries, queries[:, 3]), expected[np.arange(50), queries[:, 2]]
-    )
+    np.testing.assert_array_equal(index.is_repeated(queries, queries[:, 3]), expected[np.arange(50), queries[:, 2]])
 
 
 def test_slices_longer_than_a_chunk():

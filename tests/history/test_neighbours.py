@@ -25,9 +25,7 @@ def setting(request):
 def test_roles(setting):
     index, past, horizon = setting
     roles = jax.device_get(jax.jit(read_roles)(index.tables, horizon))
-    assert {*zip(roles.relation[roles.seen], roles.entity[roles.seen], strict=True)} == {
-        *map(tuple, past[:, 1:3])
-    }
+    assert {*zip(roles.relation[roles.seen], roles.entity[roles.seen], strict=True)} == {*map(tuple, past[:, 1:3])}
     for relation, entity, counts, _ in zip(*roles, strict=True):
         times = past[(past[:, 1] == relation) & (past[:, 2] == entity), 3]
         np.testing.assert_allclose(counts, decayed(times, horizon), rtol=1e-5)
@@ -59,9 +57,7 @@ def test_edges_and_pairs(setting):
             ]
 
     real = np.flatnonzero(edges.pair < capacity.pairs)
-    found_edges = {
-        (edges.query[i], edges.relation[i], pairs.entity[edges.pair[i]]): features[i] for i in real
-    }
+    found_edges = {(edges.query[i], edges.relation[i], pairs.entity[edges.pair[i]]): features[i] for i in real}
     found_pairs = {(pairs.query[i], pairs.entity[i]): pairs.counts[i] for i in np.flatnonzero(pairs.valid)}
     assert (len(real), pairs.valid.sum()) == (len(expected_edges), len(expected_pairs))
     assert (pairs.query[edges.pair[real]] == edges.query[real]).all()

@@ -81,9 +81,7 @@ def boxte(p, s, r, o, t):
         half = v / np.exp(np.mean(np.log(v + 1e-8))) * (size + 1 if size > 0 else np.exp(size))
         low, high = np.tanh(p["centre"][box] - half), np.tanh(p["centre"][box] + half)
         offset, w = np.abs(x - (low + high) / 2), high - low + 1
-        return np.linalg.norm(
-            np.where((low <= x) & (x <= high), offset / w, offset * w - (w - 1) * (w - 1 / w) / 2)
-        )
+        return np.linalg.norm(np.where((low <= x) & (x <= high), offset / w, offset * w - (w - 1) * (w - 1 / w) / 2))
 
     (base_s, bump_s), (base_o, bump_o) = np.split(p["entity"][s], 2), np.split(p["entity"][o], 2)
     time = p["mixing"][r] @ p["time"][t]
@@ -101,6 +99,4 @@ FORMULAS = {
     "tntcomplex": tcomplex,
 }
 
-RANKINGS = FORMULAS | {
-    "tero": lambda p, s, r, o, t: tero(p, s, r, o, t) + tero(p, o, (r + R) % (2 * R), s, t)
-}
+RANKINGS = FORMULAS | {"tero": lambda p, s, r, o, t: tero(p, s, r, o, t) + tero(p, o, (r + R) % (2 * R), s, t)}

@@ -26,9 +26,7 @@ def build(name, **options):
 
 def table_of(formula, params, times=T):
     p = float64(params)["params"]
-    return np.array(
-        [[formula(p, s, r, o, t) for o in range(N)] for s, r, t in zip(S, REL, times, strict=True)]
-    )
+    return np.array([[formula(p, s, r, o, t) for o in range(N)] for s, r, t in zip(S, REL, times, strict=True)])
 
 
 def run(model, params, function):
@@ -69,19 +67,13 @@ def test_gradients_are_finite_even_at_zero_and_reach_every_table(name):
         return scores + m.n3(subject, REL, T, subject).sum() + (0 if roughness is None else roughness)
 
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient(params)))
-    assert all(
-        np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient(jax.tree.map(np.zeros_like, params)))
-    )
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient(jax.tree.map(np.zeros_like, params))))
 
 
 def test_it_trains_against_the_generator_and_reloads(name, tmp_path):
     facts = random_facts(0, 100, entities=N, times=4)
-    graph = Graph(
-        tuple("abcdefg"), tuple("rst"), facts, facts[:20], facts[20:40], Calendar("2014-01-01", "day")
-    )
-    trained = tkg_jax.train(
-        graph, name, out=tmp_path, sampler="wgan", dim=5, epochs=8, batch_size=32, progress=False
-    )
+    graph = Graph(tuple("abcdefg"), tuple("rst"), facts, facts[:20], facts[20:40], Calendar("2014-01-01", "day"))
+    trained = tkg_jax.train(graph, name, out=tmp_path, sampler="wgan", dim=5, epochs=8, batch_size=32, progress=False)
     assert trained.log[-1]["loss"] < trained.log[0]["loss"]
     reloaded = tkg_jax.evaluate(tmp_path, split="valid")
     assert reloaded.metrics == trained.log[trained.best_epoch - 1]["valid"]
@@ -90,9 +82,7 @@ def test_it_trains_against_the_generator_and_reloads(name, tmp_path):
 def test_ttranse_in_l1():
     model, params = build("ttranse", norm="l1")
     expected = table_of(tied(lambda *fact: ttranse(*fact, order=1)), params)
-    np.testing.assert_allclose(
-        run(model, params, lambda m: m.score_all(m.lookup(S), REL, T)), expected, **CLOSE
-    )
+    np.testing.assert_allclose(run(model, params, lambda m: m.score_all(m.lookup(S), REL, T)), expected, **CLOSE)
 
 
 def cubes(values):
@@ -130,9 +120,7 @@ def test_telm_regularisers():
         assert found == pytest.approx(
             sum(cubes(np.linalg.norm(m, axis=(1, 2)) / np.sqrt(2)) for m in factors), rel=1e-5
         )
-    np.testing.assert_allclose(
-        roughness, cubes(complex_of(np.diff(p["time"], axis=0) - p["drift"])).mean(), rtol=1e-5
-    )
+    np.testing.assert_allclose(roughness, cubes(complex_of(np.diff(p["time"], axis=0) - p["drift"])).mean(), rtol=1e-5)
 
 
 def test_boxte_smoothness():

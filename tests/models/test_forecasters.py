@@ -67,9 +67,7 @@ def test_it_learns_and_reloads_with_few_compilations(model, tmp_path, compilatio
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
         assert result.metrics["mrr"] > 0.35
-    np.testing.assert_array_equal(
-        tkg_jax.evaluate(tmp_path, history=history).ranks["object"], result.ranks["object"]
-    )
+    np.testing.assert_array_equal(tkg_jax.evaluate(tmp_path, history=history).ranks["object"], result.ranks["object"])
 
 
 def test_a_random_split_is_refused_before_anything_is_written(model, tmp_path):

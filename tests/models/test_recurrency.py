@@ -23,12 +23,10 @@ def test_scores_match_the_formula(time, horizon):
             own = past[past[:, known] == s]
             psi = np.bincount(own[:, asked], 2 ** (-rate * (time - own[:, 3])), 9)
             psi = psi / np.sum(2 ** (-rate * (time - np.arange(horizon))))
-            row[:] = alpha[r + offset] * psi + (1 - alpha[r + offset]) * np.bincount(
-                past[:, asked], None, 9
-            ) / len(past)
-        np.testing.assert_allclose(
-            scorer(Queries(side, subjects, relations, time, horizon)), expected, rtol=1e-4
-        )
+            row[:] = alpha[r + offset] * psi + (1 - alpha[r + offset]) * np.bincount(past[:, asked], None, 9) / len(
+                past
+            )
+        np.testing.assert_allclose(scorer(Queries(side, subjects, relations, time, horizon)), expected, rtol=1e-4)
 
 
 def test_each_relation_gets_its_own_decay(tmp_path):

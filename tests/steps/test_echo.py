@@ -33,12 +33,8 @@ def reference_logits(p, s, r, time, horizon):
     counts = np.zeros((N, 2 * R, N, 6))
     np.add.at(counts, tuple(past[:, :3].T), np.exp(-(horizon - past[:, 3:] - 1) / SCALES))
     roles, activity, world = np.log1p(counts.sum(axis=0)), np.log1p(counts.sum(axis=(0, 1))), p["describe"]
-    hidden = np.einsum("rnk,rkd->nd", roles[..., 1::2], world["role"]["rows"]) + dense(
-        world["Dense_0"], activity / 3
-    )
-    vectors = (
-        0.3 * dense(world["Dense_1"], gelu(hidden)) + world["entity"]["rows"] * activity.any(axis=1)[:, None]
-    )
+    hidden = np.einsum("rnk,rkd->nd", roles[..., 1::2], world["role"]["rows"]) + dense(world["Dense_0"], activity / 3)
+    vectors = 0.3 * dense(world["Dense_1"], gelu(hidden)) + world["entity"]["rows"] * activity.any(axis=1)[:, None]
 
     pair = np.hstack([counts[s].sum(axis=0), counts[s, r]])
     shares, relation = pair / (pair.sum(axis=0) + 1e-6), 3 * p["ask"]["relation"]["rows"][r]
@@ -55,16 +51,9 @@ def reference_logits(p, s, r, time, horizon):
         for met in np.flatnonzero(counts[s, :, c].any(axis=1)):
             times = past[(past[:, :3] == (s, met, c)).all(axis=1), 3]
             age, same, inverse = horizon - times[-1], met == r, abs(met - r) == R
-            timing = (
-                np.log(age) / 3,
-                1 / age,
-                np.log(horizon - times[0]) / 3,
-                np.log1p(times[-1] - times[-2:][0]) / 3,
-            )
+            timing = (np.log(age) / 3, 1 / age, np.log(horizon - times[0]) / 3, np.log1p(times[-1] - times[-2:][0]) / 3)
             flags = same, same / age, inverse, inverse / age
-            x = np.hstack(
-                [np.log1p(counts[s, met, c]), timing, flags, 3 * edge["rule"]["rows"][r * 2 * R + met]]
-            )
+            x = np.hstack([np.log1p(counts[s, met, c]), timing, flags, 3 * edge["rule"]["rows"][r * 2 * R + met]])
             (a, a_gate), (b, b_gate) = (
                 np.split(dense(edge["Dense_0"], context), 2),
                 np.split(3 * edge["relation"]["rows"][met], 2),
@@ -91,15 +80,10 @@ def test_step_and_scorer_match_numpy():
     params = randomised(jax.eval_shape(method.init).params, scale=0.3)
     subject, relation, answer = np.array([0, 3, 3, 8]), np.array([1, 0, 2, 1]), np.array([2, 5, 1, 0, 7])
     row, index = np.array([0, 1, 2, 3, 1]), NeighbourIndex(FACTS)
-    batch = EchoBatch(
-        index.queries(subject, relation, time, horizon), row, answer, np.array([1.0, 1, 1, 1, 0])
-    )
+    batch = EchoBatch(index.queries(subject, relation, time, horizon), row, answer, np.array([1.0, 1, 1, 1, 0]))
 
     def reference(params):
-        rows = [
-            reference_logits(params["params"], s, r, time, horizon)
-            for s, r in zip(subject, relation, strict=True)
-        ]
+        rows = [reference_logits(params["params"], s, r, time, horizon) for s, r in zip(subject, relation, strict=True)]
         logits, generation = np.swapaxes(rows, 0, 1)
         return logits, generation, -log_softmax(logits)[row[:4], answer[:4]].mean()
 
@@ -116,8 +100,7 @@ def test_step_and_scorer_match_numpy():
 
     direction = float64(randomised(params, seed=1))
     above, below = (
-        reference(jax.tree.map(lambda p, d, h=h: p + h * d, float64(params), direction))[2]
-        for h in (1e-6, -1e-6)
+        reference(jax.tree.map(lambda p, d, h=h: p + h * d, float64(params), direction))[2] for h in (1e-6, -1e-6)
     )
     slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
     assert slope == pytest.approx((above - below) / 2e-6, rel=1e-3)
@@ -132,7 +115,7 @@ def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
     (queries, row, answer, weight), _, shape_of = batches.epoch(1)
     assert len(batches.shapes) <= MAX_SHAPES
     assert np.array(batches.shapes).max(axis=0)[:2].tolist() <= [16, 200]
-    assert (queries.edges.count.sum(axis=1) <= np.array(batches.shapes)[shape_of, 1]).all()
+    assert (queries.edges.length.sum(axis=1) <= np.array(batches.shapes)[shape_of, 1]).all()
     assert (queries.horizon <= queries.time).all()
     assert (queries.horizon < queries.time).any()
     step, slot = np.nonzero(weight)
@@ -143,12 +126,8 @@ def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
 
 @pytest.mark.parametrize("part", ["copy", "edges", "partners", "popularity", "embeddings"])
 def test_each_ablation_removes_weights(part):
-    full, ablated = (
-        jax.eval_shape(method.init).params for method in (method_with(), method_with(without=part))
-    )
-    assert sum(leaf.size for leaf in jax.tree.leaves(ablated)) < sum(
-        leaf.size for leaf in jax.tree.leaves(full)
-    )
+    full, ablated = (jax.eval_shape(method.init).params for method in (method_with(), method_with(without=part)))
+    assert sum(leaf.size for leaf in jax.tree.leaves(ablated)) < sum(leaf.size for leaf in jax.tree.leaves(full))
 
 
 def test_refusals_name_the_setting(tmp_path):

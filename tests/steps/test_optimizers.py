@@ -4,9 +4,7 @@ import numpy as np
 from tkg_jax.steps import adagrad, amsgrad
 
 # Shrinking gradients make the running maximum matter.
-GRADIENTS = (
-    np.random.default_rng(0).normal(size=(200, 4)) * np.geomspace(1, 1e-3, 200)[:, None] * [1, 1e-3, 1e-6, 0]
-)
+GRADIENTS = np.random.default_rng(0).normal(size=(200, 4)) * np.geomspace(1, 1e-3, 200)[:, None] * [1, 1e-3, 1e-6, 0]
 
 
 def updates_of(optimizer):
@@ -18,9 +16,7 @@ def updates_of(optimizer):
 
 def test_amsgrad_follows_pytorch():
     mean = square = peak = np.zeros(4)
-    for step, (gradient, update) in enumerate(
-        zip(GRADIENTS, np.array(updates_of(amsgrad(1e-3))), strict=True), 1
-    ):
+    for step, (gradient, update) in enumerate(zip(GRADIENTS, np.array(updates_of(amsgrad(1e-3))), strict=True), 1):
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
         peak = np.maximum(peak, square)
         expected = -1e-3 * mean / (1 - 0.9**step) / (np.sqrt(peak / (1 - 0.999**step)) + 1e-8)

@@ -27,14 +27,7 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_step_descends_the_formula(sampler, loss):
     settings = CompletionSettings(
-        sampler=sampler,
-        loss=loss,
-        margin=0.7,
-        adversarial_scale=2,
-        n3=0.1,
-        smoothness=0.3,
-        constraint="clip",
-        bound=99,
+        sampler=sampler, loss=loss, margin=0.7, adversarial_scale=2, n3=0.1, smoothness=0.3, constraint="clip", bound=99
     ).updated(optimizer="sgd", learning_rate=1)
     params = randomised(jax.eval_shape(MODEL.init, jax.random.key(0), *BATCH[:2], BATCH.time, NEGATIVES))
 
@@ -42,9 +35,7 @@ def test_a_step_descends_the_formula(sampler, loss):
         p, losses = variables["params"], []
         for s, r, o, t, drawn in list(zip(*BATCH[:4], NEGATIVES, strict=True))[:2]:
             rivals = np.delete(np.arange(N), o) if sampler == "none" else drawn
-            now, before = (
-                np.array([FORMULAS["ttranse"](q, s, r, c, t) for c in range(N)]) for q in (p, start)
-            )
+            now, before = (np.array([FORMULAS["ttranse"](q, s, r, c, t) for c in range(N)]) for q in (p, start))
             weights = np.exp(log_softmax(2 * before[rivals] * (sampler == "self-adversarial")))
             n3 = np.sum(np.abs([p["entity"][s], p["relation"][r % R], p["time"][t], p["entity"][o]]) ** 3)
             losses.append(LOSSES[loss](now[o], now[rivals], weights) + 0.1 * n3)
@@ -69,9 +60,7 @@ KEYS = query_keys(jax.random.key(0), 20_000, None)
 
 
 def test_draws_follow_their_weights():
-    found = shares(
-        jax.jit(draw_weighted, static_argnums=2)(KEYS, np.tile(np.exp(LOGITS), (len(KEYS), 1)), 3), 11
-    )
+    found = shares(jax.jit(draw_weighted, static_argnums=2)(KEYS, np.tile(np.exp(LOGITS), (len(KEYS), 1)), 3), 11)
     np.testing.assert_allclose(found, np.exp(log_softmax(LOGITS)), atol=0.006)
     assert found[2] == found[6] == 0
 
@@ -96,9 +85,7 @@ def test_straight_through_is_one_hot_forwards_and_gumbel_softmax_backwards():
 def test_an_epoch_is_one_pass_with_the_same_steps_for_every_sampler(both_sides, by_time):
     examples = np.tile(np.random.default_rng(0).integers(0, 4, (101, 4)), (2, 1))
     settings = CompletionSettings(batch_size=16, both_sides=both_sides, batch_by_time=by_time)
-    plain, adversarial = (
-        plan_epoch(examples, settings.updated(sampler=name), 1) for name in ("uniform", "wgan")
-    )
+    plain, adversarial = (plan_epoch(examples, settings.updated(sampler=name), 1) for name in ("uniform", "wgan"))
     taken = plain.example[plain.weight > 0]
     assert sorted(taken if both_sides else taken % 101) == list(range(202 if both_sides else 101))
     assert adversarial.example.shape[1] == 5

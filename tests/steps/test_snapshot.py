@@ -44,9 +44,7 @@ def paper(params, facts, history, settings, time_unit):
     )
     copy = np.tanh(copy) - 100 * ~history
     generation = generation - 100 * history * settings.generation_new
-    mixture = settings.alpha * np.exp(log_softmax(copy)) + (1 - settings.alpha) * np.exp(
-        log_softmax(generation)
-    )
+    mixture = settings.alpha * np.exp(log_softmax(copy)) + (1 - settings.alpha) * np.exp(log_softmax(generation))
     penalty = 0.01 * sum(np.mean(p[table] ** 2) for table in ("entity", "relation", "time_unit"))
     return copy, generation, -np.log(mixture[np.arange(len(o)), o]).mean() + penalty
 
@@ -65,9 +63,7 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
     sparse = jax.jit(unpack, static_argnums=(2, 3))(third, packed.vocabulary, padded, N)
     dense = SnapshotBatch.from_facts(facts), history
 
-    chex.assert_trees_all_close(
-        tuple(snapshot_step(params, *dense, settings=settings)), expected, rtol=1e-5, atol=1e-5
-    )
+    chex.assert_trees_all_close(tuple(snapshot_step(params, *dense, settings=settings)), expected, rtol=1e-5, atol=1e-5)
     for arguments in dense, sparse:
         loss, found = jax.jit(jax.value_and_grad(lambda p, a: snapshot_step(p, *a, settings=settings).loss))(
             params, arguments
@@ -82,9 +78,7 @@ def test_the_trainer_descends_the_dense_step_in_order(params):
 
     @jax.jit
     def update(state, batch, history):
-        return descend(
-            optimizer, state, jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params)
-        )
+        return descend(optimizer, state, jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params))
 
     expected = TrainState(params, optimizer.init(params))
     for time in range(5):

@@ -19,10 +19,7 @@ from tkg_jax.steps.wgan import _Players, generator_optimizer
 
 N = 9
 SIZES = Sizes(N, R, 4, DATES)
-CRITIC, GENERATOR = (
-    SCORING_MODELS["tcomplex"](SIZES, dim=3),
-    Generator(SCORING_MODELS["ttranse"](SIZES, dim=2)),
-)
+CRITIC, GENERATOR = (SCORING_MODELS["tcomplex"](SIZES, dim=3), Generator(SCORING_MODELS["ttranse"](SIZES, dim=2)))
 EXAMPLES = with_inverses(random_facts(0, 60, times=4), R)
 ROWS = np.arange(0, 120, 3).reshape(5, 8)
 BATCHES = Examples(*EXAMPLES[ROWS].transpose(2, 0, 1), np.ones((5, 8), np.float32))
@@ -81,39 +78,30 @@ def test_the_constraint_holds():
 
 
 def test_no_gradient_crosses_between_the_players():
-    settings = SETTINGS.updated(
-        optimizer="sgd", generator_gradient="exact", entropy_bonus=0.5, mask="any-time"
-    )
+    settings = SETTINGS.updated(optimizer="sgd", generator_gradient="exact", entropy_bonus=0.5, mask="any-time")
     (state, sums), start = play(settings), initial(settings).generator.params
 
     # The generator's objective does not move the critic ...
-    other = play(
-        settings.updated(generator_gradient="straight-through", entropy_bonus=0, generator_learning_rate=9)
-    )[0]
+    other = play(settings.updated(generator_gradient="straight-through", entropy_bonus=0, generator_learning_rate=9))[0]
     chex.assert_trees_all_close(other.critic, state.critic, atol=1e-7)
     assert not np.allclose(other.generator.params["params"]["bias"], start["params"]["bias"])
 
     # ... and the generator moves by the gradient of its own objective alone.
     critic = float64(state.critic.params)["params"]
     scores = [
-        [FORMULAS["tcomplex"](critic, s, r, c, t) for c in range(N)]
-        for s, r, _, t, _ in zip(*FIRST, strict=True)
+        [FORMULAS["tcomplex"](critic, s, r, c, t) for c in range(N)] for s, r, _, t, _ in zip(*FIRST, strict=True)
     ]
     log_chances = log_softmax(np.where(true_answers(any_time=True), -1e4, generator_logits(start)))
     chances, gain = np.exp(log_chances), scores - 0.5 * log_chances
     gradient = chances * (gain - np.sum(chances * gain, axis=1, keepdims=True))
     moved = state.generator.params["params"]["bias"] - start["params"]["bias"]
     np.testing.assert_allclose(moved, 0.1 * gradient.mean(axis=0), atol=1e-6)
-    assert sums["entropy"] / sums["queries"] == pytest.approx(
-        -np.sum(chances * log_chances, axis=1).mean(), rel=1e-5
-    )
+    assert sums["entropy"] / sums["queries"] == pytest.approx(-np.sum(chances * log_chances, axis=1).mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("mask", "share"), [("none", 0), ("same-time", 0), ("any-time", 0.25)])
 def test_samples_follow_the_masked_softmax(mask, share):
-    settings = SETTINGS.updated(
-        mask=mask, uniform_share=share, negatives=20_000, loss="softmax", correct_proposal=True
-    )
+    settings = SETTINGS.updated(mask=mask, uniform_share=share, negatives=20_000, loss="softmax", correct_proposal=True)
     params = initial().generator.params
     negatives, false_share = jax.jit(_Players(CRITIC, GENERATOR, settings, None).propose)(
         params, KEY, FIRST, KNOWN.of(0)
@@ -156,15 +144,11 @@ def train_under_sgd(out):
     facts = random_facts(0, 100, times=4)
     graph = Graph(tuple("abcdefghi"), tuple("rst"), facts, facts[:9], facts[:9])
     settings = dict(sampler="wgan", optimizer="sgd", generator_gradient="straight-through", smoothness=0.5)
-    return tkg_jax.train(
-        graph, "ttranse", out=out, dim=4, epochs=2, batch_size=16, progress=False, **settings
-    )
+    return tkg_jax.train(graph, "ttranse", out=out, dim=4, epochs=2, batch_size=16, progress=False, **settings)
 
 
 def test_four_devices_agree_with_one(tmp_path, request):
-    subprocess.run(
-        [sys.executable, "-c", ON_FOUR_DEVICES, tmp_path / "four"], check=True, cwd=request.config.rootpath
-    )
+    subprocess.run([sys.executable, "-c", ON_FOUR_DEVICES, tmp_path / "four"], check=True, cwd=request.config.rootpath)
     one, four = train_under_sgd(tmp_path / "one"), tkg_jax.open_run(tmp_path / "four")
     assert (one.log[-1]["devices"], four.log[-1]["devices"]) == (1, 4)
     chex.assert_trees_all_close(four.params, one.params, atol=1e-5)

@@ -18,9 +18,7 @@ GRAPH = Graph(tuple(map(str, range(30))), tuple("rst"), FACTS, FACTS[:20], FACTS
 
 
 def train(graph, out, model="ttranse", **changes):
-    return tkg_jax.train(
-        graph, model, out=out, progress=False, **dict(dim=4, epochs=1, batch_size=32) | changes
-    )
+    return tkg_jax.train(graph, model, out=out, progress=False, **dict(dim=4, epochs=1, batch_size=32) | changes)
 
 
 def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):

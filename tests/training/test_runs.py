@@ -65,9 +65,7 @@ def test_a_run_stopped_at_any_write_resumes_bit_for_bit(graph, cygnet_run, tmp_p
     assert_same_run(train(graph, tmp_path, resume=True), cygnet_run)
 
 
-@pytest.mark.parametrize(
-    ("model", "changes"), [("echo", {}), ("tcomplex", {"sampler": "wgan", "dropout": 0.2})]
-)
+@pytest.mark.parametrize(("model", "changes"), [("echo", {}), ("tcomplex", {"sampler": "wgan", "dropout": 0.2})])
 @pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 def test_random_training_resumes_bit_for_bit(graph, tmp_path, model, changes):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
@@ -79,9 +77,7 @@ def test_random_training_resumes_bit_for_bit(graph, tmp_path, model, changes):
 
 def test_a_killed_process_frees_its_run(graph, tmp_path):
     data, out = write_folder(tmp_path / "data", graph), tmp_path / "killed"
-    settings = [
-        f"--set={name}={value}" for name, value in (SMALL_CYGNET | {"epochs": 999, "patience": 999}).items()
-    ]
+    settings = [f"--set={name}={value}" for name, value in (SMALL_CYGNET | {"epochs": 999, "patience": 999}).items()]
     command = [sys.executable, "-m", "tkg_jax", "train", data, "--model", "cygnet", "--out", out, *settings]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -101,22 +97,12 @@ def test_early_stopping_keeps_the_best_and_the_latest(graph, tmp_path):
     assert len(run.log) == run.best_epoch + 2 < 50
     kept = {str(path.relative_to(tmp_path / "checkpoints")) for path in tmp_path.glob("checkpoints/*/*")}
     assert kept == {f"{run.best_epoch}/params", f"{len(run.log)}/params", f"{len(run.log)}/optimizer"}
-    assert tkg_jax.evaluate(run, split="valid").metrics["mrr"] == max(
-        entry["valid"]["mrr"] for entry in run.log
-    )
+    assert tkg_jax.evaluate(run, split="valid").metrics["mrr"] == max(entry["valid"]["mrr"] for entry in run.log)
 
 
 def test_patience_counts_validations_and_not_epochs(cygnet_run):
-    log = [
-        {"epoch": 1, "valid": {"mrr": 0.5}},
-        {"epoch": 2},
-        {"epoch": 3, "valid": {"mrr": 0.5}},
-        {"epoch": 4},
-    ]
-    assert [_is_finished(log, cygnet_run.settings.updated(epochs=9, patience=n)) for n in (1, 2)] == [
-        True,
-        False,
-    ]
+    log = [{"epoch": 1, "valid": {"mrr": 0.5}}, {"epoch": 2}, {"epoch": 3, "valid": {"mrr": 0.5}}, {"epoch": 4}]
+    assert [_is_finished(log, cygnet_run.settings.updated(epochs=9, patience=n)) for n in (1, 2)] == [True, False]
 
 
 def test_a_moved_run_stands_alone(cygnet_run, copy):
@@ -159,9 +145,7 @@ def flip_bits(path):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, halve, flip_bits])
-@pytest.mark.parametrize(
-    "pattern", ["manifest.json", "facts.npz", "log.jsonl", "checkpoints/*/params/**/d/*"]
-)
+@pytest.mark.parametrize("pattern", ["manifest.json", "facts.npz", "log.jsonl", "checkpoints/*/params/**/d/*"])
 def test_a_damaged_run_is_named_and_left_alone(graph, copy, pattern, damage):
     if damage is flip_bits and pattern.endswith(("json", "jsonl")):
         damage = lambda path: path.write_text("[]")  # noqa: E731

@@ -54,9 +54,7 @@ def train(
     batch_size: Annotated[int | None, Option(help="Facts per step, over all devices.")] = None,
     learning_rate: Annotated[float | None, Option(help="The optimizer's step size.")] = None,
     alpha: Annotated[float | None, Option(help="CyGNet: the weight of the copy mode.")] = None,
-    sampler: Annotated[
-        str | None, Option(help="Completion: uniform, self-adversarial, wgan or none.")
-    ] = None,
+    sampler: Annotated[str | None, Option(help="Completion: uniform, self-adversarial, wgan or none.")] = None,
     loss: Annotated[str | None, Option(help="Completion: wasserstein, margin, logistic or softmax.")] = None,
     negatives: Annotated[int | None, Option(help="Completion: negatives per query.")] = None,
     recipe: Annotated[str | None, Option(help="Completion: default, wgan or paper.")] = None,

@@ -11,9 +11,7 @@ from tkg_jax.data.catalogue import CATALOGUE
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    columns = (
-        Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header)
-    )
+    columns = (Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header))
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
@@ -53,11 +51,7 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     protocol = result["protocol"]
     history = f"{protocol['history']} history, " if protocol["history"] else ""
     print(f"{protocol['split']} split, {protocol['filter']} filter, {history}data {result['fingerprint']}")
-    groups = {
-        "all": result,
-        **result["by_side"],
-        **{f"{k} answer": v for k, v in result["by_answer"].items()},
-    }
+    groups = {"all": result, **result["by_side"], **{f"{k} answer": v for k, v in result["by_answer"].items()}}
     rows = (
         [
             name,

@@ -66,7 +66,7 @@ class Cells:
             try:
                 values.append(convert(text))
             except ValueError as error:
-                raise self.error(self.frame.index[np.argmax(codes == code)], str(error)) from None
+                raise self.error(self.frame.index[codes == code][0], str(error)) from None
         return np.array(values)[codes]
 
     def error(self, line: object, problem: str) -> TkgError:

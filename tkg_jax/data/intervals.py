@@ -65,14 +65,10 @@ def read_intervals(
     require(trusted.size, f"{files['train'].path} holds no possible date. Write dates as YYYY-MM-DD.")
     buckets = year_buckets(trusted[~np.isnan(trusted)].astype(int), BUCKET_THRESHOLD)
     all_years = np.concatenate(list(years.values()))
-    intervals, example, times = np.unique(
-        np.concatenate(spellings), axis=0, return_index=True, return_inverse=True
-    )
+    intervals, example, times = np.unique(np.concatenate(spellings), axis=0, return_index=True, return_inverse=True)
     nearest = np.searchsorted([close for _, close in buckets[:-1]], all_years[example])
     ends = np.where(np.isnan(all_years[example]), -1, nearest)
-    calendar = IntervalCalendar(
-        tuple(map(tuple, intervals.tolist())), tuple(buckets), tuple(map(tuple, ends.tolist()))
-    )
+    calendar = IntervalCalendar(tuple(map(tuple, intervals.tolist())), tuple(buckets), tuple(map(tuple, ends.tolist())))
     outside = (all_years < buckets[0][0]) | (all_years > buckets[-1][1])
     notes = {
         "impossible month or day, year kept": int(sum(rows.sum() for rows in malformed.values())),

@@ -42,6 +42,4 @@ class Points:
             return None
         moments = self._calendar.moments(np.arange(self.times))
         year, month, day = (moments.astype(f"datetime64[{unit}]") for unit in "YMD")
-        return np.column_stack(
-            [year.astype(int) + 1970, (month - year).astype(int) + 1, (day - month).astype(int) + 1]
-        )
+        return np.column_stack([year.astype(int) + 1970, (month - year).astype(int) + 1, (day - month).astype(int) + 1])

@@ -51,6 +51,4 @@ def cut_snapshots(times: Int[np.ndarray, " facts"], batch_size: int) -> list[Int
     """Positions of the facts: snapshots in order, each cut into batches, facts in their given order."""
     order = np.argsort(times, kind="stable")
     snapshots = np.split(order, np.flatnonzero(np.diff(times[order])) + 1)
-    return [
-        rows[start : start + batch_size] for rows in snapshots for start in range(0, len(rows), batch_size)
-    ]
+    return [rows[start : start + batch_size] for rows in snapshots for start in range(0, len(rows), batch_size)]

@@ -30,7 +30,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
 def _summarise_split(graph: Graph, facts: Facts) -> dict[str, Any]:
     entities = facts[:, [SUBJECT, OBJECT]]
     unseen = ~np.isin(entities, graph.train[:, [SUBJECT, OBJECT]])
-    summary = {
+    summary: dict[str, Any] = {
         "facts": len(facts),
         **_extent(facts, graph.calendar),
         "unseen_entities": len(np.unique(entities[unseen])),
@@ -46,12 +46,13 @@ def _repeated_shares(facts: Facts, known: Facts) -> dict[str, dict[str, float]]:
 
     The first is the same on both sides. The second is not: a query may have many answers.
     """
-    shares = {}
+    shares: dict[str, dict[str, float]] = {}
+    triple, columns = ["known", "relation", "answer"], ["known", "relation", "answer", "time"]
     for side in ENTITY_SIDES:
-        first = pd.DataFrame(orient(known, side)).groupby([0, 1, 2])[TIME].min().rename("first")
-        rows = pd.DataFrame(orient(facts, side)).join(first, on=[0, 1, 2])
-        repeated = rows["first"] < rows[TIME]
-        by_query = repeated.groupby([rows[0], rows[1], rows[TIME]]).any()
+        first = pd.DataFrame(orient(known, side), columns=columns).groupby(triple)["time"].min().rename("first")
+        rows = pd.DataFrame(orient(facts, side), columns=columns).join(first, on=triple)
+        repeated = rows["first"] < rows["time"]
+        by_query = repeated.groupby([rows["known"], rows["relation"], rows["time"]]).any()
         shares[side] = {"facts": float(repeated.mean()), "queries": float(by_query.mean())}
     return shares
 

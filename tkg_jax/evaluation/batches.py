@@ -33,9 +33,7 @@ def default_batch_size(answers: int) -> int:
     return int(np.clip(scores // answers // 8 * 8, 8, 2048))
 
 
-def make_batches(
-    side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int
-) -> list[Batch]:
+def make_batches(side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int) -> list[Batch]:
     """`facts` are oriented."""
     order = np.lexsort(facts[:, [RELATION, SUBJECT, TIME]].T)
     new_query = (np.diff(facts[order][:, [RELATION, SUBJECT, TIME]], axis=0, prepend=-1) != 0).any(axis=1)

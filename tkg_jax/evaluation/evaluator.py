@@ -20,20 +20,13 @@ class Evaluator:
     """Prepares a split's batches and filters once. Call it with a scorer to get an `Evaluation`."""
 
     def __init__(
-        self,
-        graph: Graph,
-        protocol: Protocol = Protocol(),
-        *,
-        relations: bool = False,
-        batch_size: int | None = None,
+        self, graph: Graph, protocol: Protocol = Protocol(), *, relations: bool = False, batch_size: int | None = None
     ) -> None:
         self.graph, self.protocol = graph, protocol
         self.sides: tuple[Side, ...] = (*ENTITY_SIDES, "relation") if relations else ENTITY_SIDES
         self._facts, horizons = graph.split(protocol.split), protocol.horizons(graph)
         size = batch_size or default_batch_size(len(graph.entities))
-        self.batches = {
-            side: make_batches(side, orient(self._facts, side), horizons, size) for side in self.sides
-        }
+        self.batches = {side: make_batches(side, orient(self._facts, side), horizons, size) for side in self.sides}
 
         indexes = {side: HistoryIndex(orient(graph.facts, side)) for side in self.sides}
         self._true_answers = {
@@ -56,12 +49,8 @@ class Evaluator:
         pending = []
         for queries, facts, row in batches:
             scores, expected = scorer(queries), (len(queries.subject), self.graph.sizes(side)[2])
-            require(
-                jnp.shape(scores) == expected, f"The scorer must return {expected}, not {jnp.shape(scores)}."
-            )
-            pending.append(
-                _rank_batch(scores, row, answer[facts], true_answers, self._removed(timeline, queries))
-            )
+            require(jnp.shape(scores) == expected, f"The scorer must return {expected}, not {jnp.shape(scores)}.")
+            pending.append(_rank_batch(scores, row, answer[facts], true_answers, self._removed(timeline, queries)))
             # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
             pending[max(len(pending) - 2, 0)].block_until_ready()
             report(len(pending) / len(batches))

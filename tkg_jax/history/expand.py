@@ -23,7 +23,7 @@ class Entries(NamedTuple):
 
 def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries:
     """List `size` entries of the slices, after the first `skip`."""
-    start, count = jnp.asarray(slices.start), jnp.asarray(slices.count)
+    start, count = jnp.asarray(slices.start), jnp.asarray(slices.length)
     end = jnp.cumsum(count)
     entry = skip + jnp.arange(size)
     # Each slice's end moves all later entries one row on.
@@ -38,7 +38,7 @@ def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], init
     def visit(chunk: Int[Array, ""], result: Array) -> Array:
         return update(result, expand(slices, _CHUNK, chunk * _CHUNK))
 
-    return jax.lax.fori_loop(0, -(-jnp.sum(slices.count) // _CHUNK), visit, initial)
+    return jax.lax.fori_loop(0, -(-jnp.sum(slices.length) // _CHUNK), visit, initial)
 
 
 @partial(jax.jit, static_argnames="width")
@@ -50,4 +50,4 @@ def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) ->
         column = jnp.where(entries.valid, jnp.asarray(answers)[entries.position], width)
         return rows.at[entries.row, column].set(True, mode="drop")
 
-    return fold_entries(slices, mark, jnp.zeros((jnp.size(slices.count), width), bool))
+    return fold_entries(slices, mark, jnp.zeros((jnp.size(slices.length), width), bool))

@@ -14,10 +14,10 @@ FOREVER = MAX_IDS
 
 
 class Slices(NamedTuple):
-    """Query i owns `values[start[i] : start[i] + count[i]]` of some array."""
+    """Query i owns `values[start[i] : start[i] + length[i]]` of some array."""
 
     start: Int[ArrayLike, " queries"]
-    count: Int[ArrayLike, " queries"]
+    length: Int[ArrayLike, " queries"]
 
 
 class Timeline:
@@ -39,9 +39,7 @@ class Timeline:
         queries = _pack(subject, relation)
         group = np.searchsorted(self._queries, queries)
         known = np.searchsorted(self._queries, queries, side="right") > group
-        start, end = (
-            np.searchsorted(self._keys, _pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop)
-        )
+        start, end = (np.searchsorted(self._keys, _pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop))
         return Slices(start.astype(np.int32), np.where(known, end - start, 0).astype(np.int32))
 
     def before(self, subject: Ids, relation: Ids, time: Ids | int) -> Slices:

@@ -50,7 +50,7 @@ class Capacity(NamedTuple):
     @classmethod
     def of(cls, queries: NeighbourQueries) -> "Capacity":
         """The least that holds these queries."""
-        edges, pairs = (max(int(np.sum(slices.count)), 1) for slices in (queries.edges, queries.pairs))
+        edges, pairs = (max(int(np.sum(slices.length)), 1) for slices in (queries.edges, queries.pairs))
         return cls(np.size(queries.subject), edges, pairs)
 
 
@@ -75,16 +75,10 @@ class NeighbourIndex:
         )
 
     def queries(
-        self,
-        subject: Int[np.ndarray, " queries"],
-        relation: Int[np.ndarray, " queries"],
-        time: int,
-        horizon: int,
+        self, subject: Int[np.ndarray, " queries"], relation: Int[np.ndarray, " queries"], time: int, horizon: int
     ) -> NeighbourQueries:
         horizon = min(horizon, time)
-        edges, pairs = (
-            line.before(subject, np.zeros_like(subject), horizon) for line in (self._edges, self._pairs)
-        )
+        edges, pairs = (line.before(subject, np.zeros_like(subject), horizon) for line in (self._edges, self._pairs))
         return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(horizon))
 
 
@@ -127,20 +121,14 @@ def read_roles(tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:
     return Roles(jnp.asarray(tables.role_relation), jnp.asarray(tables.role_entity), past.counts, past.seen)
 
 
-def read_neighbours(
-    tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity
-) -> tuple[Edges, Pairs]:
+def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:
     tables, queries = jax.tree.map(jnp.asarray, (tables, queries))
     query, edge, valid = expand(queries.edges, capacity.edges)
-    first_pair = jnp.cumsum(queries.pairs.count) - queries.pairs.count
-    pair = jnp.where(
-        valid, tables.edge_pair[edge] + (first_pair - queries.pairs.start)[query], capacity.pairs
-    )
+    first_pair = jnp.cumsum(queries.pairs.length) - queries.pairs.length
+    pair = jnp.where(valid, tables.edge_pair[edge] + (first_pair - queries.pairs.start)[query], capacity.pairs)
     edges = Edges(query, pair, tables.edge_relation[edge], tables.edge_counts.before(edge, queries.horizon))
 
     own = (edges.relation == queries.relation[query])[:, None]
-    counts = jax.ops.segment_sum(
-        jnp.hstack([edges.past.counts, own * edges.past.counts]), pair, capacity.pairs
-    )
+    counts = jax.ops.segment_sum(jnp.hstack([edges.past.counts, own * edges.past.counts]), pair, capacity.pairs)
     query, position, valid = expand(queries.pairs, capacity.pairs)
     return edges, Pairs(query, tables.pair_entity[position], valid, counts)

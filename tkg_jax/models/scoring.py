@@ -92,9 +92,7 @@ class ScoringModel(nn.Module):
         """How much neighbouring times differ; None if there is no table of times to smooth."""
         return None
 
-    def __call__(
-        self, subject: Ids, relation: Ids, time: Ids, objects: Int[Array, "batch candidates"]
-    ) -> Scores:
+    def __call__(self, subject: Ids, relation: Ids, time: Ids, objects: Int[Array, "batch candidates"]) -> Scores:
         return self.score(self.lookup(subject), relation, time, self.lookup(objects))
 
     def direction(self, relation: Ids) -> tuple[Ids, Bool[Array, "batch 1"]]:

@@ -56,9 +56,7 @@ def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int) -> Pla
     example = pad(np.stack([pad(batch, size, batch[0]) for batch in batches]), rounds * steps)
     weight = pad(np.arange(size) < np.array([[len(batch)] for batch in batches]), rounds * steps)
     shape = rounds, steps, size
-    return Plan(
-        example.reshape(shape), weight.reshape(shape).astype(np.float32), rng.integers(2**31, size=rounds)
-    )
+    return Plan(example.reshape(shape), weight.reshape(shape).astype(np.float32), rng.integers(2**31, size=rounds))
 
 
 def train_rounds(
@@ -77,20 +75,13 @@ def train_rounds(
     def run(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Totals]:
         example, weight, seed = (values[index] for values in plan)
         facts, key = data.examples[example], jax.random.key(seed)
-        batches = Examples(*(facts[..., column] for column in (SUBJECT, RELATION, OBJECT, TIME)), weight)
+        batches = Examples(facts[..., SUBJECT], facts[..., RELATION], facts[..., OBJECT], facts[..., TIME], weight)
         if generator is None:
             batch = jax.tree.map(lambda values: values[0], batches)
             return sampled_step(state, key, batch, model=critic, settings=settings, axis_name=axis_name)
         known = data.known.of(example)
         return wgan_round(
-            state,
-            key,
-            batches,
-            known,
-            critic=critic,
-            generator=generator,
-            settings=settings,
-            axis_name=axis_name,
+            state, key, batches, known, critic=critic, generator=generator, settings=settings, axis_name=axis_name
         )
 
     names = ["loss", "queries", *["wasserstein"] * (settings.sampler != "none")]

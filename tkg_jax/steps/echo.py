@@ -7,13 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
-from tkg_jax.history.neighbours import (
-    Capacity,
-    NeighbourQueries,
-    NeighbourTables,
-    read_neighbours,
-    read_roles,
-)
+from tkg_jax.history.neighbours import Capacity, NeighbourQueries, NeighbourTables, read_neighbours, read_roles
 from tkg_jax.models.forecasting.echo import Echo
 
 
@@ -50,9 +44,7 @@ def echo_step(
     logits = parts.combined(pairs)
     losses = jax.nn.logsumexp(logits, axis=1)[batch.row] - logits[batch.row, batch.answer]
     # Edges past the capacity would be dropped in silence, so make the loss say so.
-    fits = (jnp.sum(batch.queries.edges.count) <= capacity.edges) & (
-        jnp.sum(batch.queries.pairs.count) <= capacity.pairs
+    fits = (jnp.sum(batch.queries.edges.length) <= capacity.edges) & (
+        jnp.sum(batch.queries.pairs.length) <= capacity.pairs
     )
-    return EchoOutput(
-        logits, parts.generation, jnp.where(fits, jnp.average(losses, weights=batch.weight), jnp.nan)
-    )
+    return EchoOutput(logits, parts.generation, jnp.where(fits, jnp.average(losses, weights=batch.weight), jnp.nan))

@@ -61,7 +61,8 @@ class EchoBatches:
         """Deal the queries out by their number of edges, so that the batches are alike in size and in kind."""
         distinct, query_of = np.unique(snapshot[:, :OBJECT], axis=0, return_inverse=True)
         time, limit = snapshot[0, TIME], self._settings.max_edges
-        edges = np.asarray(self._index.queries(*distinct.T, time, time).edges.count)
+        subject, relation = distinct.T
+        edges = np.asarray(self._index.queries(subject, relation, time, time).edges.length)
         require_room(edges, limit)
         place = np.argsort(np.argsort(-edges, kind="stable"))
         count = max(-(-len(edges) // self._settings.batch_size), -(-edges.sum() // limit))
@@ -71,7 +72,7 @@ class EchoBatches:
         batches = []
         for part in range(count):
             chosen = place % count == part
-            facts, queries = chosen[query_of], self._index.queries(*distinct[chosen].T, time, time)
+            facts, queries = chosen[query_of], self._index.queries(subject[chosen], relation[chosen], time, time)
             row = np.cumsum(chosen)[query_of[facts]] - 1
             batches.append(EchoBatch(queries, row, snapshot[facts, OBJECT], np.ones(len(row), np.float32)))
         return batches
@@ -87,12 +88,8 @@ def require_room(edges: Int[np.ndarray, " queries"], limit: int) -> None:
 
 def echo_optimizer(settings: EchoSettings, steps_per_epoch: int) -> optax.GradientTransformation:
     steps = settings.epochs * steps_per_epoch
-    schedule = optax.warmup_cosine_decay_schedule(
-        0, settings.learning_rate, min(_WARM_UP, steps // 10), steps
-    )
-    return optax.chain(
-        optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=settings.weight_decay)
-    )
+    schedule = optax.warmup_cosine_decay_schedule(0, settings.learning_rate, min(_WARM_UP, steps // 10), steps)
+    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=settings.weight_decay))
 
 
 def cut_queries(queries: NeighbourQueries, size: int) -> NeighbourQueries:
@@ -113,13 +110,8 @@ def train_steps(
     """Run steps `first` to `stop` of the epoch. Returns the new state and the loss summed over facts."""
 
     def loss(params: PyTree, step: tuple[EchoBatch, Array], shape: Capacity) -> tuple[Array, Array]:
-        batch, key = (
-            step[0]._replace(queries=cut_queries(step[0].queries, shape.queries)),
-            jax.random.key(step[1]),
-        )
+        batch, key = (step[0]._replace(queries=cut_queries(step[0].queries, shape.queries)), jax.random.key(step[1]))
         return echo_step(params, batch, history, key, model=model, capacity=shape).loss, jnp.sum(batch.weight)
 
     optimizer = echo_optimizer(model.settings, len(epoch.seed))
-    return shaped_steps(
-        state, loss, optimizer, (epoch.batches, epoch.seed), shapes, epoch.shape_of, first, stop
-    )
+    return shaped_steps(state, loss, optimizer, (epoch.batches, epoch.seed), shapes, epoch.shape_of, first, stop)

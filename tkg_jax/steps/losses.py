@@ -29,9 +29,7 @@ def hinge(scores: Contrast, margin: float) -> Loss:
 
 def logistic(scores: Contrast, margin: float) -> Loss:
     """The margin shifts the scores, since those of a distance model are never positive."""
-    return (
-        jax.nn.softplus(-scores.positive - margin) + scores.mean(jax.nn.softplus(scores.negative + margin))
-    ) / 2
+    return (jax.nn.softplus(-scores.positive - margin) + scores.mean(jax.nn.softplus(scores.negative + margin))) / 2
 
 
 def softmax(scores: Contrast, margin: float) -> Loss:

@@ -19,7 +19,7 @@ def descend(optimizer: optax.GradientTransformation, state: TrainState, gradient
 
 
 class AmsgradState(NamedTuple):
-    count: Int[Array, ""]
+    step: Int[Array, ""]
     mean: PyTree
     square: PyTree
     peak: PyTree
@@ -34,12 +34,10 @@ def amsgrad(
     """
 
     def init(params: PyTree) -> AmsgradState:
-        return AmsgradState(
-            jnp.zeros((), jnp.int32), *(jax.tree.map(jnp.zeros_like, params) for _ in range(3))
-        )
+        return AmsgradState(jnp.zeros((), jnp.int32), *(jax.tree.map(jnp.zeros_like, params) for _ in range(3)))
 
     def update(gradients: PyTree, state: AmsgradState, params: PyTree = None) -> tuple[PyTree, AmsgradState]:
-        count = state.count + 1
+        count = state.step + 1
         mean = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.mean, gradients)
         square = jax.tree.map(lambda v, g: b2 * v + (1 - b2) * g * g, state.square, gradients)
         peak = jax.tree.map(jnp.maximum, state.peak, square)

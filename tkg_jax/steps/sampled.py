@@ -77,9 +77,7 @@ def _losses(
         scores = model.score(subject, batch.relation, batch.time, rows[:, 1:])
         positive, negative, weight = scores[:, 0], scores[:, 1:], negatives.weight
         if settings.sampler == "self-adversarial":
-            weight *= negative.shape[1] * jax.nn.softmax(
-                settings.adversarial_scale * jax.lax.stop_gradient(negative)
-            )
+            weight *= negative.shape[1] * jax.nn.softmax(settings.adversarial_scale * jax.lax.stop_gradient(negative))
         losses = LOSSES[settings.loss](Contrast(positive, negative, weight), settings.margin)
         diagnostics["wasserstein"] = positive - negative.mean(axis=1)
     if settings.n3:

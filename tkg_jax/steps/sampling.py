@@ -14,17 +14,13 @@ def query_keys(key: Key[Array, ""], batch: int, axis_name: str | None) -> Keys:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch))
 
 
-def draw_others(
-    keys: Keys, answer: Int[Array, " batch"], count: int, entities: int
-) -> Int[Array, "batch count"]:
+def draw_others(keys: Keys, answer: Int[Array, " batch"], count: int, entities: int) -> Int[Array, "batch count"]:
     """Uniformly, among all entities but the answer."""
     offsets = jax.vmap(lambda key: jax.random.randint(key, (count,), 1, entities))(keys)
     return (answer[:, None] + offsets) % entities
 
 
-def draw_weighted(
-    keys: Keys, weights: Float[Array, "batch entities"], count: int
-) -> Int[Array, "batch count"]:
+def draw_weighted(keys: Keys, weights: Float[Array, "batch entities"], count: int) -> Int[Array, "batch count"]:
     """In proportion to the weights, with replacement.
 
     It picks a block of entities and then one inside it, which avoids noise or a running sum over them all.
@@ -34,9 +30,7 @@ def draw_weighted(
     blocks = jnp.pad(weights, ((0, 0), (0, -entities % size))).reshape(batch, -1, size)
     chance = 1 - jax.vmap(lambda key: jax.random.uniform(key, (2, count)), out_axes=1)(keys)
     block = _invert(blocks.sum(axis=2)[:, None], chance[0])
-    return (block * size + _invert(blocks[jnp.arange(batch)[:, None], block], chance[1])).clip(
-        max=entities - 1
-    )
+    return (block * size + _invert(blocks[jnp.arange(batch)[:, None], block], chance[1])).clip(max=entities - 1)
 
 
 def _invert(weights: Float[Array, "*n options"], chance: Float[Array, "*n"]) -> Int[Array, "*n"]:

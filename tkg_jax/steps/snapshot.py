@@ -37,9 +37,7 @@ class SnapshotBatch(NamedTuple):
     @classmethod
     def from_facts(cls, facts: Facts) -> "SnapshotBatch":
         """A batch with one query, and so one row of history, per fact."""
-        require(
-            len(set(facts[:, TIME])) == 1, "A batch holds one snapshot. Give facts that share their time."
-        )
+        require(len(set(facts[:, TIME])) == 1, "A batch holds one snapshot. Give facts that share their time.")
         relations, slot = np.unique(facts[:, RELATION], return_inverse=True)
         queries = SnapshotQueries(facts[:, SUBJECT], slot, relations, facts[0, TIME])
         return cls(queries, np.arange(len(facts)), facts[:, OBJECT], np.ones(len(facts), np.float32))

@@ -50,9 +50,7 @@ def pack_epoch(facts: Facts, answers: int, batch_size: int) -> tuple[PackedEpoch
     """Batch oriented facts in the order of time."""
     index = HistoryIndex(facts)
     repeated = index.is_repeated(facts, facts[:, TIME])
-    batches = [
-        _pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)
-    ]
+    batches = [_pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)]
     costs = answers, answers, answers, _GATHER_COST
     shapes, shape_of = choose_shapes(np.array([_need(batch) for batch in batches]), costs, MAX_SHAPES)
     stacked = jax.tree.map(stack_padded, *batches)
@@ -69,7 +67,7 @@ def _pack(facts: Facts, repeated: Bool[np.ndarray, " facts"], index: HistoryInde
 
 
 def _need(packed: PackedBatch) -> Shape:
-    count = np.asarray(packed.history.count)
+    count = np.asarray(packed.history.length)
     return Shape(len(count), np.size(packed.batch.queries.relations), np.sum(count == 0), np.sum(count))
 
 
@@ -78,26 +76,18 @@ def unpack(
 ) -> tuple[SnapshotBatch, Bool[Array, "queries answers"]]:
     """The arguments of `snapshot_step`, cut to `shape`."""
     subject, slot, relations, time = jax.tree.map(jnp.asarray, packed.batch.queries)
-    queries = SnapshotQueries(
-        subject[: shape.queries], slot[: shape.queries], relations[: shape.relations], time
-    )
+    queries = SnapshotQueries(subject[: shape.queries], slot[: shape.queries], relations[: shape.relations], time)
     slices = jax.tree.map(lambda values: values[: shape.queries], packed.history)
     row, position, valid = expand(slices, shape.ones)
     # Padded queries look empty too, but they come last, so it is they that get cut.
-    (empty_rows,) = jnp.nonzero(slices.count == 0, size=shape.empty_rows, fill_value=shape.queries)
+    (empty_rows,) = jnp.nonzero(slices.length == 0, size=shape.empty_rows, fill_value=shape.queries)
     columns = HistoryColumns(row, vocabulary[position], valid, empty_rows, jnp.asarray(packed.repeated))
     return packed.batch._replace(queries=queries, columns=columns), dense_rows(vocabulary, slices, answers)
 
 
 @partial(jax.jit, static_argnames=("shapes", "settings"), donate_argnames="state")
 def train_steps(
-    state: TrainState,
-    epoch: PackedEpoch,
-    first: int,
-    stop: int,
-    *,
-    shapes: Sequence[Shape],
-    settings: CyGNetSettings,
+    state: TrainState, epoch: PackedEpoch, first: int, stop: int, *, shapes: Sequence[Shape], settings: CyGNetSettings
 ) -> tuple[TrainState, Float[Array, ""]]:
     """Run steps `first` to `stop` of the epoch. Returns the new state and the loss summed over facts."""
     answers = len(state.params["params"]["copy_mode"]["bias"])

@@ -91,9 +91,7 @@ class _Players(NamedTuple):
     settings: CompletionSettings
     axis_name: str | None
 
-    def masked(
-        self, logits: Float[Array, "batch entities"], known: KnownAnswers
-    ) -> Float[Array, "batch entities"]:
+    def masked(self, logits: Float[Array, "batch entities"], known: KnownAnswers) -> Float[Array, "batch entities"]:
         if self.settings.mask == "none":
             return logits
         slices = known.same_time if self.settings.mask == "same-time" else known.any_time
@@ -121,9 +119,7 @@ class _Players(NamedTuple):
         if self.settings.correct_proposal and self.settings.loss == "softmax":
             # The answer's chance is the one that it would have had without the mask.
             relative = jnp.take_along_axis(logits, jnp.column_stack([batch.answer, entities]), axis=1) - peak
-            chance = (1 - share) * jnp.exp(relative.clip(-30, 30)) / weights.sum(
-                axis=1, keepdims=True
-            ) + share / size
+            chance = (1 - share) * jnp.exp(relative.clip(-30, 30)) / weights.sum(axis=1, keepdims=True) + share / size
             weight = chance[:, :1] / chance[:, 1:]
         is_true = jnp.take_along_axis(self.marks(known.answers, known.same_time), entities, axis=1)
         return Negatives(entities, weight), is_true.mean(axis=1)
@@ -147,9 +143,7 @@ class _Players(NamedTuple):
         if self.settings.generator_gradient == "exact":
             reward = jnp.sum(chances * score_all(critic, subject, batch, self.settings), axis=1)
         else:
-            fake = straight_through(
-                query_keys(key, len(logits), self.axis_name), logits, self.settings.temperature
-            )
+            fake = straight_through(query_keys(key, len(logits), self.axis_name), logits, self.settings.temperature)
             reward = critic.score(subject, batch.relation, batch.time, critic.lookup(fake)[:, None])[:, 0]
         share = batch.weight / queries
         return -(reward + self.settings.entropy_bonus * entropy) @ share, entropy @ share

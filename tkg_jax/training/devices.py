@@ -18,9 +18,7 @@ def on_all_devices(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def place(stacked: PyTree) -> PyTree:
     """Give each device its entry of the leading axis."""
-    return jax.device_put(
-        stacked, NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
-    )
+    return jax.device_put(stacked, NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS)))
 
 
 def replicate(tree: PyTree) -> PyTree:

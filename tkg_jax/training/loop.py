@@ -58,9 +58,7 @@ def train(
 
 def _require_room(folder: RunFolder, resume: bool) -> None:
     remedy = "Add --resume to go on with it, or choose" if folder.is_started else "Choose"
-    require(
-        resume or folder.is_vacant, f"{folder.path} already exists and is not empty. {remedy} another --out."
-    )
+    require(resume or folder.is_vacant, f"{folder.path} already exists and is not empty. {remedy} another --out.")
 
 
 def _method(model: str, graph: Graph, changes: Mapping[str, Any]) -> Method:
@@ -124,9 +122,7 @@ def _restore(method: Method, folder: RunFolder, epoch: int) -> TrainState:
 
 
 def _is_validated(epoch: int, settings: Settings) -> bool:
-    return epoch == settings.epochs or (
-        epoch >= settings.validate_from and epoch % settings.validate_every == 0
-    )
+    return epoch == settings.epochs or (epoch >= settings.validate_from and epoch % settings.validate_every == 0)
 
 
 def _is_finished(log: Log, settings: Settings) -> bool:

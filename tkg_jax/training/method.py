@@ -38,9 +38,7 @@ class Method(ABC, Generic[SettingsT]):
         """The state before the first epoch. Must work under `jax.eval_shape`."""
 
     @abstractmethod
-    def train_epoch(
-        self, state: TrainState, epoch: int, report: Report
-    ) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Consume the state. Return the next, and entries for the log: at least `loss` and `devices`."""
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from tkg_jax.errors import require_choice
@@ -49,6 +48,7 @@ _WGAN = dict(
 )
 
 RECIPES: dict[str, Mapping[str, Any]] = {"default": {}, "wgan": _WGAN, "paper": _PAPER}
+_SETTINGS_CLASSES: dict[type[ScoringModel], type[CompletionSettings]] = {}
 
 
 def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, Any]) -> CompletionSettings:
@@ -65,9 +65,10 @@ def model_fields(model: type[ScoringModel]) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(model) if field.name not in ("sizes", "parent", "name")]
 
 
-@cache
 def _settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
     """`CompletionSettings` plus the model's own fields, so that users see one flat list."""
     own = [(field.name, field.type, field.default) for field in model_fields(model)]
     name = f"{model.__name__}Settings"
-    return dataclasses.make_dataclass(name, own, bases=(CompletionSettings,), frozen=True, kw_only=True)
+    settings = dataclasses.make_dataclass(name, own, bases=(CompletionSettings,), frozen=True, kw_only=True)
+    # One class per model, so that equal settings compare equal and share compiled code.
+    return _SETTINGS_CLASSES.setdefault(model, settings)

@@ -46,10 +46,7 @@ class Run:
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`."""
         subjects, relations, _ = self.graph.sizes(queries.side)
-        for name, ids, size in (
-            ("subject", queries.subject, subjects),
-            ("relation", queries.relation, relations),
-        ):
+        for name, ids, size in (("subject", queries.subject, subjects), ("relation", queries.relation, relations)):
             outside = np.extract((np.asarray(ids) < 0) | (np.asarray(ids) >= size), ids)
             require(not outside.size, f"The {name} ids {outside[:5]} are out of range. Use 0 to {size - 1}.")
         require(queries.time >= 0, f"The time {queries.time} lies before the data. Use steps from 0.")

@@ -24,13 +24,7 @@ from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import checkpoints
 
 FORMAT = 1
-_MANIFEST, _FACTS, _LOG, _CHECKPOINTS, _LOCK = (
-    "manifest.json",
-    "facts.npz",
-    "log.jsonl",
-    "checkpoints",
-    ".lock",
-)
+_MANIFEST, _FACTS, _LOG, _CHECKPOINTS, _LOCK = ("manifest.json", "facts.npz", "log.jsonl", "checkpoints", ".lock")
 
 Log = list[dict[str, Any]]
 
@@ -105,7 +99,7 @@ class RunFolder:
         with self._reading(_MANIFEST):
             described = manifest.graph
             names = {kind: tuple(described[kind]) for kind in ("entities", "relations")}
-            fields = described | names | {"calendar": _calendar(described["calendar"])}
+            fields: dict[str, Any] = described | names | {"calendar": _calendar(described["calendar"])}
         with self._reading(_FACTS) as path, path.open("rb") as file, np.load(file) as facts:
             graph = Graph(**fields, **{split: facts[split] for split in SPLITS})
             require(graph.fingerprint == manifest.fingerprint, "it does not match the manifest")
@@ -131,9 +125,7 @@ class RunFolder:
             checkpoints.save(root / str(latest) / part, tree)
         self._write_log(log)
         for epoch in self._saved_epochs() - {latest}:
-            shutil.rmtree(
-                root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True
-            )
+            shutil.rmtree(root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True)
 
     def _saved_epochs(self) -> set[int]:
         return {int(entry.name) for entry in (self.path / _CHECKPOINTS).glob("*") if entry.name.isdecimal()}

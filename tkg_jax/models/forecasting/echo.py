@@ -121,8 +121,8 @@ class WorldEncoder(nn.Module):
         activity = jnp.log1p(segment_sum(roles.counts, roles.entity, self.entities))
 
         profile = log_counts[:, _ROLE_SCALES]
-        weights = Table((self.relations, profile.shape[1], dim), name="role")()[roles.relation]
-        per_role = sum(profile[:, scale, None] * weights[:, scale] for scale in range(profile.shape[1]))
+        weights = Table((self.relations, profile.shape[1], dim), name="role")()
+        per_role = sum(profile[:, k, None] * weights[:, k][roles.relation] for k in range(profile.shape[1]))
         hidden = segment_sum(per_role, roles.entity, self.entities) + nn.Dense(dim)(activity / 3)
         vectors = 0.3 * nn.Dense(dim, use_bias=False)(nn.gelu(hidden))
         if self.settings.without != "embeddings":
@@ -134,9 +134,7 @@ class WorldEncoder(nn.Module):
         if self.settings.without != "popularity":
             shared = self.param("popularity", nn.initializers.constant(0.2), SCALES.shape)
             weights = (shared + Table((self.relations, len(SCALES)), name="own_popularity")())[roles.relation]
-            popularity = popularity.at[roles.relation, roles.entity].add(
-                jnp.sum(weights * log_counts, axis=1)
-            )
+            popularity = popularity.at[roles.relation, roles.entity].add(jnp.sum(weights * log_counts, axis=1))
         return World(vectors, activity, popularity)
 
 
@@ -156,29 +154,24 @@ class QueryEncoder(nn.Module):
         """The vector that meets the entities' vectors, and the context that steers the copy mode."""
         dim, subject = self.settings.dim, world.vectors[queries.subject]
         relation = 3 * Table((self.relations, dim), name="relation")()[queries.relation]
-        staleness = jnp.log1p(jnp.minimum(queries.time - queries.horizon, self.settings.max_staleness))
+        staleness = jnp.log1p(jnp.subtract(queries.time, queries.horizon).clip(max=self.settings.max_staleness))
         situation = [relation, jnp.log1p(totals) / 3, jnp.full((len(subject), 1), staleness)]
         inputs = [subject, *situation]
         if self.settings.without != "partners":
             partners = world.vectors[pairs.entity]
             inputs += [
-                segment_sum(shares[:, [k]] * partners, pairs.query, len(subject))
-                for k in (_ANY_RECENT, _OWN_MONTH)
+                segment_sum(shares[:, k, None] * partners, pairs.query, len(subject)) for k in (_ANY_RECENT, _OWN_MONTH)
             ]
         hidden = _drop(self, nn.gelu(nn.Dense(2 * dim)(jnp.hstack(inputs))))
         query = subject * relation + nn.Dense(dim)(hidden)
         return query, jnp.hstack([*situation, query / 10])
 
 
-def edge_features(
-    edges: Edges, relation: Int[Array, " queries"], relations: int
-) -> Float[Array, "edges features"]:
+def edge_features(edges: Edges, relation: Int[Array, " queries"], relations: int) -> Float[Array, "edges features"]:
     past, asked = edges.past, relation[edges.query]
     same, inverse = edges.relation == asked, edges.relation == (asked + relations // 2) % relations
     timing = [jnp.log(past.age) / 3, 1 / past.age, jnp.log(past.first_age) / 3, jnp.log1p(past.gap) / 3]
-    return jnp.column_stack(
-        [jnp.log1p(past.counts), *timing, same, same / past.age, inverse, inverse / past.age]
-    )
+    return jnp.column_stack([jnp.log1p(past.counts), *timing, same, same / past.age, inverse, inverse / past.age])
 
 
 class EdgeEncoder(nn.Module):
@@ -187,20 +180,17 @@ class EdgeEncoder(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        edges: Edges,
-        relation: Int[Array, " queries"],
-        context: Float[Array, "queries context"],
-        pairs: int,
+        self, edges: Edges, relation: Int[Array, " queries"], context: Float[Array, "queries context"], pairs: int
     ) -> Float[Array, "pairs edge_dim"]:
         width = self.settings.edge_dim
         rules = Table((self.relations**2, _RULE_WIDTH), name="rule")()
         rule = 3 * rules[relation[edges.query] * self.relations + edges.relation]
         inputs = jnp.hstack([edge_features(edges, relation, self.relations), rule])
-        asked = nn.Dense(2 * width)(context)[edges.query]
-        met = 3 * Table((self.relations, 2 * width), name="relation")()[edges.relation]
-        hidden = nn.relu(nn.Dense(width, use_bias=False)(inputs) + asked[:, :width] + met[:, :width])
-        summed = segment_sum(hidden * (1 + asked[:, width:] * met[:, width:]), edges.pair, pairs)
+        asked, asked_gate = (half[edges.query] for half in jnp.split(nn.Dense(2 * width)(context), 2, axis=1))
+        table = 3 * Table((self.relations, 2 * width), name="relation")()
+        met, met_gate = (half[edges.relation] for half in jnp.split(table, 2, axis=1))
+        hidden = nn.relu(nn.Dense(width, use_bias=False)(inputs) + asked + met)
+        summed = segment_sum(hidden * (1 + asked_gate * met_gate), edges.pair, pairs)
         return summed * jax.lax.rsqrt(1 + jnp.abs(summed))
 
 

@@ -27,9 +27,7 @@ class Box(NamedTuple):
         """Grows slowly inside the box and quickly outside."""
         offset, width = jnp.abs(point - self.middle), self.width
         outside = offset * width - (width - 1) * (width - 1 / width) / 2
-        return root(
-            jnp.square(jnp.where(offset <= (width - 1) / 2, offset * (1 / width), outside)).sum(axis=-1)
-        )
+        return root(jnp.square(jnp.where(offset <= (width - 1) / 2, offset * (1 / width), outside)).sum(axis=-1))
 
 
 class BoxTE(ScoringModel):
@@ -48,18 +46,12 @@ class BoxTE(ScoringModel):
         self.size = self.param("size", uniform(1), (boxes, 1))
         self.time = self.param("time", init, (self.sizes.times, self.time_vectors, self.dim))
         self.mixing = self.param(
-            "mixing",
-            lambda *args: 1 + 0.1 * jax.random.normal(*args),
-            (self.sizes.relations, self.time_vectors),
+            "mixing", lambda *args: 1 + 0.1 * jax.random.normal(*args), (self.sizes.relations, self.time_vectors)
         )
 
     def box(self, index: Ids) -> Box:
         sides = jnp.abs(self.shape[index])
-        half = (
-            sides
-            / jnp.exp(jnp.log(sides + 1e-8).mean(axis=1, keepdims=True))
-            * (nn.elu(self.size[index]) + 1)
-        )
+        half = sides / jnp.exp(jnp.log(sides + 1e-8).mean(axis=1, keepdims=True)) * (nn.elu(self.size[index]) + 1)
         low, high = jnp.tanh(self.centre[index] - half), jnp.tanh(self.centre[index] + half)
         return Box((low + high) / 2, high - low + 1)
 
@@ -72,9 +64,7 @@ class BoxTE(ScoringModel):
     def match(self, query: tuple[Array, Array, Box, Box], objects: Candidates) -> Scores:
         subject_base, subject_bump, subject_box, object_box = query
         base, bump = jnp.split(objects, 2, axis=-1)
-        return -subject_box.distance(jnp.tanh(subject_base + bump)) - object_box.distance(
-            jnp.tanh(base + subject_bump)
-        )
+        return -subject_box.distance(jnp.tanh(subject_base + bump)) - object_box.distance(jnp.tanh(base + subject_bump))
 
     def embed(self, rows: Rows, time: Ids) -> Rows:
         return rows[:, : self.dim] + self.time[time].sum(axis=1)

@@ -16,24 +16,20 @@ from tkg_jax.models.scoring import Candidates, Ids, Rows, Scores, ScoringModel
 from tkg_jax.settings import Share
 
 
-def diachronic(
-    rows: Float[Array, "*n width"], date: Int[Array, "*#n 3"], static: int
-) -> Float[Array, "*n dim"]:
+def diachronic(rows: Float[Array, "*n width"], date: Int[Array, "*#n 3"], static: int) -> Float[Array, "*n dim"]:
     """A row holds a static part, then an amplitude, a frequency and a phase for year, month and day."""
-    parts, waves = jnp.split(rows[..., static:], 9, axis=-1), 0.0
+    parts, waves = jnp.split(rows[..., static:], 9, axis=-1), jnp.zeros(())
     for unit in range(3):
         amplitude, frequency, phase = parts[3 * unit : 3 * unit + 3]
         waves += amplitude * jnp.sin(frequency * date[..., unit, None] + phase)
-    fixed = jnp.broadcast_to(rows[..., :static], (*jnp.shape(waves)[:-1], static))
+    fixed = jnp.broadcast_to(rows[..., :static], (*waves.shape[:-1], static))
     return jnp.concatenate([fixed, waves], axis=-1)
 
 
 class DESimplE(ScoringModel):
     static_share: Share = 0.68
 
-    defaults: ClassVar[Mapping[str, Any]] = dict(
-        dropout=0.4, batch_by_time=True, optimizer="adam", learning_rate=0.003
-    )
+    defaults: ClassVar[Mapping[str, Any]] = dict(dropout=0.4, batch_by_time=True, optimizer="adam", learning_rate=0.003)
 
     def setup(self) -> None:
         self.static = math.floor(self.static_share * self.dim + 1e-9)

@@ -20,9 +20,7 @@ from tkg_jax.models.scoring import Ids, ProductModel, Rows
 def date_tokens(date: Int[Array, "batch 3"]) -> Int[Array, "7 batch"]:
     """Year digits are tokens 0 to 9, months 10 to 21 and day digits 22 to 31."""
     year, month, day = date.T
-    return jnp.stack(
-        [*(year // 10**power % 10 for power in (3, 2, 1, 0)), 9 + month, 22 + day // 10, 22 + day % 10]
-    )
+    return jnp.stack([*(year // 10**power % 10 for power in (3, 2, 1, 0)), 9 + month, 22 + day // 10, 22 + day % 10])
 
 
 class TimeAwareRelation(nn.Module):

@@ -44,9 +44,7 @@ class TComplEx(ProductModel):
         return multiply(rows, self.time[time])
 
     def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
-        return (
-            cubed_moduli(subject) + cubed_moduli(self.timed_relation(relation, time)) + cubed_moduli(answer)
-        )
+        return cubed_moduli(subject) + cubed_moduli(self.timed_relation(relation, time)) + cubed_moduli(answer)
 
     def roughness(self) -> Float[Array, ""]:
         return mean_step(cubed_moduli(jnp.diff(self.time, axis=0)))

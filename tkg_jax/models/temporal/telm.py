@@ -58,11 +58,7 @@ class TeLM(ProductModel):
         return geometric_product(rows, self.time[time])
 
     def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
-        return (
-            cubed(*_parts(subject))
-            + cubed(*_parts(self.timed_relation(relation, time)))
-            + cubed(*_parts(answer))
-        )
+        return cubed(*_parts(subject)) + cubed(*_parts(self.timed_relation(relation, time))) + cubed(*_parts(answer))
 
     def roughness(self) -> Float[Array, ""]:
         """Time may drift at a learned pace for free. The parts are paired as in the authors' code."""

@@ -15,9 +15,7 @@ class TNTComplEx(TComplEx):
         self.static_relation = self.param("static_relation", init, self.relation.shape)
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
-        return self.drop(
-            multiply(subject, self.timed_relation(relation, time) + self.static_relation[relation])
-        )
+        return self.drop(multiply(subject, self.timed_relation(relation, time) + self.static_relation[relation]))
 
     def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
         static = cubed_moduli(subject) + cubed_moduli(self.static_relation[relation]) + cubed_moduli(answer)

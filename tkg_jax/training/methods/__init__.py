@@ -8,11 +8,7 @@ from tkg_jax.training.methods.cygnet import CyGNetMethod
 from tkg_jax.training.methods.echo import EchoMethod
 from tkg_jax.training.methods.recurrency import RecurrencyMethod
 
-FORECASTERS: dict[str, type[Method]] = {
-    "echo": EchoMethod,
-    "cygnet": CyGNetMethod,
-    "recurrency": RecurrencyMethod,
-}
+FORECASTERS: dict[str, type[Method]] = {"echo": EchoMethod, "cygnet": CyGNetMethod, "recurrency": RecurrencyMethod}
 DEFAULT_FORECASTER = "echo"
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any
 
 import jax
@@ -42,9 +42,7 @@ class CompletionMethod(Method[CompletionSettings]):
         dates = self.points.dates()
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar)
-        own = {
-            field.name: getattr(settings, field.name) for field in recipes.model_fields(SCORING_MODELS[model])
-        }
+        own = {field.name: getattr(settings, field.name) for field in recipes.model_fields(SCORING_MODELS[model])}
         self.critic = SCORING_MODELS[model](sizes, **own)
         backbone = SCORING_MODELS[settings.backbone](sizes, dim=settings.generator_dim)
         self.generator = Generator(backbone) if settings.sampler == "wgan" else None
@@ -68,15 +66,12 @@ class CompletionMethod(Method[CompletionSettings]):
     def init(self) -> TrainState:
         return _init(jax.random.key(self.settings.seed), self.critic, self.generator, self._step_settings)
 
-    def train_epoch(
-        self, state: TrainState, epoch: int, report: Report
-    ) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         players = {name: TrainState(state.params[name], state.optimizer[name]) for name in state.params}
         placed = devices.replicate(WganState(**players) if self.generator else players["critic"])
         example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
-        plan = Plan(
-            *devices.place([devices.split_last_axis(x) for x in (example, weight)]), devices.replicate(seed)
-        )
+        example, weight = devices.place([devices.split_last_axis(values) for values in (example, weight)])
+        plan = Plan(example, weight, devices.replicate(seed))
         run_rounds, parts = _compiled_rounds(self.critic, self.generator, self._step_settings), []
         for span in in_parts(report, len(seed)):
             placed, sums = run_rounds(placed, self._training_set, plan, devices.replicate(np.array(span)))
@@ -147,9 +142,7 @@ class CompletionMethod(Method[CompletionSettings]):
 
 
 @partial(jax.jit, static_argnames=("critic", "generator", "settings"))
-def _init(
-    key: Array, critic: ScoringModel, generator: Generator | None, settings: CompletionSettings
-) -> TrainState:
+def _init(key: Array, critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> TrainState:
     (critic_key, generator_key), one = jax.random.split(key), jnp.zeros(1, int)
     params = {"critic": constrain(critic.init(critic_key, one, one, one, one[None]), settings)}
     optimizer = {"critic": critic_optimizer(settings).init(params["critic"])}
@@ -160,12 +153,8 @@ def _init(
 
 
 @lru_cache(maxsize=4)
-def _compiled_rounds(
-    critic: ScoringModel, generator: Generator | None, settings: CompletionSettings
-) -> Callable:
-    step = partial(
-        train_rounds, critic=critic, generator=generator, settings=settings, axis_name=devices.AXIS
-    )
+def _compiled_rounds(critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> Callable:
+    step = partial(train_rounds, critic=critic, generator=generator, settings=settings, axis_name=devices.AXIS)
     return devices.on_all_devices(step)
 
 
@@ -180,6 +169,6 @@ def _scores(
     model = critic.bind(params)
     with jax.default_matmul_precision("highest"):
         rows = model.lookup(jnp.asarray(subject))
-        return sum(
-            model.rank_all(rows, relation, time) for relation, time in zip(relations, times, strict=True)
+        return reduce(
+            jnp.add, (model.rank_all(rows, relation, time) for relation, time in zip(relations, times, strict=True))
         )

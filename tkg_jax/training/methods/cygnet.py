@@ -46,9 +46,7 @@ class CyGNetMethod(Method[CyGNetSettings]):
         optimizer = amsgrad(self.settings.learning_rate)
         return TrainState(params, {side: optimizer.init(params[side]) for side in self.sides})
 
-    def train_epoch(
-        self, state: TrainState, epoch: int, report: Report
-    ) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         params, optimizer, total = {}, {}, 0.0
         for side, report_side in divide(report, self.sides):
             packed, shapes = self._epochs[side]
@@ -94,11 +92,7 @@ def _init(model: CyGNet, key: Array, queries: SnapshotQueries) -> PyTree:
 
 @partial(jax.jit, static_argnames="settings")
 def _scores(
-    params: PyTree,
-    queries: SnapshotQueries,
-    vocabulary: Int[Array, " index"],
-    slices: Slices,
-    settings: CyGNetSettings,
+    params: PyTree, queries: SnapshotQueries, vocabulary: Int[Array, " index"], slices: Slices, settings: CyGNetSettings
 ) -> Float[Array, "queries answers"]:
     model = CyGNet.of(params, settings)
     with jax.default_matmul_precision("highest"):

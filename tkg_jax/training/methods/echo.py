@@ -50,21 +50,17 @@ class EchoMethod(Method[EchoSettings]):
             f"The training facts of {self.graph.name} lie at {snapshots} distinct times, too short a history: Echo "
             f"needs {_MIN_SNAPSHOTS}. Use finer times or a longer training split, or --model recurrency.",
         )
-        require_room(np.asarray(self._everyone.edges.count), self.settings.max_edges)
+        require_room(np.asarray(self._everyone.edges.length), self.settings.max_edges)
 
     def init(self) -> TrainState:
         params = _init(self.module, jax.random.key(self.settings.seed))
         return TrainState(params, echo_optimizer(self.settings, 1).init(params))
 
-    def train_epoch(
-        self, state: TrainState, epoch: int, report: Report
-    ) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         batches, tables = self._training
         packed, total = jax.device_put(batches.epoch(epoch)), 0.0
         for first, stop in in_parts(report, batches.steps):
-            state, loss = train_steps(
-                state, packed, tables, first, stop, model=self.module, shapes=batches.shapes
-            )
+            state, loss = train_steps(state, packed, tables, first, stop, model=self.module, shapes=batches.shapes)
             total += float(loss)
         return state, {"loss": total / batches.facts, "devices": 1}
 
@@ -75,10 +71,8 @@ class EchoMethod(Method[EchoSettings]):
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(len(self.graph.relations))
             horizon = min(queries.horizon, queries.time)
-            distinct, row = np.unique(
-                np.column_stack([queries.subject, relation]), axis=0, return_inverse=True
-            )
-            located = index.queries(*distinct.T, queries.time, horizon)
+            distinct, row = np.unique(np.column_stack([queries.subject, relation]), axis=0, return_inverse=True)
+            located = index.queries(distinct[:, 0], distinct[:, 1], queries.time, horizon)
             scores = jnp.zeros((len(row), len(self.graph.entities)))
             for first, part in _parts(located, capacity):
                 part_scores = _scores(params, world_at(horizon), tables, part, self.module, capacity)
@@ -91,9 +85,7 @@ class EchoMethod(Method[EchoSettings]):
     def _training(self) -> tuple[EchoBatches, NeighbourTables]:
         facts = with_inverses(self.graph.train, len(self.graph.relations))
         index = NeighbourIndex(facts)
-        return EchoBatches(facts, index, len(self.graph.entities), self.settings), jax.device_put(
-            index.tables
-        )
+        return EchoBatches(facts, index, len(self.graph.entities), self.settings), jax.device_put(index.tables)
 
     @cached_property
     def _history(self) -> tuple[NeighbourIndex, NeighbourTables]:
@@ -112,27 +104,22 @@ class EchoMethod(Method[EchoSettings]):
         edges, pairs = (
             int(
                 np.clip(
-                    _SCORING_QUERIES * count[typical].mean(),
-                    count.max(),
-                    max(count.max(), self.settings.max_edges),
+                    _SCORING_QUERIES * count[typical].mean(), count.max(), max(count.max(), self.settings.max_edges)
                 )
             )
-            for count in map(np.asarray, (self._everyone.edges.count, self._everyone.pairs.count))
+            for count in map(np.asarray, (self._everyone.edges.length, self._everyone.pairs.length))
         )
         return Capacity(_SCORING_QUERIES, edges, pairs)
 
 
 def _parts(queries: NeighbourQueries, capacity: Capacity) -> Iterator[tuple[int, NeighbourQueries]]:
     """Consecutive queries, as many at a time as fit, padded; each part with the position of its first."""
-    sizes = np.column_stack([np.ones_like(queries.subject), queries.edges.count, queries.pairs.count])
+    sizes = np.column_stack([np.ones_like(queries.subject), queries.edges.length, queries.pairs.length])
     first = 0
     while first < len(sizes):
         stop = first + int((sizes[first:].cumsum(axis=0) <= capacity).all(axis=1).sum())
         rows = slice(first, stop)
-        yield (
-            first,
-            jax.tree.map(lambda x, rows=rows: pad(x[rows], capacity.queries) if x.ndim else x, queries),
-        )
+        yield (first, jax.tree.map(lambda x, rows=rows: pad(x[rows], capacity.queries) if x.ndim else x, queries))
         first = stop
 
 
@@ -153,12 +140,7 @@ def _world(params: PyTree, tables: NeighbourTables, horizon: int, model: Echo) -
 
 @partial(jax.jit, static_argnames=("model", "capacity"))
 def _scores(
-    params: PyTree,
-    world: World,
-    tables: NeighbourTables,
-    queries: NeighbourQueries,
-    model: Echo,
-    capacity: Capacity,
+    params: PyTree, world: World, tables: NeighbourTables, queries: NeighbourQueries, model: Echo, capacity: Capacity
 ) -> Float[Array, "queries entities"]:
     edges, pairs = read_neighbours(tables, queries, capacity)
     with jax.default_matmul_precision("highest"):
@@ -167,9 +149,7 @@ def _scores(
 
 @partial(jax.jit, donate_argnames="scores")
 def _fill(
-    scores: Float[Array, "queries entities"],
-    part: Float[Array, "part entities"],
-    row: Int[np.ndarray, " queries"],
+    scores: Float[Array, "queries entities"], part: Float[Array, "part entities"], row: Int[np.ndarray, " queries"]
 ) -> Float[Array, "queries entities"]:
     """Rows of later parts get padding here, which their own part then overwrites."""
     return jnp.where((row >= 0)[:, None], part[row.clip(0, len(part) - 1)], scores)

@@ -29,14 +29,10 @@ class RecurrencyMethod(Method[Settings]):
         relations = 2 * len(self.graph.relations)
         return TrainState(Recurrency(jnp.zeros(relations), jnp.ones(relations)), {})
 
-    def train_epoch(
-        self, state: TrainState, epoch: int, report: Report
-    ) -> tuple[TrainState, dict[str, float]]:
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
         params, settings, relations = state.params, self.settings, len(self.graph.relations)
-        evaluate = Evaluator(
-            self.graph, Protocol("valid", settings.validation_filter, settings.validation_history)
-        )
+        evaluate = Evaluator(self.graph, Protocol("valid", settings.validation_filter, settings.validation_history))
         relation = with_inverses(self.graph.valid, relations)[:, RELATION]
         for (name, grid), report_grid in divide(report, [("decay", DECAYS), ("alpha", ALPHAS)]):
             gains = np.zeros((len(grid), 2 * relations))
@@ -47,10 +43,7 @@ class RecurrencyMethod(Method[Settings]):
             # Among equals, and so for a relation that validation lacks, take the best value overall.
             best = np.where(gains == gains.max(axis=0), gains.sum(axis=1, keepdims=True), -1).argmax(axis=0)
             params = params._replace(**{name: jnp.array(grid, jnp.float32)[best]})
-        return TrainState(params, {}), {
-            "loss": 1 - float(gains.max(axis=0).sum()) / len(relation),
-            "devices": 1,
-        }
+        return TrainState(params, {}), {"loss": 1 - float(gains.max(axis=0).sum()) / len(relation), "devices": 1}
 
     def scorer(self, params: PyTree) -> Scorer:
         (facts, timeline, occurrences), relations = self._history, len(self.graph.relations)
