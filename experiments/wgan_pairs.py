@@ -1,6 +1,7 @@
 """Comparing samplers fairly: the same critic, loss, negatives, steps and candidate settings for each."""
 
 import argparse
+import json
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,14 @@ import tkg_jax
 
 CRITICS = ["ttranse", "ta-distmult", "de-simple", "tero", "telm", "boxte"]
 
-CANDIDATES: dict[str, list[dict[str, Any]]] = {}
+CANDIDATES: dict[str, list[dict[str, Any]]] = {
+    "ttranse": [{}, {"learning_rate": 1.5}, {"n3": 0.0001, "smoothness": 10.0}],
+    "telm": [{}, {"n3": 0.0005, "dropout": 0.5}, {"n3": 0.005, "dropout": 0.1}],
+    "ta-distmult": [{}, {"dropout": 0.4}, {"n3": 0.0001}],
+    "de-simple": [{}, {"n3": 0.001}, {"learning_rate": 0.03}],
+    "tero": [{}, {"learning_rate": 1.0}, {"smoothness": 1.0}],
+    "boxte": [{}, {"learning_rate": 0.03}, {"smoothness": 1.0}],
+}
 """Changes to the recipe that each sampler may try, the likeliest first."""
 
 
@@ -21,6 +29,7 @@ def make_wgan_parser(description: str | None, data: list[str], models: list[str]
     parser.add_argument("--dim", type=int, default=100)
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
     parser.add_argument("--candidates", type=int, default=3, help="settings to try for each sampler")
+    parser.add_argument("--changes", type=json.loads, default={}, help="to every run's settings, as JSON")
     return parser
 
 
@@ -29,7 +38,7 @@ def run_with(arguments: argparse.Namespace, data: str, model: str, sampler: str,
     if arguments.epochs:
         # On a small budget, validation would otherwise cost more than training.
         settings["validate_every"] = arguments.epochs
-    return trained(arguments, data, model, **settings | changes)
+    return trained(arguments, data, model, **settings | arguments.changes | changes)
 
 
 def valid_mrr(run: tkg_jax.Run) -> float:

@@ -86,7 +86,7 @@ def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
         (BY_ID | {"valid.txt": "\n"}, "valid.txt is empty"),
         (BY_ID | {"train.txt": ""}, "train.txt is empty"),
         (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n\n0\t0\t1\n"}, "valid.txt, line 3: expected subject"),
-        (BY_ID | {"valid.txt": "0\t0\t1\t120\t0" + "\t1" * 9}, "valid.txt, line 1: expected subject"),
+        (BY_ID | {"valid.txt": "0\t0\t1\t120\t0" + "\t1" * 9}, "valid.txt, line 1: too many fields"),
         (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n" + "1\t" * 20}, "valid.txt.*line 2"),
         (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n0\tx\t1\t120\t0"}, "valid.txt, line 2: .*'x'"),
         (BY_ID | {"test.txt": "0\t0\t5\t144\t0"}, "test.txt, line 1: entity id 5 is out of range .0 to 4"),

@@ -28,7 +28,6 @@ class Cells:
                 path,
                 sep="\t",
                 names=range(_MAX_COLUMNS),
-                index_col=False,
                 dtype=str,
                 quoting=csv.QUOTE_NONE,
                 na_filter=False,
@@ -38,6 +37,8 @@ class Cells:
             raise TkgError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except pd.errors.ParserError as error:
             raise TkgError(f"{path}: {str(error).strip()}. Correct that line.") from None
+        # pandas makes an index of the surplus fields of a first line.
+        require(isinstance(frame.index, pd.RangeIndex), f"{path}, line 1: too many fields. Correct that line.")
         frame = frame.apply(lambda column: column.str.strip())
         frame.index += 1
         frame = frame[(frame != "").any(axis=1)]

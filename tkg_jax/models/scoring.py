@@ -22,6 +22,9 @@ Ids = Int[Array, " batch"]
 Candidates = Float[Array, "#batch candidates width"]
 Scores = Float[Array, "batch candidates"]
 
+EXACT_GENERATOR: Mapping[str, Any] = dict(generator_gradient="exact", correct_proposal=True)
+"""The generator's best settings, for a critic that scores all entities cheaply."""
+
 _CHUNK_VALUES = 2**22
 
 
@@ -46,6 +49,8 @@ class ScoringModel(nn.Module):
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The model's default recipe: changes to `CompletionSettings`."""
+    wgan_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The model's changes to the wgan recipe."""
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> PyTree:
         """Everything that does not depend on the candidate. Each array has the batch as its first axis."""
@@ -117,6 +122,8 @@ class ScoringModel(nn.Module):
 
 class ProductModel(ScoringModel):
     """A model whose score is the dot product of its query vector with the object's row."""
+
+    wgan_defaults: ClassVar[Mapping[str, Any]] = EXACT_GENERATOR
 
     def match(self, query: Float[Array, "batch 1 width"], objects: Candidates) -> Scores:
         return jnp.sum(query * objects, axis=-1)

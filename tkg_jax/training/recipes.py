@@ -47,18 +47,19 @@ _WGAN = dict(
     uniform_share=0.25,
 )
 
-RECIPES: dict[str, Mapping[str, Any]] = {"default": {}, "wgan": _WGAN, "paper": _PAPER}
 _SETTINGS_CLASSES: dict[type[ScoringModel], type[CompletionSettings]] = {}
 
 
 def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, Any]) -> CompletionSettings:
     """Asking for the wgan sampler brings the wgan recipe, unless another is named."""
     recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
-    require_choice("recipe", recipe, RECIPES)
-    for_data = _PAPER_ON_GDELT if (recipe, data) == ("paper", "gdelt500") else {}
-    return _settings_class(model)().updated(
-        **{**model.defaults, **RECIPES[recipe], **for_data, "recipe": recipe, **changes}
-    )
+    recipes = {
+        "default": {},
+        "wgan": {**_WGAN, **model.wgan_defaults},
+        "paper": _PAPER | (_PAPER_ON_GDELT if data == "gdelt500" else {}),
+    }
+    require_choice("recipe", recipe, recipes)
+    return _settings_class(model)().updated(**{**model.defaults, **recipes[recipe], "recipe": recipe, **changes})
 
 
 def model_fields(model: type[ScoringModel]) -> list[dataclasses.Field]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tkg_jax.models.maths import cubed, mean_step
-from tkg_jax.models.scoring import Ids, ProductModel, Rows
+from tkg_jax.models.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
 
 init = nn.initializers.normal(0.01)
 
@@ -28,6 +28,7 @@ def cubed_moduli(rows: Rows) -> Float[Array, " batch"]:
 
 class TComplEx(ProductModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(dim=156, batch_size=1000, n3=0.01, smoothness=0.01)
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, n3=0.002, smoothness=1.0, dropout=0.3)
 
     def setup(self) -> None:
         self.entity = self.param("entity", init, (self.sizes.entities, 2 * self.dim))

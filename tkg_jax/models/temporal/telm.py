@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tkg_jax.models.maths import cubed, mean_step
-from tkg_jax.models.scoring import Ids, ProductModel, Rows
+from tkg_jax.models.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
 
 _init = nn.initializers.normal(0.01)
 
@@ -40,6 +40,7 @@ def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
 
 class TeLM(ProductModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(batch_size=1000, n3=0.0075, smoothness=0.01)
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, n3=0.002, smoothness=1.0, dropout=0.3)
 
     def setup(self) -> None:
         self.entity = self.param("entity", _complex_init, (self.sizes.entities, 4 * self.dim))

@@ -28,6 +28,7 @@ class TeRo(ScoringModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(
         sampler="self-adversarial", negatives=10, adversarial_scale=0.5, loss="logistic", margin=30.0
     )
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(learning_rate=0.3, smoothness=0.1)
 
     def setup(self) -> None:
         init = uniform(6 / math.sqrt(self.dim))

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax.models.maths import cubed, mean_step, root, unit_rows
-from tkg_jax.models.scoring import Candidates, Ids, Rows, Scores, ScoringModel
+from tkg_jax.models.scoring import EXACT_GENERATOR, Candidates, Ids, Rows, Scores, ScoringModel
 
 
 class TTransE(ScoringModel):
     norm: Literal["l1", "l2"] = "l2"
 
     defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20, smoothness=1.0)
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, learning_rate=0.5)
 
     def setup(self) -> None:
         self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))

@@ -58,8 +58,9 @@ class CompletionMethod(Method[CompletionSettings]):
             f"A batch of {size} does not divide over {count} devices. Use --batch-size {size + -size % count}.",
         )
         params = jax.eval_shape(self.init).params["critic"]
+        roughness = jax.eval_shape(lambda params: self.critic.bind(params).roughness(), params)
         require(
-            not self.settings.smoothness or jax.eval_shape(lambda p: self.critic.bind(p).roughness(), params),
+            roughness is not None or not self.settings.smoothness,
             f"{self.model} has no table of times to smooth. Leave the smoothness setting out.",
         )
 
