@@ -29,7 +29,7 @@ def diachronic(rows: Float[Array, "*n width"], date: Int[Array, "*#n 3"], static
 class DESimplE(ScoringModel):
     static_share: Share = 0.68
 
-    defaults: ClassVar[Mapping[str, Any]] = dict(dropout=0.4, batch_by_time=True, optimizer="adam", learning_rate=0.003)
+    defaults: ClassVar[Mapping[str, Any]] = dict(dropout=0.4, batch_by_time=True, validate_every=2)
 
     def setup(self) -> None:
         self.static = math.floor(self.static_share * self.dim + 1e-9)
