@@ -135,4 +135,6 @@ def test_refusals_name_the_setting(tmp_path):
         tkg_jax.train(GRAPH, "echo", out=tmp_path, max_edges=3)
     with pytest.raises(tkg_jax.TkgError, match=r"too short a history.*--model recurrency"):
         tkg_jax.train(graph_of(GRAPH.facts, valid_from=2), "echo", out=tmp_path)
+    with pytest.raises(tkg_jax.TkgError, match=r"needs about .* GB.*--batch-size"):
+        tkg_jax.train(GRAPH, "echo", out=tmp_path, edge_dim=10**10)
     assert not any(tmp_path.iterdir())

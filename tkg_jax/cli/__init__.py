@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
             sys.exit(app(arguments, prog_name="tkg-jax", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        message = f"{error.format_message()} See --help."
+        message = f"{error.format_message().rstrip('.')}. See --help."
     except TkgError as error:
         message = str(error)
     except OSError as error:

@@ -86,6 +86,12 @@ def require_room(edges: Int[np.ndarray, " queries"], limit: int) -> None:
     )
 
 
+def step_bytes(model: Echo, capacity: Capacity) -> int:
+    """Roughly the float32 arrays that a step and its gradient hold at once."""
+    logits = (4 * capacity.queries + 2 * model.relations) * model.entities
+    return 4 * (logits + 8 * capacity.edges * model.settings.edge_dim + 8 * capacity.pairs * model.settings.copy_dim)
+
+
 def echo_optimizer(settings: EchoSettings, steps_per_epoch: int) -> optax.GradientTransformation:
     steps = settings.epochs * steps_per_epoch
     schedule = optax.warmup_cosine_decay_schedule(0, settings.learning_rate, min(_WARM_UP, steps // 10), steps)

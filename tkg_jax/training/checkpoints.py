@@ -15,6 +15,8 @@ def save(path: Path, tree: PyTree) -> None:
     """Write the tree as host arrays, so that any number of devices can read it. Returns when it is on disk."""
     leaves = _named(jax.device_get(tree))
     _checkpointer().save(path.absolute(), leaves | {"checksum": _checksum(leaves)}, force=True)
+    # Orbax writes the absolute path into this marker, though only its presence matters.
+    (path / "commit_success.txt").write_text("")
 
 
 def restore(path: Path, like: PyTree) -> PyTree:

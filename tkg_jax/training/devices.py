@@ -5,10 +5,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 AXIS = "devices"
+
+
+def memory_bytes() -> int:
+    """What one device can hold."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return psutil.virtual_memory().total
 
 
 def on_all_devices(function: Callable[..., Any]) -> Callable[..., Any]:

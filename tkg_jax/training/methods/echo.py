@@ -25,8 +25,9 @@ from tkg_jax.history.neighbours import (
 )
 from tkg_jax.models.forecasting.echo import Echo, EchoSettings, World
 from tkg_jax.progress import Report, in_parts
-from tkg_jax.steps.echo_epoch import EchoBatches, echo_optimizer, require_room, train_steps
+from tkg_jax.steps.echo_epoch import EchoBatches, echo_optimizer, require_room, step_bytes, train_steps
 from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.training import devices
 from tkg_jax.training.method import Method
 
 _MIN_SNAPSHOTS = 3
@@ -51,6 +52,14 @@ class EchoMethod(Method[EchoSettings]):
             f"needs {_MIN_SNAPSHOTS}. Use finer times or a longer training split, or --model recurrency.",
         )
         require_room(np.asarray(self._everyone.edges.length), self.settings.max_edges)
+        batches, _ = self._training
+        largest, available = batches.shapes[0], devices.memory_bytes()
+        needed = step_bytes(self.module, largest)
+        require(
+            needed < available,
+            f"A step of {largest.queries:,} queries and {largest.edges:,} edges needs about {needed / 1e9:.1f} GB, "
+            f"and the device has {available / 1e9:.1f} GB. Lower --batch-size, or set a lower max_edges.",
+        )
 
     def init(self) -> TrainState:
         params = _init(self.module, jax.random.key(self.settings.seed))
