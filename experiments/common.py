@@ -1,10 +1,12 @@
 """What every experiment shares: its budget flags, and runs that are trained once and then reused."""
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import tkg_jax
+from tkg_jax.training.methods import method_for
 
 
 def make_parser(description: str | None, data: list[str]) -> argparse.ArgumentParser:
@@ -21,7 +23,10 @@ def trained(arguments: argparse.Namespace, data: str, model: str, **settings: An
     if arguments.epochs:
         settings["epochs"] = arguments.epochs
     name = "-".join([Path(data).name, model, *(f"{key}={value}" for key, value in sorted(settings.items()))])
-    return tkg_jax.train(data, model, out=arguments.runs / name, resume=True, **settings)
+    # Spelling every setting out makes `train` refuse a run that was made under other defaults.
+    graph = tkg_jax.load(data)
+    settings = asdict(method_for(model).choose_settings(model, graph, settings))
+    return tkg_jax.train(graph, model, out=arguments.runs / name, resume=True, **settings)
 
 
 def percent(metrics: dict[str, float], names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")) -> list[str]:

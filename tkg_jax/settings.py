@@ -69,4 +69,9 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         noun = "a whole number" if kind is int else "a number"
         require(is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}.")
         return kind(value)
-    return value
+    return frozen(value)
+
+
+def frozen(value: Any) -> Any:
+    """JSON turns tuples into lists, but compiled code needs settings that can be hashed."""
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -111,6 +111,14 @@ def test_a_graph_refuses_ids_that_jax_would_clamp():
         Graph(("a", "b"), ("r",), good, good, good[:0])
 
 
+def test_names_and_calendars_built_by_hand():
+    facts = np.array([[0, 0, 1, 0]])
+    assert Graph(np.array(["a", "b"]), [7], facts, facts, facts).relations == ("7",)
+    for arguments, message in (("2014-02-30", "day"), "no possible day"), (("2014", "moon"), "Unknown unit"):
+        with pytest.raises(TkgError, match=message):
+            Calendar(*arguments)
+
+
 def test_summary_counts_what_can_be_checked_on_paper(read):
     summary = summarise(read(BY_ID))
     assert (summary["entities"], summary["facts"], summary["first"], summary["last"]) == (5, 7, 24, 144)

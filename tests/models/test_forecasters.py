@@ -1,5 +1,6 @@
 """What every forecaster must do. A new entry in `FORECASTERS` inherits it."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tkg_jax
 from tests.helpers import graph_of, random_facts, randomised
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
+from tkg_jax.progress import ignore_progress
 from tkg_jax.training.methods import FORECASTERS
 
 FACTS = random_facts(0, 250, entities=8, relations=2)
@@ -68,6 +70,12 @@ def test_it_learns_and_reloads_with_few_compilations(model, tmp_path, compilatio
         result = tkg_jax.evaluate(run, history=history)
         assert result.metrics["mrr"] > 0.35
     np.testing.assert_array_equal(tkg_jax.evaluate(tmp_path, history=history).ranks["object"], result.ranks["object"])
+
+
+def test_training_never_reads_the_test_split(model):
+    other = random_facts(1, 250)
+    methods = bind(model, FACTS), bind(model, np.concatenate([FACTS[FACTS[:, 3] < 10], other[other[:, 3] >= 10]]))
+    chex.assert_trees_all_equal(*(method.train_epoch(method.init(), 1, ignore_progress) for method in methods))
 
 
 def test_a_random_split_is_refused_before_anything_is_written(model, tmp_path):

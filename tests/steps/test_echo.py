@@ -10,6 +10,7 @@ from tkg_jax.history import Capacity, NeighbourIndex
 from tkg_jax.models import EchoSettings
 from tkg_jax.steps import EchoBatch, echo_step
 from tkg_jax.steps.echo_epoch import MAX_SHAPES, EchoBatches
+from tkg_jax.training import devices
 from tkg_jax.training.methods.echo import EchoMethod
 
 N, R = 9, 3
@@ -114,7 +115,7 @@ def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
     batches = EchoBatches(facts, NeighbourIndex(facts), 12, settings)
     (queries, row, answer, weight), _, shape_of = batches.epoch(1)
     assert len(batches.shapes) <= MAX_SHAPES
-    assert np.array(batches.shapes).max(axis=0)[:2].tolist() <= [16, 200]
+    assert (np.array(batches.shapes)[:, :2] <= [16, 200]).all()
     assert (queries.edges.length.sum(axis=1) <= np.array(batches.shapes)[shape_of, 1]).all()
     assert (queries.horizon <= queries.time).all()
     assert (queries.horizon < queries.time).any()
@@ -130,11 +131,14 @@ def test_each_ablation_removes_weights(part):
     assert sum(leaf.size for leaf in jax.tree.leaves(ablated)) < sum(leaf.size for leaf in jax.tree.leaves(full))
 
 
-def test_refusals_name_the_setting(tmp_path):
+def test_refusals_name_the_setting(tmp_path, monkeypatch):
     with pytest.raises(tkg_jax.TkgError, match="--set max_edges="):
         tkg_jax.train(GRAPH, "echo", out=tmp_path, max_edges=3)
     with pytest.raises(tkg_jax.TkgError, match=r"too short a history.*--model recurrency"):
         tkg_jax.train(graph_of(GRAPH.facts, valid_from=2), "echo", out=tmp_path)
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 30_000)
+    with pytest.raises(tkg_jax.TkgError, match=r"needs over .* GB.*--dim"):
+        tkg_jax.train(GRAPH, "echo", out=tmp_path)
     with pytest.raises(tkg_jax.TkgError, match=r"needs about .* GB.*--batch-size"):
-        tkg_jax.train(GRAPH, "echo", out=tmp_path, edge_dim=10**10)
+        tkg_jax.train(GRAPH, "echo", out=tmp_path, **SMALL)
     assert not any(tmp_path.iterdir())

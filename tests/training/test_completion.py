@@ -42,6 +42,9 @@ def test_nothing_is_clamped(tmp_path):
         run.score(Queries("object", one, one, 12, 12))
     with pytest.raises(TkgError, match=r"subject ids \[9\] are out of range"):
         run.score(Queries("object", 9 * one, one, 1, 1))
+    with pytest.raises(TkgError, match="one whole number per query"):
+        run.score(Queries("object", [1.0], [1], 1, 1))
+    assert run.score(Queries("object", [1], [1], 1, 1)).shape == (1, 9)
     with pytest.raises(TkgError, match="reads no history"):
         tkg_jax.evaluate(run, history="multi-step")
 
@@ -87,19 +90,24 @@ def test_the_user_beats_the_recipe_and_the_recipe_beats_the_model():
 
 def test_a_users_own_model_needs_no_change_to_the_library(tmp_path, monkeypatch):
     class Diagonal(ProductModel):
-        scale: float = 1.0
+        scales: tuple = (1.0,)
 
         def setup(self):
             self.entity = self.param("entity", nn.initializers.normal(0.1), (self.sizes.entities, self.dim))
             self.relation = self.param("relation", nn.initializers.ones, (2 * self.sizes.relations, self.dim))
+            self.norm = nn.BatchNorm(momentum=0.5)
 
         def query(self, subject, relation, time):
-            return self.scale * subject * self.relation[relation]
+            return (
+                self.scales[0] * self.norm(subject, use_running_average=not self.is_training) * self.relation[relation]
+            )
 
     monkeypatch.setitem(SCORING_MODELS, "diagonal", Diagonal)  # so that it is removed afterwards
     register("diagonal", Diagonal)
-    train(GRAPH, tmp_path, "diagonal", dim=16, scale=2.0, epochs=30)
-    assert tkg_jax.open_run(tmp_path).settings.scale == 2
+    train(GRAPH, tmp_path, "diagonal", dim=16, scales=(2.0,), epochs=30)
+    run = tkg_jax.train(GRAPH, out=tmp_path, resume=True, scales=(2.0,))
+    assert run.settings.scales == (2.0,)
+    assert run.params["critic"]["batch_stats"]["norm"]["mean"].any()
     assert tkg_jax.evaluate(tmp_path).metrics["mrr"] > 0.7, "it should memorise its training facts"
     for name in "tero", "echo":
         with pytest.raises(TkgError, match="built-in"):

@@ -100,6 +100,13 @@ def test_early_stopping_keeps_the_best_and_the_latest(graph, tmp_path):
     assert tkg_jax.evaluate(run, split="valid").metrics["mrr"] == max(entry["valid"]["mrr"] for entry in run.log)
 
 
+def test_a_run_that_was_open_while_training_went_on(graph, tmp_path):
+    early = train(graph, tmp_path, epochs=1)
+    later = train(graph, tmp_path, resume=True)
+    assert later.best_epoch > 1
+    chex.assert_trees_all_equal(early.params, later.params)
+
+
 def test_patience_counts_validations_and_not_epochs(cygnet_run):
     log = [{"epoch": 1, "valid": {"mrr": 0.5}}, {"epoch": 2}, {"epoch": 3, "valid": {"mrr": 0.5}}, {"epoch": 4}]
     assert [_is_finished(log, cygnet_run.settings.updated(epochs=9, patience=n)) for n in (1, 2)] == [True, False]

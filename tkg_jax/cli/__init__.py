@@ -24,5 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         message = str(error)
     except OSError as error:
         message = f"{error}. Check the path, its permissions and the free space."
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        message = "The device ran out of memory. Lower --batch-size or --dim."
     print(f"Error: {message}", file=sys.stderr)
     sys.exit(2)

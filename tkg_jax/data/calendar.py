@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax.errors import TkgError, require, require_choice
+
 _NUMPY_UNITS = {"minute": "m", "day": "D", "year": "Y"}
 
 
@@ -20,6 +22,14 @@ class Calendar:
     origin: str = "0"
     unit: Literal["step", "minute", "day", "year"] = "step"
     stride: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("unit of time", self.unit, ["step", *_NUMPY_UNITS])
+        require(self.stride >= 1, f"A calendar's stride must be at least 1, not {self.stride}.")
+        try:
+            self.label(0)
+        except ValueError:
+            raise TkgError(f"{self.origin!r} is no possible {self.unit}. Give ISO text or a number.") from None
 
     def label(self, time: int) -> str | int:
         """ISO text, or the data's own number where there are no dates."""

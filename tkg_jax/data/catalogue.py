@@ -43,7 +43,7 @@ def load(data: str | os.PathLike[str]) -> Graph:
     """Load a benchmark by its catalogue name, downloading it if need be, or a benchmark folder by path."""
     if isinstance(data, str) and (benchmark := CATALOGUE.get(data.lower())):
         graph = read_folder(_fetch(benchmark))
-        return replace(graph, calendar=benchmark.calendar or graph.calendar)
+        return replace(graph, name=benchmark.name, calendar=benchmark.calendar or graph.calendar)
     folder = Path(data).expanduser()
     require(not folder.is_file(), f"{data} is a file. Give the folder that holds train.txt and test.txt.")
     require(folder.is_dir(), f"There is no folder {data}. Give a folder, or one of {', '.join(CATALOGUE)}.")

@@ -57,6 +57,8 @@ class Graph:
     """Oddities met while loading, with the number of rows that each touches."""
 
     def __post_init__(self) -> None:
+        for names in "entities", "relations":
+            object.__setattr__(self, names, tuple(map(str, getattr(self, names))))
         sizes = len(self.entities), len(self.relations), len(self.entities), MAX_IDS
         for split in SPLITS:
             facts = np.asarray(getattr(self, split))

@@ -61,7 +61,7 @@ class ScoringModel(nn.Module):
         raise NotImplementedError
 
     def entity_table(self) -> Float[Array, "entities width"]:
-        """The place for an encoding pass over the graph."""
+        """All look-ups go through here, so a model may compute its rows instead of storing them."""
         return self.entity
 
     def lookup(self, entities: Int[Array, "*n"] | Float[Array, "*n entities"]) -> Float[Array, "*n width"]:
@@ -112,9 +112,13 @@ class ScoringModel(nn.Module):
         )
         return jnp.array(self.sizes.dates)[time]
 
+    @property
+    def is_training(self) -> bool:
+        """True in the model's own update, which brings a dropout key and lets `batch_stats` change."""
+        return self.has_rng("dropout")
+
     def drop(self, values: Float[Array, "*n"]) -> Float[Array, "*n"]:
-        """Dropout, which is on whenever the model has a `dropout` key."""
-        if not (self.dropout and self.has_rng("dropout")):
+        if not (self.dropout and self.is_training):
             return values
         keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.dropout, values.shape)
         return jnp.where(keep, values / (1 - self.dropout), 0)

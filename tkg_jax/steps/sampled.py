@@ -13,6 +13,8 @@ from tkg_jax.steps.losses import LOSSES, Contrast
 from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend
 from tkg_jax.steps.sampling import draw_others, query_keys
 
+_STATISTICS = "batch_stats"
+
 
 class Examples(NamedTuple):
     """Queries with their answers. A subject is asked for by the inverse relation. Padding has weight 0."""
@@ -53,15 +55,17 @@ def sampled_step(
     dropout_key = query_keys(dropout_key, 1, axis_name)[0]
     queries = total(batch.weight.sum(), axis_name)
 
-    def local_loss(params: PyTree) -> tuple[Float[Array, ""], Totals]:
-        bound = model.bind(params, rngs={"dropout": dropout_key})
+    def local_loss(params: PyTree) -> tuple[Float[Array, ""], tuple[Totals, PyTree]]:
+        bound = model.bind(params, rngs={"dropout": dropout_key}, mutable=_STATISTICS)
         losses, diagnostics = _losses(bound, batch, negatives, settings)
         sums = {name: values @ batch.weight for name, values in (diagnostics | {"loss": losses}).items()}
-        return sums["loss"] / queries, sums
+        statistics = {name: tree for name, tree in bound.variables.items() if name == _STATISTICS}
+        return sums["loss"] / queries, (sums, statistics)
 
-    gradients, sums = total(jax.grad(local_loss, has_aux=True)(state.params), axis_name)
+    gradients, (sums, statistics) = total(jax.grad(local_loss, has_aux=True)(state.params), axis_name)
     state = descend(critic_optimizer(settings), state, gradients)
-    return state._replace(params=constrain(state.params, settings)), sums | {"queries": queries}
+    statistics = jax.tree.map(lambda summed: summed / total(1, axis_name), statistics)
+    return state._replace(params=constrain(state.params, settings) | statistics), sums | {"queries": queries}
 
 
 def _losses(
@@ -109,14 +113,13 @@ def critic_optimizer(settings: CompletionSettings) -> optax.GradientTransformati
 
 def constrain(params: PyTree, settings: CompletionSettings) -> PyTree:
     """Bounded weights make every critic here Lipschitz in its entities' rows."""
-    bound = settings.bound
-    if settings.constraint == "clip":
-        return jax.tree.map(lambda weights: weights.clip(-bound, bound), params)
-    if settings.constraint == "norm":
-        return jax.tree.map(
-            lambda rows: rows * bound / jnp.linalg.norm(rows, axis=-1, keepdims=True).clip(min=bound), params
-        )
-    return params
+
+    def project(weights: Array) -> Array:
+        if settings.constraint == "clip":
+            return weights.clip(-settings.bound, settings.bound)
+        return weights * settings.bound / jnp.linalg.norm(weights, axis=-1, keepdims=True).clip(min=settings.bound)
+
+    return params if settings.constraint == "none" else params | {"params": jax.tree.map(project, params["params"])}
 
 
 def total(values: PyTree, axis_name: str | None) -> PyTree:

@@ -117,7 +117,7 @@ class _Players(NamedTuple):
 
         weight = jnp.ones(entities.shape)
         if self.settings.correct_proposal and self.settings.loss == "softmax":
-            # The answer's chance is the one that it would have had without the mask.
+            # Chances ignore the mask: the answer needs one, and a true fact drawn uniformly then counts less.
             relative = jnp.take_along_axis(logits, jnp.column_stack([batch.answer, entities]), axis=1) - peak
             chance = (1 - share) * jnp.exp(relative.clip(-30, 30)) / weights.sum(axis=1, keepdims=True) + share / size
             weight = chance[:, :1] / chance[:, 1:]

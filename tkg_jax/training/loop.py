@@ -15,8 +15,9 @@ from tkg_jax.errors import require
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, require_chronological
 from tkg_jax.progress import progress_bar
-from tkg_jax.settings import Settings
+from tkg_jax.settings import Settings, frozen
 from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.training import devices
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods import DEFAULT_FORECASTER, method_for
 from tkg_jax.training.run import Run, best_epoch
@@ -47,6 +48,7 @@ def train(
         method = _resumed_method(saved, model, graph, settings)
     else:
         method = _method(model or DEFAULT_FORECASTER, graph, settings)
+    _require_memory(method)
     method.prepare()
     with folder.locked():
         _require_room(folder, resume=saved is not None)
@@ -59,6 +61,18 @@ def train(
 def _require_room(folder: RunFolder, resume: bool) -> None:
     remedy = "Add --resume to go on with it, or choose" if folder.is_started else "Choose"
     require(resume or folder.is_vacant, f"{folder.path} already exists and is not empty. {remedy} another --out.")
+
+
+def _require_memory(method: Method) -> None:
+    """A floor: the weights, their gradients and the optimizer's state, without the batch."""
+    state, graph, available = jax.eval_shape(method.init), method.graph, devices.memory_bytes()
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, state.params)))
+    require(
+        needed < available,
+        f"For {len(graph.entities):,} entities, {len(graph.relations):,} relations and {graph.num_times:,} times, "
+        f"{method.model} needs over {needed / 1e9:.1f} GB, and the device has {available / 1e9:.1f} GB. "
+        f"Lower --dim, or use coarser times or fewer relations.",
+    )
 
 
 def _method(model: str, graph: Graph, changes: Mapping[str, Any]) -> Method:
@@ -78,7 +92,7 @@ def _resumed_method(saved: Manifest, model: str | None, graph: Graph, changes: M
     method = _method(saved.model, graph, saved.settings | dict(changes))
     for name, before in saved.settings.items():
         require(
-            name in _MAY_CHANGE_ON_RESUME or getattr(method.settings, name) == before,
+            name in _MAY_CHANGE_ON_RESUME or getattr(method.settings, name) == frozen(before),
             f"The run has {name} = {before}, and resuming cannot change it. Leave it out, {remedy}.",
         )
     return method
@@ -89,6 +103,8 @@ def _train_epochs(method: Method, folder: RunFolder, progress: bool) -> None:
     # Reading the facts back finds a damaged run now, and not after hours of training.
     saved_graph = folder.read_graph(folder.read_manifest())
     if _is_finished(log, settings):
+        if progress and len(log) < settings.epochs:
+            print(f"The run stopped early, at epoch {len(log)}. Raise its patience to go on.", file=sys.stderr)
         return
     state = _restore(method, folder, len(log)) if log else method.init()
     folder.write_manifest(method.model, settings, saved_graph)

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
@@ -41,16 +42,23 @@ class Run:
 
     @cached_property
     def params(self) -> PyTree:
+        # Training may have gone on since the run was opened, and dropped the epoch that was then the best.
+        self.log = self._folder.read_log()
         return self._folder.restore(self.best_epoch, "params", jax.eval_shape(self._method.init).params)
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`."""
+        queries = queries._replace(subject=np.asarray(queries.subject), relation=np.asarray(queries.relation))
         subjects, relations, _ = self.graph.sizes(queries.side)
         for name, ids, size in (("subject", queries.subject, subjects), ("relation", queries.relation, relations)):
-            outside = np.extract((np.asarray(ids) < 0) | (np.asarray(ids) >= size), ids)
+            require(
+                ids.dtype.kind == "i" and ids.size and ids.shape == (queries.subject.size,),
+                f"The {name} ids are {ids.dtype} of shape {ids.shape}. Give one whole number per query.",
+            )
+            outside = ids[(ids < 0) | (ids >= size)]
             require(not outside.size, f"The {name} ids {outside[:5]} are out of range. Use 0 to {size - 1}.")
         require(queries.time >= 0, f"The time {queries.time} lies before the data. Use steps from 0.")
-        return jax.numpy.asarray(self._scorer(queries))
+        return jnp.asarray(self._scorer(queries))
 
     @cached_property
     def _scorer(self) -> Scorer:

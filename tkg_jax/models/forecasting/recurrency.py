@@ -43,7 +43,7 @@ def recurrency_scores(
 ) -> Float[Array, "queries entities"]:
     """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times.
 
-    psi is a ratio, so ages may count from the horizon instead of the query's time, and cannot all underflow.
+    psi is a ratio, so ages may count from the horizon instead of the query's time.
     """
     (answers, times), rate, alpha = occurrences, params.decay[relation] * jnp.log(2), params.alpha[relation]
     steps = jnp.maximum(horizon, 1)

@@ -1,0 +1,27 @@
+"""Runs saved by a release must open in every later one. Never regenerate an archive: add one for a new format.
+
+Each archive holds a tiny run of each family, and `scores.json` with the test MRR that each had when it was saved.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import chex
+import pytest
+
+import tkg_jax
+from tkg_jax.training.loop import _restore
+
+ARCHIVES = sorted(Path(__file__).parent.glob("released/format-*.tar.xz"))
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+@pytest.mark.parametrize("model", ["cygnet", "echo", "recurrency", "tntcomplex"])
+def test_a_released_run_opens_whole(archive, model, tmp_path):
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    run = tkg_jax.open_run(tmp_path / model)
+    expected = json.loads((tmp_path / "scores.json").read_text())[model]
+    assert tkg_jax.evaluate(run).metrics["mrr"] == pytest.approx(expected, abs=1e-3)
+    latest = _restore(run._method, run._folder, len(run.log))
+    chex.assert_trees_all_equal(latest.params, run.params)
