@@ -4,6 +4,7 @@ The facts here include their inverses. An edge is a triple (subject, relation, p
 (subject, partner) under any relation, and a role is (relation, entity): being an object of that relation.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.data.words import shared_words
 from tkg_jax.history.counts import DecayedCounts, Past
 from tkg_jax.history.expand import expand
 from tkg_jax.history.index import Slices, Timeline
@@ -27,6 +29,7 @@ class NeighbourTables(NamedTuple):
     role_relation: Int[ArrayLike, " roles"]
     role_entity: Int[ArrayLike, " roles"]
     role_counts: DecayedCounts
+    words: Int[ArrayLike, "entities words"]
 
 
 class NeighbourQueries(NamedTuple):
@@ -57,7 +60,7 @@ class Capacity(NamedTuple):
 class NeighbourIndex:
     """Edges and pairs are sorted by subject and first time, so those before any horizon are a slice."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, names: Sequence[str]) -> None:
         facts = facts[np.lexsort(facts[:, [OBJECT, RELATION, TIME, SUBJECT]].T)]
         facts = facts[(np.diff(facts, axis=0, prepend=-1) != 0).any(axis=1)]
         edges, edge_of = _first_occurrences(facts, [SUBJECT, RELATION, OBJECT])
@@ -72,6 +75,7 @@ class NeighbourIndex:
             roles[:, RELATION],
             roles[:, OBJECT],
             DecayedCounts.build(role_of, facts[:, TIME]),
+            shared_words(names),
         )
 
     def queries(
@@ -95,6 +99,7 @@ class Roles(NamedTuple):
     entity: Int[Array, " roles"]
     counts: Float[Array, "roles scales"]
     seen: Bool[Array, " roles"]
+    words: Int[Array, "entities words"]
 
 
 class Edges(NamedTuple):
@@ -118,7 +123,8 @@ class Pairs(NamedTuple):
 
 def read_roles(tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:
     past = tables.role_counts.before(jnp.arange(jnp.size(tables.role_entity)), horizon)
-    return Roles(jnp.asarray(tables.role_relation), jnp.asarray(tables.role_entity), past.counts, past.seen)
+    relation, entity, words = map(jnp.asarray, (tables.role_relation, tables.role_entity, tables.words))
+    return Roles(relation, entity, past.counts, past.seen, words)
 
 
 def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:

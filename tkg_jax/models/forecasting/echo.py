@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax.ops import segment_sum
 from jaxtyping import Array, Float, Int
 
+from tkg_jax.data.words import WORD_IDS
 from tkg_jax.history.counts import SCALES
 from tkg_jax.history.neighbours import Edges, NeighbourQueries, Pairs, Roles
 from tkg_jax.settings import Count, Positive, Range, Settings, Share, Weight
 
-_ANY_RECENT, _OWN_MONTH = 1, len(SCALES) + 3
+_ANY_RECENT, _ANY_EVER, _OWN_MONTH = 1, len(SCALES) - 1, len(SCALES) + 3
 _ROLE_SCALES = slice(1, None, 2)
 _RULE_WIDTH = 4
 
@@ -39,7 +40,7 @@ class EchoSettings(Settings):
     stale_share: Share = 0.2
     """The share of steps whose history ends early, as it does in multi-step forecasts."""
     max_staleness: Count = 30
-    without: Literal["nothing", "copy", "edges", "partners", "popularity", "embeddings"] = "nothing"
+    without: Literal["nothing", "copy", "edges", "partners", "popularity", "embeddings", "names"] = "nothing"
     """A part to leave out, for ablations."""
 
 
@@ -49,6 +50,7 @@ class World(NamedTuple):
     vectors: Float[Array, "entities dim"]
     activity: Float[Array, "entities scales"]
     popularity: Float[Array, "relations entities"]
+    words: Int[Array, "entities words"]
 
 
 class Logits(NamedTuple):
@@ -79,6 +81,7 @@ class Echo(nn.Module):
         self.describe = WorldEncoder(self.entities, self.relations, self.settings)
         self.ask = QueryEncoder(self.relations, self.settings)
         self.read_edges = EdgeEncoder(self.relations, self.settings)
+        self.compare_names = NameOverlap()
         self.copy_mode = CopyMode(self.settings)
         self.activity_weights = nn.Dense(len(SCALES), kernel_init=nn.initializers.zeros)
 
@@ -96,6 +99,8 @@ class Echo(nn.Module):
 
         weights = jnp.hstack([query, self.activity_weights(context)])
         generation = weights @ jnp.hstack([world.vectors, world.activity]).T + world.popularity[relation]
+        if self.settings.without != "names":
+            generation += self.compare_names(world.words, queries, pairs, shares, context)
         if self.settings.without == "copy":
             return Logits(generation, jnp.zeros(len(pairs.query)))
 
@@ -124,6 +129,9 @@ class WorldEncoder(nn.Module):
         weights = Table((self.relations, profile.shape[1], dim), name="role")()
         per_role = sum(profile[:, k, None] * weights[:, k][roles.relation] for k in range(profile.shape[1]))
         hidden = segment_sum(per_role, roles.entity, self.entities) + nn.Dense(dim)(activity / 3)
+        if self.settings.without != "names":
+            words = _drop(self, Table((WORD_IDS, dim), name="word")()).at[0].set(0)
+            hidden += 3 * sum(words[word] for word in roles.words.T)
         vectors = 0.3 * nn.Dense(dim, use_bias=False)(nn.gelu(hidden))
         if self.settings.without != "embeddings":
             # An entity's row waits for its first fact, or it would learn that it is never the answer.
@@ -135,7 +143,7 @@ class WorldEncoder(nn.Module):
             shared = self.param("popularity", nn.initializers.constant(0.2), SCALES.shape)
             weights = (shared + Table((self.relations, len(SCALES)), name="own_popularity")())[roles.relation]
             popularity = popularity.at[roles.relation, roles.entity].add(jnp.sum(weights * log_counts, axis=1))
-        return World(vectors, activity, popularity)
+        return World(vectors, activity, popularity, roles.words)
 
 
 class QueryEncoder(nn.Module):
@@ -165,6 +173,26 @@ class QueryEncoder(nn.Module):
         hidden = _drop(self, nn.gelu(nn.Dense(2 * dim)(jnp.hstack(inputs))))
         query = subject * relation + nn.Dense(dim)(hidden)
         return query, jnp.hstack([*situation, query / 10])
+
+
+class NameOverlap(nn.Module):
+    @nn.compact
+    def __call__(
+        self,
+        words: Int[Array, "entities words"],
+        queries: NeighbourQueries,
+        pairs: Pairs,
+        shares: Float[Array, "pairs 2*scales"],
+        context: Float[Array, "queries context"],
+    ) -> Float[Array, "queries entities"]:
+        """A logit for each word that a candidate shares with the subject or with its partners."""
+        gates = 1 + nn.Dense(4, kernel_init=nn.initializers.zeros)(context)
+        of_partner = jnp.sum(gates[pairs.query, 1:] * shares[:, [_ANY_RECENT, _ANY_EVER, _OWN_MONTH]], axis=1)
+        bag = jnp.zeros((WORD_IDS, len(context)))
+        bag = bag.at[words[queries.subject], jnp.arange(len(context))[:, None]].add(gates[:, :1])
+        bag = bag.at[words[pairs.entity], pairs.query[:, None]].add(of_partner[:, None])
+        bag *= (0.3 + 3 * Table((WORD_IDS, 1), name="importance")()).at[0].set(0)
+        return sum(bag[word] for word in words.T).T
 
 
 def edge_features(edges: Edges, relation: Int[Array, " queries"], relations: int) -> Float[Array, "edges features"]:

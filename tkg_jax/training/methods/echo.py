@@ -93,12 +93,12 @@ class EchoMethod(Method[EchoSettings]):
     @cached_property
     def _training(self) -> tuple[EchoBatches, NeighbourTables]:
         facts = with_inverses(self.graph.train, len(self.graph.relations))
-        index = NeighbourIndex(facts)
+        index = NeighbourIndex(facts, self.graph.entities)
         return EchoBatches(facts, index, len(self.graph.entities), self.settings), jax.device_put(index.tables)
 
     @cached_property
     def _history(self) -> tuple[NeighbourIndex, NeighbourTables]:
-        index = NeighbourIndex(with_inverses(self.graph.facts, len(self.graph.relations)))
+        index = NeighbourIndex(with_inverses(self.graph.facts, len(self.graph.relations)), self.graph.entities)
         return index, jax.device_put(index.tables)
 
     @cached_property
@@ -134,7 +134,7 @@ def _parts(queries: NeighbourQueries, capacity: Capacity) -> Iterator[tuple[int,
 
 @partial(jax.jit, static_argnames="model")
 def _init(model: Echo, key: Array) -> PyTree:
-    index, zero = NeighbourIndex(np.zeros((1, 4), np.int32)), np.zeros(1, np.int32)
+    index, zero = NeighbourIndex(np.zeros((1, 4), np.int32), [""] * model.entities), np.zeros(1, np.int32)
     queries = index.queries(zero, zero, 1, 1)
     return model.init(
         key, read_roles(index.tables, 1), queries, *read_neighbours(index.tables, queries, Capacity(1, 1, 1))
