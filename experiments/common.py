@@ -1,6 +1,7 @@
 """What every experiment shares: its budget flags, and runs that are trained once and then reused."""
 
 import argparse
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ import tkg_jax
 from tkg_jax.training.methods import method_for
 
 
-def make_parser(description: str | None, data: list[str]) -> argparse.ArgumentParser:
+def make_parser(description: str | None, data: list[str], models: list[str] | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", nargs="+", default=data, help=f"default: {' '.join(data)}")
+    if models:
+        parser.add_argument("--models", nargs="+", default=models, help=f"default: {' '.join(models)}")
+    parser.add_argument("--changes", type=json.loads, default={}, help="to every run's settings, as JSON")
     parser.add_argument("--epochs", type=int, help="train at most this many; default: the full budget")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where runs and figures are kept")
     return parser
@@ -20,6 +24,7 @@ def make_parser(description: str | None, data: list[str]) -> argparse.ArgumentPa
 def trained(arguments: argparse.Namespace, data: str, model: str, **settings: Any) -> tkg_jax.Run:
     """Train into a folder named after the settings. A stopped experiment goes on where it was."""
     tkg_jax.use_compilation_cache()
+    settings |= arguments.changes
     if arguments.epochs:
         settings["epochs"] = arguments.epochs
     name = "-".join([Path(data).name, model, *(f"{key}={value}" for key, value in sorted(settings.items()))])

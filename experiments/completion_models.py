@@ -1,24 +1,44 @@
-"""Scoring models under their default recipes, beside published scores for a similar size."""
+"""Scoring models under their default recipes, beside published scores and beside ranking by frequency."""
 
+import numpy as np
 from common import make_parser, percent, print_table, trained
 
 import tkg_jax
+from tkg_jax.data import Graph, orient
+from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.models import SCORING_MODELS
 
 PUBLISHED_ON_ICEWS14 = {
     "ttranse": 25.5,
+    "hyte": 29.7,
+    "ta-transe": 27.5,
     "ta-distmult": 47.7,
+    "de-transe": 32.6,
+    "de-distmult": 50.1,
     "de-simple": 52.6,
+    "tero": 56.2,
+    "telm": 62.5,
     "boxte": 58.2,
     "tcomplex": 56,
     "tntcomplex": 56,
 }
 
-parser = make_parser(__doc__, ["icews14"])
-parser.add_argument("--models", nargs="+", default=list(SCORING_MODELS))
+
+def by_frequency(graph: Graph) -> dict[str, float]:
+    """Every query ranks the entities by how often they are the answer on its side in training."""
+    size = len(graph.entities)
+    counts = {side: np.bincount(orient(graph.train, side)[:, 2], minlength=size) for side in ("object", "subject")}
+
+    def scorer(queries: Queries) -> np.ndarray:
+        return np.tile(counts[queries.side].astype(np.float32), (len(queries.subject), 1))
+
+    return Evaluator(graph, Protocol(history=None))(scorer).metrics
+
+
+parser = make_parser(__doc__, ["icews14"], list(SCORING_MODELS))
 arguments = parser.parse_args()
 for data in arguments.data:
-    rows = []
+    rows = [["entity frequency", *percent(by_frequency(tkg_jax.load(data))), None, None]]
     for model in arguments.models:
         run = trained(arguments, data, model)
         curve = ", ".join(f"{e['epoch']}: {100 * e['valid']['mrr']:.1f}" for e in run.log if "valid" in e)

@@ -46,8 +46,9 @@ def comparison(
 ) -> list[list]:
     """Rows of a table: the published figures, ours under the same protocol, and ours under correct ones."""
     ranks = {PAPER: [faulty_ranks(run.score, run.graph, side) for side in sides]}
-    for filter, history in (("static", "train-only"), ("time-aware", "multi-step"), ("time-aware", "single-step")):
+    protocols = [("static", "train-only"), ("time-aware", "multi-step"), ("time-aware", "single-step")]
+    for filter, history in protocols if run.forecasts else [("static", None), ("time-aware", None)]:
         result = tkg_jax.evaluate(run, filter=filter, history=history)
-        ranks[f"{filter}, {history}"] = [result.ranks[side] for side in sides]
+        ranks[f"{filter}, {history or 'no history'}"] = [result.ranks[side] for side in sides]
     rows = [[f"{label}, published", PAPER, *published]] if published else []
     return rows + [[label, name, *percent(metrics_of(np.concatenate(r)))] for name, r in ranks.items()]

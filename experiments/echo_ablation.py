@@ -6,7 +6,7 @@ import tkg_jax
 
 VARIANTS = {
     "whole": {},
-    **{f"no-{part}": {"without": part} for part in ("copy", "edges", "partners", "popularity", "embeddings")},
+    **{f"no-{part}": {"without": part} for part in ("copy", "edges", "partners", "popularity", "embeddings", "names")},
     "no-stale-history": {"stale_share": 0.0},
     "no-shuffling": {"shuffle": False},
 }

@@ -15,8 +15,7 @@ PUBLISHED = {
     ("CyGNet", "multi-step"): (69.02, 58.26, 36.12, 26.01, 19.08),
 }
 
-parser = make_parser(__doc__, DATA)
-parser.add_argument("--models", nargs="+", default=["recurrency", "cygnet", "echo"])
+parser = make_parser(__doc__, DATA, ["recurrency", "cygnet", "echo"])
 parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
 arguments = parser.parse_args()
 for data in arguments.data:

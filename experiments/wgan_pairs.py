@@ -1,7 +1,6 @@
 """Comparing samplers fairly: the same critic, loss, negatives, steps and candidate settings for each."""
 
 import argparse
-import json
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,11 @@ CANDIDATES: dict[str, list[dict[str, Any]]] = {
 
 
 def make_wgan_parser(description: str | None, data: list[str], models: list[str]) -> argparse.ArgumentParser:
-    parser = make_parser(description, data)
-    parser.add_argument("--models", nargs="+", default=models, help=f"default: {' '.join(models)}")
+    parser = make_parser(description, data, models)
     parser.add_argument("--recipe", default="wgan", choices=["wgan", "paper"])
     parser.add_argument("--dim", type=int, default=100)
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
     parser.add_argument("--candidates", type=int, default=3, help="settings to try for each sampler")
-    parser.add_argument("--changes", type=json.loads, default={}, help="to every run's settings, as JSON")
     return parser
 
 
@@ -38,7 +35,7 @@ def run_with(arguments: argparse.Namespace, data: str, model: str, sampler: str,
     if arguments.epochs:
         # On a small budget, validation would otherwise cost more than training.
         settings["validate_every"] = arguments.epochs
-    return trained(arguments, data, model, **settings | arguments.changes | changes)
+    return trained(arguments, data, model, **settings | changes)
 
 
 def valid_mrr(run: tkg_jax.Run) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 R = 3
 DATES = ((2014, 3, 7), (2014, 12, 31), (1987, 1, 20), (0, 1, 1))
+TRIPLES = np.array([(0, 0, 1), (0, 1, 1), (2, 0, 1), (3, 2, 0), (4, 1, 5), (5, 1, 5)])
 
 
 def tied(formula):
@@ -22,11 +23,70 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def transe(p, s, r, o, t):
+    return -np.linalg.norm(p["entity"][s] + p["relation"][r] - p["entity"][o])
+
+
+def distmult(p, s, r, o, t):
+    return np.sum(p["entity"][s] * p["relation"][r] * p["entity"][o])
+
+
+def complex_(p, s, r, o, t):
+    entity = complex_of(p["entity"])
+    return np.sum(entity[s] * complex_of(p["relation"][r]) * np.conj(entity[o])).real
+
+
+def simple(p, s, r, o, t):
+    head, tail = np.split(p["entity"], 2, axis=1)
+    return np.sum(head[s] * p["relation"][r] * tail[o] + head[o] * p["relation"][r + R] * tail[s]) / 2
+
+
+def rotate(p, s, r, o, t, order=1):
+    entity = complex_of(p["entity"])
+    return -np.linalg.norm(entity[s] * np.exp(1j * p["angle"][r]) - entity[o], order)
+
+
+def conve(p, s, r, o, t):
+    def normalised(x, name):
+        statistics = p["batch_stats"][name]
+        return (x - statistics["mean"]) / np.sqrt(statistics["var"] + 1e-5) * p[name]["scale"] + p[name]["bias"]
+
+    image = np.vstack([p["entity"][s, :-1].reshape(2, -1), p["relation"][r].reshape(2, -1)])
+    patches = np.lib.stride_tricks.sliding_window_view(normalised(image, "image_norm"), (3, 3))
+    maps = np.maximum(normalised(np.einsum("yxij,ijf->yxf", patches, p["convolve"]["kernel"][:, :, 0]), "map_norm"), 0)
+    hidden = np.maximum(normalised(maps.ravel() @ p["project"]["kernel"], "hidden_norm"), 0)
+    return hidden @ p["entity"][o, :-1] + p["entity"][o, -1]
+
+
+def rgcn(p, s, r, o, t):
+    edges = [*TRIPLES, *((j, relation + R, i) for i, relation, j in TRIPLES)]
+
+    def node(i, depth):
+        if depth == 0:
+            return p["entity"][i]
+        layer = p[f"layer_{depth - 1}"]
+        own, *bases = np.split(layer["weight"], 1 + layer["mixing"].shape[1])
+
+        def below(j):
+            return np.maximum(node(j, depth - 1), 0) if depth > 1 else node(j, 0)
+
+        messages = [below(j) @ np.tensordot(layer["mixing"][via], bases, 1) for j, via, target in edges if target == i]
+        return below(i) @ own + sum(messages) / max(len(messages), 1)
+
+    layers = sum(name.startswith("layer") for name in p)
+    return np.sum(node(s, layers) * p["relation"][r] * node(o, layers))
+
+
+def hyte(p, s, r, o, t):
+    u, w = p["entity"][s] + p["relation"][r] - p["entity"][o], p["normal"][t] / np.linalg.norm(p["normal"][t])
+    return -np.abs(u - (w @ u) * w).sum()
+
+
 def ttranse(p, s, r, o, t, order=2):
     return -np.linalg.norm(p["entity"][s] + p["relation"][r] + p["time"][t] - p["entity"][o], order)
 
 
-def ta_distmult(p, s, r, o, t):
+def predicate(p, r, t):
     lstm, (year, month, day) = p["predicate"], DATES[t]
     tokens = [*map(int, f"{year:04}"), 10 + month - 1, *(22 + int(digit) for digit in f"{day:02}")]
     cell = hidden = np.zeros(p["entity"].shape[1])
@@ -34,18 +94,37 @@ def ta_distmult(p, s, r, o, t):
         i, j, k, g = np.split(lstm["input"] @ x + lstm["recurrent"] @ hidden + lstm["bias"], 4)
         cell = sigmoid(j) * cell + sigmoid(i) * g
         hidden = sigmoid(k) * cell
-    return np.sum(p["entity"][s] * hidden * p["entity"][o])
+    return hidden
+
+
+def ta_distmult(p, s, r, o, t):
+    return np.sum(p["entity"][s] * predicate(p, r, t) * p["entity"][o])
+
+
+def ta_transe(p, s, r, o, t):
+    return -np.linalg.norm(p["entity"][s] + predicate(p, r, t) - p["entity"][o])
+
+
+def dated(row, t, static):
+    waves = zip(row[static:].reshape(3, 3, -1), DATES[t], strict=True)
+    return np.hstack([row[:static], sum(a * np.sin(w * x + b) for (a, w, b), x in waves)])
+
+
+def de_transe(p, s, r, o, t):
+    static = int(0.36 * p["relation"].shape[1])
+    return -np.linalg.norm(dated(p["entity"][s], t, static) + p["relation"][r] - dated(p["entity"][o], t, static))
+
+
+def de_distmult(p, s, r, o, t):
+    static = int(0.36 * p["relation"].shape[1])
+    return np.sum(dated(p["entity"][s], t, static) * p["relation"][r] * dated(p["entity"][o], t, static))
 
 
 def de_simple(p, s, r, o, t):
     static = int(0.68 * p["relation"].shape[1])
 
     def z(entity, which):
-        row = np.split(p["entity"][entity], 2)[which]
-        waves = row[static:].reshape(3, 3, -1)
-        return np.hstack(
-            [row[:static], sum(a * np.sin(w * x + b) for (a, w, b), x in zip(waves, DATES[t], strict=True))]
-        )
+        return dated(np.split(p["entity"][entity], 2)[which], t, static)
 
     return np.sum(z(s, 0) * p["relation"][r] * z(o, 1) + z(o, 0) * p["inverse"][r] * z(s, 1)) / 2
 
@@ -89,6 +168,17 @@ def boxte(p, s, r, o, t):
 
 
 FORMULAS = {
+    "transe": tied(transe),
+    "distmult": tied(distmult),
+    "complex": complex_,
+    "simple": tied(simple),
+    "rotate": tied(rotate),
+    "conve": conve,
+    "rgcn": tied(rgcn),
+    "hyte": tied(hyte),
+    "ta-transe": tied(ta_transe),
+    "de-transe": tied(de_transe),
+    "de-distmult": tied(de_distmult),
     "ttranse": tied(ttranse),
     "ta-distmult": tied(ta_distmult),
     "de-simple": tied(de_simple),

@@ -7,12 +7,24 @@ import pytest
 
 import tkg_jax
 from tests.helpers import float64, random_facts, randomised
-from tests.models.formulas import DATES, FORMULAS, RANKINGS, R, as_matrices, complex_of, tied, ttranse
-from tkg_jax.data import Calendar, Graph
+from tests.models.formulas import (
+    DATES,
+    FORMULAS,
+    RANKINGS,
+    TRIPLES,
+    R,
+    as_matrices,
+    complex_of,
+    rgcn,
+    rotate,
+    tied,
+    ttranse,
+)
+from tkg_jax.data import Calendar, Graph, with_inverses
 from tkg_jax.models import SCORING_MODELS, Sizes, scoring
 
 N = 7
-SIZES = Sizes(N, R, len(DATES), DATES)
+SIZES = Sizes(N, R, len(DATES), DATES).with_edges(with_inverses(np.pad(TRIPLES, ((0, 0), (0, 1))), R))
 S, REL, T = np.array([0, 6, 3, 3, 1, 2]), np.arange(2 * R), np.array([0, 1, 2, 3, 1, 2])
 EVERYONE = np.tile(np.arange(N), (len(S), 1))
 # The sine of a year times a frequency loses digits in float32.
@@ -20,12 +32,13 @@ CLOSE = dict(rtol=1e-3, atol=5e-4)
 
 
 def build(name, **options):
-    model = SCORING_MODELS[name](SIZES, dim=5, **options)
-    return model, randomised(jax.eval_shape(model.init, jax.random.key(0), S, REL, T, EVERYONE))
+    model = SCORING_MODELS[name](SIZES, dim=8, **options)
+    params = randomised(jax.eval_shape(model.init, jax.random.key(0), S, REL, T, EVERYONE))
+    return model, params | {"batch_stats": jax.tree.map(np.exp, params.get("batch_stats", {}))}
 
 
 def table_of(formula, params, times=T):
-    p = float64(params)["params"]
+    p = float64(params["params"] | {"batch_stats": params["batch_stats"]})
     return np.array([[formula(p, s, r, o, t) for o in range(N)] for s, r, t in zip(S, REL, times, strict=True)])
 
 
@@ -56,12 +69,13 @@ def test_single_soft_and_all_entity_scores_equal_the_formula(name, monkeypatch):
 
 
 def test_gradients_are_finite_even_at_zero_and_reach_every_table(name):
-    model, params = build(name, dropout=0.1)
+    model, variables = build(name, dropout=0.1)
+    params = variables["params"]
 
     @jax.jit
     @jax.grad
     def gradient(params):
-        m = model.bind(params, rngs={"dropout": jax.random.key(0)})
+        m = model.bind(variables | {"params": params}, rngs={"dropout": jax.random.key(0)}, mutable="batch_stats")
         subject, roughness = m.lookup(S), m.roughness()
         scores = m(S, REL, T, EVERYONE).sum() + m.score_all(subject, REL, T).sum()
         return scores + m.n3(subject, REL, T, subject).sum() + (0 if roughness is None else roughness)
@@ -73,15 +87,23 @@ def test_gradients_are_finite_even_at_zero_and_reach_every_table(name):
 def test_it_trains_against_the_generator_and_reloads(name, tmp_path):
     facts = random_facts(0, 100, entities=N, times=4)
     graph = Graph(tuple("abcdefg"), tuple("rst"), facts, facts[:20], facts[20:40], Calendar("2014-01-01", "day"))
-    trained = tkg_jax.train(graph, name, out=tmp_path, sampler="wgan", dim=5, epochs=8, batch_size=32, progress=False)
+    trained = tkg_jax.train(graph, name, out=tmp_path, sampler="wgan", dim=6, epochs=8, batch_size=32, progress=False)
     assert trained.log[-1]["loss"] < trained.log[0]["loss"]
     reloaded = tkg_jax.evaluate(tmp_path, split="valid")
     assert reloaded.metrics == trained.log[trained.best_epoch - 1]["valid"]
 
 
-def test_ttranse_in_l1():
-    model, params = build("ttranse", norm="l1")
-    expected = table_of(tied(lambda *fact: ttranse(*fact, order=1)), params)
+@pytest.mark.parametrize(
+    ("name", "options", "formula"),
+    [
+        ("ttranse", dict(norm="l1"), lambda *fact: ttranse(*fact, order=1)),
+        ("rotate", dict(norm="l2"), lambda *fact: rotate(*fact, order=2)),
+        ("rgcn", dict(layers=2, bases=3), rgcn),
+    ],
+)
+def test_options(name, options, formula):
+    model, params = build(name, **options)
+    expected = table_of(tied(formula), params)
     np.testing.assert_allclose(run(model, params, lambda m: m.score_all(m.lookup(S), REL, T)), expected, **CLOSE)
 
 

@@ -43,10 +43,23 @@ def inspect(data: Data, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def models(as_json: AsJson = False) -> None:
+    """List the models."""
+    from tkg_jax.cli.tables import print_table
+    from tkg_jax.training.methods import describe_models
+
+    rows = describe_models()
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+@app.command()
 def train(
     data: Data,
     out: Annotated[Path, Option(help="The run's folder.")],
-    model: Annotated[str | None, Option(help="The model's name, such as cygnet.")] = None,
+    model: Annotated[str | None, Option(help="The model's name, such as cygnet. `tkg-jax models` lists them.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
     epochs: Annotated[int | None, Option(help="Train at most this many.")] = None,
     seed: Annotated[int | None, Option(help="Seeds all that is random.")] = None,

@@ -1,5 +1,6 @@
 """Flax modules, a file per model."""
 
+from tkg_jax.models.distance import DistanceModel
 from tkg_jax.models.forecasting.cygnet import CyGNet, CyGNetSettings
 from tkg_jax.models.forecasting.echo import Echo, EchoSettings
 from tkg_jax.models.generator import Generator
@@ -10,6 +11,7 @@ __all__ = [
     "SCORING_MODELS",
     "CyGNet",
     "CyGNetSettings",
+    "DistanceModel",
     "Echo",
     "EchoSettings",
     "Generator",

@@ -8,12 +8,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 xavier = nn.initializers.xavier_uniform()
+small = nn.initializers.normal(0.01)
 
 
 def cubed(*components: Float[Array, "*n dim"]) -> Float[Array, "*n"]:
     """The summed cubes of the moduli."""
     squares = sum((component**2 for component in components[1:]), components[0] ** 2)
     return jnp.sum(squares * root(squares), axis=-1)
+
+
+def multiply(a: Float[Array, "*n 2*dim"], b: Float[Array, "*n 2*dim"]) -> Float[Array, "*n 2*dim"]:
+    """The product of complex rows, which hold their real parts and then their imaginary parts."""
+    (a_re, a_im), (b_re, b_im) = jnp.split(a, 2, axis=-1), jnp.split(b, 2, axis=-1)
+    return jnp.concatenate([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], axis=-1)
+
+
+def cubed_moduli(rows: Float[Array, "*n 2*dim"]) -> Float[Array, "*n"]:
+    return cubed(*jnp.split(rows, 2, axis=-1))
 
 
 def root(squares: Float[Array, "*n"]) -> Float[Array, "*n"]:

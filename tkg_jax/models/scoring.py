@@ -5,12 +5,13 @@ under the inverse relation, whose id is `relation + sizes.relations`.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
@@ -35,6 +36,16 @@ class Sizes:
     times: int
     dates: tuple[tuple[int, int, int], ...] | None = None
     """The year, month and day of each time, where the data has a calendar."""
+    packed_edges: bytes = field(default=b"", repr=False)
+    """`edges`, in a form that compiled code can hash."""
+
+    @property
+    def edges(self) -> Int[np.ndarray, "edges 3"]:
+        """The distinct training triples and their inverses, for a model that `reads_graph`."""
+        return np.frombuffer(self.packed_edges, np.int32).reshape(-1, 3)
+
+    def with_edges(self, facts: Int[np.ndarray, "facts columns"]) -> "Sizes":
+        return replace(self, packed_edges=np.unique(facts[:, :3], axis=0).astype(np.int32).tobytes())
 
 
 class ScoringModel(nn.Module):
@@ -47,6 +58,10 @@ class ScoringModel(nn.Module):
     dim: Count = 100
     dropout: Annotated[float, Range(0, 0.99)] = 0.0
 
+    reads_time: ClassVar[bool] = True
+    """A static model gives the same answer at every time, seen or not."""
+    reads_graph: ClassVar[bool] = False
+    """Whether `setup` computes `self.entity` from `sizes.edges`. Ranking then does so only once."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The model's default recipe: changes to `CompletionSettings`."""
     wgan_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -61,8 +76,8 @@ class ScoringModel(nn.Module):
         raise NotImplementedError
 
     def entity_table(self) -> Float[Array, "entities width"]:
-        """All look-ups go through here, so a model may compute its rows instead of storing them."""
-        return self.entity
+        """All look-ups go through here. The variable `encoded/entity`, if given, stands in for the model's rows."""
+        return self.get_variable("encoded", "entity", self.entity)
 
     def lookup(self, entities: Int[Array, "*n"] | Float[Array, "*n entities"]) -> Float[Array, "*n width"]:
         """Rows by id, or mixtures of rows by soft one-hot weights."""
@@ -103,6 +118,14 @@ class ScoringModel(nn.Module):
     def direction(self, relation: Ids) -> tuple[Ids, Bool[Array, "batch 1"]]:
         """The relation without its direction, and whether it is the inverse."""
         return relation % self.sizes.relations, (relation >= self.sizes.relations)[:, None]
+
+    def signed(self, relation: Ids) -> tuple[Ids, Int[Array, "batch 1"]]:
+        """The relation without its direction, and -1 for the inverse, else 1."""
+        relation, inverse = self.direction(relation)
+        return relation, jnp.where(inverse, -1, 1)
+
+    def inverse_of(self, relation: Ids) -> Ids:
+        return (relation + self.sizes.relations) % (2 * self.sizes.relations)
 
     def date(self, time: Int[Array, "*n"]) -> Int[Array, "*n 3"]:
         require(

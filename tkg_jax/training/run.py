@@ -28,6 +28,7 @@ class Run:
         self._folder, self._method = folder, method
         self.path: Path = folder.path
         self.model: str = method.model
+        self.forecasts: bool = method.forecasts
         self.graph: Graph = method.graph
         self.settings: Settings = method.settings
         self.log: Log = folder.read_log()

@@ -7,23 +7,11 @@ f = Re sum(s * r * t * conj(o)). A row holds the real parts, then the imaginary 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tkg_jax.models.maths import cubed, mean_step
+from tkg_jax.models.maths import cubed_moduli, mean_step, multiply, small
 from tkg_jax.models.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
-
-init = nn.initializers.normal(0.01)
-
-
-def multiply(a: Rows, b: Rows) -> Rows:
-    (a_re, a_im), (b_re, b_im) = jnp.split(a, 2, axis=-1), jnp.split(b, 2, axis=-1)
-    return jnp.concatenate([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], axis=-1)
-
-
-def cubed_moduli(rows: Rows) -> Float[Array, " batch"]:
-    return cubed(*jnp.split(rows, 2, axis=-1))
 
 
 class TComplEx(ProductModel):
@@ -31,9 +19,9 @@ class TComplEx(ProductModel):
     wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, n3=0.002, smoothness=1.0, dropout=0.3)
 
     def setup(self) -> None:
-        self.entity = self.param("entity", init, (self.sizes.entities, 2 * self.dim))
-        self.relation = self.param("relation", init, (2 * self.sizes.relations, 2 * self.dim))
-        self.time = self.param("time", init, (self.sizes.times, 2 * self.dim))
+        self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))
+        self.relation = self.param("relation", small, (2 * self.sizes.relations, 2 * self.dim))
+        self.time = self.param("time", small, (self.sizes.times, 2 * self.dim))
 
     def timed_relation(self, relation: Ids, time: Ids) -> Rows:
         return multiply(self.relation[relation], self.time[time])

@@ -49,7 +49,7 @@ class TeRo(ScoringModel):
 
     def rank_all(self, subject: Rows, relation: Ids, time: Int[Array, ""]) -> Scores:
         """As in the authors' code, the distance of the inverse fact is added."""
-        inverse = (relation + self.sizes.relations) % len(self.relation)
+        inverse = self.inverse_of(relation)
         subject = self.embed(subject, time)
         forward = conjugate(subject + self.relation[relation])[:, None]
         backward = (conjugate(subject) - self.relation[inverse])[:, None]

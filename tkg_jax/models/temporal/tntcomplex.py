@@ -5,14 +5,15 @@ f = Re sum(s * (r * t + r') * conj(o))
 
 from jaxtyping import Array, Float
 
+from tkg_jax.models.maths import cubed_moduli, multiply, small
 from tkg_jax.models.scoring import Ids, Rows
-from tkg_jax.models.temporal.tcomplex import TComplEx, cubed_moduli, init, multiply
+from tkg_jax.models.temporal.tcomplex import TComplEx
 
 
 class TNTComplEx(TComplEx):
     def setup(self) -> None:
         super().setup()
-        self.static_relation = self.param("static_relation", init, self.relation.shape)
+        self.static_relation = self.param("static_relation", small, self.relation.shape)
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
         return self.drop(multiply(subject, self.timed_relation(relation, time) + self.static_relation[relation]))

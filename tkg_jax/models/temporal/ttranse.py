@@ -4,20 +4,18 @@ f = -||s + r + t - o||
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from tkg_jax.models.maths import cubed, mean_step, root, unit_rows
-from tkg_jax.models.scoring import EXACT_GENERATOR, Candidates, Ids, Rows, Scores, ScoringModel
+from tkg_jax.models.distance import DistanceModel
+from tkg_jax.models.maths import cubed, mean_step, unit_rows
+from tkg_jax.models.scoring import Ids, Rows
 
 
-class TTransE(ScoringModel):
-    norm: Literal["l1", "l2"] = "l2"
-
+class TTransE(DistanceModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20, smoothness=1.0)
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, learning_rate=0.5)
 
     def setup(self) -> None:
         self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
@@ -25,20 +23,8 @@ class TTransE(ScoringModel):
         self.time = self.param("time", unit_rows, (self.sizes.times, self.dim))
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
-        relation, inverse = self.direction(relation)
-        return self.drop(subject) + jnp.where(inverse, -1, 1) * (self.relation[relation] + self.time[time])
-
-    def match(self, query: Float[Array, "batch 1 dim"], objects: Candidates) -> Scores:
-        if self.norm == "l1":
-            return -jnp.abs(query - objects).sum(axis=-1)
-        return -root(jnp.square(query - objects).sum(axis=-1))
-
-    def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
-        if self.norm == "l1":
-            return super().score_all(subject, relation, time)
-        query = self.query(subject, relation, time)
-        lengths = jnp.square(query).sum(axis=1, keepdims=True) + jnp.square(self.entity).sum(axis=1)
-        return -root(lengths - 2 * query @ self.entity.T)
+        relation, sign = self.signed(relation)
+        return self.drop(subject) + sign * (self.relation[relation] + self.time[time])
 
     def embed(self, rows: Rows, time: Ids) -> Rows:
         return rows + self.time[time]

@@ -2,6 +2,7 @@
 
 from tkg_jax.errors import require_choice
 from tkg_jax.models.registry import SCORING_MODELS
+from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods.completion import CompletionMethod
 from tkg_jax.training.methods.cygnet import CyGNetMethod
@@ -15,3 +16,12 @@ DEFAULT_FORECASTER = "echo"
 def method_for(model: str) -> type[Method]:
     require_choice("model", model, [*FORECASTERS, *SCORING_MODELS])
     return FORECASTERS.get(model, CompletionMethod)
+
+
+def describe_models() -> list[dict[str, str]]:
+    """Each model's name, task, use of time and default sampler."""
+    rows = [(name, "forecasting", "reads the history", "") for name in FORECASTERS]
+    for name, model in SCORING_MODELS.items():
+        sampler = model.defaults.get("sampler", CompletionSettings.sampler)
+        rows.append((name, "completion", "temporal" if model.reads_time else "static", sampler))
+    return [dict(zip(("name", "task", "time", "sampler"), row, strict=True)) for row in rows]

@@ -43,7 +43,8 @@ class CompletionMethod(Method[CompletionSettings]):
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar)
         own = {field.name: getattr(settings, field.name) for field in recipes.model_fields(SCORING_MODELS[model])}
-        self.critic = SCORING_MODELS[model](sizes, **own)
+        critic = SCORING_MODELS[model]
+        self.critic = critic(sizes.with_edges(self._examples) if critic.reads_graph else sizes, **own)
         backbone = SCORING_MODELS[settings.backbone](sizes, dim=settings.generator_dim)
         self.generator = Generator(backbone) if settings.sampler == "wgan" else None
 
@@ -87,15 +88,25 @@ class CompletionMethod(Method[CompletionSettings]):
         state = TrainState(*({name: player[part] for name, player in players.items()} for part in range(2)))
         return state, figures | {"devices": jax.local_device_count()}
 
+    def variables(self, params: PyTree) -> PyTree:
+        """What the critic is bound to outside training."""
+        if self.critic.reads_graph:
+            return params["critic"] | {"encoded": {"entity": _encode(params["critic"], self.critic)}}
+        return params["critic"]
+
     def scorer(self, params: PyTree) -> Scorer:
+        variables = self.variables(params)
+
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(self.points.relations)
             offsets, times = np.array(self._points_of(queries.time)).T
-            return _scores(params["critic"], queries.subject, relation + offsets[:, None], times, self.critic)
+            return _scores(variables, queries.subject, relation + offsets[:, None], times, self.critic)
 
         return score
 
     def _points_of(self, time: int) -> list[tuple[int, int]]:
+        if not self.critic.reads_time:
+            return self.points.of_time(time)
         label = self.graph.calendar.label
         require(
             time < self.graph.num_times,
@@ -157,6 +168,12 @@ def _init(key: Array, critic: ScoringModel, generator: Generator | None, setting
 def _compiled_rounds(critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> Callable:
     step = partial(train_rounds, critic=critic, generator=generator, settings=settings, axis_name=devices.AXIS)
     return devices.on_all_devices(step)
+
+
+@partial(jax.jit, static_argnames="critic")
+def _encode(params: PyTree, critic: ScoringModel) -> Float[Array, "entities width"]:
+    with jax.default_matmul_precision("highest"):
+        return critic.bind(params).entity_table()
 
 
 @partial(jax.jit, static_argnames="critic")

@@ -1,0 +1,1 @@
+"""Scoring models that ignore time."""

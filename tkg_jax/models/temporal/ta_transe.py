@@ -1,0 +1,24 @@
+"""TA-TransE, from the paper of TA-DistMult.
+
+f = -||s + p - o||, where an LSTM makes p from the relation and the digits of the date.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from tkg_jax.models.distance import DistanceModel
+from tkg_jax.models.maths import unit_rows
+from tkg_jax.models.scoring import Ids, Rows
+from tkg_jax.models.temporal.ta_distmult import TimeAwareRelation
+
+
+class TATransE(DistanceModel):
+    defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20)
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
+        self.predicate = TimeAwareRelation(self.sizes.relations, self.dim)
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        relation, sign = self.signed(relation)
+        return self.drop(subject) + sign * self.drop(self.predicate(relation, self.date(time)))
