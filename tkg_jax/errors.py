@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Collection
+from importlib import import_module
+from types import ModuleType
+
+_LISTED = 25
 
 
 class TkgError(ValueError):
@@ -20,6 +24,20 @@ def require(condition: object, message: str) -> None:
 def require_choice(kind: str, name: object, choices: Collection[str]) -> None:
     """Refuse a name that is not among the choices, offering close spellings."""
     if name not in choices:
-        close = difflib.get_close_matches(str(name).lower(), list(choices))
-        remedy = f"Did you mean {' or '.join(close)}?" if close else f"Choose from {', '.join(choices)}."
-        raise TkgError(f"Unknown {kind} {name!r}. {remedy}")
+        raise TkgError(f"Unknown {kind} {name!r}. {suggest(name, choices)}")
+
+
+def suggest(name: object, choices: Collection[str]) -> str:
+    """Close spellings in any letter case, or names that contain this one; failing that, some choices."""
+    wanted, folded = str(name).casefold(), {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(wanted, folded) or sorted((c for c in folded if wanted in c), key=len)[:3]
+    if close:
+        return f"Did you mean {' or '.join(folded[choice] for choice in close)}?"
+    return f"Choose from {', '.join(list(choices)[:_LISTED])}{' and others' * (len(choices) > _LISTED)}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise TkgError(f"This needs {module.partition('.')[0]}. Install tkg-jax with its extra [{extra}].") from None

@@ -19,14 +19,14 @@ def decayed(times, horizon):
 def setting(request):
     seed, horizon = request.param
     facts = random_facts(seed, 300, entities=6, relations=4)
-    return NeighbourIndex(facts), np.unique(facts[facts[:, 3] < horizon], axis=0), horizon
+    return NeighbourIndex(facts, [""] * 9), np.unique(facts[facts[:, 3] < horizon], axis=0), horizon
 
 
 def test_roles(setting):
     index, past, horizon = setting
     roles = jax.device_get(jax.jit(read_roles)(index.tables, horizon))
     assert {*zip(roles.relation[roles.seen], roles.entity[roles.seen], strict=True)} == {*map(tuple, past[:, 1:3])}
-    for relation, entity, counts, _ in zip(*roles, strict=True):
+    for relation, entity, counts in zip(*roles[:3], strict=True):
         times = past[(past[:, 1] == relation) & (past[:, 2] == entity), 3]
         np.testing.assert_allclose(counts, decayed(times, horizon), rtol=1e-5)
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import tkg_jax
 from tests.helpers import float64, graph_of, log_softmax, random_facts, randomised
 from tkg_jax.data.graph import with_inverses
+from tkg_jax.data.words import shared_words
 from tkg_jax.evaluation import Queries
 from tkg_jax.history import Capacity, NeighbourIndex
 from tkg_jax.models import EchoSettings
@@ -15,7 +18,9 @@ from tkg_jax.training.methods.echo import EchoMethod
 
 N, R = 9, 3
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
-GRAPH = graph_of(random_facts(0, 150, entities=8))
+NAMES = "Navy (Elm)", "Court (Elm)", "Elm", "Navy (Ash)", "Ash", "Court of Ash", "Mayor", "Press", "Press (Elm)"
+GRAPH = replace(graph_of(random_facts(0, 150, entities=8)), entities=NAMES)
+WORDS = np.array([np.bincount(row[row > 0], minlength=4096) for row in shared_words(NAMES)])
 FACTS = np.unique(with_inverses(GRAPH.facts, R), axis=0)
 SMALL = dict(dim=4, edge_dim=3, copy_dim=5)
 
@@ -35,6 +40,7 @@ def reference_logits(p, s, r, time, horizon):
     np.add.at(counts, tuple(past[:, :3].T), np.exp(-(horizon - past[:, 3:] - 1) / SCALES))
     roles, activity, world = np.log1p(counts.sum(axis=0)), np.log1p(counts.sum(axis=(0, 1))), p["describe"]
     hidden = np.einsum("rnk,rkd->nd", roles[..., 1::2], world["role"]["rows"]) + dense(world["Dense_0"], activity / 3)
+    hidden += 3 * WORDS @ world["word"]["rows"]
     vectors = 0.3 * dense(world["Dense_1"], gelu(hidden)) + world["entity"]["rows"] * activity.any(axis=1)[:, None]
 
     pair = np.hstack([counts[s].sum(axis=0), counts[s, r]])
@@ -45,6 +51,9 @@ def reference_logits(p, s, r, time, horizon):
     context = np.hstack([situation, query / 10])
     generation = vectors @ query + activity @ dense(p["activity_weights"], context)
     generation += roles[r] @ (world["popularity"] + world["own_popularity"]["rows"][r])
+    gates = 1 + dense(p["compare_names"]["Dense_0"], context)
+    bag = gates[0] * WORDS[s] + shares[:, [1, 5, 9]] @ gates[1:] @ WORDS
+    generation += WORDS @ (bag * (0.3 + 3 * p["compare_names"]["importance"]["rows"][:, 0]))
 
     logits, edge, copy = generation.copy(), p["read_edges"], p["copy_mode"]
     for c in np.flatnonzero(pair.any(axis=1)):
@@ -54,7 +63,7 @@ def reference_logits(p, s, r, time, horizon):
             age, same, inverse = horizon - times[-1], met == r, abs(met - r) == R
             timing = (np.log(age) / 3, 1 / age, np.log(horizon - times[0]) / 3, np.log1p(times[-1] - times[-2:][0]) / 3)
             flags = same, same / age, inverse, inverse / age
-            x = np.hstack([np.log1p(counts[s, met, c]), timing, flags, 3 * edge["rule"]["rows"][r * 2 * R + met]])
+            x = np.hstack([np.log1p(counts[s, met, c]), timing, flags, 3 * edge["rule"]["rows"][r, met]])
             (a, a_gate), (b, b_gate) = (
                 np.split(dense(edge["Dense_0"], context), 2),
                 np.split(3 * edge["relation"]["rows"][met], 2),
@@ -80,7 +89,7 @@ def test_step_and_scorer_match_numpy():
     method, time, horizon = method_with(), 9, 7
     params = randomised(jax.eval_shape(method.init).params, scale=0.3)
     subject, relation, answer = np.array([0, 3, 3, 8]), np.array([1, 0, 2, 1]), np.array([2, 5, 1, 0, 7])
-    row, index = np.array([0, 1, 2, 3, 1]), NeighbourIndex(FACTS)
+    row, index = np.array([0, 1, 2, 3, 1]), NeighbourIndex(FACTS, NAMES)
     batch = EchoBatch(index.queries(subject, relation, time, horizon), row, answer, np.array([1.0, 1, 1, 1, 0]))
 
     def reference(params):
@@ -112,8 +121,8 @@ def test_step_and_scorer_match_numpy():
 def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
     facts = with_inverses(random_facts(seed, 600, entities=12), R)
     settings = EchoSettings(batch_size=16, max_edges=200, stale_share=0.5, seed=seed)
-    batches = EchoBatches(facts, NeighbourIndex(facts), 12, settings)
-    (queries, row, answer, weight), _, shape_of = batches.epoch(1)
+    batches = EchoBatches(facts, NeighbourIndex(facts, [""] * 12), 12, settings)
+    ((queries, row, answer, weight), _), shape_of, _ = jax.tree.map(lambda leaf: leaf[0], batches.epoch(1))
     assert len(batches.shapes) <= MAX_SHAPES
     assert (np.array(batches.shapes)[:, :2] <= [16, 200]).all()
     assert (queries.edges.length.sum(axis=1) <= np.array(batches.shapes)[shape_of, 1]).all()
@@ -125,10 +134,16 @@ def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
     assert sorted(found.tolist()) == sorted(facts[facts[:, 3] > 0].tolist())
 
 
-@pytest.mark.parametrize("part", ["copy", "edges", "partners", "popularity", "embeddings"])
+@pytest.mark.parametrize("part", ["copy", "edges", "partners", "popularity", "embeddings", "names"])
 def test_each_ablation_removes_weights(part):
     full, ablated = (jax.eval_shape(method.init).params for method in (method_with(), method_with(without=part)))
     assert sum(leaf.size for leaf in jax.tree.leaves(ablated)) < sum(leaf.size for leaf in jax.tree.leaves(full))
+
+
+def test_only_words_that_names_share_count():
+    assert (WORDS @ WORDS.T)[0].tolist() == [2, 1, 1, 1, 0, 0, 0, 0, 1]
+    assert not WORDS[NAMES.index("Mayor")].any()
+    assert not shared_words(["1", "2", "1 2"]).any(), "ids are no words"
 
 
 def test_refusals_name_the_setting(tmp_path, monkeypatch):
@@ -136,9 +151,9 @@ def test_refusals_name_the_setting(tmp_path, monkeypatch):
         tkg_jax.train(GRAPH, "echo", out=tmp_path, max_edges=3)
     with pytest.raises(tkg_jax.TkgError, match=r"too short a history.*--model recurrency"):
         tkg_jax.train(graph_of(GRAPH.facts, valid_from=2), "echo", out=tmp_path)
-    monkeypatch.setattr(devices, "memory_bytes", lambda: 30_000)
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 500_000)
     with pytest.raises(tkg_jax.TkgError, match=r"needs over .* GB.*--dim"):
         tkg_jax.train(GRAPH, "echo", out=tmp_path)
     with pytest.raises(tkg_jax.TkgError, match=r"needs about .* GB.*--batch-size"):
-        tkg_jax.train(GRAPH, "echo", out=tmp_path, **SMALL)
+        tkg_jax.train(GRAPH, "echo", out=tmp_path, **SMALL | {"edge_dim": 100})
     assert not any(tmp_path.iterdir())

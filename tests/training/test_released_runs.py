@@ -11,7 +11,7 @@ import chex
 import pytest
 
 import tkg_jax
-from tkg_jax.training.loop import _restore
+from tkg_jax.training.run import restore
 
 ARCHIVES = sorted(Path(__file__).parent.glob("released/format-*.tar.xz"))
 
@@ -23,5 +23,5 @@ def test_a_released_run_opens_whole(archive, model, tmp_path):
     run = tkg_jax.open_run(tmp_path / model)
     expected = json.loads((tmp_path / "scores.json").read_text())[model]
     assert tkg_jax.evaluate(run).metrics["mrr"] == pytest.approx(expected, abs=1e-3)
-    latest = _restore(run._method, run._folder, len(run.log))
-    chex.assert_trees_all_equal(latest.params, run.params)
+    params, _ = (restore(run._folder, run._method, len(run.log), part) for part in ("params", "optimizer"))
+    chex.assert_trees_all_equal(params, run.params)

@@ -1,8 +1,9 @@
 """Graphs and where they come from. Nothing here imports JAX."""
 
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
-from tkg_jax.data.catalogue import CATALOGUE, load
+from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import Graph, orient, with_inverses
+from tkg_jax.data.loading import inspect, load
 from tkg_jax.data.sample import sample_graph
 from tkg_jax.data.summary import summarise
 
@@ -11,6 +12,7 @@ __all__ = [
     "Calendar",
     "Graph",
     "IntervalCalendar",
+    "inspect",
     "load",
     "orient",
     "sample_graph",

@@ -8,7 +8,8 @@ from jaxtyping import Int
 
 from tkg_jax.errors import TkgError, require, require_choice
 
-_NUMPY_UNITS = {"minute": "m", "day": "D", "year": "Y"}
+Unit = Literal["step", "minute", "day", "month", "year"]
+NUMPY_UNITS = {"minute": "m", "day": "D", "month": "M", "year": "Y"}
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,11 @@ class Calendar:
     """
 
     origin: str = "0"
-    unit: Literal["step", "minute", "day", "year"] = "step"
+    unit: Unit = "step"
     stride: int = 1
 
     def __post_init__(self) -> None:
-        require_choice("unit of time", self.unit, ["step", *_NUMPY_UNITS])
+        require_choice("unit of time", self.unit, ["step", *NUMPY_UNITS])
         require(self.stride >= 1, f"A calendar's stride must be at least 1, not {self.stride}.")
         try:
             self.label(0)
@@ -39,7 +40,7 @@ class Calendar:
 
     def moments(self, times: Int[np.ndarray, "..."]) -> np.ndarray:
         """The beginning of each step, as `datetime64`."""
-        origin = np.array(self.origin, f"datetime64[{_NUMPY_UNITS[self.unit]}]")
+        origin = np.array(self.origin, f"datetime64[{NUMPY_UNITS[self.unit]}]")
         return origin + times.astype(np.int64) * self.stride
 
 
@@ -56,5 +57,15 @@ class IntervalCalendar:
     ends: tuple[tuple[int, int], ...]
     """The buckets in which each interval starts and ends; -1 where that end is unknown."""
 
+    @property
+    def bucket_times(self) -> range:
+        """After the intervals come the times that a question can name: one for each bucket."""
+        return range(len(self.intervals), len(self.intervals) + len(self.buckets))
+
+    def ends_of(self, time: int) -> tuple[int, int]:
+        bucket = time - len(self.intervals)
+        return self.ends[time] if bucket < 0 else (bucket, bucket)
+
     def label(self, time: int) -> str:
-        return "/".join(self.intervals[time])
+        bucket = time - len(self.intervals)
+        return "/".join(self.intervals[time] if bucket < 0 else map(str, dict.fromkeys(self.buckets[bucket])))

@@ -5,15 +5,13 @@ import os
 import sys
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
 import platformdirs
 
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.folder import read_folder
-from tkg_jax.data.graph import Graph
 from tkg_jax.errors import TkgError, require
 
 
@@ -39,18 +37,7 @@ def _read_catalogue() -> dict[str, Benchmark]:
 CATALOGUE = _read_catalogue()
 
 
-def load(data: str | os.PathLike[str]) -> Graph:
-    """Load a benchmark by its catalogue name, downloading it if need be, or a benchmark folder by path."""
-    if isinstance(data, str) and (benchmark := CATALOGUE.get(data.lower())):
-        graph = read_folder(_fetch(benchmark))
-        return replace(graph, name=benchmark.name, calendar=benchmark.calendar or graph.calendar)
-    folder = Path(data).expanduser()
-    require(not folder.is_file(), f"{data} is a file. Give the folder that holds train.txt and test.txt.")
-    require(folder.is_dir(), f"There is no folder {data}. Give a folder, or one of {', '.join(CATALOGUE)}.")
-    return read_folder(folder)
-
-
-def _fetch(benchmark: Benchmark) -> Path:
+def fetch(benchmark: Benchmark) -> Path:
     cache = platformdirs.user_cache_path("tkg-jax")
     roots = Path(os.environ.get("TKG_JAX_DATA") or cache).expanduser(), cache
     folders = [root / benchmark.name for root in roots]

@@ -1,4 +1,4 @@
-"""A tab-separated file as cells of text that remember their line."""
+"""A table as cells of text that remember their line."""
 
 import csv
 from collections.abc import Callable
@@ -16,12 +16,14 @@ _MAX_COLUMNS = 8
 
 @dataclass(frozen=True)
 class Cells:
-    path: Path
+    path: Path | str
     frame: pd.DataFrame
     """Stripped text, indexed by line number. Blank lines are gone."""
+    unit: str = "line"
 
     @classmethod
     def read(cls, path: Path) -> "Cells":
+        """A file of a benchmark folder: tab-separated, without a header or quoting."""
         require(path.is_file(), f"{path} is missing. A benchmark folder needs train.txt and test.txt.")
         try:
             frame = pd.read_csv(
@@ -70,5 +72,5 @@ class Cells:
                 raise self.error(self.frame.index[codes == code][0], str(error)) from None
         return np.array(values)[codes]
 
-    def error(self, line: object, problem: str) -> TkgError:
-        return TkgError(f"{self.path}, line {line}: {problem}. Correct that line.")
+    def error(self, line: object, problem: str, remedy: str = "") -> TkgError:
+        return TkgError(f"{self.path}, {self.unit} {line}: {problem}. {remedy or f'Correct that {self.unit}'}.")

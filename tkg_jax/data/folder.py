@@ -63,7 +63,7 @@ def _read_points(files: Mapping[str, Cells], dated: bool) -> tuple[list[Int[np.n
         calendar = Calendar(str(first), "step", int(np.gcd.reduce(distinct - first)) or 1)
     require(
         (distinct[-1] - first) // calendar.stride < MAX_IDS,
-        f"The times in {files['train'].path.parent} run from {first} to {distinct[-1]}, "
+        f"The times in {files['train'].path} run from {first} to {distinct[-1]}, "
         f"past the limit of {MAX_IDS:,} steps. Use a coarser unit.",
     )
     return [(time - first) // calendar.stride for time in times], calendar

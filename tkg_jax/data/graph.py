@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from jaxtyping import Int
@@ -25,6 +25,8 @@ SPLITS = ("train", "valid", "test")
 
 MAX_IDS = 10_000_000
 """The limit on entities, on relations and on time steps. Below it, float32 counts ranks exactly."""
+MAX_FACTS = 500_000_000
+"""The limit on facts. With their inverses, they must be counted by 32 bits."""
 
 _COLUMN_ORDER = {
     "object": [SUBJECT, RELATION, OBJECT, TIME],
@@ -55,14 +57,24 @@ class Graph:
     name: str = "graph"
     notes: Mapping[str, int] = field(default_factory=dict)
     """Oddities met while loading, with the number of rows that each touches."""
+    observed: Facts = field(default_factory=lambda: np.zeros((0, 4), np.int32), repr=False)
+    """Facts that came later. They are history, and belong to no split."""
+    rows: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Of a table: the rows `read`, `kept`, and `dropped` by reason."""
+    reading: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Of a table: the options that it was read with."""
 
     def __post_init__(self) -> None:
         for names in "entities", "relations":
             object.__setattr__(self, names, tuple(map(str, getattr(self, names))))
         sizes = len(self.entities), len(self.relations), len(self.entities), MAX_IDS
-        for split in SPLITS:
+        for split in *SPLITS, "observed":
             facts = np.asarray(getattr(self, split))
-            require(facts.size, f"The {split} split of {self.name} is empty. Every split needs facts.")
+            require(len(facts) <= MAX_FACTS, f"The {split} split has over {MAX_FACTS:,} facts, the limit. Use a part.")
+            require(
+                facts.size or split == "observed",
+                f"The {split} split of {self.name} is empty. Every split needs facts.",
+            )
             require(
                 facts.ndim == 2 and facts.shape[1] == 4 and facts.dtype.kind in "iu",
                 f"The {split} split must be integers of shape [facts, 4], not {facts.dtype} {facts.shape}.",
@@ -86,7 +98,7 @@ class Graph:
 
     @cached_property
     def facts(self) -> Facts:
-        return np.concatenate([self.train, self.valid, self.test])
+        return np.concatenate([self.train, self.valid, self.test, self.observed])
 
     @cached_property
     def num_times(self) -> int:
@@ -106,6 +118,17 @@ class Graph:
         digest = hashlib.sha256(np.array(sizes, "<i8").tobytes())
         digest.update(self.facts.astype("<i4").tobytes())
         return digest.hexdigest()[:16]
+
+
+def distinct_rows(rows: Int[np.ndarray, "rows columns"]) -> Int[np.ndarray, " distinct"]:
+    """The first position of each different row of ids, in the rows' sorted order."""
+    key = np.zeros(len(rows), np.int64)
+    for column in rows.T:
+        size = int(column.max(initial=0)) + 1
+        if (int(key.max(initial=0)) + 1) * size >= 2**63:
+            key = np.unique(key, return_inverse=True)[1]
+        key = key * size + column
+    return np.unique(key, return_index=True)[1]
 
 
 def hold_out(facts: Facts, share: float, *, latest: bool) -> tuple[Facts, Facts]:

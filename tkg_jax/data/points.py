@@ -11,20 +11,23 @@ class Points:
     """A fact with an interval becomes two: (relation begins, start bucket) and (relation ends, end bucket).
 
     If one end is unknown, the other is used twice. A fact at a point in time stays as it is.
+    `askable` holds, for each of the model's times, the graph's time that means it.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._calendar, self._base = graph.calendar, len(graph.relations)
         if isinstance(graph.calendar, IntervalCalendar):
             self.relations, self.times = 2 * self._base, len(graph.calendar.buckets)
+            self.askable = graph.calendar.bucket_times
         else:
             self.relations, self.times = self._base, graph.num_times
+            self.askable = range(self.times)
 
     def of_time(self, time: int) -> list[tuple[int, int]]:
         """For each point of a graph's time: what it adds to a relation's id, and the model's time."""
         if not isinstance(self._calendar, IntervalCalendar):
             return [(0, time)]
-        points = zip((0, self._base), self._calendar.ends[time], strict=True)
+        points = zip((0, self._base), self._calendar.ends_of(time), strict=True)
         known = [(offset, bucket) for offset, bucket in points if bucket >= 0]
         return [known[0], known[-1]]
 

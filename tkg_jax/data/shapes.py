@@ -1,20 +1,23 @@
 """Padding batches to a few fixed shapes, so that compilations do not grow with the data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 _MAX_CANDIDATES = 256
 _WORTH_COMPILING = 0.02
+COMPILING_A_STEP = 10_000_000
+"""In logits per epoch. Small graphs do best with one shape."""
 
 
 def choose_shapes(
-    needs: Int[np.ndarray, "batches axes"], costs: Sequence[float], at_most: int
+    needs: Int[np.ndarray, "batches axes"], costs: Sequence[float], at_most: int, compiling: float = 0
 ) -> tuple[list[tuple[int, ...]], Int[np.ndarray, " batches"]]:
     """Pick up to `at_most` shapes that waste little work, and the cheapest that fits each batch.
 
-    `costs` is the work per unit of each axis. Shapes are added greedily while they save 2% or more.
+    `costs` is the work per unit of each axis. Shapes are added greedily while they save 2% or more,
+    and more than the work of `compiling` one.
     """
     needs = -(-np.maximum(needs, 1) // 8) * 8
     distinct = np.unique(needs, axis=0)
@@ -28,7 +31,7 @@ def choose_shapes(
     while len(chosen) < at_most:
         current = work[:, chosen].min(axis=1, keepdims=True)
         totals = np.minimum(current, work).sum(axis=0)
-        if totals.min() > (1 - _WORTH_COMPILING) * current.sum():
+        if current.sum() - totals.min() < max(_WORTH_COMPILING * current.sum(), compiling):
             break
         chosen.append(int(totals.argmin()))
     return [tuple(shape) for shape in candidates[chosen].tolist()], work[:, chosen].argmin(axis=1)
@@ -45,6 +48,16 @@ def stack_padded(*arrays: np.ndarray) -> np.ndarray:
     """Stack scalars, or vectors padded with zeros to the longest."""
     longest = max(map(np.size, arrays))
     return np.stack([pad(array, longest) if np.ndim(array) else array for array in arrays])
+
+
+def deal(query_of: Int[np.ndarray, " facts"], devices: int) -> Iterator[tuple[Bool[np.ndarray, " facts"], int]]:
+    """Each device's facts and their number. Queries 0, 1, 2 and so on go to the devices in turn.
+
+    A device that is left without a query repeats the first, and counts none.
+    """
+    for device in range(devices):
+        own = query_of % devices == device
+        yield own if own.any() else query_of == 0, int(own.sum())
 
 
 def cut_snapshots(times: Int[np.ndarray, " facts"], batch_size: int) -> list[Int[np.ndarray, " batch"]]:

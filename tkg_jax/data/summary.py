@@ -4,14 +4,29 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
-from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, SPLITS, SUBJECT, TIME, Facts, Graph, orient
+from tkg_jax.data.graph import (
+    ENTITY_SIDES,
+    OBJECT,
+    RELATION,
+    SPLITS,
+    SUBJECT,
+    TIME,
+    Facts,
+    Graph,
+    distinct_rows,
+    orient,
+)
+from tkg_jax.data.tables.events import Events
 
 
 def summarise(graph: Graph) -> dict[str, Any]:
     """Sizes, splits, unseen entities and repeated answers: what `tkg-jax inspect --json` prints."""
     calendar = graph.calendar
+    repeated = _is_repeated(graph.facts)
+    parts = np.split(repeated, np.cumsum([len(graph.split(split)) for split in SPLITS]))
     return {
         "name": graph.name,
         "fingerprint": graph.fingerprint,
@@ -21,13 +36,22 @@ def summarise(graph: Graph) -> dict[str, Any]:
         "times": graph.num_times if isinstance(calendar, Calendar) else len(calendar.buckets),
         **_extent(graph.facts, calendar),
         "chronological": graph.is_chronological,
-        "splits": {split: _summarise_split(graph, graph.split(split)) for split in SPLITS},
-        "rows": {"read": len(graph.facts), "kept": len(graph.facts), "dropped": {}},
+        "splits": {
+            split: _summarise_split(graph, graph.split(split), part) for split, part in zip(SPLITS, parts, strict=False)
+        },
+        "rows": dict(graph.rows) or {"read": len(graph.facts), "kept": len(graph.facts), "dropped": {}},
         "notes": dict(graph.notes),
     }
 
 
-def _summarise_split(graph: Graph, facts: Facts) -> dict[str, Any]:
+def summarise_unsplit(events: Events, name: str, reason: str) -> dict[str, Any]:
+    facts = events.facts_of(events.spans)
+    sizes = {"entities": len(events.entities), "relations": len(events.relations), "facts": len(facts)}
+    times = {"times": int(facts[:, TIME].max()) + 1, **_extent(facts, events.calendar)}
+    return {"name": name, **sizes, **times, "splits": {}, "not_split": reason, "rows": events.rows, "notes": {}}
+
+
+def _summarise_split(graph: Graph, facts: Facts, repeated: Bool[np.ndarray, " facts"]) -> dict[str, Any]:
     entities = facts[:, [SUBJECT, OBJECT]]
     unseen = ~np.isin(entities, graph.train[:, [SUBJECT, OBJECT]])
     summary: dict[str, Any] = {
@@ -37,23 +61,25 @@ def _summarise_split(graph: Graph, facts: Facts) -> dict[str, Any]:
         "facts_with_unseen_entities": int(unseen.any(axis=1).sum()),
     }
     if isinstance(graph.calendar, Calendar):
-        summary["repeated_answers"] = _repeated_shares(facts, graph.facts)
+        summary["repeated_answers"] = _repeated_shares(facts, repeated)
     return summary
 
 
-def _repeated_shares(facts: Facts, known: Facts) -> dict[str, dict[str, float]]:
+def _is_repeated(facts: Facts) -> Bool[np.ndarray, " facts"]:
+    frame = pd.DataFrame(facts)
+    return (frame.groupby([SUBJECT, RELATION, OBJECT])[TIME].transform("min") < frame[TIME]).to_numpy()
+
+
+def _repeated_shares(facts: Facts, repeated: Bool[np.ndarray, " facts"]) -> dict[str, dict[str, float]]:
     """Per side, the share of facts and of distinct queries with an answer that was given at an earlier time.
 
     The first is the same on both sides. The second is not: a query may have many answers.
     """
     shares: dict[str, dict[str, float]] = {}
-    triple, columns = ["known", "relation", "answer"], ["known", "relation", "answer", "time"]
     for side in ENTITY_SIDES:
-        first = pd.DataFrame(orient(known, side), columns=columns).groupby(triple)["time"].min().rename("first")
-        rows = pd.DataFrame(orient(facts, side), columns=columns).join(first, on=triple)
-        repeated = rows["first"] < rows["time"]
-        by_query = repeated.groupby([rows["known"], rows["relation"], rows["time"]]).any()
-        shares[side] = {"facts": float(repeated.mean()), "queries": float(by_query.mean())}
+        queries = orient(facts, side)[:, [SUBJECT, RELATION, TIME]]
+        by_query = len(distinct_rows(queries[repeated])) / len(distinct_rows(queries))
+        shares[side] = {"facts": float(repeated.mean()), "queries": by_query}
     return shares
 
 

@@ -28,9 +28,9 @@ class Batch(NamedTuple):
 
 
 def default_batch_size(answers: int) -> int:
-    # A CPU is fastest while a batch's scores stay in its cache.
+    # A CPU is fastest while a batch's scores stay in its cache, unless the table is then read too often.
     scores = 3_000_000 if jax.default_backend() == "cpu" else 64_000_000
-    return int(np.clip(scores // answers // 8 * 8, 8, 2048))
+    return int(np.clip(scores // answers // 8 * 8, 32, 2048))
 
 
 def make_batches(side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int) -> list[Batch]:

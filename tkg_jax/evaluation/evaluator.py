@@ -15,6 +15,9 @@ from tkg_jax.history.expand import dense_rows
 from tkg_jax.history.index import FOREVER, HistoryIndex, Slices, Timeline
 from tkg_jax.progress import Report, divide, ignore_progress
 
+_RANKED_AT_ONCE = 64_000_000
+"""Scores. Queries with many answers would otherwise copy their row for each."""
+
 
 class Evaluator:
     """Prepares a split's batches and filters once. Call it with a scorer to get an `Evaluation`."""
@@ -78,4 +81,12 @@ def _rank_batch(
     true_answers: Int[Array, " index"],
     removed: Slices,
 ) -> Float[Array, " facts"]:
-    return rank_answers(scores[row], answer, dense_rows(true_answers, removed, scores.shape[1])[row])
+    filters = dense_rows(true_answers, removed, scores.shape[1])
+    chunk = max(_RANKED_AT_ONCE // scores.shape[1], 1)
+    if jnp.size(row) <= chunk:
+        return rank_answers(scores[row], answer, filters[row])
+
+    def rank(fact: tuple[Array, Array]) -> Float[Array, ""]:
+        return rank_answers(scores[fact[0], None], fact[1][None], filters[fact[0], None])[0]
+
+    return jax.lax.map(rank, (row, answer), batch_size=chunk)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Int
 
-from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
 
 Ids = Int[np.ndarray, " queries"]
 
@@ -53,11 +53,11 @@ class HistoryIndex:
     """
 
     def __init__(self, facts: Facts) -> None:
-        facts = facts[np.lexsort(facts.T[::-1])]
+        facts = facts[distinct_rows(facts)]
         changed = np.diff(facts, axis=0, prepend=-1) != 0
         self._firsts = facts[changed[:, :TIME].any(axis=1)]
         self.vocabulary = Timeline(self._firsts)
-        self.occurrences = Timeline(facts[changed.any(axis=1)])
+        self.occurrences = Timeline(facts)
 
     def is_repeated(self, facts: Facts, before: Ids | int) -> Bool[np.ndarray, " facts"]:
         """Whether each fact's answer is in its query's history."""

@@ -20,7 +20,8 @@ from tkg_jax.steps.wgan import KnownAnswers, wgan_round
 class TrainingSet(NamedTuple):
     examples: Int[np.ndarray, "examples 4"]
     """The facts, then their inverses."""
-    known: KnownAnswers
+    known: KnownAnswers | None
+    """Only a generator needs them."""
 
 
 class Plan(NamedTuple):
@@ -76,7 +77,7 @@ def train_rounds(
         example, weight, seed = (values[index] for values in plan)
         facts, key = data.examples[example], jax.random.key(seed)
         batches = Examples(facts[..., SUBJECT], facts[..., RELATION], facts[..., OBJECT], facts[..., TIME], weight)
-        if generator is None:
+        if generator is None or data.known is None:
             batch = jax.tree.map(lambda values: values[0], batches)
             return sampled_step(state, key, batch, model=critic, settings=settings, axis_name=axis_name)
         known = data.known.of(example)

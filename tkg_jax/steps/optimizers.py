@@ -18,6 +18,11 @@ def descend(optimizer: optax.GradientTransformation, state: TrainState, gradient
     return TrainState(optax.apply_updates(state.params, updates), optimizer_state)
 
 
+def total(values: PyTree, axis_name: str | None) -> PyTree:
+    """The sum over devices."""
+    return values if axis_name is None else jax.lax.psum(values, axis_name)
+
+
 class AmsgradState(NamedTuple):
     step: Int[Array, ""]
     mean: PyTree

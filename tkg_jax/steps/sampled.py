@@ -1,5 +1,6 @@
 """One update of a scoring model against negatives, whoever drew them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.losses import LOSSES, Contrast
-from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend
+from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
 from tkg_jax.steps.sampling import draw_others, query_keys
+from tkg_jax.steps.sparse import TouchedRows, suits_sparse_updates
 
 _STATISTICS = "batch_stats"
 
@@ -53,6 +55,27 @@ def sampled_step(
         entities = draw_others(keys, batch.answer, settings.negatives, model.sizes.entities)
         negatives = Negatives(entities, jnp.ones(entities.shape))
     dropout_key = query_keys(dropout_key, 1, axis_name)[0]
+    if negatives is not None:
+        ids = jnp.column_stack([batch.subject, batch.answer, negatives.entities])
+        if suits_sparse_updates(model, state.params, settings, ids.size * total(1, axis_name)):
+            rows = TouchedRows.of(ids, model.sizes.entities, axis_name)
+            model = model.clone(sizes=replace(model.sizes, entities=len(rows.entities)))
+            batch = batch._replace(subject=rows.row_of[batch.subject], answer=rows.row_of[batch.answer])
+            negatives = negatives._replace(entities=rows.row_of[negatives.entities])
+            updated, sums = _update(rows.take(state), dropout_key, batch, negatives, model, settings, axis_name)
+            return rows.put(state, updated), sums
+    return _update(state, dropout_key, batch, negatives, model, settings, axis_name)
+
+
+def _update(
+    state: TrainState,
+    dropout_key: Key[Array, ""],
+    batch: Examples,
+    negatives: Negatives | None,
+    model: ScoringModel,
+    settings: CompletionSettings,
+    axis_name: str | None,
+) -> tuple[TrainState, Totals]:
     queries = total(batch.weight.sum(), axis_name)
 
     def local_loss(params: PyTree) -> tuple[Float[Array, ""], tuple[Totals, PyTree]]:
@@ -120,8 +143,3 @@ def constrain(params: PyTree, settings: CompletionSettings) -> PyTree:
         return weights * settings.bound / jnp.linalg.norm(weights, axis=-1, keepdims=True).clip(min=settings.bound)
 
     return params if settings.constraint == "none" else params | {"params": jax.tree.map(project, params["params"])}
-
-
-def total(values: PyTree, axis_name: str | None) -> PyTree:
-    """The sum over devices."""
-    return values if axis_name is None else jax.lax.psum(values, axis_name)

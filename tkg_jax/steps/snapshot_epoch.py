@@ -1,7 +1,6 @@
 """An epoch of snapshot steps: its batches, packed once, and the compiled loop over them."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.data.graph import OBJECT, TIME, Facts
-from tkg_jax.data.shapes import choose_shapes, cut_snapshots, stack_padded
+from tkg_jax.data.shapes import COMPILING_A_STEP, choose_shapes, cut_snapshots, deal
 from tkg_jax.history.expand import dense_rows, expand
 from tkg_jax.history.index import HistoryIndex, Slices
 from tkg_jax.models.forecasting.cygnet import CyGNetSettings, SnapshotQueries
 from tkg_jax.steps.optimizers import TrainState, amsgrad
-from tkg_jax.steps.shaped import shaped_steps
+from tkg_jax.steps.shaped import Schedule, shaped_steps
 from tkg_jax.steps.snapshot import HistoryColumns, SnapshotBatch, snapshot_step
 
 MAX_SHAPES = 6
@@ -39,22 +38,24 @@ class PackedBatch(NamedTuple):
 
 
 class PackedEpoch(NamedTuple):
-    """Every batch, padded to the largest and stacked. Step i uses only as much as `shapes[shape_of[i]]`."""
-
-    batches: PackedBatch
-    shape_of: Int[np.ndarray, " steps"]
+    schedule: Schedule
+    """Of `PackedBatch`."""
+    shapes: tuple[Shape, ...]
     vocabulary: Int[np.ndarray, " index"]
 
 
-def pack_epoch(facts: Facts, answers: int, batch_size: int) -> tuple[PackedEpoch, tuple[Shape, ...]]:
-    """Batch oriented facts in the order of time."""
+def pack_epoch(facts: Facts, answers: int, batch_size: int, devices: int = 1) -> PackedEpoch:
+    """Batch oriented facts in the order of time, and share each batch's queries among the devices."""
     index = HistoryIndex(facts)
-    repeated = index.is_repeated(facts, facts[:, TIME])
-    batches = [_pack(facts[rows], repeated[rows], index) for rows in cut_snapshots(facts[:, TIME], batch_size)]
-    costs = answers, answers, answers, _GATHER_COST
-    shapes, shape_of = choose_shapes(np.array([_need(batch) for batch in batches]), costs, MAX_SHAPES)
-    stacked = jax.tree.map(stack_padded, *batches)
-    return PackedEpoch(stacked, shape_of, index.vocabulary.answers), tuple(Shape(*s) for s in shapes)
+    repeated, batches, counts = index.is_repeated(facts, facts[:, TIME]), [], []
+    for rows in cut_snapshots(facts[:, TIME], batch_size):
+        for own, count in deal(np.unique(facts[rows, :OBJECT], axis=0, return_inverse=True)[1], devices):
+            batches.append(_pack(facts[rows[own]], repeated[rows[own]], index))
+            counts.append(count)
+    needs, costs = np.array([_need(batch) for batch in batches]), (answers, answers, answers, _GATHER_COST)
+    shapes, shape_of = choose_shapes(needs, costs, MAX_SHAPES, COMPILING_A_STEP)
+    schedule = Schedule.stack(batches, shape_of, counts, devices)
+    return PackedEpoch(schedule, tuple(Shape(*shape) for shape in shapes), index.vocabulary.answers)
 
 
 def _pack(facts: Facts, repeated: Bool[np.ndarray, " facts"], index: HistoryIndex) -> PackedBatch:
@@ -85,16 +86,20 @@ def unpack(
     return packed.batch._replace(queries=queries, columns=columns), dense_rows(vocabulary, slices, answers)
 
 
-@partial(jax.jit, static_argnames=("shapes", "settings"), donate_argnames="state")
 def train_steps(
-    state: TrainState, epoch: PackedEpoch, first: int, stop: int, *, shapes: Sequence[Shape], settings: CyGNetSettings
+    state: TrainState,
+    schedule: Schedule,
+    vocabulary: Int[Array, " index"],
+    span: Int[Array, " 2"],
+    *,
+    shapes: Sequence[Shape],
+    settings: CyGNetSettings,
+    axis_name: str | None = None,
 ) -> tuple[TrainState, Float[Array, ""]]:
-    """Run steps `first` to `stop` of the epoch. Returns the new state and the loss summed over facts."""
+    """Run a span of the epoch's steps on one device. Returns the new state and the loss summed over facts."""
     answers = len(state.params["params"]["copy_mode"]["bias"])
 
-    def loss(params: PyTree, packed: PackedBatch, shape: Shape) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        batch, history = unpack(packed, jnp.asarray(epoch.vocabulary), shape, answers)
-        return snapshot_step(params, batch, history, settings=settings).loss, jnp.sum(batch.weight)
+    def loss(params: PyTree, packed: PackedBatch, shape: Shape) -> Float[Array, ""]:
+        return snapshot_step(params, *unpack(packed, vocabulary, shape, answers), settings=settings).loss
 
-    optimizer = amsgrad(settings.learning_rate)
-    return shaped_steps(state, loss, optimizer, epoch.batches, shapes, epoch.shape_of, first, stop)
+    return shaped_steps(state, loss, amsgrad(settings.learning_rate), schedule, shapes, span, axis_name)

@@ -12,8 +12,8 @@ from tkg_jax.history.index import Slices
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend
-from tkg_jax.steps.sampled import Examples, Negatives, Totals, sampled_step, score_all, total
+from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
+from tkg_jax.steps.sampled import Examples, Negatives, Totals, sampled_step, score_all
 from tkg_jax.steps.sampling import draw_others, draw_weighted, query_keys, straight_through
 
 _MASKED = -1e4

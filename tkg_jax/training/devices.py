@@ -1,13 +1,17 @@
-"""Running a step on all local devices."""
+"""Running a step on all devices, of this host and of any others."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 import psutil
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
+
+from tkg_jax.progress import Report, in_parts
 
 AXIS = "devices"
 
@@ -19,24 +23,59 @@ def memory_bytes() -> int:
     return psutil.virtual_memory().total
 
 
-def on_all_devices(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Map a function over the leading axis of placed arguments. Its first argument is consumed."""
-    return jax.pmap(function, axis_name=AXIS, donate_argnums=0)
+def run_steps(
+    steps: Callable[..., Any], state: PyTree, data: tuple[PyTree, ...], count: int, report: Report, **static: Any
+) -> tuple[PyTree, PyTree]:
+    """Run `count` steps on all devices, in a few calls of `steps(state, *data, span, **static, axis_name=...)`.
+
+    `data` is placed already. Each call returns the state and some sums; this returns the last state and their total.
+    """
+    placed, parts = replicate(state), []
+    for span in in_parts(report, count):
+        placed, sums = _on_all_devices(steps, **static)(placed, *data, replicate(np.array(span)))
+        parts.append(jax.device_get(first_replica(sums)))
+    return first_replica(placed), jax.tree.map(lambda *sums: sum(map(float, sums)), *parts)
+
+
+@lru_cache(maxsize=8)
+def _on_all_devices(steps: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+    return jax.pmap(partial(steps, **static, axis_name=AXIS), axis_name=AXIS, donate_argnums=0)
 
 
 def place(stacked: PyTree) -> PyTree:
-    """Give each device its entry of the leading axis."""
-    return jax.device_put(stacked, NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS)))
+    """Give each of this host's devices its entry of the leading axis, which has one for every device of the job."""
+    own = [jax.devices().index(device) for device in jax.local_devices()]
+    return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[own], stacked), _by_device())
 
 
 def replicate(tree: PyTree) -> PyTree:
-    return place(jax.tree.map(lambda leaf: np.stack([leaf] * jax.local_device_count()), tree))
+    """A copy on each of this host's devices. Arrays that are on a device do not pass through the host."""
+
+    def copies(leaf: Any) -> jax.Array:
+        shards = [jax.device_put(jax.numpy.expand_dims(leaf, 0), device) for device in jax.local_devices()]
+        return jax.make_array_from_single_device_arrays((len(shards), *np.shape(leaf)), _by_device(), shards)
+
+    return jax.tree.map(copies, tree)
 
 
 def split_last_axis(values: np.ndarray) -> np.ndarray:
     """Stack each device's share of the last axis, for `place`."""
-    return np.stack(np.split(values, jax.local_device_count(), axis=-1))
+    return np.stack(np.split(values, jax.device_count(), axis=-1))
 
 
 def first_replica(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.addressable_data(0).reshape(leaf.shape[1:]), tree)
+
+
+def _by_device() -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
+
+
+def is_first_host() -> bool:
+    """The first host validates, prints and writes the run."""
+    return jax.process_index() == 0
+
+
+def from_every_host(value: int) -> list[int]:
+    """Each host's value. It returns only when all have come this far."""
+    return multihost_utils.process_allgather(np.int32(value)).tolist() if jax.process_count() > 1 else [value]

@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from tkg_jax.data.graph import Graph
+from tkg_jax.errors import TkgError
 from tkg_jax.evaluation.protocol import Scorer
 from tkg_jax.progress import Report
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.training.growth import Newcomers
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -20,6 +22,10 @@ class Method(ABC, Generic[SettingsT]):
 
     forecasts: ClassVar[bool] = True
     """Whether it reads a history, and so needs splits that follow each other in time."""
+    gives_log_probabilities: ClassVar[bool] = False
+    reads_all_relations: ClassVar[bool] = False
+    """Whether a query's history holds its subject's facts under every relation, and not only its own."""
+    newcomers: ClassVar[Newcomers] = "mean"
 
     def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
         self.model, self.graph, self.settings = model, graph, settings
@@ -43,6 +49,25 @@ class Method(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def scorer(self, params: PyTree) -> Scorer: ...
+
+    def copy_shares(self, params: PyTree) -> Scorer:
+        """For a forecaster: how much of each answer's score is copied from the history, from 0 to 1."""
+        raise NotImplementedError
+
+    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
+        """As the model sees them at a time; None is the latest."""
+        raise TkgError(f"{self.model} has no embeddings. Train another model, such as echo.")
+
+    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
+        """The graph's relations come first, and any inverses after them."""
+        raise TkgError(f"{self.model} has no embeddings of relations. Train another model, such as echo.")
+
+    def batch_bytes(self) -> tuple[int, str]:
+        """Roughly what a step holds on a device beside the state, and how to make that less."""
+        return 0, ""
+
+    def prepare_history(self) -> None:
+        """Called before new events are saved: refuse here a history that cannot be scored."""
 
     def prepare(self) -> None:
         """Called before training, and before anything is written: refuse here what cannot be trained."""

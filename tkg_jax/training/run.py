@@ -1,6 +1,7 @@
 """A trained model with its data, opened from its folder."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.progress import progress_bar
 from tkg_jax.settings import Filter, History, Settings
+from tkg_jax.training.checkpoints import named
+from tkg_jax.training.growth import grow
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods import method_for
 from tkg_jax.training.run_folder import Log, RunFolder
@@ -25,6 +28,10 @@ class Run:
     """What `train` and `open_run` return. It answers with the parameters of its best epoch."""
 
     def __init__(self, folder: RunFolder, method: Method) -> None:
+        self._attach(folder, method)
+
+    def _attach(self, folder: RunFolder, method: Method) -> None:
+        vars(self).clear()
         self._folder, self._method = folder, method
         self.path: Path = folder.path
         self.model: str = method.model
@@ -32,6 +39,9 @@ class Run:
         self.graph: Graph = method.graph
         self.settings: Settings = method.settings
         self.log: Log = folder.read_log()
+
+    def _reopen(self) -> None:
+        self._attach(self._folder, _saved_method(self._folder))
 
     def __repr__(self) -> str:
         return f"<Run of {self.model} on {self.graph.name}, {len(self.log)} epochs, in {self.path}>"
@@ -45,7 +55,7 @@ class Run:
     def params(self) -> PyTree:
         # Training may have gone on since the run was opened, and dropped the epoch that was then the best.
         self.log = self._folder.read_log()
-        return self._folder.restore(self.best_epoch, "params", jax.eval_shape(self._method.init).params)
+        return restore(self._folder, self._method, self.best_epoch, "params")
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`."""
@@ -67,18 +77,38 @@ class Run:
 
 
 def best_epoch(log: Log) -> int:
-    """The first epoch with the highest validation MRR; before any validation, the latest."""
-    validated = [entry for entry in log if "valid" in entry]
+    """The first epoch with the highest validation MRR; before any validation, the latest.
+
+    Only epochs that trained on the latest epoch's data can be compared.
+    """
+    validated = [entry for entry in log if "valid" in entry and entry["fingerprint"] == log[-1]["fingerprint"]]
     return max(validated, key=lambda entry: entry["valid"]["mrr"], default=log[-1])["epoch"]
+
+
+def restore(folder: RunFolder, method: Method, epoch: int, part: str) -> PyTree:
+    """A part of an epoch's `TrainState`, with new rows for whatever has been observed since."""
+    like, graph = getattr(jax.eval_shape(method.init), part), method.graph
+    if folder.read_log()[epoch - 1]["fingerprint"] == graph.fingerprint:
+        return folder.restore(epoch, part, like)
+    larger = type(method)(method.model, replace(graph, relations=(*graph.relations, "")), method.settings)
+    wanted, probe = named(like), named(getattr(jax.eval_shape(larger.init), part))
+    return folder.restore(epoch, part, like, lambda name, x: grow(x, wanted[name], probe[name], method.newcomers))
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder. It needs no other file."""
     folder = RunFolder(Path(path).expanduser())
+    return Run(folder, _saved_method(folder))
+
+
+def as_run(run: Run | str | os.PathLike[str]) -> Run:
+    return run if isinstance(run, Run) else open_run(run)
+
+
+def _saved_method(folder: RunFolder) -> Method:
     manifest = folder.read_manifest()
     graph, method = folder.read_graph(manifest), method_for(manifest.model)
-    settings = method.choose_settings(manifest.model, graph, manifest.settings)
-    return Run(folder, method(manifest.model, graph, settings))
+    return method(manifest.model, graph, method.choose_settings(manifest.model, graph, manifest.settings))
 
 
 def evaluate(
@@ -90,7 +120,7 @@ def evaluate(
     progress: bool = True,
 ) -> Evaluation:
     """Rank the answers of a held-out split. A forecaster's history is single-step unless named."""
-    run = run if isinstance(run, Run) else open_run(run)
+    run = as_run(run)
     method = run._method
     require(
         method.forecasts or history in (None, "single-step"),

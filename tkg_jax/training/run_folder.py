@@ -5,10 +5,11 @@ Every file appears whole or not at all, and an epoch counts once its line is in 
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +26,7 @@ from tkg_jax.training import checkpoints
 
 FORMAT = 1
 _MANIFEST, _FACTS, _LOG, _CHECKPOINTS, _LOCK = ("manifest.json", "facts.npz", "log.jsonl", "checkpoints", ".lock")
+_PARTS = *SPLITS, "observed"
 
 Log = list[dict[str, Any]]
 
@@ -36,6 +38,12 @@ class Manifest:
     graph: dict[str, Any]
     """The fields of the `Graph`, less its facts."""
     fingerprint: str
+    source: str
+    """The fingerprint of the data that the run began with."""
+
+    @property
+    def facts_file(self) -> str:
+        return _FACTS if self.fingerprint == self.source else f"facts-{self.fingerprint}.npz"
 
 
 @dataclass(frozen=True)
@@ -66,22 +74,29 @@ class RunFolder:
             yield
 
     def create(self, model: str, settings: Settings, graph: Graph) -> None:
-        self.write_manifest(model, settings, graph)
-        with self._replacing(_FACTS) as file:
-            np.savez_compressed(file, train=graph.train, valid=graph.valid, test=graph.test)
+        self._write_manifest(Manifest(model, asdict(settings), _describe(graph), graph.fingerprint, graph.fingerprint))
+        self._write_facts(_FACTS, graph)
         self._write_log([])
 
-    def write_manifest(self, model: str, settings: Settings, graph: Graph) -> None:
-        described = {
-            "name": graph.name,
-            "notes": dict(graph.notes),
-            "calendar": asdict(graph.calendar),
-            "relations": graph.relations,
-            "entities": graph.entities,
-        }
-        manifest = {"format": FORMAT} | vars(Manifest(model, asdict(settings), described, graph.fingerprint))
+    def replace_graph(self, graph: Graph, settings: Settings | None = None) -> None:
+        """The new facts get a file of their own, and count from the moment that the manifest names it."""
+        old = self.read_manifest()
+        new = replace(old, settings=asdict(settings) if settings else old.settings)
+        if graph.fingerprint != old.fingerprint:
+            new = replace(new, graph=_describe(graph), fingerprint=graph.fingerprint)
+            self._write_facts(new.facts_file, graph)
+        self._write_manifest(new)
+        for path in self.path.iterdir():
+            if re.fullmatch(r"facts(-[0-9a-f]{16})?\.npz(\.partial)?", path.name) and path.name != new.facts_file:
+                path.unlink()
+
+    def _write_facts(self, name: str, graph: Graph) -> None:
+        with self._replacing(name) as file:
+            np.savez_compressed(file, **{part: getattr(graph, part) for part in _PARTS})
+
+    def _write_manifest(self, manifest: Manifest) -> None:
         with self._replacing(_MANIFEST) as file:
-            file.write(json.dumps(manifest, indent=1, ensure_ascii=False).encode())
+            file.write(json.dumps({"format": FORMAT} | vars(manifest), indent=1, ensure_ascii=False).encode())
 
     def read_manifest(self) -> Manifest:
         require(
@@ -100,8 +115,8 @@ class RunFolder:
             described = manifest.graph
             names = {kind: tuple(described[kind]) for kind in ("entities", "relations")}
             fields: dict[str, Any] = described | names | {"calendar": _calendar(described["calendar"])}
-        with self._reading(_FACTS) as path, path.open("rb") as file, np.load(file) as facts:
-            graph = Graph(**fields, **{split: facts[split] for split in SPLITS})
+        with self._reading(manifest.facts_file) as path, path.open("rb") as file, np.load(file) as facts:
+            graph = Graph(**fields, **{split: facts[split] for split in _PARTS})
             require(graph.fingerprint == manifest.fingerprint, "it does not match the manifest")
         return graph
 
@@ -112,10 +127,10 @@ class RunFolder:
             require(in_order and max(self._saved_epochs(), default=0) <= len(log) + 1, "epochs are missing")
         return log
 
-    def restore(self, epoch: int, part: str, like: PyTree) -> PyTree:
+    def restore(self, epoch: int, part: str, like: PyTree, fit: checkpoints.Fit | None = None) -> PyTree:
         """`part` is a field of `TrainState`."""
         with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
-            return checkpoints.restore(path, like)
+            return checkpoints.restore(path, like, fit)
 
     def commit(self, log: Log, state: TrainState, best_epoch: int) -> None:
         """Save the log's last epoch. Only then drop what is neither the latest nor the best parameters."""
@@ -156,6 +171,12 @@ class RunFolder:
             raise TkgError(
                 f"The run is damaged at {path}: {cause}. Restore it from a copy, or train into a new folder."
             ) from error
+
+
+def _describe(graph: Graph) -> dict[str, Any]:
+    accounts = {name: dict(getattr(graph, name)) for name in ("notes", "rows", "reading")}
+    names = {"relations": graph.relations, "entities": graph.entities}
+    return {"name": graph.name, **accounts, "calendar": asdict(graph.calendar), **names}
 
 
 def _calendar(fields: dict[str, Any]) -> Calendar | IntervalCalendar:

@@ -132,6 +132,13 @@ class CyGNet(nn.Module):
         log_copy, log_generation = (x - nn.logsumexp(x, axis=1, keepdims=True) for x in logits)  # (5), (7)
         return mix(log_copy, log_generation, self.settings.alpha)
 
+    def copy_shares(
+        self, queries: SnapshotQueries, history: Bool[ArrayLike, "queries answers"]
+    ) -> Float[Array, "queries answers"]:
+        """The copy mode's part of each probability."""
+        log_copy = nn.log_softmax(self(queries, history)[0])
+        return jnp.exp(jnp.log(self.settings.alpha) + log_copy - self.scores(queries, history))
+
     def penalty(self) -> Float[Array, ""]:
         tables = self.entity, self.relation, self.time_unit
         return self.settings.regularisation * jnp.array([jnp.mean(table**2) for table in tables]).sum()

@@ -25,7 +25,7 @@ _RULE_WIDTH = 4
 
 @dataclass(frozen=True, kw_only=True)
 class EchoSettings(Settings):
-    epochs: Count = 4
+    epochs: Count = 2
     dim: Count = 64
     edge_dim: Count = 32
     copy_dim: Count = 64
@@ -59,6 +59,13 @@ class Logits(NamedTuple):
 
     def combined(self, pairs: Pairs) -> Float[Array, "queries entities"]:
         return self.generation.at[pairs.query, pairs.entity].add(self.copy)
+
+    def log_probabilities(self, pairs: Pairs) -> Float[Array, "queries entities"]:
+        return jax.nn.log_softmax(self.combined(pairs))
+
+    def copy_shares(self, pairs: Pairs) -> Float[Array, "queries entities"]:
+        """The part of each answer's weight, exp(generation + copy), that it would lose without copying."""
+        return jnp.zeros_like(self.generation).at[pairs.query, pairs.entity].add(-jnp.expm1(-self.copy.clip(min=0)))
 
 
 class Table(nn.Module):
@@ -192,7 +199,7 @@ class NameOverlap(nn.Module):
         bag = bag.at[words[queries.subject], jnp.arange(len(context))[:, None]].add(gates[:, :1])
         bag = bag.at[words[pairs.entity], pairs.query[:, None]].add(of_partner[:, None])
         bag *= (0.3 + 3 * Table((WORD_IDS, 1), name="importance")()).at[0].set(0)
-        return sum(bag[word] for word in words.T).T
+        return jnp.transpose(sum(bag[word] for word in words.T))
 
 
 def edge_features(edges: Edges, relation: Int[Array, " queries"], relations: int) -> Float[Array, "edges features"]:
@@ -211,7 +218,7 @@ class EdgeEncoder(nn.Module):
         self, edges: Edges, relation: Int[Array, " queries"], context: Float[Array, "queries context"], pairs: int
     ) -> Float[Array, "pairs edge_dim"]:
         width = self.settings.edge_dim
-        rules = Table((self.relations**2, _RULE_WIDTH), name="rule")()
+        rules = Table((self.relations, self.relations, _RULE_WIDTH), name="rule")().reshape(-1, _RULE_WIDTH)
         rule = 3 * rules[relation[edges.query] * self.relations + edges.relation]
         inputs = jnp.hstack([edge_features(edges, relation, self.relations), rule])
         asked, asked_gate = (half[edges.query] for half in jnp.split(nn.Dense(2 * width)(context), 2, axis=1))

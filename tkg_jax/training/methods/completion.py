@@ -1,9 +1,9 @@
 """The host side of every scoring model, with or without a generator."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import jax
@@ -18,13 +18,14 @@ from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.models.scoring import ScoringModel, Sizes
-from tkg_jax.progress import Report, in_parts
+from tkg_jax.progress import Report
 from tkg_jax.steps.completion_epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.steps.sampled import constrain, critic_optimizer
 from tkg_jax.steps.wgan import WganState, generator_optimizer
 from tkg_jax.training import devices, recipes
+from tkg_jax.training.checkpoints import named
 from tkg_jax.training.method import Method
 
 _COLLAPSED = 0.25
@@ -53,7 +54,7 @@ class CompletionMethod(Method[CompletionSettings]):
         return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
 
     def prepare(self) -> None:
-        size, count = self.settings.batch_size, jax.local_device_count()
+        size, count = self.settings.batch_size, jax.device_count()
         require(
             size % count == 0,
             f"A batch of {size} does not divide over {count} devices. Use --batch-size {size + -size % count}.",
@@ -70,23 +71,24 @@ class CompletionMethod(Method[CompletionSettings]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         players = {name: TrainState(state.params[name], state.optimizer[name]) for name in state.params}
-        placed = devices.replicate(WganState(**players) if self.generator else players["critic"])
         example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
         example, weight = devices.place([devices.split_last_axis(values) for values in (example, weight)])
-        plan = Plan(example, weight, devices.replicate(seed))
-        run_rounds, parts = _compiled_rounds(self.critic, self.generator, self._step_settings), []
-        for span in in_parts(report, len(seed)):
-            placed, sums = run_rounds(placed, self._training_set, plan, devices.replicate(np.array(span)))
-            parts.append(jax.device_get(sums))
-
-        totals = {name: sum(float(part[name][0]) for part in parts) for name in parts[0]}
+        result, totals = devices.run_steps(
+            train_rounds,
+            WganState(**players) if self.generator else players["critic"],
+            (self._training_set, Plan(example, weight, devices.replicate(seed))),
+            len(seed),
+            report,
+            critic=self.critic,
+            generator=self.generator,
+            settings=self._step_settings,
+        )
         queries = totals.pop("queries")
         figures = {name: value / queries for name, value in totals.items()}
         self._check_entropy(figures.get("entropy", np.inf))
-        result = devices.first_replica(placed)
         players = result._asdict() if self.generator else {"critic": result}
         state = TrainState(*({name: player[part] for name, player in players.items()} for part in range(2)))
-        return state, figures | {"devices": jax.local_device_count()}
+        return state, figures | {"devices": jax.device_count()}
 
     def variables(self, params: PyTree) -> PyTree:
         """What the critic is bound to outside training."""
@@ -104,28 +106,50 @@ class CompletionMethod(Method[CompletionSettings]):
 
         return score
 
+    def scores_by_time(self, params: PyTree, facts: Int[np.ndarray, "facts 3"]) -> Float[Array, "facts times"]:
+        """Each triple's score at each of the model's times, as the mean of its two directions."""
+        offsets = np.array([offset for offset, _ in self.points.of_time(self.points.askable[0])])
+        return _scores_by_time(self.variables(params), facts, offsets, self.critic)
+
+    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
+        point = np.flatnonzero(self.trained_times)[-1] if time is None else self._points_of(time)[0][1]
+        return _embed(self.variables(params), point, self.critic)
+
+    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
+        tables = [table for name, table in named(params["critic"]).items() if name.endswith(".relation")]
+        return jnp.asarray(tables[0]) if tables else super().relation_vectors(params)
+
+    def batch_bytes(self) -> tuple[int, str]:
+        settings, width = self.settings, jax.eval_shape(self.init).params["critic"]["params"].get("entity")
+        against_all = self.critic.sizes.entities * (settings.sampler in ("none", "wgan"))
+        sampled = (settings.negatives + 2) * (settings.sampler != "none") * (0 if width is None else width.shape[-1])
+        remedy = (
+            "Lower --batch-size, or use --sampler uniform." if against_all else "Lower --batch-size or --negatives."
+        )
+        return 3 * 4 * settings.batch_size // jax.device_count() * (against_all + sampled), remedy
+
     def _points_of(self, time: int) -> list[tuple[int, int]]:
         if not self.critic.reads_time:
             return self.points.of_time(time)
         label = self.graph.calendar.label
         require(
-            time < self.graph.num_times,
+            time < self.points.askable.stop,
             f"{self.model} never saw time {time}: it knows 0 ({label(0)}) to {self.graph.num_times - 1} "
             f"({label(self.graph.num_times - 1)}). Ask within those, or use a forecaster.",
         )
         points = self.points.of_time(time)
-        if not all(self._trained_times[point] for _, point in points):
+        if not all(self.trained_times[point] for _, point in points):
             warnings.warn(self._untrained_warning, TkgWarning, stacklevel=1)
         return points
 
     @cached_property
-    def _trained_times(self) -> np.ndarray:
+    def trained_times(self) -> np.ndarray:
         return np.bincount(self._examples[:, TIME], minlength=self.points.times) > 0
 
     @cached_property
     def _untrained_warning(self) -> str:
         return (
-            f"{self.model} is asked about times that it never saw: {np.sum(~self._trained_times)} of the "
+            f"{self.model} is asked about times that it never saw: {np.sum(~self.trained_times)} of the "
             f"{self.points.times} have no training fact. Scores there rest on untrained weights; "
             f"to predict the future, use a forecaster."
         )
@@ -150,7 +174,7 @@ class CompletionMethod(Method[CompletionSettings]):
 
     @cached_property
     def _training_set(self) -> TrainingSet:
-        return devices.replicate(training_set(self._examples))
+        return devices.replicate(training_set(self._examples) if self.generator else TrainingSet(self._examples, None))
 
 
 @partial(jax.jit, static_argnames=("critic", "generator", "settings"))
@@ -164,16 +188,30 @@ def _init(key: Array, critic: ScoringModel, generator: Generator | None, setting
     return TrainState(params, optimizer)
 
 
-@lru_cache(maxsize=4)
-def _compiled_rounds(critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> Callable:
-    step = partial(train_rounds, critic=critic, generator=generator, settings=settings, axis_name=devices.AXIS)
-    return devices.on_all_devices(step)
-
-
 @partial(jax.jit, static_argnames="critic")
 def _encode(params: PyTree, critic: ScoringModel) -> Float[Array, "entities width"]:
     with jax.default_matmul_precision("highest"):
         return critic.bind(params).entity_table()
+
+
+@partial(jax.jit, static_argnames="critic")
+def _embed(params: PyTree, time: Int[Array, ""], critic: ScoringModel) -> Float[Array, "entities features"]:
+    model = critic.bind(params)
+    return model.embed(model.entity_table(), jnp.full(critic.sizes.entities, time))
+
+
+@partial(jax.jit, static_argnames="critic")
+def _scores_by_time(
+    params: PyTree, facts: Int[Array, "facts 3"], offsets: Int[Array, " points"], critic: ScoringModel
+) -> Float[Array, "facts times"]:
+    def at(time: Int[Array, ""]) -> Float[Array, " facts"]:
+        model, (subject, relation, answer), times = critic.bind(params), facts.T, jnp.full(len(facts), time)
+        forward = [model(subject, relation + offset, times, answer[:, None]) for offset in offsets]
+        backward = [model(answer, model.inverse_of(relation + offset), times, subject[:, None]) for offset in offsets]
+        return jnp.hstack(forward + backward).sum(axis=1) / 2
+
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.map(at, jnp.arange(critic.sizes.times)).T
 
 
 @partial(jax.jit, static_argnames="critic")

@@ -1,6 +1,6 @@
 """Echo's host side: one model for both sides, through inverse relations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -20,12 +20,13 @@ from tkg_jax.history.neighbours import (
     NeighbourIndex,
     NeighbourQueries,
     NeighbourTables,
+    Pairs,
     read_neighbours,
     read_roles,
 )
-from tkg_jax.models.forecasting.echo import Echo, EchoSettings, World
-from tkg_jax.progress import Report, in_parts
-from tkg_jax.steps.echo_epoch import EchoBatches, echo_optimizer, require_room, step_bytes, train_steps
+from tkg_jax.models.forecasting.echo import Echo, EchoSettings, Logits, World
+from tkg_jax.progress import Report
+from tkg_jax.steps.echo_epoch import EchoBatches, echo_optimizer, step_bytes, train_steps
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
 from tkg_jax.training.method import Method
@@ -33,8 +34,13 @@ from tkg_jax.training.method import Method
 _MIN_SNAPSHOTS = 3
 _SCORING_QUERIES = 64
 
+_Output = Callable[[Logits, Pairs], Float[Array, "queries entities"]]
+
 
 class EchoMethod(Method[EchoSettings]):
+    gives_log_probabilities = reads_all_relations = True
+    newcomers = "constant"
+
     def __init__(self, model: str, graph: Graph, settings: EchoSettings) -> None:
         super().__init__(model, graph, settings)
         # No step reads the seed, so runs that differ in it share compiled code.
@@ -44,22 +50,26 @@ class EchoMethod(Method[EchoSettings]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> EchoSettings:
         return EchoSettings().updated(**changes)
 
-    def prepare(self) -> None:
+    def _require_history(self) -> None:
         snapshots = len(np.unique(self.graph.train[:, TIME]))
         require(
             snapshots >= _MIN_SNAPSHOTS,
             f"The training facts of {self.graph.name} lie at {snapshots} distinct times, too short a history: Echo "
-            f"needs {_MIN_SNAPSHOTS}. Use finer times or a longer training split, or --model recurrency.",
+            f"needs {_MIN_SNAPSHOTS}. Use a shorter --period or a longer training split, or --model recurrency.",
         )
-        require_room(np.asarray(self._everyone.edges.length), self.settings.max_edges)
-        batches, _ = self._training
-        largest, available = batches.shapes[0], devices.memory_bytes()
-        needed = step_bytes(self.module, largest)
+
+    def prepare_history(self) -> None:
+        """Scoring makes room for the busiest entity, however busy it has become."""
+        needed, available = step_bytes(self.module, self._scoring_capacity), devices.memory_bytes()
         require(
             needed < available,
-            f"A step of {largest.queries:,} queries and {largest.edges:,} edges needs about {needed / 1e9:.1f} GB, "
-            f"and the device has {available / 1e9:.1f} GB. Lower --batch-size, or set a lower max_edges.",
+            f"Scoring this history needs about {needed / 1e9:.1f} GB, and the device has {available / 1e9:.1f} GB. "
+            f"Use fewer relations, or a larger device.",
         )
+
+    def batch_bytes(self) -> tuple[int, str]:
+        self._require_history()
+        return step_bytes(self.module, self._training[0].shapes[0]), "Lower --batch-size, or set a lower max_edges."
 
     def init(self) -> TrainState:
         params = _init(self.module, jax.random.key(self.settings.seed))
@@ -67,13 +77,26 @@ class EchoMethod(Method[EchoSettings]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         batches, tables = self._training
-        packed, total = jax.device_put(batches.epoch(epoch)), 0.0
-        for first, stop in in_parts(report, batches.steps):
-            state, loss = train_steps(state, packed, tables, first, stop, model=self.module, shapes=batches.shapes)
-            total += float(loss)
-        return state, {"loss": total / batches.facts, "devices": 1}
+        data = devices.place(batches.epoch(epoch)), tables
+        state, total = devices.run_steps(
+            train_steps, state, data, batches.steps, report, model=self.module, shapes=batches.shapes
+        )
+        return state, {"loss": total / batches.facts, "devices": jax.device_count()}
 
     def scorer(self, params: PyTree) -> Scorer:
+        return self._reader(params, Logits.log_probabilities)
+
+    def copy_shares(self, params: PyTree) -> Scorer:
+        return self._reader(params, Logits.copy_shares)
+
+    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
+        horizon = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
+        return _world(params, self._history[1], horizon, self.module).vectors
+
+    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
+        return params["params"]["ask"]["relation"]["rows"]
+
+    def _reader(self, params: PyTree, output: _Output) -> Scorer:
         (index, tables), capacity = self._history, self._scoring_capacity
         world_at = lru_cache(maxsize=1)(lambda horizon: _world(params, tables, horizon, self.module))
 
@@ -84,7 +107,7 @@ class EchoMethod(Method[EchoSettings]):
             located = index.queries(distinct[:, 0], distinct[:, 1], queries.time, horizon)
             scores = jnp.zeros((len(row), len(self.graph.entities)))
             for first, part in _parts(located, capacity):
-                part_scores = _scores(params, world_at(horizon), tables, part, self.module, capacity)
+                part_scores = _scores(params, world_at(horizon), tables, part, self.module, capacity, output)
                 scores = _fill(scores, part_scores, row - first)
             return scores
 
@@ -94,7 +117,8 @@ class EchoMethod(Method[EchoSettings]):
     def _training(self) -> tuple[EchoBatches, NeighbourTables]:
         facts = with_inverses(self.graph.train, len(self.graph.relations))
         index = NeighbourIndex(facts, self.graph.entities)
-        return EchoBatches(facts, index, len(self.graph.entities), self.settings), jax.device_put(index.tables)
+        batches = EchoBatches(facts, index, len(self.graph.entities), self.settings, jax.device_count())
+        return batches, devices.replicate(index.tables)
 
     @cached_property
     def _history(self) -> tuple[NeighbourIndex, NeighbourTables]:
@@ -147,13 +171,19 @@ def _world(params: PyTree, tables: NeighbourTables, horizon: int, model: Echo) -
         return model.bind(params).world(read_roles(tables, horizon))
 
 
-@partial(jax.jit, static_argnames=("model", "capacity"))
+@partial(jax.jit, static_argnames=("model", "capacity", "output"))
 def _scores(
-    params: PyTree, world: World, tables: NeighbourTables, queries: NeighbourQueries, model: Echo, capacity: Capacity
+    params: PyTree,
+    world: World,
+    tables: NeighbourTables,
+    queries: NeighbourQueries,
+    model: Echo,
+    capacity: Capacity,
+    output: _Output,
 ) -> Float[Array, "queries entities"]:
     edges, pairs = read_neighbours(tables, queries, capacity)
     with jax.default_matmul_precision("highest"):
-        return jax.nn.log_softmax(model.bind(params).logits(world, queries, edges, pairs).combined(pairs))
+        return output(model.bind(params).logits(world, queries, edges, pairs), pairs)
 
 
 @partial(jax.jit, donate_argnames="scores")

@@ -46,9 +46,16 @@ class RecurrencyMethod(Method[Settings]):
         return TrainState(params, {}), {"loss": 1 - float(gains.max(axis=0).sum()) / len(relation), "devices": 1}
 
     def scorer(self, params: PyTree) -> Scorer:
+        return self._reader(params, with_popularity=True)
+
+    def copy_shares(self, params: PyTree) -> Scorer:
+        whole, copied = self.scorer(params), self._reader(params, with_popularity=False)
+        return lambda queries: copied(queries) / jnp.maximum(whole(queries), jnp.finfo(jnp.float32).tiny)
+
+    def _reader(self, params: PyTree, *, with_popularity: bool) -> Scorer:
         (facts, timeline, occurrences), relations = self._history, len(self.graph.relations)
         shape = 2 * relations, len(self.graph.entities)
-        shares_at = lru_cache(maxsize=1)(lambda horizon: object_shares(facts, horizon, shape))
+        shares_at = lru_cache(maxsize=1)(lambda horizon: object_shares(facts, horizon * with_popularity, shape))
 
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(relations)

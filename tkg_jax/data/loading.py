@@ -1,0 +1,75 @@
+"""One door for all data: a catalogue name, a benchmark folder, or tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tkg_jax.data.catalogue import CATALOGUE, fetch
+from tkg_jax.data.folder import read_folder
+from tkg_jax.data.graph import Graph
+from tkg_jax.data.summary import summarise, summarise_unsplit
+from tkg_jax.data.tables.events import read_events
+from tkg_jax.data.tables.formats import TableData
+from tkg_jax.data.tables.options import Reading, flag
+from tkg_jax.data.tables.splits import TooLittleToSplit, split_events
+from tkg_jax.errors import require
+
+Data = Graph | TableData | Sequence[TableData]
+
+
+def load(data: Data, **reading: Any) -> Graph:
+    """Load a benchmark by its catalogue name, a benchmark folder, or tables: files or DataFrames, one or a list.
+
+    The keywords say how to read a table, as the command's options do: `period="week"`, `time_column="when"`.
+    """
+    return load_with_defaults(data, reading, {})
+
+
+def load_with_defaults(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph:
+    """The `defaults` are reading options that a benchmark ignores."""
+    if graph := _ready_made(data, reading):
+        return graph
+    return split_events(read_events(as_list(data), Reading.of({**defaults, **reading})), _name(data))
+
+
+def inspect(data: Data, **reading: Any) -> dict[str, Any]:
+    """What `tkg-jax inspect --json` prints. It also describes a table that is too small to split."""
+    if graph := _ready_made(data, reading):
+        return summarise(graph)
+    events = read_events(as_list(data), Reading.of(reading))
+    try:
+        return summarise(split_events(events, _name(data)))
+    except TooLittleToSplit as reason:
+        return summarise_unsplit(events, _name(data), str(reason))
+
+
+def as_list(data: Data) -> list[Any]:
+    parts = list(data) if isinstance(data, list | tuple) else [data]
+    require(parts, "No data was given. Name a file, a folder or a benchmark.")
+    return parts
+
+
+def _name(data: Data) -> str:
+    first, *others = as_list(data)
+    name = "table" if isinstance(first, pd.DataFrame) else Path(first).name
+    return f"{name} and {len(others)} more" if others else name
+
+
+def _ready_made(data: Data, reading: Mapping[str, Any]) -> Graph | None:
+    first, *others = as_list(data)
+    benchmark = CATALOGUE.get(first.lower()) if isinstance(first, str) else None
+    if others or isinstance(first, pd.DataFrame):
+        return None
+    if not (benchmark or isinstance(first, Graph) or Path(first).expanduser().is_dir()):
+        found = Path(first).expanduser().exists()
+        require(found, f"There is no file or folder {first}. Give one, or one of {', '.join(CATALOGUE)}.")
+        return None
+    flags = ", ".join(map(flag, reading))
+    require(not reading, f"{flags} is for tables, and this data has its own times and splits. Leave it out.")
+    if benchmark:
+        graph = read_folder(fetch(benchmark))
+        return replace(graph, name=benchmark.name, calendar=benchmark.calendar or graph.calendar)
+    return first if isinstance(first, Graph) else read_folder(Path(first).expanduser())

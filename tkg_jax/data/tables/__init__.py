@@ -1,0 +1,1 @@
+"""Tables of events, as users bring them. `docs/tables.md` has the rules."""

@@ -1,0 +1,95 @@
+"""From moments to the steps of a calendar."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax.data.calendar import NUMPY_UNITS, Calendar, Unit
+from tkg_jax.data.graph import MAX_IDS
+from tkg_jax.data.tables.dates import PRECISIONS, STEP, UNKNOWN, BadDate, Moments, parse_times
+from tkg_jax.errors import TkgError, require
+
+
+class Period(NamedTuple):
+    unit: Unit
+    stride: int = 1
+
+
+_NAMES = {
+    "minutes?|mins?": Period("minute"),
+    "hours?|hourly|h": Period("minute", 60),
+    "days?|daily|d": Period("day"),
+    "weeks?|weekly|w": Period("day", 7),
+    "months?|monthly|mo": Period("month"),
+    "quarters?|quarterly|q": Period("month", 3),
+    "years?|yearly|y": Period("year"),
+    "steps?|": Period("step"),
+}
+_STRIDES = {"minute": (15, 525_600), "day": (1, 366), "month": (1, 12), "year": (1, 1), "step": (1, 10**18)}
+_A_MONDAY = 4
+
+
+def parse_period(text: str) -> Period:
+    for pattern, (unit, stride) in _NAMES.items():
+        if match := re.fullmatch(rf"(\d{{0,18}})[ -]?(?:{pattern})", text.strip().lower()):
+            stride *= int(match[1] or 1)
+            shortest, longest = _STRIDES[unit]
+            require(shortest <= stride <= longest, f"--period runs from 15 minutes to a year, not {text!r}.")
+            return Period(unit, stride)
+    raise TkgError(f"Unknown --period {text!r}. Use one like 15min, 6h, day, week, month, quarter or year.")
+
+
+def _in_units(values: Int[np.ndarray, "*n"], unit: Unit) -> Int[np.ndarray, "*n"]:
+    if unit == "step":
+        return values
+    return values.astype("datetime64[s]").astype(f"datetime64[{NUMPY_UNITS[unit]}]").astype(np.int64)
+
+
+def calendar_from(first: int, period: Period) -> Calendar:
+    """The calendar whose step 0 holds this moment. Weeks begin on Monday."""
+    unit, stride = period
+    if unit == "step":
+        return Calendar(str(first), unit, stride)
+    start = int(_in_units(np.array(first), unit))
+    start -= (start - _A_MONDAY * (unit == "day" and stride % 7 == 0)) % stride
+    return Calendar(str(np.array(start, f"datetime64[{NUMPY_UNITS[unit]}]")), unit, stride)
+
+
+def steps_of(
+    texts: Sequence[str], moments: Moments, calendar: Calendar, *, exact: bool = True
+) -> Int[np.ndarray, " texts"]:
+    """The step in which each moment begins, or -1 if it is unknown. With `exact`, it must name that one step."""
+    known, unit = moments.value != UNKNOWN, PRECISIONS.index(calendar.unit)
+
+    def refuse(wrong: np.ndarray, problem: str) -> None:
+        for position in np.flatnonzero(wrong & known)[:1]:
+            raise BadDate(texts[position], problem.format(PRECISIONS[moments.precision[position]]))
+
+    refuse((moments.precision == STEP) != (unit == STEP), f"does not fit times like {calendar.label(0)}")
+    refuse(exact & (moments.precision > unit), "names a whole {}, which is longer than the --period")
+    origin = int(calendar.origin) if unit == STEP else int(calendar.moments(np.array(0)).astype(np.int64))
+    steps = (_in_units(np.where(known, moments.value, 0), calendar.unit) - origin) // calendar.stride
+    refuse(steps < 0, f"lies before the data, which begins at {calendar.label(0)}")
+    refuse(steps >= MAX_IDS, f"is past the limit of {MAX_IDS:,} periods after {calendar.label(0)}; see --period")
+    return np.where(known, steps, -1)
+
+
+def parse_for(calendar: Calendar, texts: Sequence[str], date_format: str | None = None) -> Moments:
+    """Read times that belong to a calendar, which says what a bare number is."""
+    if not date_format and calendar.unit in ("step", "year") and all(re.fullmatch(r"-?\d{0,4}", t) for t in texts):
+        date_format = calendar.unit
+    return parse_times(texts, "step" if calendar.unit == "step" else date_format)
+
+
+def step_at(calendar: Calendar, time: object, *, exact: bool = True) -> int:
+    """The step of one date, as a user would type it."""
+    texts = [str(time).strip()]
+    try:
+        (step,) = steps_of(texts, parse_for(calendar, texts), calendar, exact=exact)
+    except BadDate as error:
+        raise TkgError(f"{error}. Write a time like {calendar.label(0)}.") from None
+    require(step >= 0, f"{texts[0]!r} is no time. Write one like {calendar.label(0)}.")
+    return int(step)

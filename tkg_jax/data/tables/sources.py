@@ -1,0 +1,69 @@
+"""The files behind a path: itself, a gzip's content, or each member of a zip."""
+
+import gzip
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple, cast
+
+from tkg_jax.errors import TkgError, require
+
+UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
+"""An archive may unpack to this size, or to this many times its own, whichever is more."""
+
+
+class Source(NamedTuple):
+    label: str
+    suffix: str
+    stream: IO[bytes]
+
+
+def open_sources(path: Path) -> Iterator[Source]:
+    require(path.is_file(), f"There is no file {path}. Check its path.")
+    with path.open("rb") as file:
+        yield from _unpacked(Source(str(path), path.suffix.lower(), file), path.stat().st_size)
+
+
+def _unpacked(source: Source, size: int) -> Iterator[Source]:
+    limit = max(UNPACKED_BYTES, UNPACKED_RATIO * size)
+    too_large = f"{source.label} unpacks to more than the limit of {limit / 1e9:.1f} GB. Unpack it yourself first."
+    with unpacking(source.label):
+        if source.suffix == ".gz":
+            with gzip.open(source.stream) as stream:
+                require(stream.seek(limit + 1) <= limit, too_large)
+                stream.seek(0)
+                inner = Path(source.label).with_suffix("").suffix.lower()
+                yield Source(source.label, inner, cast(IO[bytes], stream))
+        elif source.suffix in (".zip", ".xlsx", ".xlsm"):
+            with zipfile.ZipFile(source.stream) as archive:
+                require(sum(member.file_size for member in archive.infolist()) <= limit, too_large)
+                yield from _members(source.label, archive) if source.suffix == ".zip" else [source]
+        else:
+            yield source
+
+
+def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
+    # Archivers add hidden files, and publishers add notes.
+    paths = {member: PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()}
+    members = [
+        member
+        for member, path in paths.items()
+        if not path.name.lower().startswith((".", "readme", "licen")) and path.suffix.lower() not in (".pdf", ".md")
+    ]
+    require(members, f"{label} holds no table. Check its content.")
+    for member in members:
+        name, suffix = f"{label}:{member.filename}", paths[member].suffix.lower()
+        require(not member.flag_bits & 1, f"{name} needs a password. Unpack it yourself first.")
+        require(suffix not in (".zip", ".gz"), f"{name} is an archive inside an archive. Unpack {label} first.")
+        with archive.open(member) as stream:
+            yield from _unpacked(Source(name, suffix, stream), 0)
+
+
+@contextmanager
+def unpacking(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise TkgError(f"{label} cannot be unpacked: {error}. Download or save it again.") from None

@@ -1,0 +1,45 @@
+"""Updating only the entities' rows that a step touches."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+from tkg_jax.models.scoring import ScoringModel
+from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.optimizers import TrainState
+
+_TABLE = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
+
+
+def suits_sparse_updates(model: ScoringModel, params: PyTree, settings: CompletionSettings, touched: int) -> bool:
+    """Whether they are quicker and give the same result. Adam also moves rows that have no gradient."""
+    entities = model.sizes.entities
+    by_entity = [path for path, leaf in jax.tree.leaves_with_path(params) if entities in leaf.shape]
+    return 2 * touched <= entities and settings.optimizer != "adam" and not model.reads_graph and by_entity == [_TABLE]
+
+
+class TouchedRows(NamedTuple):
+    """A small table that stands in for the whole, in the parameters and in the optimizer's state."""
+
+    entities: Int[Array, " rows"]
+    row_of: Int[Array, " entities"]
+    """Of the rows that repeat an entity, the one that counts."""
+
+    @classmethod
+    def of(cls, ids: Int[Array, "..."], entities: int, axis_name: str | None) -> "TouchedRows":
+        ids = (ids if axis_name is None else jax.lax.all_gather(ids, axis_name)).ravel()
+        return cls(ids, jnp.zeros(entities, int).at[ids].max(jnp.arange(len(ids))))
+
+    def take(self, state: TrainState) -> TrainState:
+        return jax.tree.map_with_path(lambda path, leaf: leaf[self.entities] if path[-2:] == _TABLE else leaf, state)
+
+    def put(self, state: TrainState, updated: TrainState) -> TrainState:
+        counts = self.row_of[self.entities] == jnp.arange(len(self.entities))
+        target = jnp.where(counts, self.entities, len(self.row_of))
+        # Without the barrier, XLA copies a whole table so that one update can still read it after the other.
+        return jax.tree.map_with_path(
+            lambda path, old, new: old.at[target].set(new, mode="drop") if path[-2:] == _TABLE else new,
+            *jax.lax.optimization_barrier((state, updated)),
+        )
