@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import logging
 import re
 
@@ -6,7 +7,8 @@ import jax
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET
+from tests.helpers import SMALL_CYGNET, frame_of
+from tkg_jax.cli import main
 from tkg_jax.data import sample_graph
 
 
@@ -32,6 +34,32 @@ def graph():
 @pytest.fixture(scope="session")
 def cygnet_run(graph, tmp_path_factory):
     return tkg_jax.train(graph, "cygnet", out=tmp_path_factory.mktemp("run"), progress=False, **SMALL_CYGNET)
+
+
+@pytest.fixture(scope="session")
+def runs(graph, tmp_path_factory):
+    """A small run of any model on the graph's table, trained on first use. Copy it before changing it."""
+    small = {"echo": dict(dim=8, epochs=1), "cygnet": SMALL_CYGNET | {"predict_relations": True}, "recurrency": {}}
+
+    @functools.cache
+    def trained(model):
+        settings = small.get(model, dict(dim=8, epochs=3))
+        return tkg_jax.train(frame_of(graph), model, out=tmp_path_factory.mktemp(model), progress=False, **settings)
+
+    return trained
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `tkg-jax`, and returns its status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

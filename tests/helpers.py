@@ -1,7 +1,12 @@
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
+import pandas as pd
 
 from tkg_jax.data import Calendar, Graph
+from tkg_jax.training import checkpoints
 
 SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
 
@@ -64,3 +69,30 @@ def numerical_gradient(function, params, step=1e-6):
 
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def frame_of(graph, facts=None):
+    rows = graph.facts if facts is None else facts
+    named = [(graph.entities[s], graph.relations[r], graph.entities[o], graph.calendar.label(t)) for s, r, o, t in rows]
+    return pd.DataFrame(named, columns=["subject", "relation", "object", "time"])
+
+
+def named_facts(graph):
+    return set(frame_of(graph).itertuples(index=False, name=None))
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, moment):
+    """Stop the run just before its n-th change to the folder."""
+    calls = iter(range(10**6))
+    for owner, name in (Path, "replace"), (checkpoints, "save"), (shutil, "rmtree"):
+
+        def guarded(*args, original=getattr(owner, name), **kwargs):
+            if next(calls) == moment:
+                raise Killed
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, guarded)

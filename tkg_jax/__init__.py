@@ -6,21 +6,42 @@ from typing import TYPE_CHECKING, Any
 from tkg_jax.errors import TkgError, TkgWarning
 
 if TYPE_CHECKING:
-    from tkg_jax.data import Graph, load
+    from tkg_jax.data import Graph, inspect, load
+    from tkg_jax.prediction.answers import predict
+    from tkg_jax.prediction.vectors import embeddings
     from tkg_jax.training.compilation_cache import use_compilation_cache
     from tkg_jax.training.loop import train
+    from tkg_jax.training.observing import observe
     from tkg_jax.training.run import Run, evaluate, open_run
 
-__all__ = ["Graph", "Run", "TkgError", "TkgWarning", "evaluate", "load", "open_run", "train", "use_compilation_cache"]
+__all__ = [
+    "Graph",
+    "Run",
+    "TkgError",
+    "TkgWarning",
+    "embeddings",
+    "evaluate",
+    "inspect",
+    "load",
+    "observe",
+    "open_run",
+    "predict",
+    "train",
+    "use_compilation_cache",
+]
 
 # Imported on first use, so that `--help` and the data tools do not wait for JAX.
 _HOMES = {
     "Graph": "data",
+    "inspect": "data",
     "load": "data",
     "train": "training.loop",
     "Run": "training.run",
     "evaluate": "training.run",
     "open_run": "training.run",
+    "observe": "training.observing",
+    "predict": "prediction.answers",
+    "embeddings": "prediction.vectors",
     "use_compilation_cache": "training.compilation_cache",
 }
 

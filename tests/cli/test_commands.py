@@ -6,17 +6,6 @@ import pandas as pd
 import pytest
 
 from tests.helpers import write_folder
-from tkg_jax.cli import main
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -52,8 +41,12 @@ def test_train_then_evaluate(command, graph, data, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("inspect nowhere", "no folder nowhere"),
-        ("inspect data/train.txt", "is a file"),
+        ("inspect nowhere", "no file or folder nowhere"),
+        ("inspect data/train.txt", "--no-header"),
+        ("inspect data --period week", "--period is for tables"),
+        ("train --out run", "No data"),
+        ("train data --out run --hosts 2", "--coordinator"),
+        ("train data --out run --precision half", "bfloat16"),
         ("train data", "--out"),
         ("train data --out run --epochs many", "--epochs"),
         ("train data --out run --epochs 0", "epochs must be"),

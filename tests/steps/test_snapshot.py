@@ -57,10 +57,10 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
     expected = paper(float64(params), facts, history, settings, time_unit)
     gradient = numerical_gradient(lambda p: paper(p, facts, history, settings, time_unit)[2], params)
 
-    packed, shapes = pack_epoch(FACTS, N, 1024)
-    third = jax.tree.map(lambda stacked: stacked[2], packed.batches)
+    schedule, shapes, vocabulary = pack_epoch(FACTS, N, 1024)
+    third = jax.tree.map(lambda stacked: stacked[0, 2], schedule.batches)
     padded = shapes[0]._replace(empty_rows=shapes[0].empty_rows + 5, ones=shapes[0].ones + 7)
-    sparse = jax.jit(unpack, static_argnums=(2, 3))(third, packed.vocabulary, padded, N)
+    sparse = jax.jit(unpack, static_argnums=(2, 3))(third, vocabulary, padded, N)
     dense = SnapshotBatch.from_facts(facts), history
 
     chex.assert_trees_all_close(tuple(snapshot_step(params, *dense, settings=settings)), expected, rtol=1e-5, atol=1e-5)
@@ -72,7 +72,7 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
         chex.assert_trees_all_close(found, gradient, atol=2e-5)
 
 
-def test_the_trainer_descends_the_dense_step_in_order(params):
+def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
     settings = CyGNetSettings(batch_size=16, learning_rate=0.01)
     optimizer = amsgrad(settings.learning_rate)
 
@@ -88,9 +88,13 @@ def test_the_trainer_descends_the_dense_step_in_order(params):
             batch = SnapshotBatch.from_facts(filled)._replace(weight=1.0 * (np.arange(16) < len(facts)))
             expected = update(expected, batch, history_of(filled))
 
-    packed, shapes = pack_epoch(FACTS, N, 16)
+    monkeypatch.setattr("tkg_jax.steps.snapshot_epoch.COMPILING_A_STEP", 0)
+    schedule, shapes, vocabulary = pack_epoch(FACTS, N, 16)
+    schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), schedule)
     start = TrainState(jax.device_put(params), optimizer.init(params))
-    found, _ = train_steps(start, packed, 0, len(packed.shape_of), shapes=shapes, settings=settings)
+    found, _ = train_steps(
+        start, schedule, jax.device_put(vocabulary), (0, len(schedule.facts)), shapes=shapes, settings=settings
+    )
     assert len(shapes) > 1
     chex.assert_trees_all_close(found.params, expected.params, atol=1e-4)
 

@@ -11,10 +11,9 @@ import jax
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, files_in, write_folder
+from tests.helpers import SMALL_CYGNET, Killed, files_in, kill_at, write_folder
 from tkg_jax import TkgError
 from tkg_jax.data import sample_graph
-from tkg_jax.training import checkpoints
 from tkg_jax.training.loop import _is_finished
 from tkg_jax.training.run_folder import RunFolder
 
@@ -38,23 +37,6 @@ def assert_same_run(found, expected):
 @pytest.fixture
 def copy(cygnet_run, tmp_path):
     return shutil.copytree(cygnet_run.path, tmp_path / "copy")
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill_at(monkeypatch, moment):
-    """Stop the run just before its n-th change to the folder."""
-    calls = iter(range(10**6))
-    for owner, name in (Path, "replace"), (checkpoints, "save"), (shutil, "rmtree"):
-
-        def guarded(*args, original=getattr(owner, name), **kwargs):
-            if next(calls) == moment:
-                raise Killed
-            return original(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, guarded)
 
 
 @pytest.mark.parametrize("moment", range(14))
@@ -109,7 +91,9 @@ def test_a_run_that_was_open_while_training_went_on(graph, tmp_path):
 
 def test_patience_counts_validations_and_not_epochs(cygnet_run):
     log = [{"epoch": 1, "valid": {"mrr": 0.5}}, {"epoch": 2}, {"epoch": 3, "valid": {"mrr": 0.5}}, {"epoch": 4}]
-    assert [_is_finished(log, cygnet_run.settings.updated(epochs=9, patience=n)) for n in (1, 2)] == [True, False]
+    log, settings = [entry | {"fingerprint": "old"} for entry in log], cygnet_run.settings.updated(epochs=9)
+    assert [_is_finished(log, settings.updated(patience=n), "old") for n in (1, 2)] == [True, False]
+    assert not _is_finished(log, settings.updated(patience=1), "new")
 
 
 def test_a_moved_run_stands_alone(cygnet_run, copy):

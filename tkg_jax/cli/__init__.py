@@ -7,8 +7,18 @@ from typing import NoReturn
 
 import typer
 
-from tkg_jax.cli.commands import app
+from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
+from tkg_jax.cli.output import printable
+from tkg_jax.cli.using import export, observe, plot, predict
 from tkg_jax.errors import TkgError
+
+app = typer.Typer(
+    help="Forecasting and completion on temporal knowledge graphs.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in demo, inspect, models, train, evaluate, predict, observe, plot, export:
+    app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -16,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {printable(message)}", file=sys.stderr)
             sys.exit(app(arguments, prog_name="tkg-jax", standalone_mode=False) or 0)
     except typer.TyperException as error:
         message = f"{error.format_message().rstrip('.')}. See --help."
@@ -28,5 +38,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         message = "The device ran out of memory. Lower --batch-size or --dim."
-    print(f"Error: {message}", file=sys.stderr)
+    print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(2)

@@ -1,27 +1,18 @@
-"""The commands and their options. Each imports what it needs when it runs, to keep `--help` quick."""
+"""The commands that train and measure. Each imports what it needs when it runs, to keep `--help` quick."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-import typer
 from typer import Argument, Option
 
 import tkg_jax
-from tkg_jax.errors import require
+from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, given, parse_setting, reads_tables
+from tkg_jax.cli.output import print_json, printable, require_new_file, write_table
 from tkg_jax.settings import Filter, History
 
-app = typer.Typer(
-    help="Forecasting and completion on temporal knowledge graphs.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Data = Annotated[str, Argument(help="A benchmark's name, such as yago, or a benchmark folder.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+_HOSTS = "Several hosts"
 
 
-@app.command()
 def demo() -> None:
     """Train on a small generated graph, then print scores and a forecast."""
     from tkg_jax.cli.demo import run_demo
@@ -29,20 +20,14 @@ def demo() -> None:
     run_demo()
 
 
-@app.command()
-def inspect(data: Data, as_json: AsJson = False) -> None:
-    """Show a data set's sizes, splits, unseen entities and repeated answers."""
+@reads_tables()
+def inspect(data: Annotated[list[str], Argument(help=DATA_HELP)], as_json: AsJson = False, **reading: Any) -> None:
+    """Show a data set's sizes and splits, and account for every row."""
     from tkg_jax.cli.tables import print_summary
-    from tkg_jax.data import summarise
 
-    summary = summarise(tkg_jax.load(data))
-    if as_json:
-        print(json.dumps(summary, indent=2))
-    else:
-        print_summary(summary)
+    (print_json if as_json else print_summary)(tkg_jax.inspect(data, **given(reading)))
 
 
-@app.command()
 def models(as_json: AsJson = False) -> None:
     """List the models."""
     from tkg_jax.cli.tables import print_table
@@ -50,22 +35,23 @@ def models(as_json: AsJson = False) -> None:
 
     rows = describe_models()
     if as_json:
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
     else:
         print_table(list(rows[0]), (list(row.values()) for row in rows))
 
 
-@app.command()
+@reads_tables()
 def train(
-    data: Data,
     out: Annotated[Path, Option(help="The run's folder.")],
-    model: Annotated[str | None, Option(help="The model's name, such as cygnet. `tkg-jax models` lists them.")] = None,
+    data: Annotated[list[str] | None, Argument(help=f"{DATA_HELP} --resume needs none.")] = None,
+    model: Annotated[str | None, Option(help="Default: echo. `tkg-jax models` lists them.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
-    epochs: Annotated[int | None, Option(help="Train at most this many.")] = None,
+    epochs: Annotated[int | None, Option(help="Train until the run has this many.")] = None,
     seed: Annotated[int | None, Option(help="Seeds all that is random.")] = None,
     dim: Annotated[int | None, Option(help="The width of the embeddings.")] = None,
     batch_size: Annotated[int | None, Option(help="Facts per step, over all devices.")] = None,
     learning_rate: Annotated[float | None, Option(help="The optimizer's step size.")] = None,
+    precision: Annotated[str | None, Option(help="Of matrix products: float32 or bfloat16.")] = None,
     alpha: Annotated[float | None, Option(help="CyGNet: the weight of the copy mode.")] = None,
     sampler: Annotated[str | None, Option(help="Completion: uniform, self-adversarial, wgan or none.")] = None,
     loss: Annotated[str | None, Option(help="Completion: wasserstein, margin, logistic or softmax.")] = None,
@@ -74,52 +60,48 @@ def train(
     others: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting. May be repeated.")
     ] = None,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write the log for TensorBoard.")] = False,
+    cluster: Annotated[
+        bool, Option("--cluster", help="Find the other hosts of a Slurm or TPU job.", rich_help_panel=_HOSTS)
+    ] = False,
+    coordinator: Annotated[str | None, Option(help="The first host, as ADDRESS:PORT.", rich_help_panel=_HOSTS)] = None,
+    hosts: Annotated[int | None, Option(help="How many there are.", rich_help_panel=_HOSTS)] = None,
+    host_index: Annotated[int | None, Option(help="Which this is, from 0.", rich_help_panel=_HOSTS)] = None,
+    **reading: Any,
 ) -> None:
     """Train a model into a run folder. Settings that are left out keep the model's defaults."""
-    flags: dict[str, Any] = dict(
-        epochs=epochs, seed=seed, dim=dim, batch_size=batch_size, learning_rate=learning_rate, alpha=alpha
-    )
-    flags |= dict(sampler=sampler, loss=loss, negatives=negatives, recipe=recipe)
-    settings = dict(map(_parse_setting, others or [])) | {k: v for k, v in flags.items() if v is not None}
+    from tkg_jax.training import devices
+
+    flags = dict(epochs=epochs, seed=seed, dim=dim, batch_size=batch_size, learning_rate=learning_rate, alpha=alpha)
+    choices = dict(precision=precision, sampler=sampler, loss=loss, negatives=negatives, recipe=recipe)
+    settings = dict(map(parse_setting, others or [])) | given(flags) | given(choices)
+    if cluster or (coordinator, hosts, host_index) != (None, None, None):
+        devices.join_hosts(coordinator, hosts, host_index)
     tkg_jax.use_compilation_cache()
-    run = tkg_jax.train(data, model, out=out, resume=resume, **settings)
-    print(f"Trained {run.model} for {len(run.log)} epochs, of which epoch {run.best_epoch} is the best.")
-    print(f"Next: tkg-jax evaluate {out}")
+    run = tkg_jax.train(
+        data or None, model, out=out, resume=resume, reading=given(reading), tensorboard=tensorboard, **settings
+    )
+    if devices.is_first_host():
+        print(f"Trained {run.model} for {len(run.log)} epochs, of which epoch {run.best_epoch} is the best.")
+        print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))
 
 
-@app.command()
 def evaluate(
-    run: Annotated[Path, Argument(help="A run's folder.")],
+    run: RunPath,
     split: Annotated[str, Option(help="valid or test.")] = "test",
     filter: Annotated[str, Option(help="time-aware, static or raw.")] = "time-aware",
     history: Annotated[
         str | None, Option(help="Forecasters: single-step (the default), multi-step or train-only.")
     ] = None,
-    ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV file.")] = None,
+    ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV or Parquet file.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank the answers of a held-out split with the run's best epoch."""
     from tkg_jax.cli.tables import print_evaluation
 
-    require(not (ranks and ranks.exists()), f"{ranks} already exists. Choose another name for --ranks.")
+    require_new_file(ranks)
     tkg_jax.use_compilation_cache()
     result = tkg_jax.evaluate(run, split=split, filter=cast(Filter, filter), history=cast(History, history))
     if ranks:
-        result.to_frame().to_csv(ranks, index=False)
-    if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
-    else:
-        print_evaluation(result.to_dict())
-
-
-def _parse_setting(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    name = name.strip().replace("-", "_")
-    require(equals, f"--set needs NAME=VALUE, as in --set patience=10, not {text!r}.")
-    require(name not in ("data", "model", "out", "resume", "progress"), f"{name} is no setting. See --help.")
-    for parse in (int, float, {"true": True, "false": False}.__getitem__):
-        try:
-            return name, parse(value.strip().lower())
-        except (ValueError, KeyError):
-            continue
-    return name, value.strip()
+        write_table(result.to_frame(), ranks)
+    (print_json if as_json else print_evaluation)(result.to_dict())

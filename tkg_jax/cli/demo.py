@@ -2,14 +2,12 @@
 
 import tempfile
 
-import numpy as np
-
-from tkg_jax.cli.tables import print_evaluation, print_table
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT
+from tkg_jax.cli.tables import print_answers, print_evaluation
+from tkg_jax.data.graph import RELATION, SUBJECT
 from tkg_jax.data.sample import sample_graph
-from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.prediction.answers import predict
 from tkg_jax.training.loop import train
-from tkg_jax.training.run import Run, evaluate
+from tkg_jax.training.run import evaluate
 
 
 def run_demo() -> None:
@@ -19,16 +17,6 @@ def run_demo() -> None:
         run = train(graph, "echo", out=folder)
         print(f"\n{run.model} on the last days, which it never trained on:")
         print_evaluation(evaluate(run).to_dict())
-        _print_forecast(run)
-
-
-def _print_forecast(run: Run) -> None:
-    graph, tomorrow = run.graph, run.graph.num_times
-    subject, relation, _, _ = graph.test[-1]
-    scores = run.score(Queries("object", np.array([subject]), np.array([relation]), tomorrow, tomorrow))
-    chances = np.exp(scores[0])
-    past = graph.facts[(graph.facts[:, SUBJECT] == subject) & (graph.facts[:, RELATION] == relation), OBJECT]
-    date = graph.calendar.label(tomorrow)
-    print(f"Forecast for {date}: {graph.entities[subject]} {graph.relations[relation]} ...")
-    rows = ([graph.entities[e], f"{chances[e]:.1%}", np.sum(past == e)] for e in np.argsort(-chances)[:5])
-    print_table(["region", "probability", "times before"], rows)
+        subject, relation = graph.entities[graph.test[-1, SUBJECT]], graph.relations[graph.test[-1, RELATION]]
+        print(f"Forecast for {graph.calendar.label(graph.num_times)}: {subject} {relation} ...")
+        print_answers(predict(run, subject=subject, relation=relation, top=3, explain=True))

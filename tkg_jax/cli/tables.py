@@ -3,24 +3,32 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from tkg_jax.cli.output import printable
 from tkg_jax.data.catalogue import CATALOGUE
+
+_FACTS_SHOWN = 5
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     columns = (Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header))
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
-    print("{name}: {entities:,} entities, {relations:,} relations, {facts:,} facts".format(**summary))
+    print(printable("{name}: {entities:,} entities, {relations:,} relations, {facts:,} facts".format(**summary)))
     print("{times:,} times, from {first} to {last}".format(**summary))
+    _print_rows(summary["rows"])
+    if not summary["splits"]:
+        print(summary["not_split"])
+        return
     columns = {split: _split_column(figures) for split, figures in summary["splits"].items()}
     print_table(["", *columns], ([row, *(c[row] for c in columns.values())] for row in columns["train"]))
     if summary["chronological"]:
@@ -31,6 +39,37 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         print(f"{rows:,} rows: {note}.")
     if benchmark := CATALOGUE.get(summary["name"]):
         print(f"Source: {benchmark.credit}.")
+
+
+def _print_rows(rows: Mapping[str, Any]) -> None:
+    dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in rows["dropped"].items())
+    print(f"{rows['read']:,} rows read: {rows['kept']:,} kept{dropped}")
+
+
+def print_observed(counts: Mapping[str, Any]) -> None:
+    _print_rows(counts["rows"])
+    print("{new_facts:,} facts added, {known_facts:,} known already".format(**counts))
+    print("{new_entities:,} new entities, {new_relations:,} new relations; the history ends at {last}".format(**counts))
+
+
+def print_answers(answers: pd.DataFrame) -> None:
+    formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
+    shown = answers.drop(columns=["evidence", "evidence_count"], errors="ignore")
+    texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
+    print_table(list(shown), shown.assign(**texts).fillna("?").itertuples(index=False))
+    if "evidence_count" not in answers:
+        return
+    for answer in answers.to_dict("records"):
+        facts, count = answer["evidence"][:_FACTS_SHOWN], answer["evidence_count"]
+        query, name = (
+            f"query {answer['query']}, " if "query" in answer else "",
+            answer.get("entity") or answer["relation"],
+        )
+        print(printable(f"{query}{answer['rank']}. {name}: {count or 'no'} earlier fact{'s' * (count != 1)}"))
+        for fact in facts:
+            print(printable("    {time}  {subject} | {relation} | {object}".format(**fact)))
+        if count > len(facts):
+            print(f"    and {count - len(facts):,} more")
 
 
 def _split_column(figures: Mapping[str, Any]) -> dict[str, object]:

@@ -13,9 +13,9 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.data.summary import summarise, summarise_unsplit
 from tkg_jax.data.tables.events import read_events
 from tkg_jax.data.tables.formats import TableData
-from tkg_jax.data.tables.options import Reading, flag
 from tkg_jax.data.tables.splits import TooLittleToSplit, split_events
 from tkg_jax.errors import require
+from tkg_jax.reading import Reading, flag
 
 Data = Graph | TableData | Sequence[TableData]
 

@@ -52,7 +52,9 @@ class EchoBatches:
             staleness = rng.integers(min(settings.max_staleness, time // 2) + 1) * (rng.random() < settings.stale_share)
             for batch in (self._batches[share] for share in step):
                 subject, relation = np.asarray(batch.queries.subject), np.asarray(batch.queries.relation)
-                queries = self._index.queries(subject, relation, time, time - int(staleness)) if staleness else batch.queries
+                queries = (
+                    self._index.queries(subject, relation, time, time - int(staleness)) if staleness else batch.queries
+                )
                 batches.append((batch._replace(queries=queries), seed))
         return Schedule.stack(
             batches, self._shape_of[shares.ravel()], np.take(self._counts, shares.ravel()), self._devices

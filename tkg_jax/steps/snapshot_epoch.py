@@ -54,7 +54,7 @@ def pack_epoch(facts: Facts, answers: int, batch_size: int, devices: int = 1) ->
             counts.append(count)
     needs, costs = np.array([_need(batch) for batch in batches]), (answers, answers, answers, _GATHER_COST)
     shapes, shape_of = choose_shapes(needs, costs, MAX_SHAPES, COMPILING_A_STEP)
-    schedule = Schedule.stack(batches, shape_of, counts, devices)
+    schedule = Schedule.stack(batches, shape_of, np.array(counts), devices)
     return PackedEpoch(schedule, tuple(Shape(*shape) for shape in shapes), index.vocabulary.answers)
 
 

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from tkg_jax.errors import TkgError, require
 from tkg_jax.progress import Report, in_parts
 
 AXIS = "devices"
@@ -69,6 +70,22 @@ def first_replica(tree: PyTree) -> PyTree:
 
 def _by_device() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
+
+
+def join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:
+    """Wait for the job's other hosts. Without arguments, JAX finds them from the cluster's environment."""
+    if (coordinator, hosts, index) == (None, None, None):
+        try:
+            return jax.distributed.initialize()
+        except ValueError:
+            raise TkgError("This is no Slurm or TPU job. Give --coordinator, --hosts and --host-index.") from None
+    require(
+        coordinator and coordinator.rpartition(":")[2].isdecimal() and index in range(hosts or 0),
+        "Several hosts need --coordinator ADDRESS:PORT, --hosts N, and a --host-index from 0 to N - 1.",
+    )
+    jax.distributed.initialize(
+        coordinator, hosts, index, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+    )
 
 
 def is_first_host() -> bool:

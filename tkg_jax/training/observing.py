@@ -8,11 +8,10 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.growth import with_events
 from tkg_jax.data.loading import Data, as_list
 from tkg_jax.data.tables.events import read_events
-from tkg_jax.data.tables.options import Reading, flag
 from tkg_jax.errors import TkgError, TkgWarning, require
+from tkg_jax.reading import FIXED_BY_A_RUN, Reading, flag
 from tkg_jax.training.run import Run, as_run
 
-_FIXED = "period", "split", "valid_share", "test_share", "valid_from", "test_from"
 _OF_ONE_FILE = "encoding", "sheet"
 
 
@@ -21,7 +20,7 @@ def observe(run: Run | str | os.PathLike[str], data: Data, **reading: Any) -> di
 
     The keywords are those of `load`. Columns, the date format and mirroring default to the run's own.
     """
-    for name in set(reading) & set(_FIXED):
+    for name in set(reading) & set(FIXED_BY_A_RUN):
         raise TkgError(f"The run has its own periods and splits. Leave {flag(name)} out.")
     run = as_run(run)
     with run._folder.locked():
@@ -30,7 +29,7 @@ def observe(run: Run | str | os.PathLike[str], data: Data, **reading: Any) -> di
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
         if not isinstance(calendar, Calendar):
             raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
-        remembered = {name: value for name, value in graph.reading.items() if name not in _FIXED + _OF_ONE_FILE}
+        remembered = {name: value for name, value in graph.reading.items() if name not in FIXED_BY_A_RUN + _OF_ONE_FILE}
         grown, counts = with_events(graph, read_events(as_list(data), Reading.of(remembered | reading), calendar))
         if counts["new_facts"]:
             # What the model cannot hold is refused now, while the run is as it was.

@@ -16,9 +16,9 @@ from tkg_jax.data.graph import MAX_IDS, Facts, distinct_rows, orient
 from tkg_jax.data.tables.dates import DAY, PRECISIONS, UNKNOWN, BadDate, Moments, at_nearest_midnight, parse_times
 from tkg_jax.data.tables.formats import Table, TableData, TableReader
 from tkg_jax.data.tables.layouts import Layout
-from tkg_jax.data.tables.options import ROLES, Reading
 from tkg_jax.data.tables.periods import Period, calendar_from, parse_period, steps_of
 from tkg_jax.errors import require
+from tkg_jax.reading import ROLES, Reading
 
 MAX_EXPANDED = 50_000_000
 """The limit on the facts that intervals become."""

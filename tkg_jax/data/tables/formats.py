@@ -20,9 +20,9 @@ import pandas as pd
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_FACTS
 from tkg_jax.data.tables.layouts import Header, Layout, find_header
-from tkg_jax.data.tables.options import Reading
 from tkg_jax.data.tables.sources import Source, open_sources, unpacking
 from tkg_jax.errors import TkgError, import_extra, require, require_choice
+from tkg_jax.reading import Reading
 
 TableData = str | os.PathLike[str] | pd.DataFrame
 

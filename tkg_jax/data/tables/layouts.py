@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tkg_jax.data.tables.options import ROLES, Reading
 from tkg_jax.errors import TkgError, require
+from tkg_jax.reading import ROLES, Reading
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a user may say about a table."""
+"""What a user may say about a table. It stands outside `data`, so that `--help` need not import pandas."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -7,6 +7,7 @@ from typing import Any
 from tkg_jax.errors import require, require_choice
 
 ROLES = ("subject", "relation", "object", "time", "start", "end")
+FIXED_BY_A_RUN = "period", "split", "valid_share", "test_share", "valid_from", "test_from"
 
 
 def _option(explanation: str, default: Any = None) -> Any:

@@ -1,0 +1,97 @@
+"""The commands that use a trained run."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import tkg_jax
+from tkg_jax.cli.options import AsJson, Relation, RunPath, Subject, Time, given, reads_tables
+from tkg_jax.cli.output import print_json, require_new_file, write_table
+from tkg_jax.errors import require_choice
+from tkg_jax.reading import FIXED_BY_A_RUN
+
+
+@reads_tables(without=(*FIXED_BY_A_RUN, "start_column", "end_column", "mirror"))
+def predict(
+    run: RunPath,
+    subject: Subject = None,
+    relation: Relation = None,
+    object: Subject = None,
+    time: Time = None,
+    queries: Annotated[Path | None, Option(help="A table of queries, each with a blank for its answer.")] = None,
+    top: Annotated[int, Option(help="Answers per query.")] = 10,
+    explain: Annotated[bool, Option("--explain", help="Show the facts behind each answer.")] = False,
+    out: Annotated[Path | None, Option(help="Write the answers to this new CSV or Parquet file.")] = None,
+    as_json: AsJson = False,
+    **reading: Any,
+) -> None:
+    """Ask by name for the part that you leave out: the object, the subject or, of a completion model, the time."""
+    from tkg_jax.cli.tables import print_answers
+
+    require_new_file(out)
+    tkg_jax.use_compilation_cache()
+    parts = dict(subject=subject, relation=relation, object=object, time=time)
+    answers = tkg_jax.predict(run, queries, top=top, explain=explain, **parts, **given(reading))
+    if out:
+        write_table(answers, out)
+    if as_json:
+        print_json(answers.astype("O").where(answers.notna(), None).to_dict("records"))
+    elif out:
+        print(f"Wrote {len(answers):,} answers to {out}.")
+    else:
+        print_answers(answers)
+
+
+@reads_tables(without=FIXED_BY_A_RUN)
+def observe(
+    run: RunPath,
+    files: Annotated[list[str], Argument(help="Tables of events.")],
+    as_json: AsJson = False,
+    **reading: Any,
+) -> None:
+    """Add new events to a run's history, without training."""
+    from tkg_jax.cli.tables import print_observed
+
+    (print_json if as_json else print_observed)(tkg_jax.observe(run, files, **given(reading)))
+
+
+def plot(
+    picture: Annotated[str, Argument(help="learning, activity, evidence or path.")],
+    run: RunPath,
+    out: Annotated[Path, Option(help="A new PNG, SVG or PDF file.")],
+    subject: Subject = None,
+    relation: Relation = None,
+    object: Subject = None,
+    time: Time = None,
+    entity: Annotated[list[str] | None, Option(help="For a path: whose. May be repeated.")] = None,
+) -> None:
+    """Draw learning curves, activity over time, the evidence for an answer, or an entity's path through time."""
+    from tkg_jax import plots
+
+    pictures: dict[str, Any] = {
+        "learning": plots.learning_curves,
+        "activity": plots.activity,
+        "evidence": lambda run: plots.evidence_timeline(
+            run, subject=subject, relation=relation, object=object, time=time
+        ),
+        "path": lambda run: plots.entity_path(run, *entity or []),
+    }
+    require_choice("picture", picture, pictures)
+    require_new_file(out, (".png", ".svg", ".pdf"))
+    tkg_jax.use_compilation_cache()
+    pictures[picture](tkg_jax.open_run(run)).savefig(out, dpi=150)
+    print(f"Wrote {out}.")
+
+
+def export(
+    run: RunPath,
+    out: Annotated[Path, Option(help="A new CSV or Parquet file.")],
+    relations: Annotated[bool, Option("--relations", help="Those of the relations, not the entities.")] = False,
+    time: Annotated[str | None, Option(help="The date at which to see the entities. Default: the latest.")] = None,
+) -> None:
+    """Write the embeddings with their names."""
+    require_new_file(out)
+    vectors = tkg_jax.embeddings(run, "relations" if relations else "entities", time=time)
+    write_table(vectors.reset_index(), out)
+    print(f"Wrote {len(vectors):,} embeddings to {out}.")

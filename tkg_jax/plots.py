@@ -1,0 +1,125 @@
+"""Pictures of a run. Each function returns a Matplotlib figure, and opens no window."""
+
+import os
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
+from tkg_jax.data.loading import Data, load
+from tkg_jax.data.points import Points
+from tkg_jax.errors import require
+from tkg_jax.prediction.evidence import Meetings
+from tkg_jax.prediction.questions import BLANK, Wording
+from tkg_jax.training.run import Run, as_run
+
+__all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
+
+_BINS, _ROWS, _STOPS = 400, 15, 12
+
+
+def learning_curves(run: Run | str | os.PathLike[str]) -> Figure:
+    """The loss and the validation MRR by epoch, with the best epoch marked."""
+    run = as_run(run)
+    figure, validated = _figure(f"{run.model} on {run.graph.name}"), [entry for entry in run.log if "valid" in entry]
+    loss, mrr = figure.subplots(1, 2, sharex=True)
+    loss.plot([entry["epoch"] for entry in run.log], [entry["loss"] for entry in run.log], marker=".")
+    mrr.plot([entry["epoch"] for entry in validated], [100 * entry["valid"]["mrr"] for entry in validated], marker=".")
+    for axes, name in (loss, "loss"), (mrr, "validation MRR"):
+        axes.axvline(run.best_epoch, color="grey", linestyle=":")
+        axes.set(xlabel="epoch", ylabel=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
+
+
+def activity(data: Run | Data, **reading: Any) -> Figure:
+    """Facts over time, by split, for a run or for anything that `load` takes."""
+    graph = data.graph if isinstance(data, Run) else load(data, **reading)
+    points, parts = Points(graph), [part for part in (*SPLITS, "observed") if len(getattr(graph, part))]
+    width = -(-points.times // _BINS)
+    times = [points.of_facts(getattr(graph, part))[:, TIME] for part in parts]
+    figure = _figure(graph.name)
+    axes = figure.subplots()
+    axes.hist(times, (np.arange(0, points.times + width, width) - 0.5).tolist(), stacked=True, rwidth=1, label=parts)
+    counted = "facts" if points.askable.start == 0 else "starts and ends"
+    axes.set_ylabel(f"{counted} per {'period' if width == 1 else f'{width} periods'}")
+    axes.legend()
+    _label_times(axes, graph, points.askable.start)
+    return figure
+
+
+def evidence_timeline(
+    run: Run | str | os.PathLike[str], *, subject: Any, relation: Any, object: Any, time: Any = None
+) -> Figure:
+    """When the facts behind one forecast happened. The time defaults to the next period."""
+    run = as_run(run)
+    require(run.forecasts, f"{run.model} is a completion model, and has no evidence to show. Use a forecaster.")
+    graph = run.graph
+    (fact,) = Wording.of(subject=subject, relation=relation, object=object, time=time).ids(graph)
+    require(BLANK not in fact[:TIME], "A timeline shows one answer. Give its subject, relation and object.")
+    fact[TIME] = graph.num_times if fact[TIME] == BLANK else fact[TIME]
+    support = Meetings(run._method).before(fact)
+    triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
+
+    def words(triple: Any) -> str:
+        return f"{graph.entities[triple[SUBJECT]]} | {graph.relations[triple[RELATION]]} | {graph.entities[triple[OBJECT]]}"
+
+    figure = _figure(f"{len(support):,} facts behind {words(fact)}, {graph.calendar.label(fact[TIME])}")
+    axes = figure.subplots()
+    for row, triple in enumerate(triples):
+        times = support[(support[:, :TIME] == triple).all(axis=1), TIME]
+        axes.scatter(times, np.full(len(times), row), marker="|", s=150, color="grey" if row else "C0")
+    axes.axvline(fact[TIME], color="C1", linestyle=":")
+    axes.set_yticks(range(len(triples)), [_literal(words(triple)) for triple in triples], fontsize="small")
+    axes.set_ylim(len(triples) - 0.5, -0.5)
+    _label_times(axes, graph, 0)
+    return figure
+
+
+def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
+    """How entities' embeddings move through time, on their first two principal components."""
+    run = as_run(run)
+    graph, askable = run.graph, Points(run.graph).askable
+    ids = [Wording.of(subject=entity).ids(graph)[0, SUBJECT] for entity in entities]
+    require(ids and BLANK not in ids, "A path follows an entity. Name one or more.")
+    times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()
+    paths = np.stack([np.asarray(run._method.entity_vectors(run.params, time))[ids] for time in times], axis=1)
+    require(np.ptp(paths, axis=1).any(), f"{run.model} keeps these embeddings fixed in time. Use echo or de-simple.")
+    figure = _figure(f"{run.model}: entities through time")
+    axes = figure.subplots()
+    for entity, path in zip(ids, principal_components(paths, 2), strict=True):
+        axes.plot(*path.T, marker="o")
+        for stop in 0, -1:
+            words = f"{graph.entities[entity]}, {graph.calendar.label(times[stop])}"
+            axes.annotate(_literal(words), path[stop], (4, 4), textcoords="offset points", fontsize="small")
+    axes.set(xlabel="first principal component", ylabel="second principal component")
+    return figure
+
+
+def principal_components(vectors: Float[np.ndarray, "*n features"], count: int) -> Float[np.ndarray, "*n count"]:
+    rows = vectors.reshape(-1, vectors.shape[-1])
+    centred = np.pad(rows - rows.mean(axis=0), ((0, 0), (0, count)))
+    directions = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :count]
+    return (centred @ directions).reshape(*vectors.shape[:-1], count)
+
+
+def _figure(title: str) -> Figure:
+    figure = Figure((9, 4.5), layout="constrained")
+    figure.suptitle(_literal(title))
+    return figure
+
+
+def _label_times(axes: Axes, graph: Graph, first: int) -> None:
+    last = Points(graph).times - 1 if first else np.inf
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    label = FuncFormatter(lambda time, _: str(graph.calendar.label(first + int(time))) if 0 <= time <= last else "")
+    axes.xaxis.set_major_formatter(label)
+
+
+def _literal(text: str) -> str:
+    """Matplotlib reads what stands between dollar signs as mathematics."""
+    return text.replace("$", r"\$")

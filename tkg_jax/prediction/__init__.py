@@ -1,0 +1,1 @@
+"""Questions by name, and answers by name."""

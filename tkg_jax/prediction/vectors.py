@@ -1,0 +1,27 @@
+"""A run's embeddings, with their names."""
+
+import os
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from tkg_jax.data.graph import TIME
+from tkg_jax.errors import require, require_choice
+from tkg_jax.prediction.questions import BLANK, Wording
+from tkg_jax.training.run import Run, as_run
+
+
+def embeddings(
+    run: Run | str | os.PathLike[str], of: Literal["entities", "relations"] = "entities", *, time: Any = None
+) -> pd.DataFrame:
+    """A row for each name. Entities are as the model sees them at `time`, by default the latest."""
+    require_choice("kind of embedding", of, ("entities", "relations"))
+    require(of == "entities" or time is None, "Relations are exported without time. Leave the time out.")
+    run = as_run(run)
+    names, step = getattr(run.graph, of), int(Wording.of(time=time).ids(run.graph)[0, TIME])
+    if of == "entities":
+        vectors = run._method.entity_vectors(run.params, None if step == BLANK else step)
+    else:
+        vectors = run._method.relation_vectors(run.params)[: len(names)]
+    return pd.DataFrame(np.array(vectors).reshape(len(names), -1), pd.Index(names, name="name"))
