@@ -4,17 +4,21 @@ Both get index tensors prepared ahead of time, a loss in log space and the fused
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from machine import timed
 from torch import Tensor, nn
+from torch_epoch import DEVICE, Baseline, descend, parameter
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.history.index import HistoryIndex, Slices
 from tkg_jax.models.forecasting.cygnet import OUTSIDE, CyGNetSettings
+from tkg_jax.training.method import Method
 
 BLOCKS = "subject", "relation", "time"
 
@@ -22,7 +26,7 @@ BLOCKS = "subject", "relation", "time"
 class Batch(NamedTuple):
     subject: Int[Tensor, " queries"]
     relation: Int[Tensor, " queries"]
-    time: int
+    time: Int[Tensor, ""]
     row: Int[Tensor, " facts"]
     answer: Int[Tensor, " facts"]
     repeated: Bool[Tensor, " facts"]
@@ -30,22 +34,23 @@ class Batch(NamedTuple):
     empty_rows: Int[Tensor, " empty"]
 
 
-def coordinates(answers: Int[np.ndarray, " index"], slices: Slices, device: str) -> tuple[Tensor, Tensor]:
+def coordinates(answers: Int[np.ndarray, " index"], slices: Slices) -> tuple[Tensor, Tensor]:
     count = np.asarray(slices.length)
     row = np.repeat(np.arange(len(count)), count)
     column = answers[np.arange(len(row)) + (slices.start + count - count.cumsum())[row]]
-    return torch.tensor(row, device=device), torch.tensor(column, dtype=torch.long, device=device)
+    return torch.tensor(row, device=DEVICE), torch.tensor(column, dtype=torch.long, device=DEVICE)
 
 
-def make_batch(facts: Facts, repeated: np.ndarray, index: HistoryIndex, merge: bool, device: str) -> Batch:
+def make_batch(facts: Facts, repeated: np.ndarray, index: HistoryIndex, merge: bool) -> Batch:
     queries, row, time = facts[:, :OBJECT], np.arange(len(facts)), int(facts[0, TIME])
     if merge:
         queries, row = np.unique(queries, axis=0, return_inverse=True)
     slices = index.vocabulary.before(*queries.T, time)
     ids = queries[:, SUBJECT], queries[:, RELATION], row, facts[:, OBJECT], np.flatnonzero(slices.length == 0)
-    subject, relation, row, answer, empty = (torch.tensor(x, dtype=torch.long, device=device) for x in ids)
-    history = coordinates(index.vocabulary.answers, slices, device)
-    return Batch(subject, relation, time, row, answer, torch.tensor(repeated, device=device), history, empty)
+    subject, relation, row, answer, empty = (torch.tensor(x, dtype=torch.long, device=DEVICE) for x in ids)
+    when, repeats = (torch.tensor(x, device=DEVICE) for x in (time, repeated))
+    history = coordinates(index.vocabulary.answers, slices)
+    return Batch(subject, relation, when, row, answer, repeats, history, empty)
 
 
 class Base(nn.Module):
@@ -133,5 +138,28 @@ class SameAlgebra(Base):
         return [own + OUTSIDE * outside - totals[batch.row].log(), log_generation]
 
 
-def parameter(values: np.ndarray) -> nn.Parameter:
-    return nn.Parameter(torch.tensor(np.asarray(values)))
+def cygnet_baseline(kind: type[Base], method: Method) -> Baseline:
+    facts, settings = method.graph.train, method.settings
+    model, index = kind(method.init().params["object"]["params"], settings), HistoryIndex(facts)
+    repeated = index.is_repeated(facts, facts[:, TIME])
+    cuts = cut_snapshots(facts[:, TIME], settings.batch_size)
+
+    def make_step() -> Callable[[Batch], Tensor]:
+        optimizer = torch.optim.Adam(model.parameters(), settings.learning_rate, amsgrad=True, fused=True)
+        return lambda batch: len(batch.answer) * descend(optimizer, model(batch))
+
+    batches = [make_batch(facts[rows], repeated[rows], index, kind.merges_queries) for rows in cuts]
+    return Baseline(model, batches, make_step, len(facts))
+
+
+def time_validation(method: Method) -> float:
+    """Seconds to rank the objects of the validation split, with the equations as written."""
+    facts, index, work = method.graph.valid, HistoryIndex(method.graph.facts), []
+    model = AsWritten(method.init().params["object"]["params"], method.settings)
+    for rows in cut_snapshots(facts[:, TIME], method.settings.batch_size):
+        own, now = facts[rows], facts[rows[0], TIME]
+        true_now = index.occurrences.between(*own[:, :OBJECT].T, now, now + 1)
+        batch = make_batch(own, index.is_repeated(own, own[:, TIME]), index, merge=False)
+        work.append((batch, coordinates(index.occurrences.answers, true_now)))
+    torch.set_flush_denormal(True)
+    return timed(lambda: torch.cat([model.ranks(*item) for item in work]).sum().item())[1]

@@ -8,14 +8,14 @@ import resource
 import subprocess
 import sys
 
-from machine import describe_machine, timed
+from machine import describe_machine, peak_host_bytes, timed
 
 
 def main() -> None:
     command = [sys.executable, "-m", "tkg_jax", "train", *sys.argv[1:]]
     uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     _, seconds = timed(lambda: subprocess.run(command, check=True, env=uncached))
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = peak_host_bytes(resource.RUSAGE_CHILDREN)
     print(f"{seconds:.0f} s, {peak / 1e9:.2f} GB of host memory at the peak; {describe_machine()}")
 
 

@@ -66,7 +66,8 @@ def evidence_timeline(
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
 
     def words(triple: Any) -> str:
-        return f"{graph.entities[triple[SUBJECT]]} | {graph.relations[triple[RELATION]]} | {graph.entities[triple[OBJECT]]}"
+        names = graph.entities[triple[SUBJECT]], graph.relations[triple[RELATION]], graph.entities[triple[OBJECT]]
+        return " | ".join(names)
 
     figure = _figure(f"{len(support):,} facts behind {words(fact)}, {graph.calendar.label(fact[TIME])}")
     axes = figure.subplots()

@@ -1,0 +1,79 @@
+"""How time, memory and compilations grow with the data, on generated graphs.
+
+python benchmarks/scaling.py
+"""
+
+import argparse
+import tempfile
+from typing import Any
+
+from generated import generate_graph
+from machine import describe_machine, in_own_process, peak_bytes, timed
+from workloads import time_epoch
+
+import tkg_jax
+from tkg_jax.training.methods import method_for
+
+MODELS = {
+    "cygnet": ("cygnet", {"dim": 64}),
+    "echo": ("echo", {}),
+    "wgan": ("ttranse", {"sampler": "wgan"}),
+    "tntcomplex": ("tntcomplex", {"dim": 64}),
+}
+
+
+def epoch_of(name: str, *sizes: int) -> dict[str, Any]:
+    (model, changes), graph = MODELS[name], generate_graph(*sizes)
+    method = method_for(model)
+    return time_epoch(method(model, graph, method.choose_settings(model, graph, changes)))
+
+
+def facts(names: list[str]) -> None:
+    """Ten times as many days, each of 250 facts among 2,000 entities."""
+    for name in names:
+        small, large = (in_own_process(epoch_of, name, 250 * days, 2_000, 50, days) for days in (50, 500))
+        seconds = f"{small['seconds']:.2f} s, then {large['seconds']:.2f} s"
+        ratios = large["facts"] / small["facts"], large["seconds"] / small["seconds"]
+        print(f"{name}: {ratios[0]:.0f} x the facts take {ratios[1]:.1f} x as long ({seconds})", flush=True)
+
+
+def snapshots(names: list[str]) -> None:
+    """GDELT's shape: thousands of small snapshots. The count includes one-line programs, such as copies."""
+    for name in set(names) & {"cygnet", "echo"}:
+        for times in 300, 3_000:
+            result = in_own_process(epoch_of, name, 20 * times, 500, 20, times)
+            count, seconds = result["compilations"], result["compile_seconds"]
+            print(f"{name}: {times:,} snapshots need {count} compilations, in {seconds:.1f} s", flush=True)
+
+
+def million(_: list[str]) -> None:
+    print(in_own_process(_million), flush=True)
+
+
+def _million() -> str:
+    """A whole run with sparse updates, and its test. Each held-out split has 1,000 facts."""
+    graph = generate_graph(10_000_000, 1_000_000, 100, 10_000, held_out=0)
+    settings = dict(dim=100, sampler="uniform", negatives=8, batch_size=1024, both_sides=False, epochs=1)
+    with tempfile.TemporaryDirectory() as folder:
+        run, whole = timed(lambda: tkg_jax.train(graph, "distmult", out=folder, progress=False, **settings))
+        result, testing = timed(lambda: tkg_jax.evaluate(run))
+    return (
+        f"distmult, 1,000,000 entities and {len(graph.facts):,} facts: an epoch in {run.log[0]['train_seconds']:.0f} s "
+        f"({whole:.0f} s in all), {len(graph.test):,} test facts in {testing:.0f} s (MRR {result.metrics['mrr']:.4f}), "
+        f"{peak_bytes() / 1e9:.1f} GB at the peak"
+    )
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (facts, snapshots, million)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--studies", nargs="+", choices=studies, default=list(studies))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    arguments = parser.parse_args()
+    print(in_own_process(describe_machine))
+    for name in arguments.studies:
+        studies[name](arguments.models)
+
+
+if __name__ == "__main__":
+    main()

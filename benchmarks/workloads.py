@@ -1,0 +1,127 @@
+"""The work that `throughput.py` times in tkg-jax, and the least arithmetic and memory traffic that it needs.
+
+A floor counts only the products with a table of all entities, and one pass of the optimizer per step. Rows are real
+ones: padding is our loss.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from generated import generate_graph
+from machine import compilations, peak_bytes, timed
+
+import tkg_jax
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows, with_inverses
+from tkg_jax.data.shapes import cut_snapshots
+from tkg_jax.evaluation import Evaluator, Protocol
+from tkg_jax.history import HistoryIndex
+from tkg_jax.history.neighbours import SCALES
+from tkg_jax.progress import ignore_progress
+from tkg_jax.training.loop import train_epoch
+from tkg_jax.training.method import Method
+from tkg_jax.training.methods import method_for
+from tkg_jax.training.methods.cygnet import CyGNetMethod
+
+_TRAINED_PRODUCT = 6
+"""Operations per term of a matrix product with both its gradients: three products, each a multiply and an add."""
+
+
+class Work(NamedTuple):
+    operations: float
+    bytes: float
+
+
+class ObjectSide(CyGNetMethod):
+    """The subject side is the same work again."""
+
+    sides = ("object",)
+
+
+def make_method(model: str, data: str, **changes: Any) -> Method:
+    graph = generate_graph() if data == "generated" else tkg_jax.load(data)
+    method = ObjectSide if model == "cygnet" else method_for(model)
+    return method(model, graph, method.choose_settings(model, graph, changes))
+
+
+def time_epoch(method: Method) -> dict[str, Any]:
+    """The first epoch, twice: once to pack the batches and compile, and once for the clock."""
+    with compilations() as compiling:
+        train_epoch(method, method.init(), 1, ignore_progress)
+    state = jax.block_until_ready(method.init())
+    (_, figures), seconds = timed(lambda: train_epoch(method, state, 1, ignore_progress))
+    return {
+        "facts": len(method.graph.train),
+        "seconds": seconds,
+        "compile_seconds": compiling.seconds,
+        "compilations": compiling.count,
+        "peak_bytes": peak_bytes(),
+        "loss": figures["loss"],
+    }
+
+
+def time_evaluation(method: Method, split: str = "valid") -> dict[str, Any]:
+    """Both sides of a split, under the time-aware filter. The weights are untrained, which costs the same."""
+    evaluator = Evaluator(method.graph, Protocol(split, history="single-step" if method.forecasts else None))
+    scorer = method.scorer(jax.block_until_ready(method.init()).params)
+    with compilations() as compiling:
+        evaluator(scorer)
+    return {
+        "facts": len(method.graph.split(split)),
+        "seconds": timed(lambda: evaluator(scorer))[1],
+        "compile_seconds": compiling.seconds,
+        "compilations": compiling.count,
+        "peak_bytes": peak_bytes(),
+    }
+
+
+def cygnet_work(method: Method) -> Work:
+    """Generation needs a row per distinct query, copying one per query without history, and both one per relation."""
+    facts, rows = method.graph.train, 0
+    index, cuts = HistoryIndex(facts), cut_snapshots(facts[:, TIME], method.settings.batch_size)
+    for batch in cuts:
+        queries = np.unique(facts[batch, :OBJECT], axis=0)
+        empty = index.vocabulary.before(*queries.T, facts[batch[0], TIME]).length == 0
+        rows += len(queries) + empty.sum() + len(set(queries[:, RELATION])) + len(set(queries[empty, RELATION]))
+    terms = int(rows) * method.settings.dim * len(method.graph.entities)
+    return Work(_TRAINED_PRODUCT * terms, len(cuts) * _update_bytes(method))
+
+
+def echo_work(method: Method) -> Work:
+    facts = with_inverses(method.graph.train, len(method.graph.relations))
+    queries = _queries(facts[facts[:, TIME] > facts[:, TIME].min()])
+    terms = len(queries) * (method.settings.dim + len(SCALES)) * len(method.graph.entities)
+    steps = len(cut_snapshots(queries[:, TIME], method.settings.batch_size))
+    return Work(_TRAINED_PRODUCT * terms, steps * _update_bytes(method))
+
+
+def tntcomplex_work(method: Method) -> Work:
+    queries, settings = 2 * len(method.graph.train), method.settings
+    terms = queries * 2 * settings.dim * len(method.graph.entities)
+    return Work(_TRAINED_PRODUCT * terms, queries / settings.batch_size * _update_bytes(method))
+
+
+def wgan_work(method: Method) -> Work:
+    """Every query gets the generator's logits. One in `critic_steps` also trains it against the critic's scores."""
+    queries, settings = len(method.graph.train), method.settings
+    inputs, steps = 3 * settings.generator_dim + 1, queries / settings.batch_size
+    per_entity = 2 * inputs + (_TRAINED_PRODUCT * inputs + 2 * settings.dim) / settings.critic_steps
+    traffic = _update_bytes(method, "critic") + _update_bytes(method, "generator") / settings.critic_steps
+    return Work(queries * per_entity * len(method.graph.entities), steps * traffic)
+
+
+def evaluation_work(method: Method) -> Work:
+    """Of TNTComplEx: a row of scores per distinct query, which is written once and read once."""
+    rows = len(_queries(with_inverses(method.graph.valid, len(method.graph.relations))))
+    scores = rows * len(method.graph.entities)
+    return Work(scores * 2 * 2 * method.settings.dim, scores * 2 * 4)
+
+
+def _queries(facts: Facts) -> Facts:
+    return facts[distinct_rows(facts[:, [SUBJECT, RELATION, TIME]])]
+
+
+def _update_bytes(method: Method, player: str | None = None) -> int:
+    """To read and write the weights and the optimizer's state."""
+    parts = [part[player] if player else part for part in jax.eval_shape(method.init)]
+    return 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(parts))

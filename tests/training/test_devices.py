@@ -1,0 +1,98 @@
+"""Several devices, and several hosts as processes on 127.0.0.1."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+import tkg_jax
+from tests.helpers import SMALL_CYGNET, graph_of, random_facts, write_folder
+from tkg_jax.steps import echo_epoch, snapshot_epoch
+from tkg_jax.training.methods import cygnet, echo
+
+ON_THREE_DEVICES = """
+import sys, pytest
+from tests.training.test_devices import train_under_sgd
+train_under_sgd(sys.argv[1], sys.argv[2], pytest.MonkeyPatch())
+"""
+
+
+def train_under_sgd(model, out, patch):
+    """An adaptive optimizer would hide a gradient that is too large by the number of devices."""
+    for module, name in (
+        (cygnet, "amsgrad"),
+        (snapshot_epoch, "amsgrad"),
+        (echo, "echo_optimizer"),
+        (echo_epoch, "echo_optimizer"),
+    ):
+        patch.setattr(module, name, lambda *_: optax.sgd(0.05))
+    # Some snapshots have fewer queries than there are devices.
+    graph, own = graph_of(random_facts(0, 50)), {"echo": {"dropout": 0.0}, "cygnet": {}}
+    return tkg_jax.train(graph, model, out=out, dim=5, epochs=1, progress=False, **own[model])
+
+
+@pytest.mark.parametrize("model", ["cygnet", "echo"])
+def test_three_devices_agree_with_one(model, tmp_path, request, monkeypatch):
+    command, three = [sys.executable, "-c", ON_THREE_DEVICES, model, tmp_path / "three"], {"JAX_NUM_CPU_DEVICES": "3"}
+    subprocess.run(command, check=True, cwd=request.config.rootpath, env=os.environ | three)
+    one = train_under_sgd(model, tmp_path / "one", monkeypatch)
+    three = tkg_jax.open_run(tmp_path / "three")
+    assert (one.log[0]["devices"], three.log[0]["devices"]) == (1, 3)
+    assert three.log[0]["loss"] == pytest.approx(one.log[0]["loss"], rel=1e-4)
+    chex.assert_trees_all_close(three.params, one.params, atol=1e-4)
+
+
+@contextmanager
+def two_hosts(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-m", "tkg_jax", "train", *arguments, "--coordinator", coordinator, "--hosts", "2"]
+    with ExitStack() as stack:
+        hosts = []
+        for index in "01":
+            process = subprocess.Popen([*command, "--host-index", index], stderr=subprocess.PIPE, text=True)
+            hosts.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield hosts
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [("cygnet", SMALL_CYGNET), ("ttranse", dict(dim=4, sampler="wgan", batch_size=32, optimizer="sgd"))],
+)
+def test_a_host_that_dies_leaves_a_run_that_resumes(model, settings, tmp_path):
+    data, out = write_folder(tmp_path / "data", graph_of(random_facts(0))), tmp_path / "run"
+    settings = settings | {"epochs": 9999, "patience": 9999}
+    flags = [f"--set={name}={value}" for name, value in settings.items()]
+    with two_hosts(data, "--model", model, "--out", out, *flags) as (first, second):
+        next(line for line in first.stderr if line.startswith("epoch   2"))
+        second.kill()
+        assert first.wait(200) != 0
+    epochs = len(tkg_jax.open_run(out).log) + 2
+    with two_hosts("--out", out, "--resume", "--epochs", str(epochs)) as hosts:
+        assert [host.wait(200) for host in hosts] == [0, 0]
+
+    alone = tkg_jax.train(data, model, out=tmp_path / "alone", progress=False, **settings | {"epochs": epochs})
+    log = tkg_jax.open_run(out).log
+    assert [entry["devices"] for entry in log] == [2] * epochs
+    np.testing.assert_allclose(*([entry["loss"] for entry in run] for run in (log, alone.log)), rtol=1e-3)
+
+
+def test_half_a_description_of_the_hosts_is_refused(command, tmp_path):
+    status, _, errors = command("train", "yago", "--out", tmp_path, "--hosts", 2)
+    assert status == 2 and "--coordinator" in errors and jax.process_count() == 1
+
+
+@pytest.mark.parametrize("model", ["cygnet", "echo", "tcomplex"])
+def test_bfloat16_changes_the_loss_only_by_rounding(model, runs, tmp_path):
+    exact = runs(model)
+    settings = vars(exact.settings) | {"precision": "bfloat16"}
+    rounded = tkg_jax.train(exact.graph, model, out=tmp_path, progress=False, **settings)
+    assert 0 < abs(rounded.log[0]["loss"] / exact.log[0]["loss"] - 1) < 0.02
