@@ -48,7 +48,7 @@ class Settings:
     validation_filter: Filter = "time-aware"
     validation_history: History = "single-step"
     precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the inputs to matrix products in training. Weights, sums and ranking stay in float32."""
+    """Of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(type(self), include_extras=True).items():

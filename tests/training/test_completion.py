@@ -59,6 +59,7 @@ def test_a_collapse_is_reported(tmp_path):
     [
         ({"model": "de-simple"}, "reads calendar dates"),
         ({"model": "de-simpel"}, "Did you mean de-simple"),
+        ({"model": "conve", "dim": 7}, "dim"),
         ({"loss": "wasserstein"}, "Set constraint"),
         ({"alpha": 0.5}, "Unknown setting 'alpha'"),
         ({"dropout": 1.0}, "dropout must be a number from 0"),
@@ -112,3 +113,17 @@ def test_a_users_own_model_needs_no_change_to_the_library(tmp_path, monkeypatch)
     for name in "tero", "echo":
         with pytest.raises(TkgError, match="built-in"):
             register(name, Diagonal)
+
+
+@pytest.mark.parametrize("model", ["conve", "rgcn"])
+@pytest.mark.parametrize("sampler", ["uniform", "self-adversarial", "none"])
+def test_the_models_with_statistics_or_a_graph_learn_under_every_sampler(tmp_path, model, sampler):
+    log = train(GRAPH, tmp_path, model, sampler=sampler, dim=6, epochs=8).log
+    assert log[-1]["loss"] < log[0]["loss"]
+
+
+def test_a_static_model_answers_alike_at_any_time_of_a_forecasting_split(tmp_path):
+    run, one = train(graph_of(random_facts(0)), tmp_path, "distmult"), np.array([1])
+    early, unseen = (run.score(Queries("object", one, one, time, time)) for time in (0, 99))
+    np.testing.assert_array_equal(early, unseen)
+    assert tkg_jax.evaluate(run, filter="static").metrics["mrr"] > tkg_jax.evaluate(run, filter="raw").metrics["mrr"]

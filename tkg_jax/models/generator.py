@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tkg_jax.models.maths import against
 from tkg_jax.models.scoring import Ids, ScoringModel
 
 
@@ -19,4 +20,4 @@ class Generator(nn.Module):
         inputs = jnp.hstack([*embeddings, self.backbone.direction(relation)[1]])
         # Zeros make the first negatives uniform.
         weight = self.param("weight", nn.initializers.zeros, (self.backbone.sizes.entities, inputs.shape[1]))
-        return inputs @ weight.T + self.param("bias", nn.initializers.zeros, (len(weight),))
+        return against(inputs, weight) + self.param("bias", nn.initializers.zeros, (len(weight),))

@@ -1,4 +1,4 @@
-"""Initialisers and norms that several models share."""
+"""Initialisers, products and norms that several models share."""
 
 from typing import Any
 
@@ -9,6 +9,16 @@ from jaxtyping import Array, Float
 
 xavier = nn.initializers.xavier_uniform()
 small = nn.initializers.normal(0.01)
+
+
+def against(rows: Float[Array, "rows dim"], table: Float[Array, "entities dim"]) -> Float[Array, "rows entities"]:
+    """The product with all entities, where most of the time goes. It follows the setting `precision`.
+
+    On a CPU or GPU, JAX's own setting permits bfloat16 but does not use it, hence the casts.
+    """
+    if jax.default_matmul_precision.value == "bfloat16":
+        return (rows.astype(jnp.bfloat16) @ table.astype(jnp.bfloat16).T).astype(rows.dtype)
+    return rows @ table.T
 
 
 def cubed(*components: Float[Array, "*n dim"]) -> Float[Array, "*n"]:

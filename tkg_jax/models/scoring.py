@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
-from tkg_jax.models.maths import cubed
+from tkg_jax.models.maths import against, cubed
 from tkg_jax.settings import Count, Range
 
 Rows = Float[Array, "batch width"]
@@ -156,7 +156,7 @@ class ProductModel(ScoringModel):
         return jnp.sum(query * objects, axis=-1)
 
     def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
-        return self.query(subject, relation, jnp.broadcast_to(time, relation.shape)) @ self.entity_table().T
+        return against(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)), self.entity_table())
 
 
 def in_chunks(

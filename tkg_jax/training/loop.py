@@ -26,7 +26,7 @@ from tkg_jax.training.starting import new_method, require_memory, resumed_method
 from tkg_jax.training.tensorboard import write_tensorboard
 
 _DIVERGED = 1e6
-_PRODUCTS = {"float32": None, "bfloat16": "BF16_BF16_F32"}
+_PRODUCTS = {"float32": None, "bfloat16": "bfloat16"}
 
 
 def train(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
-from tkg_jax.models.maths import uniform
+from tkg_jax.models.maths import against, uniform
 from tkg_jax.settings import Count, Positive, Settings, Share, Weight
 
 OUTSIDE = -100.0
@@ -57,7 +57,7 @@ class Affine(NamedTuple):
     slot: Int[Array, " queries"]
 
     def rows(self, row: Int[Array, " rows"] | slice = slice(None)) -> Float[Array, "rows answers"]:
-        return self.subject[row] @ self.weight.T + self.rest[self.slot[row]]
+        return against(self.subject[row], self.weight) + self.rest[self.slot[row]]
 
     def at(self, row: Int[ArrayLike, " n"], column: Int[ArrayLike, " n"]) -> Float[Array, " n"]:
         return jnp.sum(self.subject[row] * self.weight[column], axis=1) + self.rest[self.slot[row], column]

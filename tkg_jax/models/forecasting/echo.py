@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from tkg_jax.data.words import WORD_IDS
 from tkg_jax.history.counts import SCALES
 from tkg_jax.history.neighbours import Edges, NeighbourQueries, Pairs, Roles
+from tkg_jax.models.maths import against
 from tkg_jax.settings import Count, Positive, Range, Settings, Share, Weight
 
 _ANY_RECENT, _ANY_EVER, _OWN_MONTH = 1, len(SCALES) - 1, len(SCALES) + 3
@@ -105,7 +106,7 @@ class Echo(nn.Module):
         query, context = self.ask(world, queries, pairs, totals, shares)
 
         weights = jnp.hstack([query, self.activity_weights(context)])
-        generation = weights @ jnp.hstack([world.vectors, world.activity]).T + world.popularity[relation]
+        generation = against(weights, jnp.hstack([world.vectors, world.activity])) + world.popularity[relation]
         if self.settings.without != "names":
             generation += self.compare_names(world.words, queries, pairs, shares, context)
         if self.settings.without == "copy":

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tkg_jax.models.maths import uniform, xavier
+from tkg_jax.models.maths import against, uniform, xavier
 from tkg_jax.models.scoring import Candidates, Ids, Rows, Scores, ScoringModel
 from tkg_jax.settings import Share
 
@@ -45,7 +45,7 @@ class DiachronicModel(ScoringModel):
         return jnp.sum(target * objects, axis=-1)
 
     def compare_all(self, target: Rows, table: Float[Array, "entities dim"]) -> Scores:
-        return target @ table.T
+        return against(target, table)
 
     def embed(self, rows: Float[Array, "*n width"], time: Int[Array, "*#n"]) -> Float[Array, "*n encoders*dim"]:
         parts = jnp.split(rows, self.encoders, axis=-1)
