@@ -16,7 +16,7 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.evaluation import Evaluator, Protocol
 from tkg_jax.history import HistoryIndex
-from tkg_jax.history.neighbours import SCALES
+from tkg_jax.history.counts import SCALES
 from tkg_jax.progress import ignore_progress
 from tkg_jax.training.loop import train_epoch
 from tkg_jax.training.method import Method

@@ -95,4 +95,4 @@ def test_bfloat16_changes_the_loss_only_by_rounding(model, runs, tmp_path):
     exact = runs(model)
     settings = vars(exact.settings) | {"precision": "bfloat16"}
     rounded = tkg_jax.train(exact.graph, model, out=tmp_path, progress=False, **settings)
-    assert 0 < abs(rounded.log[0]["loss"] / exact.log[0]["loss"] - 1) < 0.02
+    assert 0 < abs(rounded.log[-1]["loss"] / exact.log[-1]["loss"] - 1) < 0.02
