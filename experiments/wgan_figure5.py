@@ -12,6 +12,7 @@ from wgan_pairs import make_wgan_parser, run_with
 
 import tkg_jax
 from tkg_jax.errors import require, require_choice
+from tkg_jax.plots import principal_components
 from tkg_jax.training.methods.completion import CompletionMethod
 
 
@@ -27,8 +28,7 @@ def path_through_time(run: tkg_jax.Run, name: str) -> tuple[Float[np.ndarray, "d
 
 
 def scatter(figure: Figure, row: int, vectors: Float[np.ndarray, "days dim"], labels: np.ndarray, title: str) -> None:
-    centred = vectors - vectors.mean(axis=0)
-    points = centred @ np.linalg.svd(centred, full_matrices=False).Vh[:3].T
+    points = principal_components(vectors, 3)
     for column, (dimensions, projection) in enumerate([(3, "3d"), (2, None)]):
         axes = figure.add_subplot(2, 2, 2 * row + column + 1, projection=projection, title=title)
         for colour, label in enumerate(np.unique(labels)):
