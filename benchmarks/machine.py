@@ -29,6 +29,14 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - started
 
 
+def typical_seconds(attempt: Callable[[], float]) -> float:
+    """The median of up to five attempts, or of as many as begin within 20 seconds."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 20:
+        times.append(attempt())
+    return float(np.median(times))
+
+
 def in_own_process(work: Callable[..., Any], *arguments: Any) -> Any:
     """So that it has the device to itself, compiles afresh, and has a peak of memory of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -1,12 +1,12 @@
 """Timing an epoch in PyTorch, on the device and at the precision of tkg-jax."""
 
 import copy
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import torch
+from machine import timed, typical_seconds
 from torch import Tensor, nn
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -41,10 +41,15 @@ def time_baseline(baseline: Baseline, precision: str, compiled: bool) -> dict[st
 
     start = copy.deepcopy(model.state_dict())
     run(batches if compiled else batches[-_WARM_UP_STEPS:])
-    model.load_state_dict(start)
-    started = time.perf_counter()
-    loss = run(batches) / queries
-    return {"seconds": time.perf_counter() - started, "loss": loss}
+    losses = []
+
+    def attempt() -> float:
+        model.load_state_dict(start)
+        loss, seconds = timed(lambda: run(batches))
+        losses.append(loss / queries)
+        return seconds
+
+    return {"seconds": typical_seconds(attempt), "loss": losses[0]}
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:

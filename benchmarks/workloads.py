@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from generated import generate_graph
-from machine import compilations, peak_bytes, timed
+from machine import compilations, peak_bytes, timed, typical_seconds
 
 import tkg_jax
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows, with_inverses
@@ -45,14 +45,17 @@ def make_method(model: str, data: str, **changes: Any) -> Method:
 
 
 def time_epoch(method: Method) -> dict[str, Any]:
-    """The first epoch, twice: once to pack the batches and compile, and once for the clock."""
+    """The first epoch: once to pack the batches and compile, and then for the clock."""
     with compilations() as compiling:
-        train_epoch(method, method.init(), 1, ignore_progress)
-    state = jax.block_until_ready(method.init())
-    (_, figures), seconds = timed(lambda: train_epoch(method, state, 1, ignore_progress))
+        figures = train_epoch(method, method.init(), 1, ignore_progress)[1]
+
+    def attempt() -> float:
+        state = jax.block_until_ready(method.init())
+        return timed(lambda: train_epoch(method, state, 1, ignore_progress))[1]
+
     return {
         "facts": len(method.graph.train),
-        "seconds": seconds,
+        "seconds": typical_seconds(attempt),
         "compile_seconds": compiling.seconds,
         "compilations": compiling.count,
         "peak_bytes": peak_bytes(),
@@ -68,7 +71,7 @@ def time_evaluation(method: Method, split: str = "valid") -> dict[str, Any]:
         evaluator(scorer)
     return {
         "facts": len(method.graph.split(split)),
-        "seconds": timed(lambda: evaluator(scorer))[1],
+        "seconds": typical_seconds(lambda: timed(lambda: evaluator(scorer))[1]),
         "compile_seconds": compiling.seconds,
         "compilations": compiling.count,
         "peak_bytes": peak_bytes(),

@@ -1,3 +1,5 @@
+import math
+
 import chex
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, Negatives, TrainState, sampled_step
 from tkg_jax.steps.completion_epoch import plan_epoch
 from tkg_jax.steps.sampled import critic_optimizer
-from tkg_jax.steps.sampling import draw_others, draw_weighted, query_keys, straight_through
+from tkg_jax.steps.sampling import draw_from_softmax, draw_others, query_keys, straight_through, whole_blocks
 
 N = 5
 MODEL = SCORING_MODELS["ttranse"](Sizes(N, R, 3), dim=2)
@@ -59,8 +61,15 @@ LOGITS = np.array([0, 1, -1e4, 2, -1, 0.5, -1e4, 1, 0, -2, 1.5], np.float32)
 KEYS = query_keys(jax.random.key(0), 20_000, None)
 
 
-def test_draws_follow_their_weights():
-    found = shares(jax.jit(draw_weighted, static_argnums=2)(KEYS, np.tile(np.exp(LOGITS), (len(KEYS), 1)), 3), 11)
+def test_padding_to_whole_blocks_keeps_their_size():
+    assert all(whole_blocks(n) >= n and whole_blocks(n) % math.isqrt(whole_blocks(n)) == 0 for n in range(1, 3000))
+
+
+def test_draws_follow_the_softmax():
+    padded = np.pad(LOGITS, (0, whole_blocks(11) - 11), constant_values=-1e4)
+    drawn, log_total = jax.jit(draw_from_softmax, static_argnums=2)(KEYS, np.tile(padded, (len(KEYS), 1)), 3)
+    np.testing.assert_allclose(log_total, np.log(np.exp(LOGITS).sum()), rtol=1e-5)
+    found = shares(drawn, 11)
     np.testing.assert_allclose(found, np.exp(log_softmax(LOGITS)), atol=0.006)
     assert found[2] == found[6] == 0
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from tkg_jax.history.index import Slices
 
@@ -41,13 +41,20 @@ def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], init
     return jax.lax.fori_loop(0, -(-jnp.sum(slices.length) // _CHUNK), visit, initial)
 
 
+def fill_entries(
+    rows: Shaped[Array, "queries width"], answers: Int[ArrayLike, " index"], slices: Slices, value: float
+) -> Shaped[Array, "queries width"]:
+    """Write `value` at each query's answers."""
+
+    def fill(rows: Array, entries: Entries) -> Array:
+        # Padding must point past the end: a scatter would read -1 as the last column.
+        column = jnp.where(entries.valid, jnp.asarray(answers)[entries.position], rows.shape[1])
+        return rows.at[entries.row, column].set(value, mode="drop")
+
+    return fold_entries(slices, fill, rows)
+
+
 @partial(jax.jit, static_argnames="width")
 def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) -> Bool[Array, "queries width"]:
     """A multi-hot row per query."""
-
-    def mark(rows: Bool[Array, "queries width"], entries: Entries) -> Bool[Array, "queries width"]:
-        # Padding must point past the end: a scatter would read -1 as the last column.
-        column = jnp.where(entries.valid, jnp.asarray(answers)[entries.position], width)
-        return rows.at[entries.row, column].set(True, mode="drop")
-
-    return fold_entries(slices, mark, jnp.zeros((jnp.size(slices.length), width), bool))
+    return fill_entries(jnp.zeros((jnp.size(slices.length), width), bool), answers, slices, True)

@@ -19,11 +19,12 @@ def closeness(query: Float[Array, "batch 1 dim"], objects: Candidates, norm: Nor
 
 
 def closeness_to_all(query: Rows, table: Float[Array, "entities dim"], norm: Norm) -> Scores:
-    """In L2 this is one matrix product."""
+    """In L2 this is one matrix product, of -2 q.o + |q|^2 + |o|^2."""
     if norm == "l1":
         return in_chunks(lambda rows: closeness(query[:, None], rows[None], norm), table, len(query))
-    lengths = jnp.square(query).sum(axis=1, keepdims=True) + jnp.square(table).sum(axis=1)
-    return -root(lengths - 2 * query @ table.T)
+    left = jnp.column_stack([-2 * query, jnp.square(query).sum(axis=1), jnp.ones(len(query))])
+    right = jnp.column_stack([table, jnp.ones(len(table)), jnp.square(table).sum(axis=1)])
+    return -root(left @ right.T)
 
 
 class DistanceModel(ScoringModel):

@@ -14,10 +14,17 @@ class Generator(nn.Module):
 
     backbone: ScoringModel
 
-    @nn.compact
     def __call__(self, subject: Ids, relation: Ids, time: Ids) -> Float[Array, "batch entities"]:
+        return against(*self.factors(subject, relation, time))
+
+    @nn.compact
+    def factors(
+        self, subject: Ids, relation: Ids, time: Ids
+    ) -> tuple[Float[Array, "batch inputs"], Float[Array, "entities inputs"]]:
+        """The logits are their product. The last input is 1, and carries the bias."""
         embeddings = self.backbone.features(self.backbone.lookup(subject), relation, time)
         inputs = jnp.hstack([*embeddings, self.backbone.direction(relation)[1]])
         # Zeros make the first negatives uniform.
         weight = self.param("weight", nn.initializers.zeros, (self.backbone.sizes.entities, inputs.shape[1]))
-        return against(inputs, weight) + self.param("bias", nn.initializers.zeros, (len(weight),))
+        bias = self.param("bias", nn.initializers.zeros, (len(weight),))
+        return jnp.column_stack([inputs, jnp.ones(len(inputs))]), jnp.column_stack([weight, bias])

@@ -20,17 +20,26 @@ def draw_others(keys: Keys, answer: Int[Array, " batch"], count: int, entities: 
     return (answer[:, None] + offsets) % entities
 
 
-def draw_weighted(keys: Keys, weights: Float[Array, "batch entities"], count: int) -> Int[Array, "batch count"]:
-    """In proportion to the weights, with replacement.
+def whole_blocks(entities: int) -> int:
+    """The number of logits that `draw_from_softmax` takes. Pad the table: padding the logits is a slow pass."""
+    return entities + -entities % math.isqrt(entities)
+
+
+def draw_from_softmax(
+    keys: Keys, logits: Float[Array, "batch whole_blocks"], count: int
+) -> tuple[Int[Array, "batch count"], Float[Array, "batch 1"]]:
+    """Samples with replacement, and the log of the softmax's denominator.
 
     It picks a block of entities and then one inside it, which avoids noise or a running sum over them all.
     """
-    batch, entities = weights.shape
-    size = math.isqrt(entities)
-    blocks = jnp.pad(weights, ((0, 0), (0, -entities % size))).reshape(batch, -1, size)
+    batch, size = len(logits), math.isqrt(logits.shape[1])
+    blocks, peak = logits.reshape(batch, -1, size), logits.max(axis=1)[:, None, None]
+    # Without the barrier, XLA sums all the logits again for the denominator.
+    totals = jax.lax.optimization_barrier(jnp.exp(blocks - peak).sum(axis=2))
     chance = 1 - jax.vmap(lambda key: jax.random.uniform(key, (2, count)), out_axes=1)(keys)
-    block = _invert(blocks.sum(axis=2)[:, None], chance[0])
-    return (block * size + _invert(blocks[jnp.arange(batch)[:, None], block], chance[1])).clip(max=entities - 1)
+    block = _invert(totals[:, None], chance[0])
+    inside = _invert(jnp.exp(blocks[jnp.arange(batch)[:, None], block] - peak), chance[1])
+    return block * size + inside, peak[:, 0] + jnp.log(totals.sum(axis=1, keepdims=True))
 
 
 def _invert(weights: Float[Array, "*n options"], chance: Float[Array, "*n"]) -> Int[Array, "*n"]:

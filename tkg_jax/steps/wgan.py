@@ -5,16 +5,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, Key, PyTree
+from jaxtyping import Array, Float, Int, Key, PyTree
 
-from tkg_jax.history.expand import dense_rows
+from tkg_jax.history.expand import dense_rows, fill_entries
 from tkg_jax.history.index import Slices
 from tkg_jax.models.generator import Generator
+from tkg_jax.models.maths import against
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
 from tkg_jax.steps.sampled import Examples, Negatives, Totals, sampled_step, score_all
-from tkg_jax.steps.sampling import draw_others, draw_weighted, query_keys, straight_through
+from tkg_jax.steps.sampling import draw_from_softmax, draw_others, query_keys, straight_through, whole_blocks
 
 _MASKED = -1e4
 
@@ -91,14 +92,10 @@ class _Players(NamedTuple):
     settings: CompletionSettings
     axis_name: str | None
 
-    def masked(self, logits: Float[Array, "batch entities"], known: KnownAnswers) -> Float[Array, "batch entities"]:
+    def forbidden(self, known: KnownAnswers) -> Slices:
         if self.settings.mask == "none":
-            return logits
-        slices = known.same_time if self.settings.mask == "same-time" else known.any_time
-        return jnp.where(self.marks(known.answers, slices), _MASKED, logits)
-
-    def marks(self, answers: Int[Array, " index"], slices: Slices) -> Bool[Array, "batch entities"]:
-        return dense_rows(answers, slices, self.critic.sizes.entities)
+            return known.same_time._replace(length=jnp.zeros_like(known.same_time.length))
+        return known.same_time if self.settings.mask == "same-time" else known.any_time
 
     def propose(
         self, params: PyTree, key: Key[Array, ""], batch: Examples, known: KnownAnswers
@@ -106,22 +103,23 @@ class _Players(NamedTuple):
         """Hard samples, as the Gumbel-Softmax's forward pass gives, and the share of them that is true."""
         count, share, size = self.settings.negatives, self.settings.uniform_share, self.critic.sizes.entities
         keys = [query_keys(part, len(batch.answer), self.axis_name) for part in jax.random.split(key, 3)]
-        logits = self.generator.bind(params)(batch.subject, batch.relation, batch.time)
-        allowed = self.masked(logits, known)
-        peak = allowed.max(axis=1, keepdims=True)
-        weights = jnp.exp(allowed - peak)
+        inputs, table = self.generator.bind(params).factors(batch.subject, batch.relation, batch.time)
+        padded = jnp.pad(table, ((0, whole_blocks(size) - size), (0, 0))).at[size:, -1].set(10 * _MASKED)
+        logits, others = against(inputs, padded), draw_others(keys[1], batch.answer, count, size)
+        # Chances ignore the mask: the answer needs one, and a true fact drawn uniformly then counts less.
+        unmasked = jnp.take_along_axis(logits, jnp.column_stack([batch.answer, others]), axis=1)
+        logits = fill_entries(logits, known.answers, self.forbidden(known), _MASKED)
+        drawn, log_total = draw_from_softmax(keys[2], logits, count)
         uniform = jax.vmap(lambda key: jax.random.bernoulli(key, share, (count,)))(keys[0])
-        entities = jnp.where(
-            uniform, draw_others(keys[1], batch.answer, count, size), draw_weighted(keys[2], weights, count)
-        )
+        entities = jnp.where(uniform, others, drawn.clip(max=size - 1))
 
         weight = jnp.ones(entities.shape)
         if self.settings.correct_proposal and self.settings.loss == "softmax":
-            # Chances ignore the mask: the answer needs one, and a true fact drawn uniformly then counts less.
-            relative = jnp.take_along_axis(logits, jnp.column_stack([batch.answer, entities]), axis=1) - peak
-            chance = (1 - share) * jnp.exp(relative.clip(-30, 30)) / weights.sum(axis=1, keepdims=True) + share / size
+            of_negatives = jnp.where(uniform, unmasked[:, 1:], jnp.take_along_axis(logits, drawn, axis=1))
+            log_chance = jnp.column_stack([unmasked[:, 0], of_negatives]) - log_total
+            chance = (1 - share) * jnp.exp(log_chance.clip(-30, 30)) + share / size
             weight = chance[:, :1] / chance[:, 1:]
-        is_true = jnp.take_along_axis(self.marks(known.answers, known.same_time), entities, axis=1)
+        is_true = jnp.take_along_axis(dense_rows(known.answers, known.same_time, size), entities, axis=1)
         return Negatives(entities, weight), is_true.mean(axis=1)
 
     def generator_loss(
@@ -133,17 +131,24 @@ class _Players(NamedTuple):
         known: KnownAnswers,
         queries: Float[Array, ""],
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """This device's part of minus the mean score of the fakes, less the entropy bonus; and of the entropy."""
-        logits = self.masked(self.generator.bind(params)(batch.subject, batch.relation, batch.time), known)
+        """A loss for its gradient alone, and the entropy; of each, this device's part of the mean.
+
+        The generator climbs the fakes' mean score plus the entropy bonus. Both are means of some v under the softmax
+        p, whose gradient in the logits is p (v - mean v). Written out, that takes half the passes over all entities.
+        """
+        raw = self.generator.bind(params)(batch.subject, batch.relation, batch.time)
+        forbidden = dense_rows(known.answers, self.forbidden(known), raw.shape[1])
+        logits = jnp.where(forbidden, _MASKED, raw)
         log_chances = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        chances = jnp.exp(log_chances)
-        entropy = -jnp.sum(chances * log_chances, axis=1)
+        chances, values, reward = jnp.exp(log_chances), -self.settings.entropy_bonus * log_chances, jnp.zeros(())
         critic = self.critic.bind(critic_params)
         subject = critic.lookup(batch.subject)
         if self.settings.generator_gradient == "exact":
-            reward = jnp.sum(chances * score_all(critic, subject, batch, self.settings), axis=1)
+            # The `where` also keeps XLA from fusing the product with the sum below, which is slow on a CPU.
+            values += jnp.where(forbidden, 0, score_all(critic, subject, batch, self.settings))
         else:
             fake = straight_through(query_keys(key, len(logits), self.axis_name), logits, self.settings.temperature)
             reward = critic.score(subject, batch.relation, batch.time, critic.lookup(fake)[:, None])[:, 0]
-        share = batch.weight / queries
-        return -(reward + self.settings.entropy_bonus * entropy) @ share, entropy @ share
+        slope = jax.lax.stop_gradient(chances * (values - jnp.sum(chances * values, axis=1, keepdims=True)))
+        share, entropy = batch.weight / queries, -jnp.sum(chances * log_chances, axis=1)
+        return -(reward + jnp.sum(slope * raw, axis=1)) @ share, entropy @ share
