@@ -29,7 +29,7 @@ def reads_tables(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., No
         for field in fields(Reading):
             if field.name not in without:
                 option = Option(flag(field.name), help=field.metadata["help"], rich_help_panel="Reading tables")
-                hint, kind = Annotated[field.type, option], inspect.Parameter.KEYWORD_ONLY  # type: ignore[name-defined]
+                hint, kind = Annotated[field.type, option], inspect.Parameter.KEYWORD_ONLY
                 parameters.append(inspect.Parameter(field.name, kind, default=field.default, annotation=hint))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

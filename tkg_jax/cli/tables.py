@@ -56,7 +56,7 @@ def print_answers(answers: pd.DataFrame) -> None:
     formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
     shown = answers.drop(columns=["evidence", "evidence_count"], errors="ignore")
     texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
-    print_table(list(shown), shown.assign(**texts).fillna("?").itertuples(index=False))
+    print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
     if "evidence_count" not in answers:
         return
     for answer in answers.to_dict("records"):
