@@ -1,5 +1,6 @@
 """The commands that train and measure. Each imports what it needs when it runs, to keep `--help` quick."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -75,12 +76,12 @@ def train(
     flags = dict(epochs=epochs, seed=seed, dim=dim, batch_size=batch_size, learning_rate=learning_rate, alpha=alpha)
     choices = dict(precision=precision, sampler=sampler, loss=loss, negatives=negatives, recipe=recipe)
     settings = dict(map(parse_setting, others or [])) | given(flags) | given(choices)
-    if cluster or (coordinator, hosts, host_index) != (None, None, None):
-        devices.join_hosts(coordinator, hosts, host_index)
-    tkg_jax.use_compilation_cache()
-    run = tkg_jax.train(
-        data or None, model, out=out, resume=resume, reading=given(reading), tensorboard=tensorboard, **settings
-    )
+    is_alone = not cluster and (coordinator, hosts, host_index) == (None, None, None)
+    with nullcontext() if is_alone else devices.among_hosts(coordinator, hosts, host_index):
+        tkg_jax.use_compilation_cache()
+        run = tkg_jax.train(
+            data or None, model, out=out, resume=resume, reading=given(reading), tensorboard=tensorboard, **settings
+        )
     if devices.is_first_host():
         print(f"Trained {run.model} for {len(run.log)} epochs, of which epoch {run.best_epoch} is the best.")
         print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))

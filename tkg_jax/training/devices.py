@@ -1,6 +1,9 @@
 """Running a step on all devices, of this host and of any others."""
 
-from collections.abc import Callable
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -52,11 +55,11 @@ def place(stacked: PyTree) -> PyTree:
 def replicate(tree: PyTree) -> PyTree:
     """A copy on each of this host's devices. Arrays that are on a device do not pass through the host."""
 
-    def copies(leaf: Any) -> jax.Array:
-        shards = [jax.device_put(jax.numpy.expand_dims(leaf, 0), device) for device in jax.local_devices()]
-        return jax.make_array_from_single_device_arrays((len(shards), *np.shape(leaf)), _by_device(), shards)
+    def copies(shard: jax.Array) -> jax.Array:
+        shards = [jax.device_put(shard, device) for device in jax.local_devices()]
+        return jax.make_array_from_single_device_arrays((len(shards), *shard.shape[1:]), _by_device(), shards)
 
-    return jax.tree.map(copies, tree)
+    return jax.tree.map(copies, _add_device_axis(tree))
 
 
 def split_last_axis(values: np.ndarray) -> np.ndarray:
@@ -65,15 +68,38 @@ def split_last_axis(values: np.ndarray) -> np.ndarray:
 
 
 def first_replica(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.addressable_data(0).reshape(leaf.shape[1:]), tree)
+    return _drop_device_axis(jax.tree.map(lambda leaf: leaf.addressable_data(0), tree))
+
+
+# One compilation for a whole tree, where eager code would take one for each shape.
+@jax.jit
+def _add_device_axis(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[None], tree)
+
+
+@jax.jit
+def _drop_device_axis(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[1:]), tree)
 
 
 def _by_device() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
 
 
-def join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:
+@contextmanager
+def among_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> Iterator[None]:
     """Wait for the job's other hosts. Without arguments, JAX finds them from the cluster's environment."""
+    _join_hosts(coordinator, hosts, index)
+    try:
+        yield
+    except Exception as error:
+        # At exit JAX would wait minutes for the others, which are dead or waiting for this host.
+        atexit.register(os._exit, 2 if isinstance(error, TkgError) else 1)
+        error.add_note("If another host died, the run keeps its last epoch: start all hosts again with --resume.")
+        raise
+
+
+def _join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:
     if (coordinator, hosts, index) == (None, None, None):
         try:
             return jax.distributed.initialize()

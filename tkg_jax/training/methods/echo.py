@@ -73,7 +73,7 @@ class EchoMethod(Method[EchoSettings]):
 
     def init(self) -> TrainState:
         params = _init(self.module, jax.random.key(self.settings.seed))
-        return TrainState(params, echo_optimizer(self.settings, 1).init(params))
+        return TrainState(params, jax.jit(echo_optimizer(self.settings, 1).init)(params))
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         batches, tables = self._training
