@@ -21,7 +21,7 @@ def private_folders(tmp_path_factory):
         patch.setenv("TKG_JAX_DATA", str(root / "data"))
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(root / "compiled"))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-        # Tests spend their time compiling. The demo's test turns the optimizations on again.
+        # Tests spend their time compiling, and not running.
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)
         jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
