@@ -13,18 +13,19 @@ from tkg_jax.data import sample_graph
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
+def private_folders(tmp_path_factory, worker_id):
     """Keep tests, and the processes that they start, away from the user's data and caches."""
-    root = tmp_path_factory.mktemp("home")
+    root, base = tmp_path_factory.mktemp("home"), tmp_path_factory.getbasetemp()
+    compiled = str((base if worker_id == "master" else base.parent) / "compiled")  # one for all workers
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(root))
         patch.setenv("TKG_JAX_DATA", str(root / "data"))
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(root / "compiled"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
         # Tests spend their time compiling, and not running.
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)
-        jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", compiled)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         yield
 

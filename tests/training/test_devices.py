@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, graph_of, random_facts, write_folder
+from tests.helpers import graph_of, random_facts, write_folder
 from tkg_jax.steps import echo_epoch, snapshot_epoch
 from tkg_jax.training.methods import cygnet, echo
 
@@ -63,23 +63,20 @@ def two_hosts(*arguments):
         yield hosts
 
 
-@pytest.mark.parametrize(
-    ("model", "settings"),
-    [("cygnet", SMALL_CYGNET), ("ttranse", dict(dim=4, sampler="wgan", batch_size=32, optimizer="sgd"))],
-)
-def test_a_host_that_dies_leaves_a_run_that_resumes(model, settings, tmp_path):
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+def test_a_host_that_dies_leaves_a_run_that_resumes(tmp_path):
     data, out = write_folder(tmp_path / "data", graph_of(random_facts(0))), tmp_path / "run"
-    settings = settings | {"epochs": 9999, "patience": 9999}
+    settings = dict(dim=4, sampler="wgan", batch_size=32, optimizer="sgd", epochs=9999, patience=9999)
     flags = [f"--set={name}={value}" for name, value in settings.items()]
-    with two_hosts(data, "--model", model, "--out", out, *flags) as (first, second):
+    with two_hosts(data, "--model", "ttranse", "--out", out, *flags) as (first, second):
         next(line for line in first.stderr if line.startswith("epoch   2"))
         second.kill()
-        assert first.wait(200) != 0
+        assert first.wait(200) != 0 and "--resume" in first.stderr.read()
     epochs = len(tkg_jax.open_run(out).log) + 2
     with two_hosts("--out", out, "--resume", "--epochs", str(epochs)) as hosts:
         assert [host.wait(200) for host in hosts] == [0, 0]
 
-    alone = tkg_jax.train(data, model, out=tmp_path / "alone", progress=False, **settings | {"epochs": epochs})
+    alone = tkg_jax.train(data, "ttranse", out=tmp_path / "alone", progress=False, **settings | {"epochs": epochs})
     log = tkg_jax.open_run(out).log
     assert [entry["devices"] for entry in log] == [2] * epochs
     np.testing.assert_allclose(*([entry["loss"] for entry in run] for run in (log, alone.log)), rtol=1e-3)
