@@ -7,11 +7,14 @@ import argparse
 import tempfile
 from typing import Any
 
+import numpy as np
 from generated import generate_graph
 from machine import describe_machine, in_own_process, peak_bytes, timed
 from workloads import time_epoch
 
 import tkg_jax
+from tkg_jax.data.graph import TIME, Graph, with_inverses
+from tkg_jax.history.neighbours import NeighbourIndex
 from tkg_jax.training.methods import method_for
 
 MODELS = {
@@ -35,6 +38,17 @@ def facts(names: list[str]) -> None:
         seconds = f"{small['seconds']:.2f} s, then {large['seconds']:.2f} s"
         ratios = large["facts"] / small["facts"], large["seconds"] / small["seconds"]
         print(f"{name}: {ratios[0]:.0f} x the facts take {ratios[1]:.1f} x as long ({seconds})", flush=True)
+    few, many = (_edges_read(generate_graph(250 * days, 2_000, 50, days)) for days in (50, 500))
+    print(f"echo's queries read {many / few:.0f} x the edges", flush=True)
+
+
+def _edges_read(graph: Graph) -> int:
+    facts, total = with_inverses(graph.train, len(graph.relations)), 0
+    index = NeighbourIndex(facts, graph.entities)
+    for time in np.unique(facts[:, TIME]):
+        subject, relation = np.unique(facts[facts[:, TIME] == time, :2], axis=0).T
+        total += np.sum(index.queries(subject, relation, time, time).edges.length)
+    return total
 
 
 def snapshots(names: list[str]) -> None:
