@@ -90,9 +90,7 @@ def _filled(table: Table, dropped: Counter[str]) -> Table:
     for role in ROLES[:3]:
         dropped[f"blank {role}"] += int(np.sum(keep & blank[role]))
         keep = keep & ~blank[role].to_numpy()
-    frame = table.cells.frame[keep].apply(lambda column: column.cat.remove_unused_categories()) if keep.any() else None
-    cells = Cells(table.cells.path, table.cells.frame[keep] if frame is None else frame, table.cells.unit)
-    return table._replace(cells=cells)
+    return table._replace(cells=Cells(table.cells.path, table.cells.frame[keep], table.cells.unit))
 
 
 @contextmanager

@@ -6,10 +6,11 @@ import datetime
 import io
 import os
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ TableData = str | os.PathLike[str] | pd.DataFrame
 
 _SEPARATORS = "\t,;|"
 _TOP_LINES, _LONGEST_LINE = 100, 100_000
-_CHUNK = 50_000
+_CHUNK = 500
+"""Rows at a time: few, so that their cells are still in the processor's cache when they are looked up."""
 
 
 class Table(NamedTuple):
@@ -109,7 +111,7 @@ class TableReader:
             header = self._header(source.label, splits)
             columns = _Columns(header)
             for lines, rows in _chunks(source.label, text, header):
-                columns.add(lines, np.array(rows, object).T)
+                columns.add(lines, zip(*rows, strict=True))
             return columns.table(source.label, "line")
         except UnicodeError as error:
             near = f" near {error.object[max(error.start - 20, 0) : error.end + 20]!r}" if error.args[1:] else ""  # type: ignore[attr-defined]
@@ -201,13 +203,14 @@ class _Columns:
         self._header = header
         self._lines: list[np.ndarray] = [np.zeros(0, int)]
         self._codes: dict[str, list[np.ndarray]] = {role: [np.zeros(0, np.int32)] for role in header.positions}
-        self._values: dict[str, dict[Any, int]] = {role: {} for role in header.positions}
+        self._values: dict[str, dict[Any, int]] = {role: defaultdict(count().__next__) for role in header.positions}
 
-    def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[Any]) -> None:
+    def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[pd.Series | tuple[str, ...]]) -> None:
         self._lines.append(np.asarray(lines))
         for (role, known), column in zip(self._values.items(), columns, strict=True):
-            codes, values = pd.factorize(column, use_na_sentinel=False)
-            self._codes[role].append(np.array([known.setdefault(v, len(known)) for v in values], np.int32)[codes])
+            is_typed = isinstance(column, pd.Series)
+            codes, values = pd.factorize(column, use_na_sentinel=False) if is_typed else (slice(None), column)
+            self._codes[role].append(np.fromiter(map(known.__getitem__, values), np.int32)[codes])
 
     def table(self, label: str, unit: str) -> Table:
         frame = pd.DataFrame({role: self._column(role) for role in self._codes}, np.concatenate(self._lines))
