@@ -1,5 +1,7 @@
 """From tables to facts, with an account of every row."""
 
+import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ from tkg_jax.data.tables.dates import DAY, PRECISIONS, UNKNOWN, BadDate, Moments
 from tkg_jax.data.tables.formats import Table, TableData, TableReader
 from tkg_jax.data.tables.layouts import Layout
 from tkg_jax.data.tables.periods import Period, calendar_from, parse_period, steps_of
-from tkg_jax.errors import require
+from tkg_jax.errors import TkgWarning, require
 from tkg_jax.reading import ROLES, Reading
 
 MAX_EXPANDED = 50_000_000
@@ -60,7 +62,8 @@ def read_events(data: Sequence[TableData], reading: Reading, calendar: Calendar 
     date_format = "step" if unit == "step" else reading.date_format
     columns = [[_TimeColumn(table, role, date_format) for role in table.cells.frame.columns[3:]] for table in tables]
     label = ", ".join(str(table.cells.path) for table in tables[:3])
-    nothing = f"{label} holds no complete fact: of {read:,} rows, {dict(dropped)} were dropped. Check the columns."
+    reasons = "".join(f", {count:,} with a {reason}" for reason, count in (+dropped).items() if "blank" in reason)
+    nothing = f"{label} holds no complete fact: it has {read:,} rows{reasons}. Check the columns."
     require(any(column.known.any() for table in columns for column in table), nothing)
     calendar = calendar or _choose_calendar(columns, period)
 
@@ -135,7 +138,23 @@ def _choose_calendar(columns: list[list[_TimeColumn]], period: Period | None) ->
 def _names(tables: Sequence[Table], *roles: str) -> pd.Index:
     names = set().union(*(table.cells.frame[role].unique() for table in tables for role in roles))
     require(len(names) <= MAX_IDS, f"There are over {MAX_IDS:,} different {roles[0]}s, the limit. Check the columns.")
-    return pd.Index(sorted(names), dtype=object)
+    ordered = sorted(names)
+    _warn_of_lookalikes(ordered)
+    return pd.Index(ordered, dtype=object)
+
+
+def _warn_of_lookalikes(names: Sequence[str]) -> None:
+    """They may be two things or a slip, and only the user knows."""
+    first: dict[str, str] = {}
+    keys = (" ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".") for name in names)
+    pairs = [(first[key], name) for key, name in zip(keys, names, strict=True) if first.setdefault(key, name) != name]
+    if pairs:
+        warnings.warn(
+            f"{len(pairs):,} of the names differ from another only in case, spacing or a full stop, such as "
+            f"{pairs[0][0]!r} and {pairs[0][1]!r}. They stay apart: spell them alike if they are the same.",
+            TkgWarning,
+            stacklevel=1,
+        )
 
 
 def _ids(tables: Sequence[Table], role: str, names: pd.Index) -> Int[np.ndarray, " rows"]:

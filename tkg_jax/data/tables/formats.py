@@ -208,9 +208,11 @@ class _Columns:
     def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[pd.Series | tuple[str, ...]]) -> None:
         self._lines.append(np.asarray(lines))
         for (role, known), column in zip(self._values.items(), columns, strict=True):
-            is_typed = isinstance(column, pd.Series)
-            codes, values = pd.factorize(column, use_na_sentinel=False) if is_typed else (slice(None), column)
-            self._codes[role].append(np.fromiter(map(known.__getitem__, values), np.int32)[codes])
+            if isinstance(column, pd.Series):
+                codes, values = pd.factorize(column, use_na_sentinel=False)
+                self._codes[role].append(np.fromiter(map(known.__getitem__, values), np.int32)[codes])
+            else:
+                self._codes[role].append(np.fromiter(map(known.__getitem__, column), np.int32))
 
     def table(self, label: str, unit: str) -> Table:
         frame = pd.DataFrame({role: self._column(role) for role in self._codes}, np.concatenate(self._lines))
