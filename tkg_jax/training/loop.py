@@ -19,6 +19,7 @@ from tkg_jax.progress import Report, progress_bar
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
+from tkg_jax.training.compilation_cache import avoid_cache_among_hosts
 from tkg_jax.training.method import Method
 from tkg_jax.training.run import Run, best_epoch, restore
 from tkg_jax.training.run_folder import Log, RunFolder
@@ -46,6 +47,7 @@ def train(
     """
     folder = RunFolder(Path(out).expanduser())
     _require_room(folder, resume)
+    avoid_cache_among_hosts()
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
     is_new = folder.is_vacant
