@@ -70,7 +70,8 @@ def rgcn(w: Weights, sizes: Sizes) -> Peer:
     for weight in layer.bwd.parameters():
         weight.data.zero_()
     source, relation, target = torch.tensor(sizes.edges).long().T
-    nodes = layer(w["entity"], source, target, relation, InverseInDegreeEdgeWeighting()(source, target))
+    # Its layer sums messages at what it calls the source.
+    nodes = layer(w["entity"], target, source, relation, InverseInDegreeEdgeWeighting()(source, target))
     return plain(modules.DistMultInteraction(), nodes, w["relation"])
 
 
@@ -107,12 +108,12 @@ def compare(name: str, graph: Graph) -> tuple[float, float, float]:
     peer = PEERS[name](jax.tree.map(torch.tensor, variables["params"] | variables), sizes)
 
     @jax.jit
-    def score(subject: np.ndarray, relation: np.ndarray) -> jax.Array:
-        bound = model.bind(jax.tree.map(jnp.asarray, variables))
+    def score(variables: Weights, subject: np.ndarray, relation: np.ndarray) -> jax.Array:
+        bound = model.bind(variables)
         return bound.rank_all(bound.lookup(subject), relation, jnp.array(0))
 
     def scorer(queries: Queries) -> jax.Array:
-        return score(queries.subject, queries.directed(relations))
+        return score(variables, queries.subject, queries.directed(relations))
 
     ranks = Evaluator(graph, Protocol("test", "static", None))(scorer).ranks
     asked, known = (torch.tensor(facts[:, :3]).long() for facts in (graph.test[:FACTS], graph.facts))
