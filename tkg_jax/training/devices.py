@@ -32,9 +32,12 @@ def run_steps(
 ) -> tuple[PyTree, PyTree]:
     """Run `count` steps on all devices, in a few calls of `steps(state, *data, span, **static, axis_name=...)`.
 
-    `data` is placed already. Each call returns the state and some sums; this returns the last state and their total.
+    `state` is consumed, and `data` is placed already. Each call returns the state and some sums; this returns the last
+    state and their total.
     """
     placed, parts = replicate(state), []
+    for leaf in jax.tree.leaves(state):
+        leaf.delete()  # The caller's reference would keep a second copy alive for the whole epoch.
     for span in in_parts(report, count):
         placed, sums = _on_all_devices(steps, **static)(placed, *data, replicate(np.array(span)))
         parts.append(jax.device_get(first_replica(sums)))
