@@ -36,8 +36,6 @@ def run_steps(
     state and their total.
     """
     placed, parts = replicate(state), []
-    for leaf in jax.tree.leaves(state):
-        leaf.delete()  # The caller's reference would keep a second copy alive for the whole epoch.
     for span in in_parts(report, count):
         placed, sums = _on_all_devices(steps, **static)(placed, *data, replicate(np.array(span)))
         parts.append(jax.device_get(first_replica(sums)))
@@ -56,7 +54,7 @@ def place(stacked: PyTree) -> PyTree:
 
 
 def replicate(tree: PyTree) -> PyTree:
-    """A copy on each of this host's devices. Arrays that are on a device do not pass through the host."""
+    """A copy on each of this host's devices. Arrays that are on a device already are consumed."""
 
     def copies(shard: jax.Array) -> jax.Array:
         shards = [jax.device_put(shard, device) for device in jax.local_devices()]
@@ -74,13 +72,13 @@ def first_replica(tree: PyTree) -> PyTree:
     return _drop_device_axis(jax.tree.map(lambda leaf: leaf.addressable_data(0), tree))
 
 
-# One compilation for a whole tree, where eager code would take one for each shape.
-@jax.jit
+# In place, and with one compilation for a whole tree. Eager code would copy, and compile for each shape.
+@partial(jax.jit, donate_argnums=0)
 def _add_device_axis(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[None], tree)
 
 
-@jax.jit
+@partial(jax.jit, donate_argnums=0)
 def _drop_device_axis(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[1:]), tree)
 
