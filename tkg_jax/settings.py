@@ -47,6 +47,7 @@ class Settings:
     """Stop after this many validations without a better MRR."""
     validation_filter: Filter = "time-aware"
     validation_history: History = "single-step"
+    validation_exclude_self: bool = False
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
 

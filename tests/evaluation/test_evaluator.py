@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -17,15 +19,42 @@ def table_scorer(queries):
     return by_side[side][first, second, :, time]
 
 
-def brute_force_rank(fact, side, filter):
+def rivals_of(fact, side, filter):
     known = {tuple(f) if filter == "time-aware" else tuple(f[:3]) for f in GRAPH.facts.tolist()}
-    rank = 1.0
     for candidate in range(TABLE.shape[COLUMN[side]]):
         rival = list(fact)
         rival[COLUMN[side]] = candidate
         if rival != fact and (filter == "raw" or not {tuple(rival), tuple(rival[:3])} & known):
-            rank += (np.sign(TABLE[*rival] - TABLE[*fact]) + 1) / 2
-    return rank
+            yield rival
+
+
+def brute_force_rank(fact, side, filter, exclude_self=False):
+    is_struck = exclude_self and side != "relation"
+    rivals = [rival for rival in rivals_of(fact, side, filter) if not (is_struck and rival[0] == rival[2])]
+    return 1 + sum((np.sign(TABLE[*rival] - TABLE[*fact]) + 1) / 2 for rival in rivals)
+
+
+@pytest.mark.parametrize("filter", ["time-aware", "raw"])
+@pytest.mark.parametrize("exclude_self", [False, True])
+def test_the_own_entity_and_ties_equal_brute_force(filter, exclude_self):
+    result = Evaluator(GRAPH, Protocol("test", filter, exclude_self=exclude_self), relations=True)(table_scorer)
+    facts, self_first, tied = GRAPH.test.tolist(), [], []
+    assert any(fact[0] == fact[2] for fact in facts), "an answer that is the own entity must keep its rank"
+    for side in COLUMN:
+        assert result.ranks[side].tolist() == [brute_force_rank(fact, side, filter, exclude_self) for fact in facts]
+    for fact, side in itertools.product(facts, ["subject", "object"]):
+        own = [TABLE[*rival] for rival in rivals_of(fact, side, filter) if rival[0] == rival[2]]
+        others = [TABLE[*rival] for rival in rivals_of(fact, side, filter) if rival[0] != rival[2]]
+        self_first.append(max(own, default=-1) > max([*others, TABLE[*fact]]))
+        tied.append(TABLE[*fact] in (others if exclude_self else others + own))
+    assert 0 < np.mean(self_first) < np.mean(tied) < 1
+    assert (result.self_first, result.tied) == pytest.approx((np.mean(self_first), np.mean(tied)))
+
+
+def test_ranking_in_chunks_changes_nothing(monkeypatch):
+    whole = Evaluator(GRAPH)(table_scorer).to_dict()
+    monkeypatch.setattr("tkg_jax.evaluation.evaluator._RANKED_AT_ONCE", 20)
+    assert Evaluator(GRAPH, batch_size=7)(table_scorer).to_dict() == whole
 
 
 @pytest.mark.parametrize("filter", ["time-aware", "static", "raw"])

@@ -54,10 +54,12 @@ def train(
     learning_rate: Annotated[float | None, Option(help="The optimizer's step size.")] = None,
     precision: Annotated[str | None, Option(help="Of matrix products: float32 or bfloat16.")] = None,
     alpha: Annotated[float | None, Option(help="CyGNet: the weight of the copy mode.")] = None,
-    sampler: Annotated[str | None, Option(help="Completion: uniform, self-adversarial, wgan or none.")] = None,
+    sampler: Annotated[
+        str | None, Option(help="Completion: uniform, frequency, self-adversarial, wgan or none.")
+    ] = None,
     loss: Annotated[str | None, Option(help="Completion: wasserstein, margin, logistic or softmax.")] = None,
     negatives: Annotated[int | None, Option(help="Completion: negatives per query.")] = None,
-    recipe: Annotated[str | None, Option(help="Completion: default, wgan or paper.")] = None,
+    recipe: Annotated[str | None, Option(help="Completion: default, wasserstein, wgan or paper.")] = None,
     others: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting. May be repeated.")
     ] = None,
@@ -94,6 +96,9 @@ def evaluate(
     history: Annotated[
         str | None, Option(help="Forecasters: single-step (the default), multi-step or train-only.")
     ] = None,
+    exclude_self: Annotated[
+        bool, Option("--exclude-self", help="Strike the query's own entity from the rivals, unless it is the answer.")
+    ] = False,
     ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV or Parquet file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -102,7 +107,9 @@ def evaluate(
 
     require_new_file(ranks)
     tkg_jax.use_compilation_cache()
-    result = tkg_jax.evaluate(run, split=split, filter=cast(Filter, filter), history=cast(History, history))
+    result = tkg_jax.evaluate(
+        run, split=split, filter=cast(Filter, filter), history=cast(History, history), exclude_self=exclude_self
+    )
     if ranks:
         write_table(result.to_frame(), ranks)
     (print_json if as_json else print_evaluation)(result.to_dict())

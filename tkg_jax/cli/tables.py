@@ -89,7 +89,8 @@ def _split_column(figures: Mapping[str, Any]) -> dict[str, object]:
 def print_evaluation(result: Mapping[str, Any]) -> None:
     protocol = result["protocol"]
     history = f"{protocol['history']} history, " if protocol["history"] else ""
-    print(f"{protocol['split']} split, {protocol['filter']} filter, {history}data {result['fingerprint']}")
+    struck = "own entity struck, " if protocol.get("exclude_self") else ""
+    print(f"{protocol['split']} split, {protocol['filter']} filter, {struck}{history}data {result['fingerprint']}")
     groups = {"all": result, **result["by_side"], **{f"{k} answer": v for k, v in result["by_answer"].items()}}
     rows = (
         [
@@ -101,3 +102,8 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
         for name, m in groups.items()
     )
     print_table(["", "queries", "MRR", "Hits@1", "Hits@3", "Hits@10", "MR"], rows)
+    print(
+        "{self_first:.1%} of the queries score their own entity first, and {tied:.1%} tie with a rival.".format(
+            **result
+        )
+    )

@@ -1,5 +1,6 @@
 """From ranks to figures."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -28,6 +29,10 @@ class Evaluation:
     """Per side, the rank of each fact, in the split's order."""
     repeated: Bool[np.ndarray, " facts"] = field(repr=False)
     """Whether the fact's triple was known: in its history, or without a history, in the training split."""
+    self_first: float = math.nan
+    """The share of queries whose own entity outscores the answer and all rivals, before `exclude_self` strikes it."""
+    tied: float = math.nan
+    """The share of queries whose answer has the same score as a rival."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -47,10 +52,15 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """What `tkg-jax evaluate --json` prints."""
+        protocol = asdict(self.protocol) | {"ties": "mean"}
+        if not self.protocol.exclude_self:
+            del protocol["exclude_self"]  # So that results under the usual protocols compare equal across releases.
         return {
-            "protocol": asdict(self.protocol) | {"ties": "mean"},
+            "protocol": protocol,
             "fingerprint": self.fingerprint,
             **self.metrics,
+            "self_first": self.self_first,
+            "tied": self.tied,
             "by_side": self.by_side,
             "by_answer": self.by_answer,
         }

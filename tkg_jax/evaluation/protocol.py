@@ -39,6 +39,8 @@ class Protocol:
     split: str = "test"
     filter: Filter = "time-aware"
     history: History | None = "single-step"
+    exclude_self: bool = False
+    """Strike the query's own entity from the rivals, unless it is the answer."""
 
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("valid", "test"))

@@ -94,7 +94,8 @@ def _train_epochs(method: Method, folder: RunFolder, log: Log, progress: bool, t
     if leads:
         folder.replace_graph(method.graph, settings)
         history = settings.validation_history if method.forecasts else None
-        validate = Evaluator(method.graph, Protocol("valid", settings.validation_filter, history))
+        protocol = Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
+        validate = Evaluator(method.graph, protocol)
 
     # Only the first host knows the validation results, so it decides.
     while not devices.from_every_host(_is_finished(log, settings, data))[0]:

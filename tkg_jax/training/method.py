@@ -35,6 +35,9 @@ class Method(ABC, Generic[SettingsT]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> SettingsT:
         """The defaults for this model and data, with the user's changes."""
 
+    def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
+        """Called for a new run, with the settings that the user gave: warn of those that will have no effect."""
+
     @property
     def predicts_relations(self) -> bool:
         return False

@@ -117,15 +117,19 @@ def evaluate(
     split: str = "test",
     filter: Filter = "time-aware",
     history: History | None = None,
+    exclude_self: bool = False,
     progress: bool = True,
 ) -> Evaluation:
-    """Rank the answers of a held-out split. A forecaster's history is single-step unless named."""
+    """Rank the answers of a held-out split. A forecaster's history is single-step unless named.
+
+    `exclude_self` strikes each query's own entity from its rivals, unless it is the answer.
+    """
     run = as_run(run)
     method = run._method
     require(
         method.forecasts or history in (None, "single-step"),
         f"{run.model} is a completion model and reads no history. Leave the history option out.",
     )
-    protocol = Protocol(split, filter, (history or "single-step") if method.forecasts else None)
+    protocol = Protocol(split, filter, (history or "single-step") if method.forecasts else None, exclude_self)
     with progress_bar(f"Ranking {split}", visible=progress) as report:
         return Evaluator(run.graph, protocol, relations=method.predicts_relations)(run._scorer, report)

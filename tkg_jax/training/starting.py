@@ -21,7 +21,9 @@ _MAY_CHANGE_ON_RESUME = "epochs", "patience"
 def new_method(model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]) -> Method:
     model = model or DEFAULT_FORECASTER
     in_time = method_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
-    return _method(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
+    method = _method(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
+    method.warn_of_unread(changes)
+    return method
 
 
 def resumed_method(
