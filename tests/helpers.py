@@ -1,3 +1,4 @@
+import csv
 import shutil
 from pathlib import Path
 
@@ -32,6 +33,18 @@ def write_folder(folder, graph):
         ]
         (folder / f"{split}.txt").write_text("".join(rows))
     return folder
+
+
+def write_rows(path, rows, **dialect):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def gdelt_row(day, subject, code, object_):
+    compact = day.replace("-", "")
+    cells = {0: 900, 1: compact, 6: subject, 16: object_, 26: code, 28: code[:2], 59: f"{compact}121500"}
+    return [cells.get(column, "") for column in range(61)]
 
 
 def randomised(params, seed=0, scale=0.5):

@@ -1,7 +1,8 @@
 """The library's one error and one warning."""
 
 import difflib
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Iterable
 from importlib import import_module
 from types import ModuleType
 
@@ -19,6 +20,12 @@ class TkgWarning(UserWarning):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise TkgError(message)
+
+
+def warn_of(doubts: Iterable[str]) -> None:
+    for doubt in doubts:
+        # `warn` would show each text once in a process, and so keep from `train` what `inspect` has said.
+        warnings.warn_explicit(doubt, TkgWarning, "tkg_jax", 0)
 
 
 def require_choice(kind: str, name: object, choices: Collection[str]) -> None:

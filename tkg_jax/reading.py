@@ -8,6 +8,9 @@ from tkg_jax.errors import require, require_choice
 
 ROLES = ("subject", "relation", "object", "time", "start", "end")
 FIXED_BY_A_RUN = "period", "split", "valid_share", "test_share", "valid_from", "test_from"
+SPLITTING = FIXED_BY_A_RUN[1:]
+"""The options that apply to a benchmark too."""
+NOBODY = "(nobody)"
 
 
 def _option(explanation: str, default: Any = None) -> Any:
@@ -22,10 +25,15 @@ class Reading:
     time_column: str | None = _option("The column of times, for facts at a point in time.")
     start_column: str | None = _option("The column of starts, for facts that hold over an interval.")
     end_column: str | None = _option("The column of ends.")
+    implied_relation: str | None = _option("For a table without a relation column: the relation of every fact.")
     no_header: bool = _option("The first row is data. Give the columns by number.", False)
     sheet: str | None = _option("The sheet of an Excel workbook.")
     encoding: str | None = _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.")
-    date_format: str | None = _option("Such as %d/%m/%Y, or one of step, year, unix and unix-ms.")
+    date_format: str | None = _option("Such as %d/%m/%Y, or one of step, year, excel, unix and unix-ms.")
+    first_date: str | None = _option("Drop the rows before this date.")
+    last_date: str | None = _option("Drop the rows after this date.")
+    missing: list[str] | None = _option("A text that stands for a blank cell, such as NA. May be repeated.")  # noqa: RUF009
+    keep_one_sided: bool = _option(f"Keep events with one actor. The other becomes {NOBODY}.", False)
     mirror: bool = _option("Also add each fact with its subject and object swapped.", False)
     period: str | None = _option("Such as 15min, 6h, day, week, month or year. Default: the dates' own precision.")
     split: str | None = _option("time or random. Default: time, but random to train a completion model.")
@@ -48,6 +56,10 @@ class Reading:
             not (self.time_column and (self.start_column or self.end_column)),
             "Facts are points or intervals. Give either --time-column, or --start-column and --end-column.",
         )
+        require(
+            not (self.relation_column and self.implied_relation),
+            "Give either --relation-column or --implied-relation, not both.",
+        )
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Reading":
@@ -59,7 +71,14 @@ class Reading:
     def changes(self) -> dict[str, Any]:
         """The options that were given, fit for JSON."""
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
-        return {name: value if isinstance(value, bool | float) else str(value) for name, value in given.items()}
+        plain = {name: value if isinstance(value, bool | float) else str(value) for name, value in given.items()}
+        return plain | {"missing": self.markers} if "missing" in given else plain
+
+    @property
+    def markers(self) -> list[str]:
+        """The texts of `missing`, which may also be given one alone."""
+        texts = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
+        return sorted({str(text).strip() for text in texts if text is not None})
 
     @property
     def columns(self) -> dict[str, str]:

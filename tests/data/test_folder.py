@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tkg_jax import Graph, TkgError, load
+from tkg_jax import Graph, TkgError, TkgWarning, load
 from tkg_jax.data import Calendar, summarise
 
 BY_ID = {
@@ -21,11 +21,11 @@ BY_NAME = {
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_load(files):
+    def write_and_load(files, **options):
         for name, text in files.items():
             if text is not None:
                 (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load(tmp_path)
+        return load(tmp_path, **options)
 
     return write_and_load
 
@@ -83,6 +83,9 @@ def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
     ("files", "message"),
     [
         (BY_ID | {"test.txt": None}, "test.txt is missing"),
+        ({"train.csv": "a,r,b,1", "test.csv": "a,r,b,2"}, "train.txt is missing.*name their files"),
+        (BY_NAME | {"train.txt": '<a>\t<r>\t<b>\n<a>\t<r>\t<b>\t<occursSince>\t"2004-##-##"'}, "layout of YAGO15k"),
+        (BY_NAME | {"train.txt": "a\tr\tb\n"}, "triples without times"),
         (BY_ID | {"valid.txt": "\n"}, "valid.txt is empty"),
         (BY_ID | {"train.txt": ""}, "train.txt is empty"),
         (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n\n0\t0\t1\n"}, "valid.txt, line 3: expected subject"),
@@ -100,6 +103,66 @@ def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
 )
 def test_bad_input_names_its_cause(read, files, message):
     with pytest.raises(TkgError, match=message):
+        read(files)
+
+
+def steps(*times):
+    return "".join(f"{row}\t0\t9\t{time}\n" for row, time in enumerate(times))
+
+
+SHARED_BOUNDARY = {"train": steps(0, 1, 2, 3), "valid": steps(3, 4), "test": steps(4, 5)}
+
+
+@pytest.mark.parametrize(
+    ("options", "times"),
+    [
+        ({"split": "time"}, [[0, 1, 2, 3, 3], [4, 4], [5]]),
+        ({"valid_from": 2, "test_from": 4}, [[0, 1], [2, 3, 3], [4, 4, 5]]),
+        ({"valid_share": 0.5, "test_share": 0.2}, [[0, 1, 2], [3, 3, 4, 4], [5]]),
+    ],
+)
+def test_a_folder_is_split_anew(read, options, times):
+    published, graph = read(SHARED_BOUNDARY), read(SHARED_BOUNDARY, **options)
+    assert [graph.split(split)[:, 3].tolist() for split in SHARED_BOUNDARY] == times
+    assert sorted(graph.facts.tolist()) == sorted(published.facts.tolist())
+    assert graph.is_chronological and not published.is_chronological
+
+
+def test_a_new_random_split_keeps_repeated_rows_together(read):
+    graph = read(BY_ID, split="random")
+    homes = [[0, 0, 1, 3] in graph.split(split).tolist() for split in ("train", "valid", "test")]
+    assert (len(graph.facts), sum(homes)) == (7, 1)
+
+
+@pytest.mark.parametrize(
+    ("listing", "calendar", "last"),
+    [
+        ("TimeID,DATE_WK\n" + "".join(f"{n},2020-03-{1 + 5 * n:02}\n" for n in range(6)), ("2020-03-01", "day", 5), 5),
+        (
+            "".join(f"2020-03-{day:02} 00:00\t{n}\n" for n, day in enumerate([1, 2, 3, 4, 5, 9])),
+            ("2020-03-01", "day"),
+            8,
+        ),
+        ("".join(f"{1990 + n}\t{n}\n" for n in range(6)), ("1990", "year"), 5),
+        ("".join(f"{n}\t{n}\n" for n in range(6)), (), 5),
+    ],
+    ids=["header and commas", "uneven", "years", "numbers again"],
+)
+@pytest.mark.filterwarnings("error")
+def test_times_get_their_dates_by_name(read, listing, calendar, last):
+    graph = read(SHARED_BOUNDARY | {"time2id.txt": listing})
+    assert (graph.calendar, graph.test[-1, 3]) == (Calendar(*calendar), last)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (SHARED_BOUNDARY | {"time2id.txt": "2020-03-01\t0\n"}, "time2id.txt is not used.*no date for the time 1"),
+        (BY_NAME | {"test.txt": "7\t20\tNone\t2041-02-27\n"}, "test.txt, line 1: 2041-02-27 lies far"),
+    ],
+)
+def test_doubtful_times_get_a_warning(read, files, message):
+    with pytest.warns(TkgWarning, match=message):
         read(files)
 
 

@@ -10,6 +10,8 @@ from rich.table import Column, Table
 
 from tkg_jax.cli.output import printable
 from tkg_jax.data.catalogue import CATALOGUE
+from tkg_jax.data.summary import describe_notes
+from tkg_jax.data.tables.account import describe_rows
 
 _FACTS_SHOWN = 5
 
@@ -25,7 +27,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def print_summary(summary: Mapping[str, Any]) -> None:
     print(printable("{name}: {entities:,} entities, {relations:,} relations, {facts:,} facts".format(**summary)))
     print("{times:,} times, from {first} to {last}".format(**summary))
-    _print_rows(summary["rows"])
+    print(describe_rows(summary["rows"]))
     if not summary["splits"]:
         print(summary["not_split"])
         return
@@ -35,19 +37,14 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         print("The splits follow each other in time: a set for forecasting.")
     else:
         print("The splits overlap in time: a set for completion.")
-    for note, rows in summary["notes"].items():
-        print(f"{rows:,} rows: {note}.")
+    for note in describe_notes(summary["notes"]):
+        print(note)
     if benchmark := CATALOGUE.get(summary["name"]):
         print(f"Source: {benchmark.credit}.")
 
 
-def _print_rows(rows: Mapping[str, Any]) -> None:
-    dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in rows["dropped"].items())
-    print(f"{rows['read']:,} rows read: {rows['kept']:,} kept{dropped}")
-
-
 def print_observed(counts: Mapping[str, Any]) -> None:
-    _print_rows(counts["rows"])
+    print(describe_rows(counts["rows"]))
     print("{new_facts:,} facts added, {known_facts:,} known already".format(**counts))
     print("{new_entities:,} new entities, {new_relations:,} new relations; the history ends at {last}".format(**counts))
 

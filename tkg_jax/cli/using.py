@@ -11,8 +11,10 @@ from tkg_jax.cli.output import print_json, require_new_file, write_table
 from tkg_jax.errors import require_choice
 from tkg_jax.reading import FIXED_BY_A_RUN
 
+_OF_EVENTS = "start_column", "end_column", "mirror", "first_date", "last_date", "keep_one_sided"
 
-@reads_tables(without=(*FIXED_BY_A_RUN, "start_column", "end_column", "mirror"))
+
+@reads_tables(without=FIXED_BY_A_RUN + _OF_EVENTS)
 def predict(
     run: RunPath,
     subject: Subject = None,

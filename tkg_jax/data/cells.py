@@ -24,7 +24,10 @@ class Cells:
     @classmethod
     def read(cls, path: Path) -> "Cells":
         """A file of a benchmark folder: tab-separated, without a header or quoting."""
-        require(path.is_file(), f"{path} is missing. A benchmark folder needs train.txt and test.txt.")
+        require(
+            path.is_file(),
+            f"{path} is missing. A benchmark folder needs train.txt and test.txt. To read tables, name their files.",
+        )
         try:
             frame = pd.read_csv(
                 path,
@@ -72,5 +75,8 @@ class Cells:
                 raise self.error(self.frame.index[codes == code][0], str(error)) from None
         return np.array(values)[codes]
 
+    def place(self, line: object) -> str:
+        return f"{self.path}, {self.unit} {line}"
+
     def error(self, line: object, problem: str, remedy: str = "") -> TkgError:
-        return TkgError(f"{self.path}, {self.unit} {line}: {problem}. {remedy or f'Correct that {self.unit}'}.")
+        return TkgError(f"{self.place(line)}: {problem}. {remedy or f'Correct that {self.unit}'}.")

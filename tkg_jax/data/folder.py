@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,29 +12,42 @@ from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
 from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
-from tkg_jax.errors import require
+from tkg_jax.data.named_times import Times, with_named_times
+from tkg_jax.data.strays import find_stray
+from tkg_jax.data.tables.columns import require_names
+from tkg_jax.errors import require, warn_of
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _VALID_SHARE = 0.1
+_QUALIFIERS = "<occursSince>", "<occursUntil>", "occursSince", "occursUntil", "occurSince", "occurUntil"
 
 _Vocabulary = tuple[tuple[str, ...], Callable[[str], int]]
 """The names, and a function from a cell to a position among them."""
 
 
+def is_benchmark(path: Path) -> bool:
+    """Whether a folder has its own splits. Any other is a folder of tables."""
+    return path.is_dir() and any(entry.stem.lower() in SPLITS for entry in path.iterdir())
+
+
 def read_folder(folder: Path) -> Graph:
-    paths = {split: folder / f"{split}.txt" for split in SPLITS}
+    paths = {split: _split_file(folder, split) for split in SPLITS}
     files = {split: Cells.read(path) for split, path in paths.items() if split != "valid" or path.exists()}
+    _require_timed(files["train"])
     first = files["train"].first_row
     width = min(max(len(first), 4), 5)
     for cells in files.values():
         cells.require_width(width, "subject, relation, object, time" + " and a fifth field" * (width - 4))
 
     notes: dict[str, int] = {}
+    times: Times
     calendar: Calendar | IntervalCalendar
     if width == 5 and PARTIAL_DATE.fullmatch(first[4]):
         times, calendar, notes = read_intervals(files)
     else:
         times, calendar = _read_points(files, dated=not _INTEGER.fullmatch(first[TIME]))
+        times, calendar = with_named_times(folder, times, calendar)
+        warn_of(_doubts_about_times(files, times, calendar))
 
     sized = (folder / "stat.txt").exists() or (folder / "entity2id.txt").exists()
     by_id = all(map(_INTEGER.fullmatch, first[: 3 if sized else 4]))
@@ -50,6 +63,34 @@ def read_folder(folder: Path) -> Graph:
         notes["no valid.txt, cut from the training rows"] = len(splits["valid"])
     train, valid, test = (splits[split] for split in SPLITS)
     return Graph(entities, relations, train, valid, test, calendar, folder.resolve().name, notes)
+
+
+def _split_file(folder: Path, split: str) -> Path:
+    paths = [folder / f"{split}{suffix}" for suffix in (".txt", ".tsv", "")]
+    return next(filter(Path.is_file, paths), paths[0])
+
+
+def _require_timed(train: Cells) -> None:
+    """Refuse the layouts in which facts may have no time as a whole, since no one line is at fault."""
+    require(
+        train.distinct(TIME).isdisjoint(_QUALIFIERS),
+        f"{train.path} has the layout of YAGO15k, where a fact has no time or one end of one. That is not read. "
+        f"Write the timed facts as a table with the columns subject, relation, object, start and end.",
+    )
+    require(
+        train.distinct(TIME) != {""} or train.distinct(OBJECT) == {""},
+        f"{train.path} holds triples without times, and this library needs a time for each fact. Add a fourth field.",
+    )
+
+
+def _doubts_about_times(files: Mapping[str, Cells], times: Times, calendar: Calendar) -> Iterator[str]:
+    if found := find_stray(np.concatenate(times), calendar):
+        stray, rest = found
+        cells, time = next(pair for pair in zip(files.values(), times, strict=True) if stray in pair[1])
+        yield (
+            f"{cells.place(cells.frame.index[time == stray][0])}: {calendar.label(stray)} lies far from the other "
+            f"times, {calendar.label(rest[0])} to {calendar.label(rest[-1])}. Correct that line if it is a slip."
+        )
 
 
 def _read_points(files: Mapping[str, Cells], dated: bool) -> tuple[list[Int[np.ndarray, " facts"]], Calendar]:
@@ -73,7 +114,9 @@ def _vocabulary(
     folder: Path, kind: str, files: Mapping[str, Cells], columns: Sequence[int], by_id: bool
 ) -> _Vocabulary:
     if not by_id:
-        names = sorted(set().union(*(cells.distinct(c) for cells in files.values() for c in columns)))
+        distinct = set().union(*(cells.distinct(c) for cells in files.values() for c in columns))
+        require_names(str(folder), f"{kind} names", len(distinct))
+        names = sorted(distinct)
         return tuple(names), {name: position for position, name in enumerate(names)}.__getitem__
 
     size, source = 0, ""

@@ -8,20 +8,20 @@ from typing import Any
 import pandas as pd
 
 from tkg_jax.data.catalogue import CATALOGUE, fetch
-from tkg_jax.data.folder import read_folder
+from tkg_jax.data.folder import is_benchmark, read_folder
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.summary import summarise, summarise_unsplit
-from tkg_jax.data.tables.events import read_events
+from tkg_jax.data.tables.events import Events, read_events
 from tkg_jax.data.tables.formats import TableData
-from tkg_jax.data.tables.splits import TooLittleToSplit, split_events
-from tkg_jax.errors import require
-from tkg_jax.reading import Reading, flag
+from tkg_jax.data.tables.splits import TooLittleToSplit, split_anew, split_events
+from tkg_jax.errors import require, warn_of
+from tkg_jax.reading import SPLITTING, Reading, flag
 
 Data = Graph | TableData | Sequence[TableData]
 
 
 def load(data: Data, **reading: Any) -> Graph:
-    """Load a benchmark by its catalogue name, a benchmark folder, or tables: files or DataFrames, one or a list.
+    """Load a benchmark by its name or its folder, or one or a list of tables: files, folders or DataFrames.
 
     The keywords say how to read a table, as the command's options do: `period="week"`, `time_column="when"`.
     """
@@ -29,21 +29,27 @@ def load(data: Data, **reading: Any) -> Graph:
 
 
 def load_with_defaults(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph:
-    """The `defaults` are reading options that a benchmark ignores."""
-    if graph := _ready_made(data, reading):
+    """The `defaults` are reading options that a benchmark ignores, unless it is asked to split anew."""
+    if graph := _ready_made(data, reading, defaults):
         return graph
-    return split_events(read_events(as_list(data), Reading.of({**defaults, **reading})), _name(data))
+    return split_events(_events(data, {**defaults, **reading}), _name(data))
 
 
 def inspect(data: Data, **reading: Any) -> dict[str, Any]:
     """What `tkg-jax inspect --json` prints. It also describes a table that is too small to split."""
-    if graph := _ready_made(data, reading):
+    if graph := _ready_made(data, reading, {}):
         return summarise(graph)
-    events = read_events(as_list(data), Reading.of(reading))
+    events = _events(data, reading)
     try:
         return summarise(split_events(events, _name(data)))
     except TooLittleToSplit as reason:
         return summarise_unsplit(events, _name(data), str(reason))
+
+
+def _events(data: Data, reading: Mapping[str, Any]) -> Events:
+    events = read_events(as_list(data), Reading.of(reading))
+    warn_of(events.doubts)
+    return events
 
 
 def as_list(data: Data) -> list[Any]:
@@ -58,18 +64,22 @@ def _name(data: Data) -> str:
     return f"{name} and {len(others)} more" if others else name
 
 
-def _ready_made(data: Data, reading: Mapping[str, Any]) -> Graph | None:
+def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph | None:
+    """The graph of data that has its own splits, or None for tables."""
     first, *others = as_list(data)
-    benchmark = CATALOGUE.get(first.lower()) if isinstance(first, str) else None
     if others or isinstance(first, pd.DataFrame):
         return None
-    if not (benchmark or isinstance(first, Graph) or Path(first).expanduser().is_dir()):
+    benchmark = CATALOGUE.get(first.lower()) if isinstance(first, str) else None
+    if not (benchmark or isinstance(first, Graph) or is_benchmark(Path(first).expanduser())):
         found = Path(first).expanduser().exists()
         require(found, f"There is no file or folder {first}. Give one, or one of {', '.join(CATALOGUE)}.")
         return None
-    flags = ", ".join(map(flag, reading))
-    require(not reading, f"{flags} is for tables, and this data has its own times and splits. Leave it out.")
+    flags = ", ".join(flag(name) for name in reading if name not in SPLITTING)
+    require(not flags, f"{flags} is for tables, and this data has its own names and times. Leave it out.")
     if benchmark:
         graph = read_folder(fetch(benchmark))
-        return replace(graph, name=benchmark.name, calendar=benchmark.calendar or graph.calendar)
-    return first if isinstance(first, Graph) else read_folder(Path(first).expanduser())
+        graph = replace(graph, name=benchmark.name, calendar=benchmark.calendar or graph.calendar)
+    else:
+        graph = first if isinstance(first, Graph) else read_folder(Path(first).expanduser())
+    splitting = {name: value for name, value in defaults.items() if name in SPLITTING} | dict(reading)
+    return split_anew(graph, Reading.of(splitting)) if reading else graph

@@ -1,5 +1,6 @@
 """What a graph holds, in numbers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tkg_jax.data.graph import (
     distinct_rows,
     orient,
 )
+from tkg_jax.data.tables.account import describe_rows
 from tkg_jax.data.tables.events import Events
 
 
@@ -39,9 +41,22 @@ def summarise(graph: Graph) -> dict[str, Any]:
         "splits": {
             split: _summarise_split(graph, graph.split(split), part) for split, part in zip(SPLITS, parts, strict=False)
         },
-        "rows": dict(graph.rows) or {"read": len(graph.facts), "kept": len(graph.facts), "dropped": {}},
+        "rows": _rows(graph),
         "notes": dict(graph.notes),
     }
+
+
+def describe_loading(graph: Graph) -> list[str]:
+    """Lines that account for the rows, and for the oddities among them."""
+    return [describe_rows(_rows(graph)), *describe_notes(graph.notes)]
+
+
+def describe_notes(notes: Mapping[str, int]) -> list[str]:
+    return [f"{rows:,} rows: {note}." for note, rows in notes.items()]
+
+
+def _rows(graph: Graph) -> dict[str, Any]:
+    return dict(graph.rows) or {"read": len(graph.facts), "kept": len(graph.facts), "dropped": {}}
 
 
 def summarise_unsplit(events: Events, name: str, reason: str) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from jaxtyping import Bool, Int
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph
 from tkg_jax.data.growth import ids_of
+from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
-from tkg_jax.data.tables.formats import TableData, TableReader, text_of
+from tkg_jax.data.tables.formats import TableData, TableReader
 from tkg_jax.data.tables.periods import parse_for, steps_of
 from tkg_jax.errors import TkgError, require, suggest
 from tkg_jax.reading import Reading

@@ -12,6 +12,7 @@ import jax
 
 from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
+from tkg_jax.data.summary import describe_loading
 from tkg_jax.errors import import_extra, require
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol
@@ -58,6 +59,8 @@ def train(
     log, opened = folder.read_log() if folder.is_started else [], method.graph
     if len(log) < method.settings.epochs and len(opened.observed):
         method = type(method)(method.model, with_observed_in_splits(opened), method.settings)
+    if progress and data is not None and devices.is_first_host():
+        print(*describe_loading(opened), sep="\n", file=sys.stderr)
     require_memory(method)
     method.prepare()
     views = devices.from_every_host(len(log) << 16 | int(method.graph.fingerprint[:4], 16))

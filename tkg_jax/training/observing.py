@@ -8,11 +8,11 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.growth import with_events
 from tkg_jax.data.loading import Data, as_list
 from tkg_jax.data.tables.events import read_events
-from tkg_jax.errors import TkgError, TkgWarning, require
-from tkg_jax.reading import FIXED_BY_A_RUN, Reading, flag
+from tkg_jax.errors import TkgError, TkgWarning, require, warn_of
+from tkg_jax.reading import FIXED_BY_A_RUN, SPLITTING, Reading, flag
 from tkg_jax.training.run import Run, as_run
 
-_OF_ONE_FILE = "encoding", "sheet"
+_OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date"
 
 
 def observe(run: Run | str | os.PathLike[str], data: Data, **reading: Any) -> dict[str, Any]:
@@ -29,8 +29,10 @@ def observe(run: Run | str | os.PathLike[str], data: Data, **reading: Any) -> di
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
         if not isinstance(calendar, Calendar):
             raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
-        remembered = {name: value for name, value in graph.reading.items() if name not in FIXED_BY_A_RUN + _OF_ONE_FILE}
-        grown, counts = with_events(graph, read_events(as_list(data), Reading.of(remembered | reading), calendar))
+        remembered = {name: value for name, value in graph.reading.items() if name not in SPLITTING + _OF_ONE_FILE}
+        events = read_events(as_list(data), Reading.of(remembered | reading), graph)
+        warn_of(events.doubts)
+        grown, counts = with_events(graph, events)
         if counts["new_facts"]:
             # What the model cannot hold is refused now, while the run is as it was.
             type(run._method)(run.model, grown, run.settings).prepare_history()

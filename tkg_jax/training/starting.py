@@ -32,7 +32,9 @@ def resumed_method(
     saved, remedy = folder.read_manifest(), "or train into a new folder"
     require(model in (None, saved.model), f"The run trains {saved.model}. Leave the model out, {remedy}.")
     if data is not None or not folder.is_started:
-        graph = _load(data, reading, saved.graph["reading"])
+        own = saved.graph["reading"]
+        # A benchmark, which has no account of rows, is split anew only by options that are given.
+        graph = _load(data, reading if saved.graph["rows"] else own | dict(reading), own)
         require(
             graph.fingerprint in (saved.source, saved.fingerprint),
             f"The run was trained on other facts than these of {graph.name}. "

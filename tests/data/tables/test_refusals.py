@@ -72,7 +72,7 @@ def test_the_limit_on_unpacked_size(tmp_path, monkeypatch):
 
 
 def test_the_limit_on_names(tmp_path, monkeypatch):
-    monkeypatch.setattr("tkg_jax.data.tables.events.MAX_IDS", 1)
+    monkeypatch.setattr("tkg_jax.data.tables.columns.MAX_IDS", 1)
     (path := tmp_path / "e.csv").write_text(GOOD)
     with pytest.raises(TkgError, match="over 1 different"):
         tkg_jax.load(path)

@@ -13,6 +13,8 @@ import pytest
 import tkg_jax
 from tests.helpers import named_facts
 
+pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")  # The names are awkward on purpose.
+
 HEADER = ["subject", "relation", "object", "time"]
 ROWS = [
     ["NA", "020", "None", "2014-03-01"],

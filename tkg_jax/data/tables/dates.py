@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -13,12 +14,15 @@ UNKNOWN = np.iinfo(np.int64).min
 PRECISIONS = ("minute", "day", "month", "year", "step")
 MINUTE, DAY, MONTH, YEAR, STEP = range(5)
 _SECONDS_PER_DAY = 86_400
+_SERIAL_OF_1970 = 25_569
 
 _NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.0*)?|\d{9,10}\.\d+", re.ASCII)
 _MOMENT = re.compile(r"([^:]*)(?:,? |T|t)(\d\d?:.*)")
 _CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([ap]m)? ?(?:z|utc|gmt)?(?:([-+])(\d\d):?(\d\d)?)?")
 _YEAR_FIRST = re.compile(r"([-+]?[\d#]{3,4}|-\d\d?|\d\d?(?=-#))(?:[-/.]([\d#]{1,2})(?:[-/.]([\d#]{1,2}))?)?")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4})")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d")
+"""A workbook's real dates arrive like this, whatever its other cells hold."""
 _COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)?(\d\d)?(\d\d)?(\d\d)?")
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
@@ -31,9 +35,9 @@ class Moments(NamedTuple):
 
 
 class BadDate(ValueError):
-    def __init__(self, text: str, problem: str) -> None:
+    def __init__(self, text: str, problem: str, remedy: str = "") -> None:
         super().__init__(f"{text!r} {problem}")
-        self.text = text
+        self.text, self.remedy = text, remedy
 
 
 def parse_times(texts: Sequence[str], date_format: str | None = None, *, month_first: bool = False) -> Moments:
@@ -50,6 +54,13 @@ def parse_times(texts: Sequence[str], date_format: str | None = None, *, month_f
             raise BadDate(text, f"is no possible date{f' of the form {date_format}' * bool(date_format)}") from None
 
     return Moments(*np.fromiter(map(checked, texts), np.dtype((np.int64, 2)), len(texts)).T)
+
+
+def is_time(text: str) -> bool:
+    try:
+        return bool(parse_times([text], month_first=True).value[0] != UNKNOWN) or text.startswith("####")
+    except BadDate:
+        return False
 
 
 def _number_format(texts: Sequence[str]) -> str | None:
@@ -82,6 +93,15 @@ def _unix(seconds: int) -> tuple[int, int]:
     return seconds, MINUTE
 
 
+def _serial(text: str) -> tuple[int, int]:
+    """Days as spreadsheets count them, with the time of day as a fraction."""
+    if not re.fullmatch(r"\d{1,7}(?:[.,]\d+)?", text, re.ASCII):
+        if _ISO.match(text):
+            return _spelled(day_first=False)(text)
+        raise ValueError
+    return _unix(round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * _SECONDS_PER_DAY))
+
+
 def _date(year: int, month: int | None = None, day: int | None = None) -> tuple[int, int]:
     precision = YEAR if month is None else MONTH if day is None else DAY
     if abs(year) > 9999:
@@ -106,6 +126,7 @@ _PLAIN: dict[str, Callable[[str], tuple[int, int]]] = {
     "unix": lambda text: _unix(_whole(text)),
     "unix-ms": lambda text: _unix(_whole(text) // 1000),
     "compact": _compact,
+    "excel": _serial,
 }
 
 
@@ -117,8 +138,7 @@ def _strptime(date_format: str) -> Callable[[str], tuple[int, int]]:
         try:
             moment = datetime.datetime.strptime(text, date_format)
         except ValueError:
-            # A workbook's real dates arrive as ISO text, whatever its other cells hold.
-            if re.match(r"\d{4}-\d\d-\d\d", text) and not date_format.startswith("%Y-"):
+            if _ISO.match(text) and not date_format.startswith("%Y-"):
                 return spelled(text)
             raise
         return int(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() // 1), finest
@@ -131,8 +151,17 @@ def _is_day_first(texts: Sequence[str], month_first: bool) -> bool:
     for_day, for_month = sum(a > 12 >= b for a, b, _ in pairs), sum(b > 12 >= a for a, b, _ in pairs)
     if not (for_day or for_month or month_first):
         for text in (text for a, b, text in pairs if a != b and a <= 12):
-            raise BadDate(text, "may begin with its day or its month, as in %d/%m/%Y or %m/%d/%Y")
+            forms = (_in_order(text, order) for order in (("%d", "%m"), ("%m", "%d")))
+            remedy = "Add " + " or ".join(f"--date-format {shlex.quote(form)}" for form in forms)
+            raise BadDate(text, "may begin with its day or its month", remedy)
     return for_day > for_month
+
+
+def _in_order(text: str, order: tuple[str, str]) -> str:
+    """The format of a text such as `03.04.2014 9:30 PM`, given what its first two numbers are."""
+    has_noon = re.search(r"[ap]m$", text, re.IGNORECASE)
+    codes = iter((*order, "%Y", "%I" if has_noon else "%H", "%M", "%S", "%f"))
+    return re.sub(r"[ap]m$", "%p", re.sub(r"\d+", lambda number: next(codes, number[0]), text), flags=re.IGNORECASE)
 
 
 def _spelled(day_first: bool) -> Callable[[str], tuple[int, int]]:

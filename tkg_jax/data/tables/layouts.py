@@ -1,19 +1,21 @@
-"""Which columns of a table hold the facts."""
+"""The names that publishers give to the columns of a fact, and the habits of their files."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from tkg_jax.errors import TkgError, require
-from tkg_jax.reading import ROLES, Reading
+from tkg_jax.reading import ROLES
 
 
 @dataclass(frozen=True)
 class Layout:
     name: str
     columns: Mapping[str, tuple[str, ...]]
-    """The header names that may serve each role."""
+    """The header names that may serve each role, as `normal` spells them."""
+    clock: str = ""
+    """The column that has times of day, if the usual one has only days."""
+    implied_relation: str = ""
+    """The relation of every fact, where no column holds one."""
     missing: str = ""
     """What stands for a blank cell."""
     month_first: bool = False
@@ -23,107 +25,90 @@ class Layout:
     held_share: float = 0.1
     """Of validation, and of the test."""
 
+    def columns_among(self, names: Sequence[str]) -> int:
+        return sum(any(name in names for name in usual) for usual in self.columns.values())
+
 
 def _named(*names: str) -> dict[str, tuple[str, ...]]:
     return {role: tuple(name.split("|")) for role, name in zip(ROLES, names, strict=False)}
 
 
+_RELATION, _TIME = "relation|predicate|relation type", "time|date|timestamp|datetime|year"
 USUAL = Layout(
     "plain",
     _named(
         "subject|head|source",
-        "relation|predicate|relation type",
+        _RELATION,
         "object|tail|target",
-        "time|date|timestamp|datetime|year",
+        _TIME,
         "start|start date|start time",
         "end|end date|end time",
     ),
 )
-GDELT = Layout("GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), stray_quotes=True)
-KNOWN = (
-    Layout(
-        "ICEWS", _named("source name", "event text", "target name", "event date"), month_first=True, stray_quotes=True
-    ),
-    Layout(
-        "POLECAT", _named("actor name", "event type", "recipient name", "event date"), missing="None", stray_quotes=True
-    ),
-    Layout("ACLED", _named("actor1", "event type", "actor2", "event date")),
-    Layout("TGB", _named("head", "relation type", "tail", "date|ts|timestamp"), local_midnights=True, held_share=0.15),
-    GDELT,
+ICEWS = Layout(
+    "ICEWS", _named("source name", "event text", "target name", "event date"), month_first=True, stray_quotes=True
 )
-_GDELT_WIDTHS, _GDELT_CLOCK = (57, 58, 61), 59
+POLECAT = Layout(
+    "POLECAT", _named("actor name", "event type", "recipient name", "event date"), missing="None", stray_quotes=True
+)
+ACLED = Layout("ACLED", _named("actor1", "event type", "actor2", "event date"))
+TGB = Layout("TGB", _named("head", "relation type", "tail", "date|ts|timestamp"), local_midnights=True, held_share=0.15)
+GDELT = Layout(
+    "GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), clock="dateadded", stray_quotes=True
+)
+UCDP = Layout("UCDP", _named("side a", "type of violence", "side b", "date start"))
+EDGES = Layout(
+    "edge list",
+    _named("src|source", _RELATION, "dst|destination|target", f"{_TIME}|ts|day"),
+    implied_relation="links to",
+    held_share=TGB.held_share,
+)
+
+_TELLING = 2
+"""A header shows whose file it is by this many of a layout's columns. A lone `date` could be anyone's."""
 
 
-class Header(NamedTuple):
-    layout: Layout
-    positions: dict[str, int]
-    """The column of each role."""
-    cells: Sequence[str]
-    lines_above: int
-    """The lines before the first row of data."""
-    separator: str
+def layouts_for(names: Sequence[str]) -> list[Layout]:
+    """The layouts to try on a header, the likeliest first. The user may name the columns that one lacks."""
+    published = ICEWS, POLECAT, ACLED, TGB, GDELT
+    whole = [layout for layout in (*published, UCDP) if layout.columns_among(names) == len(layout.columns)]
+    in_part = [
+        layout if layout.columns_among(names) >= _TELLING else _taking_cells_as_written(layout) for layout in published
+    ]
+    edges = [EDGES] if EDGES.columns_among(names) >= _TELLING else []
+    return [*whole, *in_part, USUAL, *edges]
 
 
-def find_header(
-    label: str, candidates: Iterable[tuple[int, str, Sequence[str]]], reading: Reading, *, partial: bool, clock: bool
-) -> Header:
-    """The first of the (line, separator, cells) that names the fact's columns.
-
-    A `partial` table, of queries, needs only two of them. `clock` asks for times of day where there is a choice.
-    """
-    best: tuple[int, Sequence[str], dict[str, list[int]]] = (0, [], {})
-    for line, separator, cells in candidates:
-        if len(cells) in _GDELT_WIDTHS and re.fullmatch(r"\d{8}", cells[1].strip()) and not reading.columns:
-            time = _GDELT_CLOCK if clock and len(cells) == _GDELT_WIDTHS[-1] else 1
-            return Header(GDELT, dict(subject=6, relation=26, object=16, time=time), cells, line - 1, separator)
-        names = [_normal(cell) * (not reading.no_header) for cell in cells]
-        for layout in (*KNOWN, USUAL):
-            found = _find_columns(names, layout, reading)
-            enough = not _lacking(found) or (partial and layout is USUAL and len(found) >= 2)
-            if enough and found.keys() >= reading.columns.keys() and any(map(str.strip, cells)):
-                return Header(layout, _settled(label, cells, found), cells, line - reading.no_header, separator)
-        if (len(found), len(cells)) > (best[0], len(best[1])):
-            best = len(found), cells, found
-    _, cells, found = best
-    require(any(map(str.strip, cells)), f"{label} is empty. Give a table with a header and rows.")
-    lacking = _lacking(found) or [role for role in reading.columns if role not in found]
-    raise TkgError(
-        f"{label} has no {' or '.join(lacking)} column among {str(list(cells))[:200]}. Name it with "
-        f"{', '.join(f'--{role}-column' for role in lacking)}; without a header, by number and with --no-header."
-    )
+def _taking_cells_as_written(layout: Layout) -> Layout:
+    return replace(layout, missing="", month_first=False, local_midnights=False)
 
 
-def _normal(name: str) -> str:
+def normal(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
 
 
-def _find_columns(names: Sequence[str], layout: Layout, reading: Reading) -> dict[str, list[int]]:
-    found = {}
-    for role, given in reading.columns.items():
-        found[role] = [i for i, name in enumerate(names) if name == _normal(given)]
-        if not found[role] and given.isdecimal() and 1 <= int(given) <= len(names):
-            found[role] = [int(given) - 1]
-    taken = {position for positions in found.values() for position in positions}
-    excluded = ("start", "end") if "time" in found else ("time",) if found.keys() & {"start", "end"} else ()
-    for role, usual in layout.columns.items():
-        if role not in (*found, *excluded):
-            found[role] = [i for i, name in enumerate(names) if name in usual and i not in taken]
-    if not (found.get("start") and found.get("end")) and found.get("time"):
-        found |= {"start": [], "end": []}
-    return {role: found[role] for role in ROLES if found.get(role)}
+def gdelt_names(cells: Sequence[str]) -> list[str] | None:
+    """The header that GDELT's codebook gives to this row, if it is one of its events."""
+    header = _GDELT_HEADERS.get(len(cells))
+    return header if header and re.fullmatch(r"\d{8}", cells[1].strip()) else None
 
 
-def _lacking(found: Mapping[str, object]) -> list[str]:
-    when = ("start", "end") if found.keys() & {"start", "end"} else ("time",)
-    return [role for role in (*ROLES[:3], *when) if role not in found]
+def _gdelt_header(regions: str, ending: str) -> list[str]:
+    actor = "Code Name CountryCode KnownGroupCode EthnicCode Religion1Code Religion2Code Type1Code Type2Code Type3Code"
+    action = "IsRootEvent EventCode EventBaseCode EventRootCode QuadClass GoldsteinScale"
+    place = f"Type FullName CountryCode {regions} Lat Long FeatureID"
+    return [
+        *("GLOBALEVENTID", "SQLDATE", "MonthYear", "Year", "FractionDate"),
+        *(f"{whose}{field}" for whose in ("Actor1", "Actor2") for field in actor.split()),
+        *action.split(),
+        *("NumMentions", "NumSources", "NumArticles", "AvgTone"),
+        *(f"{whose}Geo_{field}" for whose in ("Actor1", "Actor2", "Action") for field in place.split()),
+        *ending.split(),
+    ]
 
 
-def _settled(label: str, cells: Sequence[str], found: Mapping[str, list[int]]) -> dict[str, int]:
-    require(
-        not found.keys() >= {"time", "start"},
-        f"{label} has a time, and also a start and an end. Choose with --time-column or --start-column.",
-    )
-    for role, positions in found.items():
-        rivals = " and ".join(f"{cells[position]!r} (number {position + 1})" for position in positions)
-        require(len(positions) == 1, f"In {label}, {rivals} could each be the {role}. Choose with --{role}-column.")
-    return {role: positions[0] for role, positions in found.items()}
+_GDELT_HEADERS = {
+    57: _gdelt_header("ADM1Code", "DATEADDED"),
+    58: _gdelt_header("ADM1Code", "DATEADDED SOURCEURL"),
+    61: _gdelt_header("ADM1Code ADM2Code", "DATEADDED SOURCEURL"),
+}

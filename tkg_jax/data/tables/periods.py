@@ -64,16 +64,17 @@ def steps_of(
     """The step in which each moment begins, or -1 if it is unknown. With `exact`, it must name that one step."""
     known, unit = moments.value != UNKNOWN, PRECISIONS.index(calendar.unit)
 
-    def refuse(wrong: np.ndarray, problem: str) -> None:
+    def refuse(wrong: np.ndarray, problem: str, remedy: str = "") -> None:
         for position in np.flatnonzero(wrong & known)[:1]:
-            raise BadDate(texts[position], problem.format(PRECISIONS[moments.precision[position]]))
+            raise BadDate(texts[position], problem.format(PRECISIONS[moments.precision[position]]), remedy)
 
     refuse((moments.precision == STEP) != (unit == STEP), f"does not fit times like {calendar.label(0)}")
     refuse(exact & (moments.precision > unit), "names a whole {}, which is longer than the --period")
     origin = int(calendar.origin) if unit == STEP else int(calendar.moments(np.array(0)).astype(np.int64))
     steps = (_in_units(np.where(known, moments.value, 0), calendar.unit) - origin) // calendar.stride
     refuse(steps < 0, f"lies before the data, which begins at {calendar.label(0)}")
-    refuse(steps >= MAX_IDS, f"is past the limit of {MAX_IDS:,} periods after {calendar.label(0)}; see --period")
+    narrow = "Correct it, or narrow the dates with --first-date or --last-date, or use a longer --period"
+    refuse(steps >= MAX_IDS, f"is past the limit of {MAX_IDS:,} periods after {calendar.label(0)}", narrow)
     return np.where(known, steps, -1)
 
 

@@ -1,14 +1,14 @@
-"""The files behind a path: itself, a gzip's content, or each member of a zip."""
+"""The files behind a path: itself, a gzip's content, or each member of a zip or a folder."""
 
 import gzip
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, NamedTuple, cast
 
-from tkg_jax.errors import TkgError, require
+from tkg_jax.errors import TkgError, require, warn_of
 
 UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
 """An archive may unpack to this size, or to this many times its own, whichever is more."""
@@ -21,9 +21,20 @@ class Source(NamedTuple):
 
 
 def open_sources(path: Path) -> Iterator[Source]:
-    require(path.is_file(), f"There is no file {path}. Check its path.")
-    with path.open("rb") as file:
-        yield from _unpacked(Source(str(path), path.suffix.lower(), file), path.stat().st_size)
+    require(path.is_file() or path.is_dir(), f"There is no file {path}. Check its path.")
+    for file in _files_in(path) if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            yield from _unpacked(Source(str(file), file.suffix.lower(), stream), file.stat().st_size)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    entries = sorted(entry for entry in folder.iterdir() if not _is_clutter(entry))
+    files = [entry for entry in entries if entry.is_file()]
+    require(files, f"{folder} holds no table. Name the files, or the folder that they are in.")
+    warn_of(
+        f"{entry} is a folder, and is not read. Name it too if it holds events." for entry in entries if entry.is_dir()
+    )
+    return files
 
 
 def _unpacked(source: Source, size: int) -> Iterator[Source]:
@@ -44,14 +55,15 @@ def _unpacked(source: Source, size: int) -> Iterator[Source]:
             yield source
 
 
+def _is_clutter(path: PurePath) -> bool:
+    """Archivers, systems and editors add hidden files, and publishers add notes."""
+    name = path.name.lower()
+    return name.startswith((".", "~$", "readme", "licen", "thumbs.db", "desktop.ini")) or name.endswith((".pdf", ".md"))
+
+
 def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
-    # Archivers add hidden files, and publishers add notes.
     paths = {member: PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()}
-    members = [
-        member
-        for member, path in paths.items()
-        if not path.name.lower().startswith((".", "readme", "licen")) and path.suffix.lower() not in (".pdf", ".md")
-    ]
+    members = [member for member, path in paths.items() if not _is_clutter(path)]
     require(members, f"{label} holds no table. Check its content.")
     for member in members:
         name, suffix = f"{label}:{member.filename}", paths[member].suffix.lower()

@@ -1,0 +1,44 @@
+"""Times that lie far from the rest, as a mistyped year does."""
+
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax.data.calendar import Calendar
+
+_FAR = 10
+"""A gap is far when it is this many times the usual one, and in a calendar also lasts most of a year."""
+_MOST_OF_A_YEAR = {"minute": 300 * 24 * 60, "day": 300, "month": 10, "year": 1}
+_FEW = 0.1
+"""The share of the rows that can be strays merely by being few. More must lie far beyond the rest's whole span."""
+
+
+def find_stray(times: Int[np.ndarray, " rows"], calendar: Calendar) -> tuple[int, range] | None:
+    """The farthest time outside the stretch that holds the middle row, and that stretch; or None if all is well."""
+    counts = np.bincount(times)
+    distinct = np.flatnonzero(counts)
+    if len(distinct) < 2:
+        return None
+    stretches = np.split(distinct, 1 + np.flatnonzero(np.diff(distinct) > _longest_near_gap(distinct, calendar)))
+    middle = np.searchsorted(counts.cumsum(), len(times) / 2)
+    rest = next(range(stretch[0], stretch[-1] + 1) for stretch in stretches if stretch[-1] >= middle)
+    distance, stray = max((rest[0] - distinct[0], distinct[0]), (distinct[-1] - rest[-1], distinct[-1]))
+    are_few = counts[rest.start : rest.stop].sum() >= min((1 - _FEW) * len(times), len(times) - 1)
+    return (int(stray), rest) if distance and (are_few or distance > _FAR * len(rest)) else None
+
+
+def first_far_beyond(
+    history: Int[np.ndarray, " facts"], news: Int[np.ndarray, " rows"], calendar: Calendar
+) -> int | None:
+    """The first new time that a far gap parts from the history, and from the new times before it."""
+    distinct = np.flatnonzero(np.bincount(history))
+    later = np.unique(news[news > distinct[-1]])
+    far = later[np.diff(later, prepend=distinct[-1]) > _longest_near_gap(distinct, calendar)]
+    return int(far[0]) if len(far) else None
+
+
+def _longest_near_gap(distinct: Int[np.ndarray, " times"], calendar: Calendar) -> float:
+    gaps = np.sort(np.diff(distinct))[:-1]  # The longest is the one in doubt.
+    usual = float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 1
+    if calendar.unit == "step":
+        return usual * max(_FAR, len(distinct))  # Steps have no year to go by, only their own span.
+    return max(_FAR * usual, _MOST_OF_A_YEAR[calendar.unit] / calendar.stride)

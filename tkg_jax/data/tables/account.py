@@ -1,0 +1,49 @@
+"""The account of a table's rows: read = kept + dropped, by reason."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Account = Mapping[str, Any]
+"""`read`, `kept`, and `dropped` by reason."""
+
+REPEATED = "repeats a fact within its period"
+HEADER, TAGS, ABOVE = "repeats the header", "holds #tags", "stands above the header"
+EARLIER, LATER, TOO_EARLY = "before --first-date", "after --last-date", "too early, before the run's first period"
+
+_SET_APART = REPEATED, HEADER, TAGS, ABOVE, EARLIER, LATER
+"""Reasons that are no loss, or that have a warning of their own."""
+_MUCH_LOST, _MUCH_MERGED = 1 / 10, 1 / 3
+"""The shares of the rows that earn a warning. Event data repeats itself as a matter of course."""
+
+
+def describe_rows(rows: Account) -> str:
+    dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in rows["dropped"].items())
+    return f"{rows['read']:,} rows read: {rows['kept']:,} kept{dropped}"
+
+
+def remedy_for(rows: Account) -> str:
+    """What to do about the commonest reason."""
+    reasons = {reason: count for reason, count in rows["dropped"].items() if reason not in (REPEATED, HEADER, TAGS)}
+    commonest = max(reasons, key=reasons.__getitem__, default=None)
+    if commonest in ("blank subject", "blank object"):
+        return "Check the columns, or add --keep-one-sided to keep events with one actor."
+    if commonest in (EARLIER, LATER):
+        return "Widen --first-date and --last-date."
+    if commonest == TOO_EARLY:
+        return "To use earlier events, train on them in a new folder."
+    return "Check the columns."
+
+
+def doubts_about_rows(label: str, rows: Account, *, period_is_chosen: bool) -> Iterator[str]:
+    losses = {reason: count for reason, count in rows["dropped"].items() if reason not in _SET_APART}
+    lost, merged = sum(losses.values()), rows["dropped"].get(REPEATED, 0)
+    if lost > _MUCH_LOST * rows["read"]:
+        reasons = ", ".join(f"{count:,} ({reason})" for reason, count in losses.items())
+        yield f"{label}: {lost:,} of {rows['read']:,} rows are dropped: {reasons}. {remedy_for({'dropped': losses})}"
+    if above := rows["dropped"].get(ABOVE):
+        yield f"{label}: {above:,} of the lines above the header look like facts, and are dropped. Move the header up."
+    if merged > _MUCH_MERGED * (merged + rows["kept"]) and not period_is_chosen:
+        yield (
+            f"{label}: {merged + rows['kept']:,} rows fall together into {rows['kept']:,} facts. If they are different "
+            f"events, choose a finer --time-column or --relation-column, or train with a shorter --period."
+        )

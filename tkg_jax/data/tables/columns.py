@@ -1,0 +1,120 @@
+"""The columns of the facts, as text. Each distinct text is held once."""
+
+import datetime
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tkg_jax.data.cells import Cells
+from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
+from tkg_jax.data.tables.header import Header
+from tkg_jax.errors import require
+from tkg_jax.reading import Reading
+
+
+class Table(NamedTuple):
+    header: Header
+    cells: Cells
+    """A column per role."""
+    repeated_headers: int = 0
+
+    def keeping(self, rows: np.ndarray) -> "Table":
+        return self._replace(cells=Cells(self.cells.path, self.cells.frame[rows], self.cells.unit))
+
+
+class Columns:
+    """Gathers a table's rows, some at a time, and refuses them as soon as they pass a limit."""
+
+    def __init__(self, label: str, header: Header, reading: Reading) -> None:
+        self._label, self._header, self._reading = label, header, reading
+        self._markers = set(reading.markers)
+        self._rows = 0
+        self._lines: list[np.ndarray] = [np.zeros(0, int)]
+        self._codes: dict[str, list[np.ndarray]] = {role: [np.zeros(0, np.int32)] for role in header.positions}
+        self._values: dict[str, dict[Any, int]] = {_kind(role): defaultdict(count().__next__) for role in self._codes}
+
+    def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[pd.Series | tuple[str, ...]]) -> None:
+        self._rows += len(lines)
+        require_rows(self._label, self._rows)
+        self._lines.append(np.asarray(lines))
+        for (role, codes), column in zip(self._codes.items(), columns, strict=True):
+            known = self._values[_kind(role)]
+            if isinstance(column, pd.Series):
+                which, values = pd.factorize(column, use_na_sentinel=False)
+                self._require_names(role, len(values))
+                codes.append(np.fromiter(map(known.__getitem__, values), np.int32)[which])
+            else:
+                codes.append(np.fromiter(map(known.__getitem__, column), np.int32))
+            self._require_names(role, len(known))
+
+    def _require_names(self, role: str, names: int) -> None:
+        if role in ("subject", "relation", "object"):
+            require_names(self._label, _kind(role), names)
+
+    def table(self, unit: str) -> Table:
+        """`unit` is what a position in it is called: a line or a row."""
+        texts = {kind: self._texts(values) for kind, values in self._values.items()}
+        columns = {role: texts[_kind(role)].take(np.concatenate(codes)) for role, codes in self._codes.items()}
+        frame = pd.DataFrame(columns, np.concatenate(self._lines))
+        is_header = self._repeats_header(frame)
+        implied = self._reading.implied_relation or self._header.layout.implied_relation
+        if implied and "relation" not in frame:
+            frame.insert(1, "relation", pd.Series(self._clean(implied), frame.index, "category"))
+        return Table(self._header, Cells(self._label, frame[~is_header], unit), int(is_header.sum()))
+
+    def _repeats_header(self, frame: pd.DataFrame) -> np.ndarray:
+        names = {role: self._clean(self._header.names[position]) for role, position in self._header.positions.items()}
+        # A row that equals a header of numbers is as likely a fact.
+        if not any(names.values()) or any(name.isdecimal() for name in names.values()):
+            return np.zeros(len(frame), bool)
+        return np.logical_and.reduce([frame[role] == name for role, name in names.items()])
+
+    def _texts(self, values: Iterable[Any]) -> pd.Categorical:
+        codes, texts = pd.factorize(np.array([self._clean(text_of(value)) for value in values], object))
+        return pd.Categorical.from_codes(codes, pd.Index(texts, dtype=object))
+
+    def _clean(self, text: str) -> str:
+        text = text.strip()
+        if text[:1] == text[-1:] == '"' and is_unquoted(self._header) and '"' not in text[1:-1].replace('""', ""):
+            text = text[1:-1].replace('""', '"').strip()
+        is_marker = self._markers and (text in self._markers or self._markers.issuperset(listed_in(text)))
+        return "" if is_marker or text == self._header.layout.missing else unicodedata.normalize("NFC", text)
+
+
+def _kind(role: str) -> str:
+    return {"subject": "entities", "object": "entities", "relation": "relations"}.get(role, role)
+
+
+def require_rows(label: str, rows: int) -> None:
+    require(rows <= MAX_FACTS, f"{label} has over {MAX_FACTS:,} rows, the limit. Use a part.")
+
+
+def require_names(label: str, kind: str, names: int) -> None:
+    require(names <= MAX_IDS, f"{label} has over {MAX_IDS:,} different {kind}, the limit. Check the columns.")
+
+
+def is_unquoted(header: Header) -> bool:
+    return header.layout.stray_quotes and header.separator == "\t"
+
+
+def listed_in(text: str) -> list[str]:
+    """Some publishers list several actors in one cell, as in `Elm; Ash`."""
+    return [part.strip() for part in text.split(";")]
+
+
+def text_of(value: Any) -> str:
+    """A typed cell as it would be written."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    return str(int(value)) if isinstance(value, float | np.floating) and value % 1 == 0 else str(value)

@@ -1,0 +1,58 @@
+"""Signs that a table was read otherwise than its owner meant. Each is the text of a warning."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.strays import find_stray
+from tkg_jax.data.tables.dates import MONTH, PRECISIONS, STEP, YEAR
+from tkg_jax.data.tables.layouts import normal
+from tkg_jax.data.tables.suspects import SERIAL_DAYS
+from tkg_jax.data.tables.times import Dated, place_of
+from tkg_jax.reading import Reading
+
+_ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start)")
+
+
+def doubts_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
+    header, label, (value, precision) = dated.table.header, dated.table.cells.path, dated.known
+    if "relation" not in header.positions and not reading.implied_relation and header.unused:
+        yield (
+            f"{label} has no relation column, so every fact has the relation {header.layout.implied_relation!r}. "
+            f"If one of {header.unused[:8]} holds it, name it with --relation-column; else give --implied-relation."
+        )
+    if not len(value):
+        return
+    finer = [name for name in header.unused if _ABOUT_TIME.search(normal(name))]
+    is_unchosen = "time" in header.positions and reading.time_column is None and reading.period is None
+    if finer and is_unchosen and precision.min() in (MONTH, YEAR):
+        taken = header.names[header.positions["time"]]
+        yield (
+            f"{label}: the times are whole {PRECISIONS[precision.min()]}s, from the column {taken!r}, "
+            f"and {' or '.join(map(repr, finer))} may be finer. Choose with --time-column."
+        )
+    are_steps = precision.min() == STEP
+    if are_steps and not reading.date_format and int(value.min()) in SERIAL_DAYS and int(value.max()) in SERIAL_DAYS:
+        yield (
+            f"{label}: times such as {value[0]} are read as steps, but look like the day numbers that a spreadsheet "
+            f"saves for dates. Choose with --date-format excel or --date-format step."
+        )
+
+
+def doubts_about_times(tables: Sequence[Dated], steps: Int[np.ndarray, " times"], calendar: Calendar) -> Iterator[str]:
+    if found := find_stray(steps, calendar):
+        stray, rest = found
+        first, last = calendar.label(rest[0]), calendar.label(rest[-1])
+        bound = f"--first-date={first}" if stray < rest.start else f"--last-date={_end_of(rest[-1], calendar)}"
+        yield (
+            f"{place_of(stray, tables, calendar)} lies far from the other times, {first} to {last}, and stretches them "
+            f"to {steps.max() - steps.min() + 1:,} periods. Correct it, or add {bound}."
+        )
+
+
+def _end_of(step: int, calendar: Calendar) -> str | int:
+    """The last unit of a period, such as the Sunday of a week."""
+    return Calendar(calendar.origin, calendar.unit).label((step + 1) * calendar.stride - 1)

@@ -1,0 +1,140 @@
+"""Finding a table's header, and in it the columns that hold the facts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from tkg_jax.data.tables.dates import is_time
+from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normal
+from tkg_jax.errors import TkgError, require
+from tkg_jax.reading import ROLES, Reading
+
+_Found = dict[str, list[int]]
+"""For each role, the columns that could serve it."""
+
+
+class Candidate(NamedTuple):
+    """One of a table's first lines, split in one way."""
+
+    line: int
+    separator: str
+    cells: Sequence[str]
+
+
+class Header(NamedTuple):
+    layout: Layout
+    positions: dict[str, int]
+    """The column of each role. It lacks the relation where that is implied."""
+    names: Sequence[str]
+    """Of all columns; blank where the table has no header."""
+    lines_above: int
+    """The lines before the first row of data."""
+    separator: str
+    facts_above: int = 0
+    """Those of the lines above that look like facts, as when a file was sorted together with its header."""
+
+    @property
+    def unused(self) -> list[str]:
+        return [name for position, name in enumerate(self.names) if name and position not in self.positions.values()]
+
+
+def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *, partial: bool, clock: bool) -> Header:
+    """The first candidate that names the fact's columns.
+
+    A `partial` table, of queries, needs only two of them. `clock` asks for times of day where there is a choice.
+    """
+    passed: list[Candidate] = []
+    nearest: tuple[Sequence[str], _Found, Layout] = [], {}, USUAL
+    for candidate in candidates:
+        if not any(map(str.strip, candidate.cells)):
+            continue
+        implicit = _implicit_names(candidate.cells, reading)
+        names = implicit or candidate.cells
+        spelled = list(map(normal, names))
+        for layout in layouts_for(spelled):
+            found = _find_columns(spelled, layout, reading, clock)
+            enough = not _lacking(found, layout, reading) or (partial and layout is USUAL and len(found) >= 2)
+            if enough and found.keys() >= reading.columns.keys():
+                positions = _settled(label, names, found)
+                above = (other.cells for other in passed if other.separator == candidate.separator)
+                facts_above = sum(_is_fact(cells, positions) and _is_filled(cells, positions) for cells in above)
+                lines_above = candidate.line - 1 if implicit else candidate.line
+                return Header(layout, positions, names, lines_above, candidate.separator, facts_above)
+            if (len(found), len(names)) > (len(nearest[1]), len(nearest[0])):
+                nearest = names if any(names) else candidate.cells, found, layout
+        passed.append(candidate)
+    require(passed, f"{label} is empty. Give a table with a header and rows.")
+    raise _no_header(label, *nearest, reading)
+
+
+def _no_header(label: str, cells: Sequence[str], found: _Found, layout: Layout, reading: Reading) -> TkgError:
+    lacking = [role for role in reading.columns if role not in found] or _lacking(found, layout, reading)
+    flags, hint = ", ".join(f"--{role}-column" for role in lacking), ""
+    if lacking[0] in reading.columns:
+        hint = "".join(f" Did you mean {name}?" for name in get_close_matches(reading.columns[lacking[0]], cells, 1))
+    elif lacking == ["relation"]:
+        hint = " If all facts have one relation, give it as --implied-relation."
+    return TkgError(
+        f"{label} has no {' or '.join(lacking)} column among {str(list(cells))[:200]}. Name it with "
+        f"{flags}; without a header, by number and with --no-header.{hint}"
+    )
+
+
+def _implicit_names(cells: Sequence[str], reading: Reading) -> list[str] | None:
+    """The columns' names if this row is no header but the first fact."""
+    numbered = {role: int(given) - 1 for role, given in reading.columns.items() if given.isdecimal()}
+    # pandas writes the columns' own numbers where a frame has no names.
+    counts_up = any(list(map(str.strip, cells)) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
+    is_fact = numbered.keys() >= {"subject", "object"} and _is_fact(cells, numbered) and not counts_up
+    return gdelt_names(cells) or ([""] * len(cells) if reading.no_header or is_fact else None)
+
+
+def _is_fact(cells: Sequence[str], positions: Mapping[str, int]) -> bool:
+    times = [positions[role] for role in ("time", "start", "end") if role in positions]
+    return max(positions.values()) < len(cells) and any(is_time(cells[position].strip()) for position in times)
+
+
+def _is_filled(cells: Sequence[str], positions: Mapping[str, int]) -> bool:
+    return all(cells[positions[role]].strip() for role in ROLES[:3] if role in positions)
+
+
+def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock: bool) -> _Found:
+    found = {}
+    for role, given in reading.columns.items():
+        found[role] = [i for i, name in enumerate(names) if name == normal(given)]
+        if not found[role] and given.isdecimal() and 1 <= int(given) <= len(names):
+            found[role] = [int(given) - 1]
+    taken = {position for positions in found.values() for position in positions}
+    usual = dict(layout.columns)
+    if clock and layout.clock and layout.clock in names:
+        usual["time"] = (layout.clock,)
+    for role in usual.keys() - found.keys() - _ruled_out(reading):
+        found[role] = [i for i, name in enumerate(names) if name in usual[role] and i not in taken]
+    if not (found.get("start") and found.get("end")) and found.get("time"):
+        found |= {"start": [], "end": []}
+    return {role: found[role] for role in ROLES if found.get(role)}
+
+
+def _ruled_out(reading: Reading) -> set[str]:
+    """The roles that the options leave no use for."""
+    roles = {"relation"} if reading.implied_relation else set()
+    if "time" in reading.columns:
+        return roles | {"start", "end"}
+    return roles | {"time"} if reading.columns.keys() & {"start", "end"} else roles
+
+
+def _lacking(found: _Found, layout: Layout, reading: Reading) -> list[str]:
+    who = ("subject", "object") if reading.implied_relation or layout.implied_relation else ROLES[:3]
+    when = ("start", "end") if found.keys() & {"start", "end"} else ("time",)
+    return [role for role in (*who, *when) if role not in found]
+
+
+def _settled(label: str, names: Sequence[str], found: _Found) -> dict[str, int]:
+    require(
+        not found.keys() >= {"time", "start"},
+        f"{label} has a time, and also a start and an end. Choose with --time-column or --start-column.",
+    )
+    for role, positions in found.items():
+        rivals = " and ".join(f"{names[position]!r} (number {position + 1})" for position in positions)
+        require(len(positions) == 1, f"In {label}, {rivals} could each be the {role}. Choose with --{role}-column.")
+    return {role: positions[0] for role, positions in found.items()}

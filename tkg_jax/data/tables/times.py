@@ -1,0 +1,150 @@
+"""A table's columns of times: what they say, which rows lie in range, and the calendar that fits them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
+from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
+from tkg_jax.data.tables.columns import Table
+from tkg_jax.data.tables.date_advice import advise
+from tkg_jax.data.tables.dates import DAY, PRECISIONS, STEP, UNKNOWN, BadDate, Moments, at_nearest_midnight, parse_times
+from tkg_jax.data.tables.periods import Period, calendar_from, steps_of
+from tkg_jax.errors import TkgError, require
+from tkg_jax.reading import Reading, flag
+
+_EVER = np.iinfo(np.int64).max
+
+
+class TimeColumn(NamedTuple):
+    role: str
+    codes: Int[np.ndarray, " rows"]
+    """Each row's position among the texts."""
+    texts: list[str]
+    moments: Moments
+
+    def keeping(self, rows: Bool[np.ndarray, " rows"]) -> "TimeColumn":
+        codes, used = pd.factorize(self.codes[rows])
+        moments = Moments(self.moments.value[used], self.moments.precision[used])
+        return TimeColumn(self.role, codes, [self.texts[code] for code in used], moments)
+
+    def clipped(self, low: int, high: int) -> "TimeColumn":
+        value = self.moments.value
+        return self._replace(
+            moments=self.moments._replace(value=np.where(value == UNKNOWN, value, value.clip(low, high)))
+        )
+
+
+class Dated(NamedTuple):
+    """A table whose times have been read."""
+
+    table: Table
+    columns: list[TimeColumn]
+    """The time; or the start and the end."""
+
+    @classmethod
+    def of(cls, table: Table, date_format: str | None) -> "Dated":
+        layout, columns = table.header.layout, []
+        for role in table.cells.frame.columns[3:]:
+            codes, distinct = pd.factorize(table.cells.frame[role])
+            texts = distinct.tolist()
+            with _blaming(table, role, texts):
+                moments = parse_times(texts, date_format, month_first=layout.month_first)
+            columns.append(
+                TimeColumn(role, codes, texts, at_nearest_midnight(moments) if layout.local_midnights else moments)
+            )
+        return cls(table, columns)
+
+    @property
+    def known(self) -> Moments:
+        """The moments of all its distinct texts that name one."""
+        value, precision = np.hstack([column.moments for column in self.columns])
+        return Moments(value[value != UNKNOWN], precision[value != UNKNOWN])
+
+    def in_range(self, reading: Reading, calendar: Calendar | None, dropped: Counter[str]) -> "Dated":
+        """Without the rows outside the user's dates, or before a calendar that is given. Intervals are cut to fit."""
+        dated, precisions = self, self.known.precision
+        if not len(precisions):
+            return self
+        in_steps = bool(precisions[0] == STEP)
+        if reading.first_date is not None:
+            first, _ = _extent("first_date", str(reading.first_date), in_steps)
+            dated = dated._between(first, _EVER, EARLIER, dropped)
+        if reading.last_date is not None:
+            _, last = _extent("last_date", str(reading.last_date), in_steps)
+            dated = dated._between(-_EVER, last, LATER, dropped)
+        # Step numbers beside dates are no early dates, and `steps` refuses them.
+        if calendar and in_steps == (calendar.unit == "step"):
+            origin = calendar.origin if in_steps else calendar.moments(np.array(0)).astype("datetime64[s]").astype(int)
+            dated = dated._between(int(origin), _EVER, TOO_EARLY, dropped)
+        return dated
+
+    def _between(self, low: int, high: int, reason: str, dropped: Counter[str]) -> "Dated":
+        start, end = (column.moments.value[column.codes] for column in (self.columns[0], self.columns[-1]))
+        start = np.where(start == UNKNOWN, end, start)
+        outside = (start > high) | ((end < low) & (end != UNKNOWN))
+        dropped[reason] += int(outside.sum())
+        return Dated(
+            self.table.keeping(~outside), [column.keeping(~outside).clipped(low, high) for column in self.columns]
+        )
+
+    def steps(self, calendar: Calendar) -> Int[np.ndarray, "rows 2"]:
+        """Each row's first and last step, or -1 where that is unknown."""
+        steps = []
+        for column in self.columns:
+            with _blaming(self.table, column.role, column.texts):
+                distinct = steps_of(column.texts, column.moments, calendar, exact=len(self.columns) == 1)
+            steps.append(distinct.astype(np.int32)[column.codes])
+        return np.column_stack([steps[0], steps[-1]])
+
+
+def place_of(step: int, tables: Sequence[Dated], calendar: Calendar) -> str:
+    """The file, the line and the text of the first time that lies in this step."""
+    for dated in tables:
+        for row, side in np.argwhere(dated.steps(calendar) == step)[:1]:
+            cells, column = dated.table.cells, dated.columns[-side]
+            return f"{cells.place(cells.frame.index[row])}: {column.texts[column.codes[row]]!r}"
+    raise ValueError(f"No row lies in step {step}.")
+
+
+def choose_calendar(tables: Sequence[Dated], period: Period | None) -> Calendar:
+    value, precision = np.hstack([dated.known for dated in tables])
+    # Intervals mix years with days as a matter of course. Among points, a lone year is more likely a mistake.
+    own = precision.max() if any(len(dated.columns) == 2 for dated in tables) else precision.min()
+    own_period = Period(PRECISIONS[max(own, DAY)])  # type: ignore[arg-type]
+    require(
+        period is None or own_period.unit != "step" or period.unit == "step",
+        "These times are step numbers, so --period must be a number of steps. "
+        "If they are dates, give --date-format: excel reads a spreadsheet's day numbers.",
+    )
+    return calendar_from(int(value[(precision == STEP) == (own_period.unit == "step")].min()), period or own_period)
+
+
+def _extent(option: str, text: str, in_steps: bool) -> tuple[int, int]:
+    """The first and the last second that a text covers, so that a range ending in `2020` holds all of that year."""
+    is_year = text.removeprefix("-").isdecimal() and len(text.removeprefix("-")) <= 4
+    remedy = f"Write {flag(option)} like {'12' if in_steps else '2020-03-31'}."
+    try:
+        (first,), (precision,) = parse_times([text.strip()], "step" if in_steps else "year" if is_year else None)
+    except BadDate as error:
+        raise TkgError(f"{error}. {remedy}") from None
+    require(first != UNKNOWN and in_steps == (precision == STEP), f"{text!r} is no time. {remedy}")
+    if in_steps:
+        return first, first
+    following = first.astype("datetime64[s]").astype(f"datetime64[{NUMPY_UNITS[PRECISIONS[precision]]}]") + 1
+    return first, following.astype("datetime64[s]").astype(int) - 1
+
+
+@contextmanager
+def _blaming(table: Table, role: str, texts: Sequence[str]) -> Iterator[None]:
+    """Turn a bad date into an error that names its first line."""
+    try:
+        yield
+    except BadDate as error:
+        line = table.cells.frame.index[table.cells.frame[role] == error.text][0]
+        raise table.cells.error(line, str(error), error.remedy or advise(error.text, texts)) from None
