@@ -70,7 +70,7 @@ def test_observing_twice_changes_nothing(copy_of):
     assert (counts["new_facts"], counts["known_facts"], files_in(path)) == (0, 11, before)
 
 
-@pytest.mark.parametrize(("time", "message"), [("soon", "row 10"), ("2023-01-01", "before the data")])
+@pytest.mark.parametrize(("time", "message"), [("soon", "row 10"), ("2024", "a whole year")])
 def test_a_failed_observe_leaves_the_run_as_it_was(copy_of, time, message):
     before = files_in(path := copy_of("recurrency"))
     with pytest.raises(TkgError, match=message):
