@@ -1,5 +1,7 @@
 import csv
+import resource
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -92,6 +94,17 @@ def frame_of(graph, facts=None):
 
 def named_facts(graph):
     return set(frame_of(graph).itertuples(index=False, name=None))
+
+
+@contextmanager
+def full_disk(room):
+    """Writing a file fails once it has this many bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 class Killed(BaseException):

@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from importlib import import_module
 from types import ModuleType
 
@@ -30,7 +30,7 @@ def warn_of(doubts: Iterable[str]) -> None:
 
 def require_choice(kind: str, name: object, choices: Collection[str]) -> None:
     """Refuse a name that is not among the choices, offering close spellings."""
-    if name not in choices:
+    if not isinstance(name, Hashable) or name not in choices:
         raise TkgError(f"Unknown {kind} {name!r}. {suggest(name, choices)}")
 
 

@@ -13,6 +13,7 @@ from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
 from tkg_jax.data.loading import Data, load
 from tkg_jax.data.points import Points
 from tkg_jax.errors import require
+from tkg_jax.lettering import Lettering, shortened
 from tkg_jax.prediction.evidence import Meetings
 from tkg_jax.prediction.questions import BLANK, Wording
 from tkg_jax.training.run import Run, as_run
@@ -20,12 +21,18 @@ from tkg_jax.training.run import Run, as_run
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
 
 _BINS, _ROWS, _STOPS = 400, 15, 12
+_SIZE, _LINE_INCHES = (9, 4.5), 0.2
+_TITLE_WIDTH, _LABEL_WIDTH = 70, 36
+"""In letters, with room for names in capitals."""
+_SLANT = 30
+"""In degrees. Level dates with a time of day would run together."""
 
 
 def learning_curves(run: Run | str | os.PathLike[str]) -> Figure:
     """The loss and the validation MRR by epoch, with the best epoch marked."""
     run = as_run(run)
-    figure, validated = _figure(f"{run.model} on {run.graph.name}"), [entry for entry in run.log if "valid" in entry]
+    figure = _figure(Lettering(run.graph.name), f"{run.model} on {shortened(run.graph.name)}")
+    validated = [entry for entry in run.log if "valid" in entry]
     loss, mrr = figure.subplots(1, 2, sharex=True)
     loss.plot([entry["epoch"] for entry in run.log], [entry["loss"] for entry in run.log], marker=".")
     mrr.plot([entry["epoch"] for entry in validated], [100 * entry["valid"]["mrr"] for entry in validated], marker=".")
@@ -42,7 +49,7 @@ def activity(data: Run | Data, **reading: Any) -> Figure:
     points, parts = Points(graph), [part for part in (*SPLITS, "observed") if len(getattr(graph, part))]
     width = -(-points.times // _BINS)
     times = [points.of_facts(getattr(graph, part))[:, TIME] for part in parts]
-    figure = _figure(graph.name)
+    figure = _figure(Lettering(graph.name), shortened(graph.name))
     axes = figure.subplots()
     axes.hist(times, (np.arange(0, points.times + width, width) - 0.5).tolist(), stacked=True, rwidth=1, label=parts)
     counted = "facts" if points.askable.start == 0 else "starts and ends"
@@ -65,17 +72,21 @@ def evidence_timeline(
     support = Meetings(run._method).before(fact)
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
 
-    def words(triple: Any) -> str:
-        names = graph.entities[triple[SUBJECT]], graph.relations[triple[RELATION]], graph.entities[triple[OBJECT]]
-        return " | ".join(names)
-
-    figure = _figure(f"{len(support):,} facts behind {words(fact)}, {graph.calendar.label(fact[TIME])}")
+    names = graph.entities[fact[SUBJECT]], graph.relations[fact[RELATION]], graph.entities[fact[OBJECT]]
+    # Every row is between the same two entities, so the title names them and an arrow says who acted.
+    rows = [f"{'→' if s == fact[SUBJECT] else '←'} {shortened(graph.relations[r])}" for s, r, _ in triples]
+    letter = Lettering(*names, *rows)
+    count = f"{len(support):,} fact{'s' * (len(support) != 1)} behind the answer for {graph.calendar.label(fact[TIME])}"
+    figure = _figure(letter, count, " → ".join(map(shortened, names)))
+    figure.set_figheight(
+        _SIZE[1] + _LINE_INCHES * len(rows) * max(letter(row, _LABEL_WIDTH).count("\n") for row in rows)
+    )
     axes = figure.subplots()
     for row, triple in enumerate(triples):
         times = support[(support[:, :TIME] == triple).all(axis=1), TIME]
         axes.scatter(times, np.full(len(times), row), marker="|", s=150, color="grey" if row else "C0")
     axes.axvline(fact[TIME], color="C1", linestyle=":")
-    axes.set_yticks(range(len(triples)), [_literal(words(triple)) for triple in triples], fontsize="small")
+    axes.set_yticks(range(len(triples)), [letter(row, _LABEL_WIDTH) for row in rows], fontsize="small", **letter.font)
     axes.set_ylim(len(triples) - 0.5, -0.5)
     _label_times(axes, graph, 0)
     return figure
@@ -90,13 +101,18 @@ def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
     times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()
     paths = np.stack([np.asarray(run._method.entity_vectors(run.params, time))[ids] for time in times], axis=1)
     require(np.ptp(paths, axis=1).any(), f"{run.model} keeps these embeddings fixed in time. Use echo or de-simple.")
-    figure = _figure(f"{run.model}: entities through time")
+    names = [shortened(graph.entities[entity]) for entity in ids]
+    letter = Lettering(*names)
+    figure = _figure(letter, f"{run.model}: entities through time")
     axes = figure.subplots()
-    for entity, path in zip(ids, principal_components(paths, 2), strict=True):
+    for path in principal_components(paths, 2):
         axes.plot(*path.T, marker="o")
         for stop in 0, -1:
-            words = f"{graph.entities[entity]}, {graph.calendar.label(times[stop])}"
-            axes.annotate(_literal(words), path[stop], (4, 4), textcoords="offset points", fontsize="small")
+            date = str(graph.calendar.label(times[stop]))
+            axes.annotate(date, path[stop], (4, 4), textcoords="offset points", fontsize="small")
+    # A label that began with an underscore would be left out.
+    labels = [f" {letter(name, _LABEL_WIDTH)}" for name in names]
+    figure.legend(axes.lines, labels, loc="outside right center", prop=letter.font | {"size": "small"})
     axes.set(xlabel="first principal component", ylabel="second principal component")
     return figure
 
@@ -108,9 +124,9 @@ def principal_components(vectors: Float[np.ndarray, "*n features"], count: int) 
     return (centred @ directions).reshape(*vectors.shape[:-1], count)
 
 
-def _figure(title: str) -> Figure:
-    figure = Figure((9, 4.5), layout="constrained")
-    figure.suptitle(_literal(title))
+def _figure(letter: Lettering, *title: str) -> Figure:
+    figure = Figure(_SIZE, layout="constrained")
+    figure.suptitle("\n".join(letter(line, _TITLE_WIDTH) for line in title), **letter.font)
     return figure
 
 
@@ -119,8 +135,4 @@ def _label_times(axes: Axes, graph: Graph, first: int) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     label = FuncFormatter(lambda time, _: str(graph.calendar.label(first + int(time))) if 0 <= time <= last else "")
     axes.xaxis.set_major_formatter(label)
-
-
-def _literal(text: str) -> str:
-    """Matplotlib reads what stands between dollar signs as mathematics."""
-    return text.replace("$", r"\$")
+    axes.tick_params("x", labelrotation=_SLANT)

@@ -55,7 +55,7 @@ class Settings:
         for name, hint in get_type_hints(type(self), include_extras=True).items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
 
-    def updated(self, **changes: Any) -> Self:
+    def updated(self, /, **changes: Any) -> Self:
         for name in changes:
             require_choice("setting", name, [field.name for field in fields(self)])
         return replace(self, **changes)

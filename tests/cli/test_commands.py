@@ -54,6 +54,8 @@ def test_train_then_evaluate(command, graph, data, tmp_path):
         ("train data --out run --model cygnet --alpha nan", "alpha must be"),
         ("train data --out run --model cygent", "Did you mean cygnet"),
         ("train data --out run --set patience", "NAME=VALUE"),
+        ("train data --out run --set self=1", "Unknown setting 'self'"),
+        ("train data --out run --model distmult --set self=1", "Unknown setting 'self'"),
         ("train data --out data", "already exists"),
         ("train data --out data/train.txt/run --model cygnet", "Not a directory"),
         ("evaluate data", "no run in data"),

@@ -1,11 +1,13 @@
 import json
+import warnings
+from itertools import pairwise
 
 import pandas as pd
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tkg_jax
-from tests.helpers import frame_of
+from tests.helpers import frame_of, full_disk
 from tkg_jax import plots
 
 AWKWARD = "=SUM(A1) [bold]$x^$ \x1b[2J"
@@ -69,6 +71,41 @@ def test_a_file_of_queries(command, run, tmp_path):
 def test_pictures_are_written(command, run, tmp_path, arguments):
     assert command("plot", arguments[0], run.path, *arguments[1:], "--out", tmp_path / "p.png")[0] == 0
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["export e.csv", "export e.parquet", "plot learning e.png", "plot activity e.pdf"]
+)
+def test_a_full_disk_leaves_no_file_in_the_way(command, cygnet_run, tmp_path, arguments):
+    *words, name = arguments.split()
+    arguments = *words, cygnet_run.path, "--out", tmp_path / name
+    assert command(*arguments)[0] == 0
+    (tmp_path / name).unlink()
+    with full_disk(500):
+        status, _, errors = command(*arguments)
+    assert (status, errors.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
+    assert f"{name}'" in errors and "free space" in errors
+
+
+def test_long_names_stay_inside_the_picture(tmp_path):
+    names = [
+        f"{kind} OF THE NORTHERN PROVINCES {'AND ISLANDS ' * 20}\U00013000\U00013001 {kind}" for kind in ("A", "B", "C")
+    ]
+    times = pd.date_range("2020-01-01", periods=71, freq="6h")
+    events = pd.DataFrame(dict(zip(["subject", "relation", "object", "time"], [*names, times], strict=True)))
+    run = tkg_jax.train(events, "recurrency", out=tmp_path / "run", reading={"period": "6h"}, progress=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure = plots.evidence_timeline(run, subject=names[0], relation=names[1], object=names[2])
+        figure.savefig(tmp_path / "p.png")
+    # Where a font has these hieroglyphs there is nothing to warn of.
+    assert [warning.category for warning in caught] in ([], [tkg_jax.TkgWarning])
+    assert figure.get_suptitle().startswith("71 facts")
+    (axes,), page = figure.axes, figure.bbox
+    dates = [label.get_window_extent() for label in axes.get_xticklabels() if label.get_text()]
+    assert len(dates) > 2 and not any(one.overlaps(other) for one, other in pairwise(dates))
+    for text in *figure.texts, *axes.get_yticklabels():
+        assert all(page.contains(*corner) for corner in text.get_window_extent().corners())
 
 
 def test_pictures_show_the_runs_data(run):

@@ -149,6 +149,62 @@ def test_a_damaged_run_is_named_and_left_alone(graph, copy, pattern, damage):
     assert files_in(copy) == before
 
 
+def swap_two_names(manifest):
+    names = manifest["graph"]["entities"]
+    names[0], names[1] = names[1], names[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("log.jsonl", lambda entry: entry["valid"].pop("mrr")),
+        ("log.jsonl", lambda entry: entry.pop("fingerprint")),
+        ("log.jsonl", lambda entry: entry.update(valid=None)),
+        ("log.jsonl", lambda entry: entry.update(loss="low")),
+        ("manifest.json", swap_two_names),
+        ("manifest.json", lambda manifest: manifest["graph"]["calendar"].update(origin="2025-01-01")),
+        ("manifest.json", lambda manifest: manifest["graph"].update(reading=None)),
+        ("manifest.json", lambda manifest: manifest.update(settings=None)),
+        ("manifest.json", lambda manifest: manifest.update(model=["echo"])),
+    ],
+)
+def test_an_edited_run_gets_one_line(command, copy, name, edit):
+    text = (copy / name).read_text()
+    entries = [json.loads(part) for part in (text.splitlines() if name == "log.jsonl" else [text])]
+    edit(entries[-1])
+    (copy / name).write_text("\n".join(map(json.dumps, entries)))
+    for arguments in ("evaluate", copy), ("train", "--out", copy, "--resume"):
+        status, _, errors = command(*arguments)
+        assert (status, errors.count("\n")) == (2, 1) and f"damaged at {copy / name}" in errors
+
+
+ON_A_FULL_DISK = """
+import sys
+from tests.helpers import full_disk
+from tkg_jax.cli import main
+from tkg_jax.training.run_folder import RunFolder
+
+def commit(*arguments, original=RunFolder.commit):
+    with full_disk(1000):
+        original(*arguments)
+
+RunFolder.commit = commit
+main(sys.argv[1:])
+"""
+
+
+def test_a_full_disk_gets_one_line_and_the_run_goes_on(graph, cygnet_run, tmp_path, request):
+    """In a process of its own, since Orbax's threads print past pytest."""
+    train(graph, tmp_path, epochs=2)
+    before = files_in(tmp_path / "checkpoints")
+    command = [sys.executable, "-c", ON_A_FULL_DISK, "train", "--out", tmp_path, "--resume", "--epochs", "3"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
+    assert "free space" in result.stderr and "--resume" in result.stderr
+    assert files_in(tmp_path / "checkpoints") == before
+    assert_same_run(train(graph, tmp_path, resume=True), cygnet_run)
+
+
 def test_a_newer_format_asks_for_an_upgrade(copy):
     manifest = copy / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))

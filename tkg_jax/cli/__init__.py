@@ -33,10 +33,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except TkgError as error:
         message = str(error)
     except OSError as error:
-        message = f"{error}. Check the path, its permissions and the free space."
+        message = " ".join(
+            [f"{error}. Check the path, its permissions and the free space.", *getattr(error, "__notes__", [])]
+        )
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        message = "The device ran out of memory. Lower --batch-size or --dim."
+        message = (
+            "The memory ran out. Use less data at a time, or train with a lower --batch-size or narrower embeddings."
+        )
     print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(2)

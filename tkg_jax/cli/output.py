@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tkg_jax.errors import import_extra, require
+from tkg_jax.files import writing_whole
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,11 +37,12 @@ def require_new_file(path: Path | None, suffixes: tuple[str, ...] = TABLE_SUFFIX
 
 def write_table(frame: "pd.DataFrame", path: Path) -> None:
     """In a CSV, text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    if path.suffix.lower() == ".parquet":
-        frame.rename(columns=str).to_parquet(path, index=False)
-    else:
-        texts = {name: column.map(_as_cell) for name, column in frame.items() if column.dtype.kind == "O"}
-        frame.assign(**texts).to_csv(path, index=False, lineterminator="\r\n")  # type: ignore[arg-type]
+    with writing_whole(path) as partial:
+        if path.suffix.lower() == ".parquet":
+            frame.rename(columns=str).to_parquet(partial, index=False)
+        else:
+            texts = {name: column.map(_as_cell) for name, column in frame.items() if column.dtype.kind == "O"}
+            frame.assign(**texts).to_csv(partial, index=False, lineterminator="\r\n")  # type: ignore[arg-type]
 
 
 def _as_cell(value: Any) -> Any:

@@ -13,6 +13,7 @@ import platformdirs
 
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.errors import TkgError, require
+from tkg_jax.files import writing_whole
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,16 @@ def _download(url: str, path: Path, checksum: str) -> None:
     import pooch
 
     print(f"Downloading {url}", file=sys.stderr)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16)(url, partial, None)
-        require(
-            _matches(partial, checksum),
-            f"The download of {url} has the wrong checksum. Try again, or save a good copy as {path}.",
-        )
-        partial.replace(path)
+        with writing_whole(path) as partial:
+            pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16)(url, partial, None)
+            require(
+                _matches(partial, checksum),
+                f"The download of {url} has the wrong checksum. Try again, or save a good copy as {path}.",
+            )
     except OSError as error:
         raise TkgError(
-            f"Could not download {url} ({type(error).__name__}). Check the connection, or save it as {path}."
+            f"Could not download {url} ({error.strerror or type(error).__name__}). "
+            f"Check the connection and the free space, or save it as {path}."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)

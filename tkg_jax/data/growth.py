@@ -1,7 +1,7 @@
 """A graph that goes on: new events join its history, and later its splits."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,30 @@ import pandas as pd
 from tkg_jax.data.graph import TIME, Graph, distinct_rows
 from tkg_jax.data.tables.events import Events
 from tkg_jax.data.tables.splits import split_in_time
+
+
+class Extent(NamedTuple):
+    """How far a graph has grown. It grows only at its ends, so this is enough to take it back."""
+
+    entities: int
+    relations: int
+    observed: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Extent":
+        return cls(len(graph.entities), len(graph.relations), len(graph.observed))
+
+
+def cut_back(graph: Graph, extent: Extent) -> tuple[Graph, dict[str, Any]]:
+    """The graph as it was at that extent, and an account of what it loses."""
+    entities, relations = graph.entities[: extent.entities], graph.relations[: extent.relations]
+    earlier = replace(graph, entities=entities, relations=relations, observed=graph.observed[: extent.observed])
+    return earlier, {
+        "removed_facts": len(graph.observed) - extent.observed,
+        "removed_entities": len(graph.entities) - extent.entities,
+        "removed_relations": len(graph.relations) - extent.relations,
+        "last": earlier.calendar.label(earlier.num_times - 1),
+    }
 
 
 def with_events(graph: Graph, events: Events) -> tuple[Graph, dict[str, Any]]:

@@ -9,22 +9,22 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from tkg_jax.errors import TkgError, require
 from tkg_jax.progress import Report, in_parts
+from tkg_jax.training.host_memory import host_bytes
 
 AXIS = "devices"
 
 
 def memory_bytes() -> int:
-    """What one device can hold."""
+    """What one device can hold. CPU devices share their host's memory."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
-    return psutil.virtual_memory().total
+    return host_bytes() // jax.local_device_count()
 
 
 def run_steps(

@@ -21,10 +21,11 @@ from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
 from tkg_jax.training.compilation_cache import avoid_cache_among_hosts
+from tkg_jax.training.memory import require_memory
 from tkg_jax.training.method import Method
 from tkg_jax.training.run import Run, best_epoch, restore
 from tkg_jax.training.run_folder import Log, RunFolder
-from tkg_jax.training.starting import new_method, require_memory, resumed_method
+from tkg_jax.training.starting import FIXED_ON_RESUME, new_method, resumed_method
 from tkg_jax.training.tensorboard import write_tensorboard
 
 _DIVERGED = 1e6
@@ -59,9 +60,7 @@ def train(
     log, opened = folder.read_log() if folder.is_started else [], method.graph
     if len(log) < method.settings.epochs and len(opened.observed):
         method = type(method)(method.model, with_observed_in_splits(opened), method.settings)
-    if progress and data is not None and devices.is_first_host():
-        print(*describe_loading(opened), sep="\n", file=sys.stderr)
-    require_memory(method)
+    require_memory(method, FIXED_ON_RESUME if log else "")
     method.prepare()
     views = devices.from_every_host(len(log) << 16 | int(method.graph.fingerprint[:4], 16))
     require(len(set(views)) == 1, f"The hosts see different data or runs. Put {folder.path} on a shared file system.")
@@ -73,6 +72,8 @@ def train(
                 folder.create(method.model, method.settings, opened)
             unchanged = folder.read_log() == log and folder.read_manifest().fingerprint == opened.fingerprint
             require(unchanged, f"Another process has just changed {folder.path}. Repeat the command.")
+            if progress and data is not None:
+                print(*describe_loading(opened), sep="\n", file=sys.stderr)
         _train_epochs(method, folder, log, progress and devices.is_first_host(), tensorboard)
     return Run(folder, method)
 
@@ -88,8 +89,7 @@ def _train_epochs(method: Method, folder: RunFolder, log: Log, progress: bool, t
         write_tensorboard(folder.path / "tensorboard", log, 1)
     if _is_finished(log, settings, data):
         if progress:
-            limit = "patience" if len(log) < settings.epochs else "--epochs"
-            print(f"The run has ended, at epoch {len(log)}. Raise its {limit} to go on.", file=sys.stderr)
+            print(f"The run has ended, at epoch {len(log)}. {_how_to_go_on(log, method)}", file=sys.stderr)
         return
     parts = (restore(folder, method, len(log), part) for part in TrainState._fields)
     state = TrainState(*parts) if log else method.init()
@@ -138,9 +138,21 @@ def _is_validated(epoch: int, settings: Settings) -> bool:
 
 
 def _is_finished(log: Log, settings: Settings, fingerprint: str) -> bool:
-    """New data renews the patience."""
+    return len(log) >= settings.epochs or _validations_in_vain(log, fingerprint) >= settings.patience
+
+
+def _validations_in_vain(log: Log, fingerprint: str) -> int:
+    """Those since the best epoch. New data renews the patience."""
     since_best = log[best_epoch(log) :] if log and log[-1].get("fingerprint") == fingerprint else []
-    return len(log) >= settings.epochs or sum("valid" in entry for entry in since_best) >= settings.patience
+    return sum("valid" in entry for entry in since_best)
+
+
+def _how_to_go_on(log: Log, method: Method) -> str:
+    settings, in_vain = method.settings, _validations_in_vain(log, method.graph.fingerprint)
+    flags = [f"--epochs {len(log) + 1}"] if len(log) >= settings.epochs else []
+    if in_vain >= settings.patience:
+        flags.append(f"--set patience={in_vain + 1}")
+    return f"To go on, resume with {' '.join(flags)} or more."
 
 
 def _describe(entry: Mapping[str, Any]) -> str:

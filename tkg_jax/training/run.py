@@ -106,8 +106,8 @@ def as_run(run: Run | str | os.PathLike[str]) -> Run:
 
 
 def _saved_method(folder: RunFolder) -> Method:
-    manifest = folder.read_manifest()
-    graph, method = folder.read_graph(manifest), method_for(manifest.model)
+    manifest, graph = folder.read_with_graph()
+    method = method_for(manifest.model)
     return method(manifest.model, graph, method.choose_settings(manifest.model, graph, manifest.settings))
 
 

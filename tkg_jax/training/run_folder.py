@@ -4,46 +4,39 @@ Every file appears whole or not at all, and an epoch counts once its line is in 
 """
 
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from numbers import Real
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeVar
 
 import filelock
 import numpy as np
 from jaxtyping import PyTree
 
-from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import SPLITS, Graph
+from tkg_jax.data.growth import Extent
 from tkg_jax.errors import TkgError, require
+from tkg_jax.files import writing_whole
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import checkpoints
+from tkg_jax.training.manifest import Manifest, describe
 
 FORMAT = 1
-_MANIFEST, _FACTS, _LOG, _CHECKPOINTS, _LOCK = ("manifest.json", "facts.npz", "log.jsonl", "checkpoints", ".lock")
+_MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
 _PARTS = *SPLITS, "observed"
+_LEFTOVER = re.compile(r"facts(-[0-9a-f]{16})?\.npz|(facts.*\.npz|manifest\.json|log\.jsonl)(\.\d+)?\.partial")
 
 Log = list[dict[str, Any]]
+_Read = TypeVar("_Read")
 
 
-@dataclass(frozen=True)
-class Manifest:
-    model: str
-    settings: dict[str, Any]
-    graph: dict[str, Any]
-    """The fields of the `Graph`, less its facts."""
-    fingerprint: str
-    source: str
-    """The fingerprint of the data that the run began with."""
-
-    @property
-    def facts_file(self) -> str:
-        return _FACTS if self.fingerprint == self.source else f"facts-{self.fingerprint}.npz"
+class DamagedRun(TkgError):
+    """A file of the run is missing, or is not what the others say."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,7 @@ class RunFolder:
         """Whether a new run can go here without touching anyone's files."""
         if not self.path.is_dir():
             return not self.path.exists()
-        return {entry.name for entry in self.path.iterdir()} <= {_LOCK, f"{_MANIFEST}.partial"}
+        return all(entry.name == _LOCK or entry.match(f"{_MANIFEST}*.partial") for entry in self.path.iterdir())
 
     @property
     def is_started(self) -> bool:
@@ -73,30 +66,59 @@ class RunFolder:
         with lock:
             yield
 
+    def steadily(self, read: Callable[[], _Read]) -> _Read:
+        """Read several files without a lock, which would stop training. If a writer came between, read again.
+
+        A writer removes a file only after it has replaced the manifest or the log that named it.
+        """
+        while True:
+            before = self._version()
+            try:
+                return read()
+            except DamagedRun:
+                if self._version() == before:
+                    raise
+
+    def _version(self) -> list[tuple[int, int, int]]:
+        stats = (path.stat() for path in (self.path / _MANIFEST, self.path / _LOG) if path.exists())
+        return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
+
     def create(self, model: str, settings: Settings, graph: Graph) -> None:
-        self._write_manifest(Manifest(model, asdict(settings), _describe(graph), graph.fingerprint, graph.fingerprint))
-        self._write_facts(_FACTS, graph)
+        manifest = Manifest(model, asdict(settings), describe(graph), graph.fingerprint, graph.fingerprint)
+        self._write_manifest(manifest)
+        self._write_facts(manifest, graph, [])
         self._write_log([])
 
-    def replace_graph(self, graph: Graph, settings: Settings | None = None) -> None:
-        """The new facts get a file of their own, and count from the moment that the manifest names it."""
+    def replace_graph(self, graph: Graph, settings: Settings | None = None, undoable: Sequence[Extent] = ()) -> None:
+        """The new facts get a file of their own, and count from the moment that the manifest names it.
+
+        `undoable` holds the graph's extent before each `observe` that has not been trained on.
+        """
         old = self.read_manifest()
         new = replace(old, settings=asdict(settings) if settings else old.settings)
         if graph.fingerprint != old.fingerprint:
-            new = replace(new, graph=_describe(graph), fingerprint=graph.fingerprint)
-            self._write_facts(new.facts_file, graph)
-        self._write_manifest(new)
+            new = replace(new, graph=describe(graph), fingerprint=graph.fingerprint)
+            self._write_facts(new, graph, undoable)
+        try:
+            self._write_manifest(new)
+        except OSError:
+            self._remove_leftovers(self.read_manifest())
+            raise
+        self._remove_leftovers(new)
+
+    def _remove_leftovers(self, manifest: Manifest) -> None:
         for path in self.path.iterdir():
-            if re.fullmatch(r"facts(-[0-9a-f]{16})?\.npz(\.partial)?", path.name) and path.name != new.facts_file:
+            if _LEFTOVER.fullmatch(path.name) and path.name != manifest.facts_file:
                 path.unlink()
 
-    def _write_facts(self, name: str, graph: Graph) -> None:
-        with self._replacing(name) as file:
-            np.savez_compressed(file, **{part: getattr(graph, part) for part in _PARTS})
+    def _write_facts(self, manifest: Manifest, graph: Graph, undoable: Sequence[Extent]) -> None:
+        arrays = {part: getattr(graph, part) for part in _PARTS}
+        with writing_whole(self.path / manifest.facts_file) as path, path.open("wb") as file:
+            np.savez_compressed(file, **arrays, names=manifest.names_digest, undoable=np.array(undoable, np.int64))
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        with self._replacing(_MANIFEST) as file:
-            file.write(json.dumps({"format": FORMAT} | vars(manifest), indent=1, ensure_ascii=False).encode())
+        with writing_whole(self.path / _MANIFEST) as path:
+            path.write_text(json.dumps({"format": FORMAT} | vars(manifest), indent=1, ensure_ascii=False), "utf-8")
 
     def read_manifest(self) -> Manifest:
         require(
@@ -109,22 +131,41 @@ class RunFolder:
                 return Manifest(**fields)
         raise TkgError(f"{self.path} has format {version}, and this version reads {FORMAT}. Upgrade tkg-jax.")
 
-    def read_graph(self, manifest: Manifest) -> Graph:
-        require(self.is_started, f"The run in {self.path} never began. Train it with --resume.")
+    def read_with_graph(self) -> tuple[Manifest, Graph]:
+        def read() -> tuple[Manifest, Graph]:
+            manifest = self.read_manifest()
+            return manifest, self._read_graph(manifest)
+
+        return self.steadily(read)
+
+    def _read_graph(self, manifest: Manifest) -> Graph:
+        require(self.is_started, f"The run in {self.path} never began. Train it with its data and --resume.")
+        with self._reading_facts(manifest) as facts:
+            arrays: dict[str, Any] = {split: facts[split] for split in _PARTS}
+            # The first release saved no digest.
+            digest = str(facts.get("names", manifest.names_digest))
         with self._reading(_MANIFEST):
-            described = manifest.graph
-            names = {kind: tuple(described[kind]) for kind in ("entities", "relations")}
-            fields: dict[str, Any] = described | names | {"calendar": _calendar(described["calendar"])}
-        with self._reading(manifest.facts_file) as path, path.open("rb") as file, np.load(file) as facts:
-            graph = Graph(**fields, **{split: facts[split] for split in _PARTS})
+            require(digest == manifest.names_digest, "its names or its calendar are not those of the facts")
+            graph = Graph(**manifest.graph_fields(), **arrays)
+        with self._reading(manifest.facts_file):
             require(graph.fingerprint == manifest.fingerprint, "it does not match the manifest")
         return graph
 
+    def read_undoable(self) -> list[Extent]:
+        """See `replace_graph`."""
+        with self._reading_facts(self.read_manifest()) as facts:
+            return [Extent(*map(int, sizes)) for sizes in facts.get("undoable", [])]
+
     def read_log(self) -> Log:
+        return self.steadily(self._read_log)
+
+    def _read_log(self) -> Log:
         with self._reading(_LOG) as path:
             log = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
             in_order = [entry["epoch"] for entry in log] == list(range(1, len(log) + 1))
             require(in_order and max(self._saved_epochs(), default=0) <= len(log) + 1, "epochs are missing")
+            for entry in log:
+                require(_is_whole(entry), f"line {entry['epoch']} lacks its loss, its fingerprint or its mrr")
         return log
 
     def restore(self, epoch: int, part: str, like: PyTree, fit: checkpoints.Fit | None = None) -> PyTree:
@@ -136,9 +177,14 @@ class RunFolder:
         """Save the log's last epoch. Only then drop what is neither the latest nor the best parameters."""
         latest, root = len(log), self.path / _CHECKPOINTS
         shutil.rmtree(root / str(latest), ignore_errors=True)
-        for part, tree in state._asdict().items():
-            checkpoints.save(root / str(latest) / part, tree)
-        self._write_log(log)
+        try:
+            for part, tree in state._asdict().items():
+                checkpoints.save(root / str(latest) / part, tree)
+            self._write_log(log)
+        except OSError as error:
+            shutil.rmtree(root / str(latest), ignore_errors=True)
+            error.add_note(f"The run keeps the epochs before {latest}, and goes on with --resume.")
+            raise
         for epoch in self._saved_epochs() - {latest}:
             shutil.rmtree(root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True)
 
@@ -146,17 +192,13 @@ class RunFolder:
         return {int(entry.name) for entry in (self.path / _CHECKPOINTS).glob("*") if entry.name.isdecimal()}
 
     def _write_log(self, log: Sequence[dict[str, Any]]) -> None:
-        with self._replacing(_LOG) as file:
-            file.writelines(json.dumps(entry).encode() + b"\n" for entry in log)
+        with writing_whole(self.path / _LOG) as path:
+            path.write_bytes(b"".join(json.dumps(entry).encode() + b"\n" for entry in log))
 
     @contextmanager
-    def _replacing(self, name: str) -> Iterator[IO[bytes]]:
-        partial = self.path / f"{name}.partial"
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+    def _reading_facts(self, manifest: Manifest) -> Iterator[np.lib.npyio.NpzFile]:
+        with self._reading(manifest.facts_file) as path, path.open("rb") as file, np.load(file) as facts:
+            yield facts
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
@@ -164,22 +206,19 @@ class RunFolder:
         try:
             require(path.exists(), "it is missing")
             yield path
-        except MemoryError:
+        except (MemoryError, PermissionError):
             raise
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise MemoryError(str(error)) from error
             cause = error if isinstance(error, TkgError) else "it cannot be read"
-            raise TkgError(
+            raise DamagedRun(
                 f"The run is damaged at {path}: {cause}. Restore it from a copy, or train into a new folder."
             ) from error
 
 
-def _describe(graph: Graph) -> dict[str, Any]:
-    accounts = {name: dict(getattr(graph, name)) for name in ("notes", "rows", "reading")}
-    names = {"relations": graph.relations, "entities": graph.entities}
-    return {"name": graph.name, **accounts, "calendar": asdict(graph.calendar), **names}
-
-
-def _calendar(fields: dict[str, Any]) -> Calendar | IntervalCalendar:
-    if "intervals" in fields:
-        return IntervalCalendar(**{name: tuple(map(tuple, pairs)) for name, pairs in fields.items()})
-    return Calendar(**fields)
+def _is_whole(entry: dict[str, Any]) -> bool:
+    valid = entry.get("valid", {"mrr": 0})
+    has_mrr = isinstance(valid, dict) and isinstance(valid.get("mrr"), Real)
+    has_epoch = isinstance(entry["epoch"], int)
+    return has_epoch and has_mrr and isinstance(entry.get("loss"), Real) and isinstance(entry.get("fingerprint"), str)

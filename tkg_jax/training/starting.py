@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
+from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.errors import TkgError, require
-from tkg_jax.evaluation.protocol import require_chronological
 from tkg_jax.settings import frozen
-from tkg_jax.training import devices
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods import DEFAULT_FORECASTER, method_for
 from tkg_jax.training.run_folder import RunFolder
 
-_MAY_CHANGE_ON_RESUME = "epochs", "patience"
+_MAY_CHANGE_ON_RESUME = "epochs", "patience", "batch_size", "max_edges"
+"""The last two, because a run may resume on other devices, or with more facts."""
+FIXED_ON_RESUME = (
+    f" Resuming can change only {', '.join(_MAY_CHANGE_ON_RESUME)}: for the rest, train into a new folder."
+)
 
 
 def new_method(model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]) -> Method:
@@ -41,32 +42,15 @@ def resumed_method(
             f"Leave the data out, add new events with `observe`, {remedy}.",
         )
     if folder.is_started:
-        graph = folder.read_graph(saved)
+        saved, graph = folder.read_with_graph()
     method = _method(saved.model, graph, saved.settings | dict(changes))
-    for name, before in saved.settings.items():
+    has_weights = folder.is_started and folder.read_log()
+    for name, before in saved.settings.items() if has_weights else ():
         require(
             name in _MAY_CHANGE_ON_RESUME or getattr(method.settings, name) == frozen(before),
             f"The run has {name} = {before}, and resuming cannot change it. Leave it out, {remedy}.",
         )
     return method
-
-
-def require_memory(method: Method) -> None:
-    """A floor: the weights, their gradients and the optimizer's state, and then a batch's largest arrays."""
-    state, graph, available = jax.eval_shape(method.init), method.graph, devices.memory_bytes()
-    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, state.params)))
-    require(
-        needed < available,
-        f"For {len(graph.entities):,} entities, {len(graph.relations):,} relations and {graph.num_times:,} times, "
-        f"{method.model} needs over {needed / 1e9:.1f} GB, and the device has {available / 1e9:.1f} GB. "
-        f"Lower --dim, or use a longer --period or fewer relations.",
-    )
-    batch, remedy = method.batch_bytes()
-    require(
-        needed + batch < available,
-        f"A step of {method.model} needs about {(needed + batch) / 1e9:.1f} GB, "
-        f"and the device has {available / 1e9:.1f} GB. {remedy}",
-    )
 
 
 def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph:
@@ -77,6 +61,10 @@ def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, 
 
 def _method(model: str, graph: Graph, changes: Mapping[str, Any]) -> Method:
     method = method_for(model)
-    if method.forecasts:
-        require_chronological(graph)
+    can_be_split = isinstance(graph.calendar, Calendar)
+    require(
+        graph.is_chronological or not method.forecasts,
+        f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
+        f"Use {'--split time' if can_be_split else 'data with points in time'}, or a completion model.",
+    )
     return method(model, graph, method.choose_settings(model, graph, changes))

@@ -92,6 +92,12 @@ def test_numbered_columns_lose_no_row(table, rows):
     assert tkg_jax.load(table(*rows), **numbers).rows == {"read": 20, "kept": 20, "dropped": {}}
 
 
+def test_a_first_row_is_known_by_the_users_date_format(table):
+    path = table(*(["a", "r", "b", f"{day}-May-20"] for day in range(1, 6)))
+    numbers = dict(subject_column=1, relation_column=2, object_column=3, time_column=4)
+    assert tkg_jax.load(path, date_format="%d-%b-%y", **numbers).rows["kept"] == 5
+
+
 def test_rows_above_the_header_and_rows_without_a_fact_are_counted(table):
     rows = [[*row, "note"] for row in [ROWS[0], HEADER, *ROWS[1:], [""] * 4]]
     with pytest.warns(TkgWarning, match="Move the header"):

@@ -56,9 +56,9 @@ def parse_times(texts: Sequence[str], date_format: str | None = None, *, month_f
     return Moments(*np.fromiter(map(checked, texts), np.dtype((np.int64, 2)), len(texts)).T)
 
 
-def is_time(text: str) -> bool:
+def is_time(text: str, date_format: str | None) -> bool:
     try:
-        return bool(parse_times([text], month_first=True).value[0] != UNKNOWN) or text.startswith("####")
+        return bool(parse_times([text], date_format, month_first=True).value[0] != UNKNOWN) or text.startswith("####")
     except BadDate:
         return False
 

@@ -57,7 +57,9 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
             if enough and found.keys() >= reading.columns.keys():
                 positions = _settled(label, names, found)
                 above = (other.cells for other in passed if other.separator == candidate.separator)
-                facts_above = sum(_is_fact(cells, positions) and _is_filled(cells, positions) for cells in above)
+                facts_above = sum(
+                    _is_fact(cells, positions, reading) and _is_filled(cells, positions) for cells in above
+                )
                 lines_above = candidate.line - 1 if implicit else candidate.line
                 return Header(layout, positions, names, lines_above, candidate.separator, facts_above)
             if (len(found), len(names)) > (len(nearest[1]), len(nearest[0])):
@@ -85,13 +87,15 @@ def _implicit_names(cells: Sequence[str], reading: Reading) -> list[str] | None:
     numbered = {role: int(given) - 1 for role, given in reading.columns.items() if given.isdecimal()}
     # pandas writes the columns' own numbers where a frame has no names.
     counts_up = any(list(map(str.strip, cells)) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
-    is_fact = numbered.keys() >= {"subject", "object"} and _is_fact(cells, numbered) and not counts_up
+    is_fact = numbered.keys() >= {"subject", "object"} and _is_fact(cells, numbered, reading) and not counts_up
     return gdelt_names(cells) or ([""] * len(cells) if reading.no_header or is_fact else None)
 
 
-def _is_fact(cells: Sequence[str], positions: Mapping[str, int]) -> bool:
+def _is_fact(cells: Sequence[str], positions: Mapping[str, int], reading: Reading) -> bool:
     times = [positions[role] for role in ("time", "start", "end") if role in positions]
-    return max(positions.values()) < len(cells) and any(is_time(cells[position].strip()) for position in times)
+    return max(positions.values()) < len(cells) and any(
+        is_time(cells[position].strip(), reading.date_format) for position in times
+    )
 
 
 def _is_filled(cells: Sequence[str], positions: Mapping[str, int]) -> bool:
