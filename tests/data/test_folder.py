@@ -159,9 +159,10 @@ def test_times_get_their_dates_by_name(read, listing, calendar, last):
     [
         (SHARED_BOUNDARY | {"time2id.txt": "2020-03-01\t0\n"}, "time2id.txt is not used.*no date for the time 1"),
         (BY_NAME | {"test.txt": "7\t20\tNone\t2041-02-27\n"}, "test.txt, line 1: 2041-02-27 lies far"),
+        (BY_NAME | {"test.txt": "são paulo\t20\tNone\t2014-02-27\n"}, "'São Paulo' and 'são paulo'"),
     ],
 )
-def test_doubtful_times_get_a_warning(read, files, message):
+def test_doubtful_times_and_names_get_a_warning(read, files, message):
     with pytest.warns(TkgWarning, match=message):
         read(files)
 

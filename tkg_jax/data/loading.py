@@ -14,6 +14,7 @@ from tkg_jax.data.summary import summarise, summarise_unsplit
 from tkg_jax.data.tables.events import Events, read_events
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.data.tables.splits import TooLittleToSplit, split_anew, split_events
+from tkg_jax.data.tables.suspects import doubts_about_spellings
 from tkg_jax.errors import require, warn_of
 from tkg_jax.reading import SPLITTING, Reading, flag
 
@@ -79,7 +80,11 @@ def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, A
     if benchmark:
         graph = read_folder(fetch(benchmark))
         graph = replace(graph, name=benchmark.name, calendar=benchmark.calendar or graph.calendar)
+    elif isinstance(first, Graph):
+        graph = first
     else:
-        graph = first if isinstance(first, Graph) else read_folder(Path(first).expanduser())
+        graph = read_folder(Path(first).expanduser())
+        for names in graph.entities, graph.relations:
+            warn_of(doubts_about_spellings(names, (), lambda _: str(first)))
     splitting = {name: value for name, value in defaults.items() if name in SPLITTING} | dict(reading)
     return split_anew(graph, Reading.of(splitting)) if reading else graph

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
 from tkg_jax.data.graph import MAX_IDS
 from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, STEP, UNKNOWN, parse_times
+from tkg_jax.data.tables.suspects import SERIAL_DAYS
 from tkg_jax.errors import require, warn_of
 
 Times = Sequence[Int[np.ndarray, " facts"]]
@@ -41,7 +42,7 @@ def with_named_times(folder: Path, times: Times, calendar: Calendar) -> tuple[Ti
 def _read_names(path: Path) -> dict[str, str]:
     """By id. Publishers put either column first, with tabs or commas, and some add a header."""
     lines = path.read_text("utf-8-sig").splitlines()
-    rows = [[cell.strip() for cell in re.split("\t" if "\t" in line else "[,;]", line)] for line in lines]
+    rows = [[cell.strip('" ') for cell in re.split("\t" if "\t" in line else "[,;]", line)] for line in lines]
     pairs = [row[:2] for row in rows if len(row) >= 2 and any(character.isdigit() for character in row[0])]
     require(pairs, "it has no two columns")
     # Where both are numbers, the ids are the ones that count from near 0.
@@ -55,6 +56,7 @@ def _calendar_of(texts: Sequence[str]) -> tuple[Int[np.ndarray, " texts"], Calen
     """Each date's step, in the longest period that fits them all; or None if the texts are numbers again."""
     seconds, precisions = parse_times(texts)
     if precisions.max() == STEP:
+        require(int(seconds.min()) not in SERIAL_DAYS, "its dates look like a spreadsheet's day numbers")
         return None
     require((seconds != UNKNOWN).all(), "a date is blank")
     moments, precision = seconds.astype("datetime64[s]"), precisions.min()

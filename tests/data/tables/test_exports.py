@@ -196,9 +196,17 @@ def test_naming_the_columns_settles_no_date(table):
     assert tkg_jax.inspect(path, subject_column="w", relation_column="x", object_column="y")["first"] == DAYS[0]
 
 
+def test_icews_dates_that_a_spreadsheet_has_respelled(table, following):
+    header = ["Source Name", "Event Text", "Target Name", "Event Date"]
+    assert tkg_jax.inspect(table(header, *(["a", "r", "b", f"3/{day}/2017"] for day in (1, 2))))["last"] == "2017-03-02"
+    path = table(header, *(["a", "r", "b", f"0{day}.03.2017"] for day in (1, 2)))
+    assert following(path, r"--date-format \S+%Y")[1]["last"] == "2017-03-02"
+
+
 def test_options_leave_gdelts_layout_whole(table):
     rows = [gdelt_row(day, "ELM", code, "ASH") for day, code in zip(DAYS, ["042", "190"] * 3, strict=False)]
     assert tkg_jax.load(table(*rows), relation_column="EventRootCode").relations == ("04", "19")
+    assert tkg_jax.load(table(*([*row, ""] for row in rows))).relations == ("042", "190")
     with pytest.raises(TkgError, match="Did you mean EventRootCode"):
         tkg_jax.load(table(*rows), relation_column="EventRoot")
     names = {1: "SQLDATE", 6: "Actor1Name", 16: "Actor2Name", 26: "EventCode", 59: "DATEADDED"}

@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.strays import find_stray
-from tkg_jax.data.tables.dates import MONTH, PRECISIONS, STEP, YEAR
+from tkg_jax.data.tables.dates import MONTH, PRECISIONS, STEP, YEAR, BadDate, parse_times
 from tkg_jax.data.tables.layouts import normal
 from tkg_jax.data.tables.suspects import SERIAL_DAYS
 from tkg_jax.data.tables.times import Dated, place_of
@@ -26,6 +26,8 @@ def doubts_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
         )
     if not len(value):
         return
+    if header.layout.month_first and not reading.date_format:
+        yield from _doubts_about_order(dated)
     finer = [name for name in header.unused if _ABOUT_TIME.search(normal(name))]
     is_unchosen = "time" in header.positions and reading.time_column is None and reading.period is None
     if finer and is_unchosen and precision.min() in (MONTH, YEAR):
@@ -40,6 +42,15 @@ def doubts_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
             f"{label}: times such as {value[0]} are read as steps, but look like the day numbers that a spreadsheet "
             f"saves for dates. Choose with --date-format excel or --date-format step."
         )
+
+
+def _doubts_about_order(dated: Dated) -> Iterator[str]:
+    """ICEWS writes `3/2/2017` for March. Another spelling shows that a program has saved the file, in its own order."""
+    try:
+        parse_times(dated.columns[0].texts)
+    except BadDate as tie:
+        if not re.fullmatch(r"[1-9]\d?/[1-9]\d?/\d{4}", tie.text):
+            yield f"{dated.table.cells.path}: {tie}, and is read month first. {tie.remedy} to settle it."
 
 
 def doubts_about_times(tables: Sequence[Dated], steps: Int[np.ndarray, " times"], calendar: Calendar) -> Iterator[str]:

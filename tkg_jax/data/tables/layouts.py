@@ -89,8 +89,9 @@ def normal(name: str) -> str:
 
 def gdelt_names(cells: Sequence[str]) -> list[str] | None:
     """The header that GDELT's codebook gives to this row, if it is one of its events."""
-    header = _GDELT_HEADERS.get(len(cells))
-    return header if header and re.fullmatch(r"\d{8}", cells[1].strip()) else None
+    ends_in_separator = len(cells) not in _GDELT_HEADERS and not cells[-1].strip()
+    header = _GDELT_HEADERS.get(len(cells) - 1 if ends_in_separator else len(cells))
+    return header if header and re.fullmatch(r"\d{8}(\.0)?", cells[1].strip()) else None
 
 
 def _gdelt_header(regions: str, ending: str) -> list[str]:

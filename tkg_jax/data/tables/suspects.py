@@ -26,6 +26,10 @@ def doubts_about_names(names: Sequence[str], known: Sequence[str], place_of: Cal
             f"{place_of(markers[0])}: {', '.join(map(repr, markers))} may mark a missing value, but count as names. "
             f"To make them blanks, add {' '.join(flags)}."
         )
+    yield from doubts_about_spellings(names, known, place_of)
+
+
+def doubts_about_spellings(names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]) -> Iterator[str]:
     if rounded := next(filter(ROUNDED.fullmatch, names), None):
         yield (
             f"{place_of(rounded)}: {rounded!r} looks like a long number that a spreadsheet has rounded, so different "
