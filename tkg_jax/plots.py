@@ -16,7 +16,7 @@ from tkg_jax.errors import require
 from tkg_jax.lettering import Lettering, shortened
 from tkg_jax.prediction.evidence import Meetings
 from tkg_jax.prediction.questions import BLANK, Wording
-from tkg_jax.training.run import Run, as_run
+from tkg_jax.training.run import Run, as_run, ready_to_answer
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
 
@@ -94,7 +94,7 @@ def evidence_timeline(
 
 def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
     """How entities' embeddings move through time, on their first two principal components."""
-    run = as_run(run)
+    run = ready_to_answer(run)
     graph, askable = run.graph, Points(run.graph).askable
     ids = [Wording.of(subject=entity).ids(graph)[0, SUBJECT] for entity in entities]
     require(ids and BLANK not in ids, "A path follows an entity. Name one or more.")

@@ -6,11 +6,14 @@ from tests.helpers import graph_of, random_facts
 from tkg_jax.evaluation import Queries
 from tkg_jax.models.forecasting.recurrency import Recurrency
 from tkg_jax.settings import Settings
+from tkg_jax.training import devices
 from tkg_jax.training.methods.recurrency import RecurrencyMethod
 
 
 @pytest.mark.parametrize(("time", "horizon"), [(10, 10), (11, 8)])
-def test_scores_match_the_formula(time, horizon):
+@pytest.mark.parametrize("table_fits", [True, False])
+def test_scores_match_the_formula(time, horizon, table_fits, monkeypatch):
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 10**9 if table_fits else 100)
     facts = np.unique(random_facts(0, 300), axis=0)
     decay, alpha = np.array([0, 0.1, 1.0001, 0.5, 0.02, 0]), np.array([1, 0.9, 0.5, 0, 0.99, 0.1])
     params = Recurrency(*(np.float32(values) for values in (decay, alpha)))

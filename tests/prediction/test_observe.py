@@ -1,12 +1,16 @@
+import json
+import re
 import shutil
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import Killed, files_in, kill_at, named_facts
+from tests.helpers import Killed, files_in, full_disk, gdelt_row, kill_at, named_facts, write_rows
 from tkg_jax import TkgError
+from tkg_jax.training import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 
@@ -41,9 +45,8 @@ def test_new_events_inform_forecasts_and_then_training(copy_of, runs, model):
     assert named_facts(tkg_jax.open_run(run.path).graph) == named_facts(runs(model).graph) | set(
         NEWS.itertuples(index=False)
     )
-    if model != "recurrency":
-        assert resumed.best_epoch == len(resumed.log) == len(runs(model).log) + 1
-        assert not len(resumed.graph.observed) and resumed.graph.is_chronological
+    assert resumed.best_epoch == len(resumed.log) == len(runs(model).log) + 1
+    assert not len(resumed.graph.observed) and resumed.graph.is_chronological
 
 
 @pytest.mark.parametrize("model", ["recurrency", "tcomplex"])
@@ -87,3 +90,97 @@ def test_a_killed_observe_leaves_the_run_as_it_was(copy_of, runs, moment):
     assert tkg_jax.evaluate(path).to_dict() == tkg_jax.evaluate(runs("recurrency")).to_dict()
     assert tkg_jax.observe(path, NEWS)["new_facts"] == 11
     assert len(list(path.glob("facts*"))) == 1
+
+
+def test_a_full_disk_leaves_the_run_as_it_was(copy_of):
+    before = files_in(path := copy_of("recurrency"))
+    many_names = NEWS.assign(object=[f"Newland {n} {'and so on ' * 100}" for n in range(len(NEWS))])
+    for room in 100, len(before[path / "facts.npz"]) + 1000:  # The second has room for the facts, but not the names.
+        with full_disk(room), pytest.raises(OSError, match="facts" if room == 100 else "manifest"):
+            tkg_jax.observe(path, many_names)
+        assert files_in(path) == before
+
+
+@pytest.mark.parametrize("year", [2025, 2050, 9999])
+def test_a_mistyped_year_is_refused_unless_insisted_on_and_can_be_undone(command, copy_of, tmp_path, year):
+    def forecast():
+        return json.loads(command("predict", path, "--subject", "Elm Bay", "--relation", "visits", "--json")[1])
+
+    before, answers = files_in(path := copy_of("recurrency")), forecast()
+    NEWS.replace("2024-01-22", f"{year}-01-22").to_csv(typo := tmp_path / "typo.csv", index=False)
+    status, _, refusal = command("observe", path, typo)
+    assert (status, refusal.count("\n"), files_in(path)) == (2, 1, before)
+    assert f"typo.csv, line 3: '{year}-01-22' lies far beyond" in refusal
+    for remedy, tomorrow in ("--force", f"{year}-01-23"), (r"--last-date=[\d-]+", "2024-01-31"):
+        assert command("observe", path, typo, re.search(remedy, refusal)[0])[0] == 0
+        assert forecast()[0]["time"] == tomorrow
+        assert "the history ends at 2024-01-20" in command("observe", path, "--undo")[1]
+        assert forecast() == answers and answers[0]["time"] == "2024-01-21"
+    assert files_in(path)[path / "manifest.json"] == before[path / "manifest.json"]
+
+
+def test_a_pause_of_months_needs_no_insisting(copy_of):
+    assert tkg_jax.observe(copy_of("recurrency"), NEWS[:1].assign(time="2024-09-01"))["new_facts"] == 1
+
+
+def test_what_the_run_could_not_hold_is_never_saved(copy_of, monkeypatch):
+    before = files_in(path := copy_of("tcomplex"))
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 1_000_000)
+    with pytest.raises(TkgError, match=r"times, tcomplex needs.*Nothing was added"):
+        tkg_jax.observe(path, NEWS[:1].assign(time="2124-01-01"), force=True)
+    assert files_in(path) == before
+
+
+def test_observes_are_undone_in_turn_until_training_takes_them_up(copy_of):
+    run = tkg_jax.open_run(copy_of("recurrency"))
+    tkg_jax.observe(run, NEWS[:4])
+    between = run.graph
+    tkg_jax.observe(run, NEWS)
+    counts = tkg_jax.observe(run, undo=True)
+    assert counts == {"removed_facts": 7, "removed_entities": 0, "removed_relations": 1, "last": "2024-01-24"}
+    assert (run.graph.fingerprint, run.graph.relations) == (between.fingerprint, between.relations)
+    assert tkg_jax.observe(run, undo=True)["removed_entities"] == 1
+    tkg_jax.observe(run, NEWS)
+    tkg_jax.train(None, out=run.path, resume=True, progress=False)
+    with pytest.raises(TkgError, match="no observe to undo"):
+        tkg_jax.observe(run, undo=True)
+
+
+def test_a_daily_feed_goes_on(tmp_path):
+    def feed(*rows):
+        return write_rows(tmp_path / "day.CSV", [gdelt_row(*row) for row in rows], delimiter="\t")
+
+    first = feed(*((f"2020-03-0{day}", "ELM", "042", "ASH") for day in range(1, 8)))
+    run = tkg_jax.train(first, "recurrency", out=tmp_path / "run", progress=False)
+    rows = ("2020-03-08", "ELM", "042", "ASH"), ("2019-03-09", "OAK", "042", "ASH"), ("2020-03-08", "ASH", "042", "ELM")
+    counts = tkg_jax.observe(run, feed(*rows))
+    assert (counts["new_facts"], counts["new_entities"]) == (2, 0)
+    assert counts["rows"]["dropped"] == {"too early, before the run's first period": 1}
+    for quiet in feed(("2020-03-09", "ELM", "042", "")), NEWS[:0]:
+        assert tkg_jax.observe(run, quiet)["new_facts"] == 0
+    with pytest.warns(tkg_jax.TkgWarning, match="'042' and '42'.*spreadsheet"):
+        tkg_jax.observe(run, feed(("2020-03-10", "ELM", "42", "ASH")))
+    with pytest.raises(TkgError, match="--date-format excel"):
+        tkg_jax.observe(run, NEWS.assign(time=43901))
+    assert tkg_jax.observe(run, NEWS[:1].assign(time=43901), date_format="excel")["last"] == "2020-03-11"
+
+
+def test_train_and_observe_warn_of_all_that_inspect_does(command, copy_of, tmp_path):
+    warnings.simplefilter("always", tkg_jax.TkgWarning)
+    odd = [NEWS, NEWS, NEWS.assign(object=""), NEWS[:1].assign(object="NULL"), NEWS[:1].assign(object="elm bay")]
+    pd.concat(odd).to_csv(path := tmp_path / "odd.csv")
+    warned = command("inspect", path)[2]
+    assert warned.count("Warning:") == 4
+    trained = command("train", path, "--model", "recurrency", "--out", tmp_path / "new")[2]
+    assert warned in trained and "35 rows read: 13 kept, 11 dropped (blank object)" in trained
+    assert command("observe", tmp_path / "new", path)[2].count("Warning:") == 4
+
+
+def test_a_handle_answers_after_another_has_observed_and_resumed(copy_of):
+    idle, busy = (tkg_jax.open_run(path) for path in [copy_of("recurrency")] * 2)
+    query = dict(subject="Elm Bay", relation="visits")
+    before = tkg_jax.predict(busy, **query)
+    tkg_jax.observe(idle.path, NEWS)
+    resumed = tkg_jax.train(None, out=idle.path, resume=True, progress=False)
+    assert tkg_jax.predict(idle, **query).equals(tkg_jax.predict(resumed, **query))
+    assert tkg_jax.predict(busy, **query).equals(before)

@@ -121,6 +121,16 @@ def test_refusals(runs, model, query, message):
         tkg_jax.predict(runs(model), **query)
 
 
+def test_a_question_mark_that_is_a_name(graph, tmp_path):
+    run = tkg_jax.train(frame_of(graph).replace("Fern Bay", "?"), "recurrency", out=tmp_path, progress=False)
+    rows = [("Elm Bay", "?"), ("Elm Bay", ""), ("?", "Elm Bay"), ("", "Elm Bay"), ("?", "")]
+    queries = pd.DataFrame(rows, columns=["subject", "object"]).assign(relation="visits", time="2024-01-15")
+    asked = tkg_jax.predict(run, queries, top=1)[["subject", "object"]].fillna("")
+    assert list(asked.itertuples(index=False)) == [rows[1], rows[1], rows[3], rows[3], rows[4]]
+    with pytest.raises(TkgError, match="also a name"):
+        tkg_jax.predict(run, subject="?", relation="visits", object="?")
+
+
 def test_a_moved_run_needs_no_source(graph, tmp_path):
     frame_of(graph).to_csv(source := tmp_path / "events.csv")
     before = tkg_jax.predict(tkg_jax.train(source, "recurrency", out=tmp_path / "run"), **ASK, explain=True)

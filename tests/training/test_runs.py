@@ -4,16 +4,20 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, Killed, files_in, kill_at, write_folder
+from tests.helpers import SMALL_CYGNET, Killed, files_in, frame_of, kill_at, write_folder
 from tkg_jax import TkgError
 from tkg_jax.data import sample_graph
+from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training.loop import _is_finished
 from tkg_jax.training.run_folder import RunFolder
 
@@ -87,6 +91,47 @@ def test_a_run_that_was_open_while_training_went_on(graph, tmp_path):
     later = train(graph, tmp_path, resume=True)
     assert later.best_epoch > 1
     chex.assert_trees_all_equal(early.params, later.params)
+
+
+@pytest.mark.parametrize("reader", ["_read_graph", "_saved_epochs", "restore"])
+def test_a_writer_between_two_reads_does_no_damage(graph, tmp_path, monkeypatch, reader):
+    train(graph, tmp_path, epochs=1)
+    original, news = getattr(RunFolder, reader), frame_of(graph)[:1].assign(time="2024-01-21")
+
+    def after_a_writer(*arguments):
+        monkeypatch.undo()
+        train(graph, tmp_path, resume=True)
+        tkg_jax.observe(tmp_path, news)
+        return original(*arguments)
+
+    monkeypatch.setattr(RunFolder, reader, after_a_writer)
+    found = tkg_jax.open_run(tmp_path)
+    chex.assert_trees_all_equal(found.params, tkg_jax.open_run(tmp_path).params)
+    assert len(found.log) == 3
+
+
+def test_200_predictions_while_checkpoints_are_committed(runs, tmp_path):
+    """Each commit is the new best, so it removes the parameters that a reader may be in the middle of."""
+    run = runs("recurrency")
+    copy = shutil.copytree(run.path, tmp_path / "copy")
+    folder, log, done = RunFolder(copy), list(run.log), threading.Event()
+    state = TrainState(run.params, {"count": np.zeros(1)})
+
+    def commit_again_and_again():
+        while not done.wait(0.05):
+            log.append(log[-1] | {"epoch": len(log) + 1, "valid": {"mrr": len(log) + 1}})
+            folder.commit(log, state, len(log))
+
+    query = dict(subject="Elm Bay", relation="visits")
+    expected = tkg_jax.predict(run, **query)
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(commit_again_and_again)
+        try:
+            assert all(tkg_jax.predict(copy, **query).equals(expected) for _ in range(200))
+        finally:
+            done.set()
+    writer.result()
+    assert len(log) > 5
 
 
 def test_patience_counts_validations_and_not_epochs(cygnet_run):

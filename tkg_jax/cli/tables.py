@@ -49,6 +49,11 @@ def print_observed(counts: Mapping[str, Any]) -> None:
     print("{new_entities:,} new entities, {new_relations:,} new relations; the history ends at {last}".format(**counts))
 
 
+def print_undone(counts: Mapping[str, Any]) -> None:
+    removed = "{removed_facts:,} facts, {removed_entities:,} entities and {removed_relations:,} relations removed"
+    print(f"{removed}; the history ends at {{last}}".format(**counts))
+
+
 def print_answers(answers: pd.DataFrame) -> None:
     formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
     shown = answers.drop(columns=["evidence", "evidence_count"], errors="ignore")

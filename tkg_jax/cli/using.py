@@ -37,6 +37,8 @@ def predict(
     tkg_jax.use_compilation_cache()
     parts = dict(subject=subject, relation=relation, object=object, time=time)
     answers = tkg_jax.predict(run, queries, top=top, explain=explain, **parts, **given(reading))
+    if "time" in answers.attrs:
+        answers["time"] = answers.attrs["time"]
     if out:
         write_table(answers, out)
     if as_json:
@@ -50,14 +52,17 @@ def predict(
 @reads_tables(without=FIXED_BY_A_RUN)
 def observe(
     run: RunPath,
-    files: Annotated[list[str], Argument(help="Tables of events.")],
+    files: Annotated[list[str] | None, Argument(help="Tables of events.")] = None,
+    force: Annotated[bool, Option("--force", help="Accept a date far beyond the history.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Take back the last observe that added facts.")] = False,
     as_json: AsJson = False,
     **reading: Any,
 ) -> None:
     """Add new events to a run's history, without training."""
-    from tkg_jax.cli.tables import print_observed
+    from tkg_jax.cli.tables import print_observed, print_undone
 
-    (print_json if as_json else print_observed)(tkg_jax.observe(run, files, **given(reading)))
+    counts = tkg_jax.observe(run, files or None, force=force, undo=undo, **given(reading))
+    (print_json if as_json else print_undone if undo else print_observed)(counts)
 
 
 def plot(

@@ -21,7 +21,7 @@ from tkg_jax.evaluation.batches import default_batch_size, make_batches
 from tkg_jax.prediction.evidence import Meetings
 from tkg_jax.prediction.questions import BLANK, PARTS, Wording, understand
 from tkg_jax.training.methods.completion import CompletionMethod
-from tkg_jax.training.run import Run, as_run
+from tkg_jax.training.run import Run, ready_to_answer
 
 MAX_ANSWERS = 100_000_000
 """The limit on the rows of one result."""
@@ -48,6 +48,7 @@ def predict(
     """The `top` answers for the part that is left out, best first. A forecaster's time defaults to the next period.
 
     `queries` is a table of such questions, read with the keywords of `load`; each answer then repeats its question.
+    The answers to a single forecast have its date in `attrs["time"]`.
     """
     parts = dict(subject=subject, relation=relation, object=object, time=time)
     require(isinstance(top, Integral) and top >= 1, f"--top must be a whole number of at least 1, not {top!r}.")
@@ -55,7 +56,7 @@ def predict(
         require(not reading, f"{', '.join(reading)} is no part of a query. Give subject, relation, object or time.")
     else:
         require(all(part is None for part in parts.values()), "Give either a table of queries or one query, not both.")
-    run = as_run(run)
+    run = ready_to_answer(run)
     graph = run.graph
     facts, asked = understand(Wording.of(**parts) if queries is None else Wording.read(queries, reading), run._method)
     count = len(facts) * min(top, max(len(graph.entities), graph.num_times))
@@ -81,7 +82,10 @@ def predict(
     entity = {"entity": _named(graph, SUBJECT, np.where(is_entity, answer, BLANK))} if is_entity.any() else {}
     if queries is None:
         found = entity or {PARTS[asked[0]]: _named(graph, asked[0], answer)}
-        return pd.DataFrame({"rank": best.pop("rank"), **found, **best})
+        answers = pd.DataFrame({"rank": best.pop("rank"), **found, **best})
+        if run.forecasts:
+            answers.attrs["time"] = graph.calendar.label(facts[0, TIME])
+        return answers
     asked_as = np.where(is_entity[:, None], facts[question], answered)
     wording = {part: _named(graph, number, asked_as[:, number]) for number, part in enumerate(PARTS)}
     return pd.DataFrame({"query": question, **wording, "rank": best.pop("rank"), **entity, **best})

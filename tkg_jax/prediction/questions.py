@@ -104,6 +104,7 @@ def _bucket_times(texts: list[str], calendar: IntervalCalendar, date_format: str
 
 def understand(wording: Wording, method: Method) -> Questions:
     facts = wording.ids(method.graph)
+    _ask_by_question_marks(wording, facts, method)
     blank, model = facts == BLANK, method.model
     wording.refuse(blank[:, :TIME].sum(axis=1) > 1, "A query needs a relation, and a subject or an object. Add one.")
     wording.refuse(~blank.any(axis=1), "The query asks for nothing. Leave out its subject, its object or its time.")
@@ -130,6 +131,15 @@ def understand(wording: Wording, method: Method) -> Questions:
         )
         facts[untimed, TIME] = method.graph.num_times
     return Questions(facts, asked)
+
+
+def _ask_by_question_marks(wording: Wording, facts: Int[np.ndarray, "questions 4"], method: Method) -> None:
+    """Where `?` is also a name in the graph, a blank asks. In a query without one, `?` does."""
+    can_say_when = isinstance(method, CompletionMethod) and method.critic.reads_time
+    is_open = (facts[:, : TIME + 1 if can_say_when else TIME] == BLANK).any(axis=1)
+    asks = (wording.texts[list(PARTS[:TIME])] == "?").to_numpy() & ~is_open[:, None]
+    wording.refuse(asks.sum(axis=1) > 1, "'?' is also a name here. Leave the part that is asked for blank.")
+    facts[:, :TIME][asks] = BLANK
 
 
 def _refuse_untrained(wording: Wording, facts: Int[np.ndarray, "questions 4"], method: CompletionMethod) -> None:

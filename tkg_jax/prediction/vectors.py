@@ -9,7 +9,7 @@ import pandas as pd
 from tkg_jax.data.graph import TIME
 from tkg_jax.errors import require, require_choice
 from tkg_jax.prediction.questions import BLANK, Wording
-from tkg_jax.training.run import Run, as_run
+from tkg_jax.training.run import Run, ready_to_answer
 
 
 def embeddings(
@@ -18,7 +18,7 @@ def embeddings(
     """A row for each name. Entities are as the model sees them at `time`, by default the latest."""
     require_choice("kind of embedding", of, ("entities", "relations"))
     require(of == "entities" or time is None, "Relations are exported without time. Leave the time out.")
-    run = as_run(run)
+    run = ready_to_answer(run)
     names, step = getattr(run.graph, of), int(Wording.of(time=time).ids(run.graph)[0, TIME])
     if of == "entities":
         vectors = run._method.entity_vectors(run.params, None if step == BLANK else step)

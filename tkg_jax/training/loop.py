@@ -58,6 +58,9 @@ def train(
     else:
         method = resumed_method(folder, model, data, reading or {}, settings)
     log, opened = folder.read_log() if folder.is_started else [], method.graph
+    if method.fits_at_once and log:
+        has_news = len(opened.observed) or log[-1]["fingerprint"] != opened.fingerprint
+        method = type(method)(method.model, opened, method.settings.updated(epochs=len(log) + 1 if has_news else 1))
     if len(log) < method.settings.epochs and len(opened.observed):
         method = type(method)(method.model, with_observed_in_splits(opened), method.settings)
     require_memory(method, FIXED_ON_RESUME if log else "")
@@ -148,6 +151,8 @@ def _validations_in_vain(log: Log, fingerprint: str) -> int:
 
 
 def _how_to_go_on(log: Log, method: Method) -> str:
+    if method.fits_at_once:
+        return f"{method.model} needs no more epochs. It is fitted anew if you resume after an observe."
     settings, in_vain = method.settings, _validations_in_vain(log, method.graph.fingerprint)
     flags = [f"--epochs {len(log) + 1}"] if len(log) >= settings.epochs else []
     if in_vain >= settings.patience:

@@ -8,6 +8,7 @@ from typing import Any
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.errors import require
+from tkg_jax.settings import Settings, frozen
 
 _ACCOUNTS = "notes", "rows", "reading"
 _NAMES = "relations", "entities"
@@ -38,6 +39,11 @@ class Manifest:
         """Of what gives the facts' ids their meaning, which their fingerprint leaves out."""
         meaning = [self.graph[part] for part in (*_NAMES, "calendar")]
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
+
+    def describes(self, model: str, settings: Settings, graph: Graph) -> bool:
+        same_settings = all(getattr(settings, name, None) == frozen(value) for name, value in self.settings.items())
+        same_names = all(tuple(self.graph[kind]) == getattr(graph, kind) for kind in _NAMES)
+        return (self.model, self.fingerprint) == (model, graph.fingerprint) and same_settings and same_names
 
     def graph_fields(self) -> dict[str, Any]:
         calendar = self.graph["calendar"]

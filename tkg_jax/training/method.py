@@ -22,6 +22,8 @@ class Method(ABC, Generic[SettingsT]):
 
     forecasts: ClassVar[bool] = True
     """Whether it reads a history, and so needs splits that follow each other in time."""
+    fits_at_once: ClassVar[bool] = False
+    """Whether one epoch learns all that it can from a set of facts."""
     gives_log_probabilities: ClassVar[bool] = False
     reads_all_relations: ClassVar[bool] = False
     """Whether a query's history holds its subject's facts under every relation, and not only its own."""

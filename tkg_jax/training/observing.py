@@ -1,44 +1,102 @@
-"""Adding events to a run, without training."""
+"""Adding events to a run, without training, and taking them back."""
 
 import os
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.growth import with_events
+from tkg_jax.data.graph import TIME, Graph
+from tkg_jax.data.growth import Extent, cut_back, with_events
 from tkg_jax.data.loading import Data, as_list
-from tkg_jax.data.tables.events import read_events
-from tkg_jax.errors import TkgError, TkgWarning, require, warn_of
+from tkg_jax.data.strays import first_far_beyond
+from tkg_jax.data.tables.events import Events, read_events
+from tkg_jax.errors import TkgError, require, warn_of
 from tkg_jax.reading import FIXED_BY_A_RUN, SPLITTING, Reading, flag
-from tkg_jax.training.run import Run, as_run
+from tkg_jax.training import devices
+from tkg_jax.training.memory import shortage, state_bytes
+from tkg_jax.training.run import Run, as_run, restore
 
 _OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date"
+_RIVALS = ({"time_column"}, {"start_column", "end_column"}), ({"relation_column"}, {"implied_relation"})
+"""Options that rule each other out."""
 
 
-def observe(run: Run | str | os.PathLike[str], data: Data, **reading: Any) -> dict[str, Any]:
+def observe(
+    run: Run | str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    force: bool = False,
+    undo: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
     """Add tables of events to a run's history, all or nothing. Facts that it has are skipped. Returns the counts.
 
-    The keywords are those of `load`. Columns, the date format and mirroring default to the run's own.
+    A date far beyond the history is refused without `force`. `undo` takes back the last call that added facts.
+    The other keywords are those of `load`. Columns, the date format and mirroring default to the run's own.
     """
     for name in set(reading) & set(FIXED_BY_A_RUN):
         raise TkgError(f"The run has its own periods and splits. Leave {flag(name)} out.")
+    require(undo == (data is None), "Give either tables of events to add, or --undo to take the last ones back.")
     run = as_run(run)
     with run._folder.locked():
         run._reopen()
-        graph, calendar = run.graph, run.graph.calendar
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
-        if not isinstance(calendar, Calendar):
-            raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
-        remembered = {name: value for name, value in graph.reading.items() if name not in SPLITTING + _OF_ONE_FILE}
-        events = read_events(as_list(data), Reading.of(remembered | reading), graph)
-        warn_of(events.doubts)
-        grown, counts = with_events(graph, events)
-        if counts["new_facts"]:
-            # What the model cannot hold is refused now, while the run is as it was.
-            type(run._method)(run.model, grown, run.settings).prepare_history()
-            run._folder.replace_graph(grown)
-            run._reopen()
+        return _undo(run) if data is None else _add(run, data, reading, force)
+
+
+def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[str, Any]:
+    graph = run.graph
+    if not isinstance(graph.calendar, Calendar):
+        raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
+    events = read_events(as_list(data), _with_remembered(reading, graph.reading), graph)
+    if not force:
+        _refuse_far_dates(events, graph)
+    grown, counts = with_events(graph, events)
+    if counts["new_facts"]:
+        _save_if_it_can_answer(run, grown)
+    warn_of(events.doubts)
     if not run.forecasts:
-        message = f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."
-        warnings.warn(message, TkgWarning, stacklevel=2)
+        warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
+    return counts
+
+
+def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Reading:
+    forgotten = {*SPLITTING, *_OF_ONE_FILE}
+    for some, others in _RIVALS:
+        forgotten |= others if given.keys() & some else some if given.keys() & others else set()
+    remembered = {name: value for name, value in of_run.items() if name not in forgotten}
+    markers = Reading.of(remembered).markers + Reading.of(given).markers
+    return Reading.of({**remembered, **given, "missing": markers})
+
+
+def _refuse_far_dates(events: Events, graph: Graph) -> None:
+    far = first_far_beyond(graph.facts[:, TIME], events.spans[:, TIME:].ravel(), events.calendar)
+    if far is not None:
+        raise TkgError(
+            f"{events.place_of(far)} lies far beyond the history, which ends at "
+            f"{graph.calendar.label(graph.num_times - 1)}, and would move every forecast there. "
+            f"Correct it, or drop it with --last-date={events.calendar.label(far - 1)}, or add --force if it is right."
+        )
+
+
+def _save_if_it_can_answer(run: Run, grown: Graph) -> None:
+    """Whatever the model cannot hold is refused first, while the run is as it was."""
+    folder, method = run._folder, type(run._method)(run.model, grown, run.settings)
+    if (needed := state_bytes(method)) >= devices.memory_bytes():
+        raise TkgError(f"{shortage(method, needed)} Nothing was added. Check the new events' dates and names.")
+    method.prepare_history()
+    params = restore(folder, method, run.best_epoch, "params")
+    folder.replace_graph(grown, undoable=[*folder.read_undoable(), Extent.of(run.graph)])
+    run._attach(folder, method, params)
+
+
+def _undo(run: Run) -> dict[str, Any]:
+    undoable = run._folder.read_undoable()
+    require(
+        undoable,
+        f"{run.path} has no observe to undo. Events that training has taken up stay: train into a new folder instead.",
+    )
+    earlier, counts = cut_back(run.graph, undoable[-1])
+    run._folder.replace_graph(earlier, undoable=undoable[:-1])
+    run._reopen()
     return counts

@@ -30,8 +30,10 @@ class Run:
     def __init__(self, folder: RunFolder, method: Method) -> None:
         self._attach(folder, method)
 
-    def _attach(self, folder: RunFolder, method: Method) -> None:
+    def _attach(self, folder: RunFolder, method: Method, params: PyTree = None) -> None:
         vars(self).clear()
+        if params is not None:
+            self.params = params
         self._folder, self._method = folder, method
         self.path: Path = folder.path
         self.model: str = method.model
@@ -53,12 +55,18 @@ class Run:
 
     @cached_property
     def params(self) -> PyTree:
-        # Training may have gone on since the run was opened, and dropped the epoch that was then the best.
+        return self._folder.steadily(self._read_params)
+
+    def _read_params(self) -> PyTree:
+        # Since the run was opened, another may have observed or trained, and dropped the epoch that was the best.
         self.log = self._folder.read_log()
+        if not self._folder.read_manifest().describes(self.model, self.settings, self.graph):
+            self._reopen()
         return restore(self._folder, self._method, self.best_epoch, "params")
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`."""
+        scorer = self._scorer
         queries = queries._replace(subject=np.asarray(queries.subject), relation=np.asarray(queries.relation))
         subjects, relations, _ = self.graph.sizes(queries.side)
         for name, ids, size in (("subject", queries.subject, subjects), ("relation", queries.relation, relations)):
@@ -69,11 +77,12 @@ class Run:
             outside = ids[(ids < 0) | (ids >= size)]
             require(not outside.size, f"The {name} ids {outside[:5]} are out of range. Use 0 to {size - 1}.")
         require(queries.time >= 0, f"The time {queries.time} lies before the data. Use steps from 0.")
-        return jnp.asarray(self._scorer(queries))
+        return jnp.asarray(scorer(queries))
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return self._method.scorer(self.params)
+        params = self.params  # First, as reading them may bring the method up to date.
+        return self._method.scorer(params)
 
 
 def best_epoch(log: Log) -> int:
@@ -105,6 +114,13 @@ def as_run(run: Run | str | os.PathLike[str]) -> Run:
     return run if isinstance(run, Run) else open_run(run)
 
 
+def ready_to_answer(run: Run | str | os.PathLike[str]) -> Run:
+    """With its parameters read. From then on its graph is the one that they fit, whatever happens to its folder."""
+    run = as_run(run)
+    _ = run.params
+    return run
+
+
 def _saved_method(folder: RunFolder) -> Method:
     manifest, graph = folder.read_with_graph()
     method = method_for(manifest.model)
@@ -124,7 +140,7 @@ def evaluate(
 
     `exclude_self` strikes each query's own entity from its rivals, unless it is the answer.
     """
-    run = as_run(run)
+    run = ready_to_answer(run)
     method = run._method
     require(
         method.forecasts or history in (None, "single-step"),

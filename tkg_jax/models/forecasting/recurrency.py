@@ -23,19 +23,23 @@ class Recurrency(NamedTuple):
     alpha: Float[Array, " relations"]
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(jax.jit, static_argnames="entities")
 def object_shares(
-    facts: Int[Array, "facts 4"], horizon: int, shape: tuple[int, int]
-) -> Float[Array, "relations entities"]:
-    """xi: each entity's share of each relation's objects, before the horizon."""
-    counts = jnp.zeros(shape).at[facts[:, RELATION], facts[:, OBJECT]].add(facts[:, TIME] < horizon)
+    facts: Int[Array, "facts 4"], relations: Int[ArrayLike, " rows"], horizon: int, entities: int
+) -> Float[Array, "rows entities"]:
+    """xi: each entity's share of the objects of each of these relations, before the horizon. They must be sorted."""
+    relations = jnp.asarray(relations)
+    row = jnp.searchsorted(relations, facts[:, RELATION]).clip(max=len(relations) - 1)
+    counted = (relations[row] == facts[:, RELATION]) & (facts[:, TIME] < horizon)
+    counts = jnp.zeros((len(relations), entities)).at[row, facts[:, OBJECT]].add(counted)
     return counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
 
 @jax.jit
 def recurrency_scores(
     params: Recurrency,
-    shares: Float[Array, "relations entities"],
+    shares: Float[Array, "rows entities"],
+    share_row: Int[ArrayLike, " queries"],
     occurrences: tuple[Int[Array, " index"], Int[Array, " index"]],
     past: Slices,
     relation: Int[ArrayLike, " queries"],
@@ -54,4 +58,4 @@ def recurrency_scores(
         psi = jnp.exp(-rate[row] * (horizon - 1 - times[position])) / every_step[row]
         return scores.at[row, answers[position]].add(jnp.where(valid, alpha[row] * psi, 0))
 
-    return fold_entries(past, add, (1 - alpha[:, None]) * shares[relation])
+    return fold_entries(past, add, (1 - alpha[:, None]) * shares[share_row])

@@ -1,7 +1,7 @@
 """Recurrency's host side. Its one epoch is a search on the validation split."""
 
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax.data.graph import ENTITY_SIDES, RELATION, Graph, with_inverses
+from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.history.index import HistoryIndex, Timeline
@@ -17,10 +18,16 @@ from tkg_jax.models.forecasting.recurrency import ALPHAS, DECAYS, Recurrency, ob
 from tkg_jax.progress import Report, divide
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.training import devices
 from tkg_jax.training.method import Method
+
+_TABLE_BYTES = 32
+"""For each entry of the table of shares: four float32 copies at the peak, in half of the memory."""
 
 
 class RecurrencyMethod(Method[Settings]):
+    fits_at_once = True
+
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> Settings:
         return Settings(epochs=1).updated(**changes).updated(epochs=1)
@@ -31,7 +38,7 @@ class RecurrencyMethod(Method[Settings]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
-        params, settings, relations = state.params, self.settings, len(self.graph.relations)
+        params, settings, relations = self.init().params, self.settings, len(self.graph.relations)
         evaluate = Evaluator(self.graph, Protocol("valid", settings.validation_filter, settings.validation_history))
         relation = with_inverses(self.graph.valid, relations)[:, RELATION]
         for (name, grid), report_grid in divide(report, [("decay", DECAYS), ("alpha", ALPHAS)]):
@@ -54,14 +61,24 @@ class RecurrencyMethod(Method[Settings]):
 
     def _reader(self, params: PyTree, *, with_popularity: bool) -> Scorer:
         (facts, timeline, occurrences), relations = self._history, len(self.graph.relations)
-        shape = 2 * relations, len(self.graph.entities)
-        shares_at = lru_cache(maxsize=1)(lambda horizon: object_shares(facts, horizon * with_popularity, shape))
+        entities, every = len(self.graph.entities), np.arange(2 * relations)
+        table_fits = _TABLE_BYTES * len(every) * entities < devices.memory_bytes()
+
+        def shares_of(wanted: Int[np.ndarray, " rows"], horizon: int) -> Float[Array, "rows entities"]:
+            return object_shares(facts, wanted, horizon if with_popularity else 0, entities)
+
+        table_at = lru_cache(maxsize=1)(partial(shares_of, every))
 
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(relations)
             horizon = min(queries.horizon, queries.time)
             past = timeline.before(queries.subject, relation, horizon)
-            return recurrency_scores(params, shares_at(horizon), occurrences, past, relation, horizon)
+            if table_fits:
+                shares, row = table_at(horizon), relation
+            else:  # Count the batch's own relations, which takes a pass over the facts for each batch.
+                distinct, row = np.unique(relation, return_inverse=True)
+                shares = shares_of(pad(distinct, len(relation), len(every)), horizon)
+            return recurrency_scores(params, shares, row, occurrences, past, relation, horizon)
 
         return score
 
