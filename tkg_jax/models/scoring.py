@@ -104,6 +104,10 @@ class ScoringModel(nn.Module):
         """The embeddings that a generator with this backbone concatenates."""
         raise NotImplementedError
 
+    def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Float[Array, "batch _"]:
+        """What a generator that follows this critic reads: by default, the first array of `query`."""
+        return jax.tree.leaves(self.query(subject, relation, time))[0]
+
     def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
         """The N3 regulariser of each fact. By default, the cubes of its entities' embeddings."""
         return cubed(self.embed(subject, time)) + cubed(self.embed(answer, time))

@@ -4,6 +4,7 @@ from tkg_jax.steps.completion_epoch import training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.echo import EchoBatch, echo_step
 from tkg_jax.steps.optimizers import TrainState, adagrad, amsgrad
+from tkg_jax.steps.proposals import Frequencies
 from tkg_jax.steps.sampled import Examples, Negatives, sampled_step
 from tkg_jax.steps.snapshot import SnapshotBatch, snapshot_step
 from tkg_jax.steps.wgan import WganState, wgan_round
@@ -12,6 +13,7 @@ __all__ = [
     "CompletionSettings",
     "EchoBatch",
     "Examples",
+    "Frequencies",
     "Negatives",
     "SnapshotBatch",
     "TrainState",

@@ -13,8 +13,9 @@ from tkg_jax.history.index import FOREVER, HistoryIndex
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.proposals import Frequencies, KnownAnswers
 from tkg_jax.steps.sampled import Examples, Totals, sampled_step
-from tkg_jax.steps.wgan import KnownAnswers, wgan_round
+from tkg_jax.steps.wgan import wgan_round
 
 
 class TrainingSet(NamedTuple):
@@ -72,6 +73,7 @@ def train_rounds(
     axis_name: str,
 ) -> tuple[PyTree, Totals]:
     """Run the plan's rounds from `span[0]` to `span[1]`. The state is a `WganState` if there is a generator."""
+    frequencies = Frequencies.of(jnp.asarray(data.examples)[:, OBJECT], critic.sizes.entities)
 
     def run(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Totals]:
         example, weight, seed = (values[index] for values in plan)
@@ -79,7 +81,11 @@ def train_rounds(
         batches = Examples(facts[..., SUBJECT], facts[..., RELATION], facts[..., OBJECT], facts[..., TIME], weight)
         if generator is None or data.known is None:
             batch = jax.tree.map(lambda values: values[0], batches)
-            return sampled_step(state, key, batch, model=critic, settings=settings, axis_name=axis_name)
+            negatives = None
+            if settings.sampler == "frequency":
+                key, draw_key = jax.random.split(key)
+                negatives = frequencies.draw(draw_key, batch, settings, axis_name)
+            return sampled_step(state, key, batch, negatives, model=critic, settings=settings, axis_name=axis_name)
         known = data.known.of(example)
         return wgan_round(
             state, key, batches, known, critic=critic, generator=generator, settings=settings, axis_name=axis_name

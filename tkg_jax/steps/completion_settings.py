@@ -9,7 +9,7 @@ from tkg_jax.settings import Count, Positive, Settings, Share, Weight
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionSettings(Settings):
-    recipe: Literal["default", "wgan", "paper"] = "default"
+    recipe: Literal["default", "wasserstein", "wgan", "paper"] = "default"
     epochs: Count = 50
     validate_every: Count = 5
     batch_size: Count = 512
@@ -19,7 +19,7 @@ class CompletionSettings(Settings):
     batch_by_time: bool = False
     """Fill each batch from one time, which lets a diachronic model score all entities in one product."""
 
-    sampler: Literal["uniform", "self-adversarial", "wgan", "none"] = "none"
+    sampler: Literal["uniform", "frequency", "self-adversarial", "wgan", "none"] = "none"
     negatives: Count = 64
     adversarial_scale: Weight = 1.0
     """The self-adversarial sampler weights its negatives by the softmax of their scores times this."""
@@ -34,24 +34,36 @@ class CompletionSettings(Settings):
     learning_rate: Positive = 0.1
 
     critic_steps: Count = 5
-    backbone: Literal["ttranse", "ta-distmult", "de-simple"] = "ttranse"
+    backbone: Literal["ttranse", "ta-distmult", "de-simple", "critic"] = "ttranse"
+    """Whose embeddings of the query the generator reads. With `critic`, it has none of its own."""
     generator_dim: Count = 100
+    generator_optimizer: Literal["same", "adagrad", "adam", "sgd"] = "same"
     generator_learning_rate: Positive = 0.1
     generator_gradient: Literal["straight-through", "exact"] = "straight-through"
     """`exact` differentiates the expected score, for which the critic must score all entities."""
+    relaxation: Literal["all", "drawn"] = "all"
+    """The entities that the Gumbel-Softmax spans: all, or the `negatives` with the highest noisy logits."""
     temperature: Positive = 1.0
     """Of the Gumbel-Softmax."""
     entropy_bonus: Weight = 0.0
     mask: Literal["none", "same-time", "any-time"] = "same-time"
     """The training answers that the generator may not propose."""
     uniform_share: Share = 0.0
-    """The chance that a negative is drawn uniformly, in the generator's place."""
+    """The chance that a negative is drawn uniformly, in place of a generated or frequent one."""
     correct_proposal: bool = False
     """With the softmax loss, lower each score by the log of its chance of being drawn."""
+
+    @property
+    def relaxes_drawn(self) -> bool:
+        return self.generator_gradient == "straight-through" and self.relaxation == "drawn"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
             self.loss != "wasserstein" or self.constraint != "none",
             "The Wasserstein loss is unbounded without a constraint. Set constraint to clip or norm.",
+        )
+        require(
+            not (self.sampler == "wgan" and self.relaxes_drawn and self.negatives == 1),
+            "A Gumbel-Softmax over one drawn entity has no gradient. Raise negatives, or set relaxation to all.",
         )

@@ -1,5 +1,6 @@
 """One update of a scoring model against negatives, whoever drew them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, Key, PyTree
 
+from tkg_jax.errors import require
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.losses import LOSSES, Contrast
+from tkg_jax.steps.losses import LOSSES, Contrast, Loss
 from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
 from tkg_jax.steps.sampling import draw_others, query_keys
 from tkg_jax.steps.sparse import TouchedRows, suits_sparse_updates
@@ -37,6 +39,8 @@ class Negatives(NamedTuple):
 Totals = dict[str, Float[Array, ""]]
 """Diagnostics, each summed over the real queries of all devices; `queries` counts those."""
 
+Objective = Callable[[Contrast, CompletionSettings], Loss]
+
 
 def sampled_step(
     state: TrainState,
@@ -49,12 +53,33 @@ def sampled_step(
     axis_name: str | None = None,
 ) -> tuple[TrainState, Totals]:
     """Descend the loss, then apply the constraint. Without `negatives`, the sampler supplies them."""
-    dropout_key, draw_key = jax.random.split(key)
-    keys = query_keys(draw_key, len(batch.answer), axis_name)
     if negatives is None and settings.sampler != "none":
+        require(
+            settings.sampler != "frequency",
+            "The frequency sampler needs the training answers. Pass negatives from `Frequencies.of(...).draw(...)`.",
+        )
+        keys = query_keys(jax.random.split(key)[1], len(batch.answer), axis_name)
         entities = draw_others(keys, batch.answer, settings.negatives, model.sizes.entities)
         negatives = Negatives(entities, jnp.ones(entities.shape))
-    dropout_key = query_keys(dropout_key, 1, axis_name)[0]
+    return update_against(_named_loss, state, key, batch, negatives, model, settings, axis_name)
+
+
+def _named_loss(scores: Contrast, settings: CompletionSettings) -> Loss:
+    return LOSSES[settings.loss](scores, settings.margin)
+
+
+def update_against(
+    objective: Objective,
+    state: TrainState,
+    key: Key[Array, ""],
+    batch: Examples,
+    negatives: Negatives | None,
+    model: ScoringModel,
+    settings: CompletionSettings,
+    axis_name: str | None,
+) -> tuple[TrainState, Totals]:
+    """Descend the objective and the regularisers, then apply the constraint. None stands for all other entities."""
+    dropout_key = query_keys(jax.random.split(key)[0], 1, axis_name)[0]
     if negatives is not None:
         ids = jnp.column_stack([batch.subject, batch.answer, negatives.entities])
         if suits_sparse_updates(model, state.params, settings, ids.size * total(1, axis_name)):
@@ -62,12 +87,15 @@ def sampled_step(
             model = model.clone(sizes=replace(model.sizes, entities=len(rows.entities)))
             batch = batch._replace(subject=rows.row_of[batch.subject], answer=rows.row_of[batch.answer])
             negatives = negatives._replace(entities=rows.row_of[negatives.entities])
-            updated, sums = _update(rows.take(state), dropout_key, batch, negatives, model, settings, axis_name)
+            updated, sums = _update(
+                objective, rows.take(state), dropout_key, batch, negatives, model, settings, axis_name
+            )
             return rows.put(state, updated), sums
-    return _update(state, dropout_key, batch, negatives, model, settings, axis_name)
+    return _update(objective, state, dropout_key, batch, negatives, model, settings, axis_name)
 
 
 def _update(
+    objective: Objective,
     state: TrainState,
     dropout_key: Key[Array, ""],
     batch: Examples,
@@ -80,7 +108,7 @@ def _update(
 
     def local_loss(params: PyTree) -> tuple[Float[Array, ""], tuple[Totals, PyTree]]:
         bound = model.bind(params, rngs={"dropout": dropout_key}, mutable=_STATISTICS)
-        losses, diagnostics = _losses(bound, batch, negatives, settings)
+        losses, diagnostics = _losses(objective, bound, batch, negatives, settings)
         sums = {name: values @ batch.weight for name, values in (diagnostics | {"loss": losses}).items()}
         statistics = {name: tree for name, tree in bound.variables.items() if name == _STATISTICS}
         return sums["loss"] / queries, (sums, statistics)
@@ -92,20 +120,24 @@ def _update(
 
 
 def _losses(
-    model: ScoringModel, batch: Examples, negatives: Negatives | None, settings: CompletionSettings
+    objective: Objective,
+    model: ScoringModel,
+    batch: Examples,
+    negatives: Negatives | None,
+    settings: CompletionSettings,
 ) -> tuple[Float[Array, " batch"], dict[str, Float[Array, " batch"]]]:
     # One look-up for all rows, because each look-up costs a table of gradients.
     ids = [batch.subject, batch.answer] + ([] if negatives is None else [negatives.entities])
     rows = model.lookup(jnp.column_stack(ids))
     subject, answer, diagnostics = rows[:, 0], rows[:, 1], {}
     if negatives is None:
-        losses = _against_all(score_all(model, subject, batch, settings), batch.answer, settings)
+        losses = _against_all(objective, score_all(model, subject, batch, settings), batch.answer, settings)
     else:
         scores = model.score(subject, batch.relation, batch.time, rows[:, 1:])
         positive, negative, weight = scores[:, 0], scores[:, 1:], negatives.weight
         if settings.sampler == "self-adversarial":
             weight *= negative.shape[1] * jax.nn.softmax(settings.adversarial_scale * jax.lax.stop_gradient(negative))
-        losses = LOSSES[settings.loss](Contrast(positive, negative, weight), settings.margin)
+        losses = objective(Contrast(positive, negative, weight), settings)
         diagnostics["wasserstein"] = positive - negative.mean(axis=1)
     if settings.n3:
         losses += settings.n3 * model.n3(subject, batch.relation, batch.time, answer)
@@ -115,13 +147,16 @@ def _losses(
 
 
 def _against_all(
-    scores: Float[Array, "batch entities"], answer: Int[Array, " batch"], settings: CompletionSettings
+    objective: Objective,
+    scores: Float[Array, "batch entities"],
+    answer: Int[Array, " batch"],
+    settings: CompletionSettings,
 ) -> Float[Array, " batch"]:
     positive = jnp.take_along_axis(scores, answer[:, None], axis=1)[:, 0]
     if settings.loss == "softmax":
         return jax.nn.logsumexp(scores, axis=1) - positive
     others = 1 - jax.nn.one_hot(answer, scores.shape[1])
-    return LOSSES[settings.loss](Contrast(positive, scores, others), settings.margin)
+    return objective(Contrast(positive, scores, others), settings)
 
 
 def score_all(

@@ -8,6 +8,10 @@ from jaxtyping import Array, Float, Int, Key
 
 Keys = Key[Array, " batch"]
 
+_POOL_ROWS = 16
+_SMALLEST_POOL = 2**16
+"""The pool of `gumbel_rows` holds that many rows, and at least this many values."""
+
 
 def query_keys(key: Key[Array, ""], batch: int, axis_name: str | None) -> Keys:
     first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * batch
@@ -49,10 +53,34 @@ def _invert(weights: Float[Array, "*n options"], chance: Float[Array, "*n"]) -> 
     return jnp.sum(running < chance[..., None] * running[..., -1:], axis=-1)
 
 
-def straight_through(
-    keys: Keys, logits: Float[Array, "batch entities"], temperature: float
-) -> Float[Array, "batch entities"]:
-    """A one-hot sample of softmax(logits), with the gradient of the Gumbel-Softmax."""
-    noisy = logits + jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
+def gumbel_rows(key: Key[Array, ""], shape: tuple[int, ...], axis_name: str | None) -> Float[Array, "batch width"]:
+    """Gumbel noise that is independent within a row. Each row is a random window of one pool.
+
+    Fresh noise for every query would take longer on a CPU than the rest of the generator's step.
+    """
+    batch, width = shape
+    pool_key, window_key = jax.random.split(key)
+    keys = query_keys(window_key, batch, axis_name)
+    pool = jax.random.gumbel(pool_key, (max(_POOL_ROWS * width, _SMALLEST_POOL),))
+    starts = jax.vmap(lambda key: jax.random.randint(key, (), 0, len(pool) - width + 1))(keys)
+    return jax.vmap(lambda start: jax.lax.dynamic_slice(pool, (start,), (width,)))(starts)
+
+
+def noisy_logits_of_draws(keys: Keys, drawn: Int[Array, "batch count"]) -> Float[Array, "batch count"]:
+    """For samples of a softmax, the logits plus Gumbel noise that would have ranked them first, in this order.
+
+    Let each entity arrive again and again, at a rate of its chance. The arrivals are then independent samples, an
+    exponential wait apart, and minus the log of an entity's first arrival time is its log chance plus Gumbel noise
+    (Maddison, Tarlow and Minka, "A* Sampling", 2014). An entity's later arrivals get minus infinity.
+    """
+    count = drawn.shape[1]
+    waits = jax.vmap(lambda key: jax.random.exponential(key, (count,)))(keys)
+    arrival = jnp.cumsum(waits, axis=1).clip(min=jnp.finfo(waits.dtype).tiny)
+    is_repeat = jnp.tril(drawn[:, :, None] == drawn[:, None, :], k=-1).any(axis=2)
+    return jnp.where(is_repeat, -jnp.inf, -jnp.log(arrival))
+
+
+def straight_through(noisy: Float[Array, "batch options"], temperature: float) -> Float[Array, "batch options"]:
+    """From logits plus Gumbel noise: a one-hot sample of their softmax, with the gradient of the Gumbel-Softmax."""
     soft = jax.nn.softmax(noisy / temperature)
-    return jax.nn.one_hot(noisy.argmax(axis=1), logits.shape[1]) + (soft - jax.lax.stop_gradient(soft))
+    return jax.nn.one_hot(noisy.argmax(axis=1), noisy.shape[1]) + (soft - jax.lax.stop_gradient(soft))

@@ -1,5 +1,14 @@
-"""The adversarial round: several updates of the critic, then one of the generator."""
+"""The adversarial round: several updates of the critic, then one of the generator.
 
+With f the critic's score, x a fact and x~ the generator's fake for its query, the two descend
+
+    critic       mean f(x~) - mean f(x), and is then put back within its Lipschitz constraint     (1)
+    generator    - mean f(x~) - entropy_bonus * its entropy                                       (2)
+
+`proposals.py` draws the fakes, and `relaxations.py` gives (2) a gradient.
+"""
+
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,17 +16,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from tkg_jax.history.expand import dense_rows, fill_entries
-from tkg_jax.history.index import Slices
 from tkg_jax.models.generator import Generator
-from tkg_jax.models.maths import against
 from tkg_jax.models.scoring import ScoringModel
+from tkg_jax.steps import relaxations
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.losses import LOSSES, Contrast, Loss
 from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
-from tkg_jax.steps.sampled import Examples, Negatives, Totals, sampled_step, score_all
-from tkg_jax.steps.sampling import draw_from_softmax, draw_others, query_keys, straight_through, whole_blocks
-
-_MASKED = -1e4
+from tkg_jax.steps.proposals import Fakes, KnownAnswers, generate
+from tkg_jax.steps.relaxations import Reward
+from tkg_jax.steps.sampled import Examples, Totals, update_against
 
 
 class WganState(NamedTuple):
@@ -25,15 +32,14 @@ class WganState(NamedTuple):
     generator: TrainState
 
 
-class KnownAnswers(NamedTuple):
-    """Each query's answers among the training facts, as slices of `answers`."""
+def critic_loss(scores: Contrast, settings: CompletionSettings) -> Loss:
+    if settings.loss != "wasserstein":
+        return LOSSES[settings.loss](scores, settings.margin)
+    return scores.negative.mean(axis=1) - scores.positive  # (1)
 
-    answers: Int[Array, " index"]
-    same_time: Slices
-    any_time: Slices
 
-    def of(self, queries: Int[Array, "..."] | int) -> "KnownAnswers":
-        return KnownAnswers(self.answers, *jax.tree.map(lambda values: values[queries], self[1:]))
+def generator_loss(fake: Reward, settings: CompletionSettings) -> Loss:
+    return -fake.score - settings.entropy_bonus * fake.entropy  # (2)
 
 
 def wgan_round(
@@ -49,106 +55,92 @@ def wgan_round(
 ) -> tuple[WganState, Totals]:
     """Update the critic on each batch, then the generator on the first.
 
-    The arrays of `batches` and the slices of `known` are [critic steps, batch]. Trailing batches that are all
-    padding are skipped. Under `pmap`, every device gets the same state and key, and its share of each batch.
+    Args:
+        state: the parameters and optimizer state of both players.
+        key: seeds the fakes and the dropout.
+        batches: queries with their answers, in arrays of [critic steps, batch]. Trailing batches that are all
+            padding are skipped.
+        known: `training_set(examples).known.of(rows)`, for the rows of `examples` that make up `batches`.
+        critic: the scoring model.
+        generator: the module that proposes fakes.
+        settings: the loss, the constraint, the optimizers and the generator's options.
+        axis_name: under `pmap`, its axis. Every device gets the same state and key, and its share of each batch.
+
+    Returns:
+        The next state, and the diagnostics summed over the real queries.
     """
-    players = _Players(critic, generator, settings, axis_name)
+    game = _Game(critic, generator, settings, axis_name, batches, known)
     critic_key, generator_key = jax.random.split(key)
+    step_keys = jax.vmap(partial(jax.random.fold_in, critic_key))(jnp.arange(len(batches.weight)))
+    draw_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(step_keys)
 
-    def batch(step: Int[Array, ""] | int) -> tuple[Examples, KnownAnswers]:
-        return jax.tree.map(lambda values: values[step], batches), known.of(step)
-
-    def critic_step(step: Int[Array, ""], carry: tuple[TrainState, Totals]) -> tuple[TrainState, Totals]:
-        draw_key, step_key = jax.random.split(jax.random.fold_in(critic_key, step))
-        examples, answers = batch(step)
-        negatives, false_share = players.propose(state.generator.params, draw_key, examples, answers)
-        updated, sums = sampled_step(
-            carry[0], step_key, examples, negatives, model=critic, settings=settings, axis_name=axis_name
-        )
-        sums["false_negatives"] = total(false_share @ examples.weight, axis_name)
-        return updated, jax.tree.map(jnp.add, carry[1], sums)
-
-    counts = total(batches.weight.sum(axis=1), axis_name)
-    zeros = dict.fromkeys(("loss", "wasserstein", "false_negatives", "queries"), jnp.zeros(()))
-    trained, sums = jax.lax.fori_loop(0, jnp.sum(counts > 0), critic_step, (state.critic, zeros))
-
-    gradients, entropy = total(
-        jax.grad(players.generator_loss, has_aux=True)(
-            state.generator.params, trained.params, generator_key, *batch(0), counts[0]
-        ),
-        axis_name,
-    )
-    fooling = descend(generator_optimizer(settings), state.generator, gradients)
-    return WganState(trained, fooling), sums | {"entropy": entropy * sums["queries"]}
+    fakes = game.draw_fakes(state, draw_keys)
+    trained_critic, sums = game.train_critic(state.critic, dropout_keys, fakes)
+    trained_generator, entropy = game.train_generator(state.generator, generator_key, trained_critic.params, fakes)
+    return WganState(trained_critic, trained_generator), sums | {"entropy": entropy * sums["queries"]}
 
 
 def generator_optimizer(settings: CompletionSettings) -> optax.GradientTransformation:
-    return OPTIMIZERS[settings.optimizer](settings.generator_learning_rate)
+    name = settings.optimizer if settings.generator_optimizer == "same" else settings.generator_optimizer
+    return OPTIMIZERS[name](settings.generator_learning_rate)
 
 
-class _Players(NamedTuple):
+class _Game(NamedTuple):
+    """What stays the same throughout a round."""
+
     critic: ScoringModel
     generator: Generator
     settings: CompletionSettings
     axis_name: str | None
+    batches: Examples
+    known: KnownAnswers
 
-    def forbidden(self, known: KnownAnswers) -> Slices:
-        if self.settings.mask == "none":
-            return known.same_time._replace(length=jnp.zeros_like(known.same_time.length))
-        return known.same_time if self.settings.mask == "same-time" else known.any_time
+    def draw_fakes(self, state: WganState, keys: Key[Array, " steps"]) -> Fakes:
+        """For all the batches, since the generator does not change between them."""
 
-    def propose(
-        self, params: PyTree, key: Key[Array, ""], batch: Examples, known: KnownAnswers
-    ) -> tuple[Negatives, Float[Array, " batch"]]:
-        """Hard samples, as the Gumbel-Softmax's forward pass gives, and the share of them that is true."""
-        count, share, size = self.settings.negatives, self.settings.uniform_share, self.critic.sizes.entities
-        keys = [query_keys(part, len(batch.answer), self.axis_name) for part in jax.random.split(key, 3)]
-        inputs, table = self.generator.bind(params).factors(batch.subject, batch.relation, batch.time)
-        padded = jnp.pad(table, ((0, whole_blocks(size) - size), (0, 0))).at[size:, -1].set(10 * _MASKED)
-        logits, others = against(inputs, padded), draw_others(keys[1], batch.answer, count, size)
-        # Chances ignore the mask: the answer needs one, and a true fact drawn uniformly then counts less.
-        unmasked = jnp.take_along_axis(logits, jnp.column_stack([batch.answer, others]), axis=1)
-        logits = fill_entries(logits, known.answers, self.forbidden(known), _MASKED)
-        drawn, log_total = draw_from_softmax(keys[2], logits, count)
-        uniform = jax.vmap(lambda key: jax.random.bernoulli(key, share, (count,)))(keys[0])
-        entities = jnp.where(uniform, others, drawn.clip(max=size - 1))
+        def draw(step: Int[Array, ""]) -> Fakes:
+            generator = self.generator.facing(state.generator.params, state.critic.params)
+            batch, known = _at(self.batches, step), self.known.of(step)
+            return generate(generator, keys[step], batch, known, self.settings, self.axis_name)
 
-        weight = jnp.ones(entities.shape)
-        if self.settings.correct_proposal and self.settings.loss == "softmax":
-            of_negatives = jnp.where(uniform, unmasked[:, 1:], jnp.take_along_axis(logits, drawn, axis=1))
-            log_chance = jnp.column_stack([unmasked[:, 0], of_negatives]) - log_total
-            chance = (1 - share) * jnp.exp(log_chance.clip(-30, 30)) + share / size
-            weight = chance[:, :1] / chance[:, 1:]
-        is_true = jnp.take_along_axis(dense_rows(known.answers, known.same_time, size), entities, axis=1)
-        return Negatives(entities, weight), is_true.mean(axis=1)
+        return jax.lax.map(draw, jnp.arange(len(keys)))
 
-    def generator_loss(
-        self,
-        params: PyTree,
-        critic_params: PyTree,
-        key: Key[Array, ""],
-        batch: Examples,
-        known: KnownAnswers,
-        queries: Float[Array, ""],
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """A loss for its gradient alone, and the entropy; of each, this device's part of the mean.
+    def train_critic(self, state: TrainState, keys: Key[Array, " steps"], fakes: Fakes) -> tuple[TrainState, Totals]:
+        """One step on each batch that is not all padding."""
 
-        The generator climbs the fakes' mean score plus the entropy bonus. Both are means of some v under the softmax
-        p, whose gradient in the logits is p (v - mean v). Written out, that takes half the passes over all entities.
-        """
-        raw = self.generator.bind(params)(batch.subject, batch.relation, batch.time)
-        forbidden = dense_rows(known.answers, self.forbidden(known), raw.shape[1])
-        logits = jnp.where(forbidden, _MASKED, raw)
-        log_chances = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        chances, values, reward = jnp.exp(log_chances), -self.settings.entropy_bonus * log_chances, jnp.zeros(())
-        critic = self.critic.bind(critic_params)
-        subject = critic.lookup(batch.subject)
-        if self.settings.generator_gradient == "exact":
-            # The `where` also keeps XLA from fusing the product with the sum below, which is slow on a CPU.
-            values += jnp.where(forbidden, 0, score_all(critic, subject, batch, self.settings))
-        else:
-            fake = straight_through(query_keys(key, len(logits), self.axis_name), logits, self.settings.temperature)
-            reward = critic.score(subject, batch.relation, batch.time, critic.lookup(fake)[:, None])[:, 0]
-        slope = jax.lax.stop_gradient(chances * (values - jnp.sum(chances * values, axis=1, keepdims=True)))
-        share, entropy = batch.weight / queries, -jnp.sum(chances * log_chances, axis=1)
-        return -(reward + jnp.sum(slope * raw, axis=1)) @ share, entropy @ share
+        def critic_step(step: Int[Array, ""], carry: tuple[TrainState, Totals]) -> tuple[TrainState, Totals]:
+            state, sums_so_far = carry
+            batch, negatives = _at(self.batches, step), _at(fakes.negatives, step)
+            state, sums = update_against(
+                critic_loss, state, keys[step], batch, negatives, self.critic, self.settings, self.axis_name
+            )
+            true_share = self.known.of(step).true_share(negatives.entities)
+            sums["false_negatives"] = total(true_share @ batch.weight, self.axis_name)
+            return state, jax.tree.map(jnp.add, sums_so_far, sums)
+
+        queries = total(self.batches.weight.sum(axis=1), self.axis_name)
+        zeros = dict.fromkeys(("loss", "wasserstein", "false_negatives", "queries"), jnp.zeros(()))
+        return jax.lax.fori_loop(0, jnp.sum(queries > 0), critic_step, (state, zeros))
+
+    def train_generator(
+        self, state: TrainState, key: Key[Array, ""], trained_critic: PyTree, fakes: Fakes
+    ) -> tuple[TrainState, Float[Array, ""]]:
+        """One step on the first batch, against the trained critic. Also returns the mean entropy."""
+        batch, settings = _at(self.batches, 0), self.settings
+        share = batch.weight / total(batch.weight.sum(), self.axis_name)
+        critic = self.critic.bind(trained_critic)
+
+        def local_loss(params: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
+            generator = self.generator.facing(params, trained_critic)
+            if settings.relaxes_drawn:
+                fake = relaxations.among_drawn(generator, critic, key, batch, _at(fakes, 0), settings, self.axis_name)
+            else:
+                fake = relaxations.among_all(generator, critic, key, batch, self.known.of(0), settings, self.axis_name)
+            return generator_loss(fake, settings) @ share, fake.entropy @ share
+
+        gradients, entropy = total(jax.grad(local_loss, has_aux=True)(state.params), self.axis_name)
+        return descend(generator_optimizer(settings), state, gradients), entropy
+
+
+def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:
+    return jax.tree.map(lambda values: jnp.asarray(values)[step], arrays)

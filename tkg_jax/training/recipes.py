@@ -47,6 +47,25 @@ _WGAN = dict(
     uniform_share=0.25,
 )
 
+_WASSERSTEIN = dict(
+    sampler="wgan",
+    loss="wasserstein",
+    negatives=16,
+    batch_size=512,
+    both_sides=False,
+    batch_by_time=False,
+    optimizer="adagrad",
+    learning_rate=0.1,
+    backbone="critic",
+    relaxation="drawn",
+    critic_steps=1,
+    constraint="clip",
+    bound=1.0,
+    entropy_bonus=1.0,
+    mask="none",
+    dim=50,
+)
+
 _SETTINGS_CLASSES: dict[type[ScoringModel], type[CompletionSettings]] = {}
 
 
@@ -55,6 +74,7 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
     recipes = {
         "default": {},
+        "wasserstein": _WASSERSTEIN,
         "wgan": {**_WGAN, **model.wgan_defaults},
         "paper": _PAPER | (_PAPER_ON_GDELT if data == "gdelt500" else {}),
     }

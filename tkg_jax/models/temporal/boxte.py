@@ -66,6 +66,11 @@ class BoxTE(ScoringModel):
         base, bump = jnp.split(objects, 2, axis=-1)
         return -subject_box.distance(jnp.tanh(subject_base + bump)) - object_box.distance(jnp.tanh(base + subject_bump))
 
+    def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        """Roughly the row of an object that puts both points in the middle of their boxes."""
+        subject_base, subject_bump, subject_box, object_box = self.query(subject, relation, time)
+        return jnp.hstack([object_box.middle - subject_bump, subject_box.middle - subject_base])
+
     def embed(self, rows: Rows, time: Ids) -> Rows:
         return rows[:, : self.dim] + self.time[time].sum(axis=1)
 

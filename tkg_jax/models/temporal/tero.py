@@ -47,6 +47,11 @@ class TeRo(ScoringModel):
         target, cos, sin = query
         return -jnp.abs(target - rotate(objects, cos, sin)).sum(axis=-1)
 
+    def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        """The row of an object at distance 0."""
+        target, cos, sin = self.query(subject, relation, time)
+        return rotate(target, cos, -sin)
+
     def rank_all(self, subject: Rows, relation: Ids, time: Int[Array, ""]) -> Scores:
         """As in the authors' code, the distance of the inverse fact is added."""
         inverse = self.inverse_of(relation)

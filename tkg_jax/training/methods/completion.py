@@ -15,7 +15,7 @@ from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
 from tkg_jax.errors import TkgWarning, require
 from tkg_jax.evaluation.protocol import Queries, Scorer
-from tkg_jax.models.generator import Generator
+from tkg_jax.models.generator import Follower, Generator
 from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.models.scoring import ScoringModel, Sizes
 from tkg_jax.progress import Report
@@ -46,8 +46,7 @@ class CompletionMethod(Method[CompletionSettings]):
         own = {field.name: getattr(settings, field.name) for field in recipes.model_fields(SCORING_MODELS[model])}
         critic = SCORING_MODELS[model]
         self.critic = critic(sizes.with_edges(self._examples) if critic.reads_graph else sizes, **own)
-        backbone = SCORING_MODELS[settings.backbone](sizes, dim=settings.generator_dim)
-        self.generator = Generator(backbone) if settings.sampler == "wgan" else None
+        self.generator = _generator(self.critic, sizes, settings) if settings.sampler == "wgan" else None
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
@@ -177,13 +176,19 @@ class CompletionMethod(Method[CompletionSettings]):
         return devices.replicate(training_set(self._examples) if self.generator else TrainingSet(self._examples, None))
 
 
+def _generator(critic: ScoringModel, sizes: Sizes, settings: CompletionSettings) -> Generator:
+    if settings.backbone == "critic":
+        return Follower(critic, gain=1 / (settings.entropy_bonus or 1))
+    return Generator(SCORING_MODELS[settings.backbone](sizes, dim=settings.generator_dim))
+
+
 @partial(jax.jit, static_argnames=("critic", "generator", "settings"))
 def _init(key: Array, critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> TrainState:
     (critic_key, generator_key), one = jax.random.split(key), jnp.zeros(1, int)
     params = {"critic": constrain(critic.init(critic_key, one, one, one, one[None]), settings)}
     optimizer = {"critic": critic_optimizer(settings).init(params["critic"])}
     if generator:
-        params["generator"] = generator.init(generator_key, one, one, one)
+        params["generator"] = generator.trained_part(generator.init(generator_key, one, one, one))
         optimizer["generator"] = generator_optimizer(settings).init(params["generator"])
     return TrainState(params, optimizer)
 
