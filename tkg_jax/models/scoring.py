@@ -66,6 +66,8 @@ class ScoringModel(nn.Module):
     """The model's default recipe: changes to `CompletionSettings`."""
     wgan_defaults: ClassVar[Mapping[str, Any]] = {}
     """The model's changes to the wgan recipe."""
+    wasserstein_defaults: ClassVar[Mapping[str, Any] | None] = None
+    """The model's changes to the wasserstein recipe. Its bounds need tuning per model, so None refuses the recipe."""
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> PyTree:
         """Everything that does not depend on the candidate. Each array has the batch as its first axis."""

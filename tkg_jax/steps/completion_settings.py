@@ -1,5 +1,6 @@
 """How a scoring model is trained. `docs/completion.md` explains the choices."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,6 +31,8 @@ class CompletionSettings(Settings):
     constraint: Literal["none", "clip", "norm"] = "none"
     """After each step, keep every weight (clip) or every row's length (norm) within `bound`."""
     bound: Positive = 1.0
+    bounds: str = ""
+    """Tables with a bound of their own, as in `time:0.1,relation:2`."""
     optimizer: Literal["adagrad", "adam", "sgd"] = "adagrad"
     learning_rate: Positive = 0.1
 
@@ -57,8 +60,17 @@ class CompletionSettings(Settings):
     def relaxes_drawn(self) -> bool:
         return self.generator_gradient == "straight-through" and self.relaxation == "drawn"
 
+    @property
+    def bound_by_table(self) -> dict[str, float]:
+        pairs = [entry.partition(":") for entry in self.bounds.split(",") if entry.strip()]
+        return {name.strip(): float(bound) for name, _, bound in pairs}
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(
+            self._has_sound_bounds(),
+            f"The setting bounds must give tables and numbers above 0, as in time:0.1,relation:2, not {self.bounds!r}.",
+        )
         require(
             self.loss != "wasserstein" or self.constraint != "none",
             "The Wasserstein loss is unbounded without a constraint. Set constraint to clip or norm.",
@@ -67,3 +79,9 @@ class CompletionSettings(Settings):
             not (self.sampler == "wgan" and self.relaxes_drawn and self.negatives == 1),
             "A Gumbel-Softmax over one drawn entity has no gradient. Raise negatives, or set relaxation to all.",
         )
+
+    def _has_sound_bounds(self) -> bool:
+        try:
+            return isinstance(self.bounds, str) and all(0 < bound < math.inf for bound in self.bound_by_table.values())
+        except ValueError:
+            return False

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from tkg_jax.errors import require
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.constraints import constrain
 from tkg_jax.steps.losses import LOSSES, Contrast, Loss
 from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
 from tkg_jax.steps.sampling import draw_others, query_keys
@@ -167,14 +168,3 @@ def score_all(
 
 def critic_optimizer(settings: CompletionSettings) -> optax.GradientTransformation:
     return OPTIMIZERS[settings.optimizer](settings.learning_rate)
-
-
-def constrain(params: PyTree, settings: CompletionSettings) -> PyTree:
-    """Bounded weights make every critic here Lipschitz in its entities' rows."""
-
-    def project(weights: Array) -> Array:
-        if settings.constraint == "clip":
-            return weights.clip(-settings.bound, settings.bound)
-        return weights * settings.bound / jnp.linalg.norm(weights, axis=-1, keepdims=True).clip(min=settings.bound)
-
-    return params if settings.constraint == "none" else params | {"params": jax.tree.map(project, params["params"])}

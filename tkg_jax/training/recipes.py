@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tkg_jax.errors import require_choice
+from tkg_jax.errors import require, require_choice
+from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
 
@@ -48,23 +49,34 @@ _WGAN = dict(
 )
 
 _WASSERSTEIN = dict(
+    # The paper's objective.
     sampler="wgan",
     loss="wasserstein",
+    constraint="clip",
+    generator_gradient="straight-through",
+    # What makes it learn: `docs/wgan.md` gives the reason for each.
+    backbone="critic",
+    relaxation="drawn",
+    temperature=10.0,
+    entropy_bonus=1.0,
+    mask="none",
+    critic_steps=1,
     negatives=16,
+    generator_optimizer="adagrad",
+    generator_learning_rate=0.1,
+    # A budget of minutes on a CPU.
+    dim=50,
+    epochs=12,
+    validate_every=2,
     batch_size=512,
     both_sides=False,
     batch_by_time=False,
     optimizer="adagrad",
     learning_rate=0.1,
-    backbone="critic",
-    relaxation="drawn",
-    critic_steps=1,
-    constraint="clip",
-    bound=1.0,
-    entropy_bonus=1.0,
-    mask="none",
-    dim=50,
 )
+
+_FREQUENCY = dict(correct_proposal=True, uniform_share=_WGAN["uniform_share"])
+"""What the frequency sampler brings to a default recipe: the correction of the wgan recipe's generator."""
 
 _SETTINGS_CLASSES: dict[type[ScoringModel], type[CompletionSettings]] = {}
 
@@ -73,12 +85,17 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     """Asking for the wgan sampler brings the wgan recipe, unless another is named."""
     recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
     recipes = {
-        "default": {},
-        "wasserstein": _WASSERSTEIN,
+        "default": _FREQUENCY if changes.get("sampler") == "frequency" else {},
+        "wasserstein": {**_WASSERSTEIN, **(model.wasserstein_defaults or {})},
         "wgan": {**_WGAN, **model.wgan_defaults},
         "paper": _PAPER | (_PAPER_ON_GDELT if data == "gdelt500" else {}),
     }
     require_choice("recipe", recipe, recipes)
+    tuned = [name for name, other in SCORING_MODELS.items() if other.wasserstein_defaults is not None]
+    require(
+        recipe != "wasserstein" or model.wasserstein_defaults is not None,
+        f"{model.__name__} has no wasserstein recipe. Leave the recipe out, or choose from {', '.join(tuned)}.",
+    )
     return _settings_class(model)().updated(**{**model.defaults, **recipes[recipe], "recipe": recipe, **changes})
 
 

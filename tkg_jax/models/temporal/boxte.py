@@ -36,6 +36,9 @@ class BoxTE(ScoringModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(
         sampler="uniform", negatives=75, batch_size=256, optimizer="adam", learning_rate=0.001, smoothness=0.1
     )
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        entropy_bonus=0.3, learning_rate=0.05, negatives=8, validate_every=4
+    )
 
     def setup(self) -> None:
         init, boxes = uniform(0.5 / math.sqrt(self.dim)), 2 * self.sizes.relations

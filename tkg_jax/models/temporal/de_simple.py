@@ -3,7 +3,8 @@
 f = sum(z(s) * r * z'(o) + z(o) * r' * z'(s)) / 2, where z and z' depend on the date.
 """
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -18,6 +19,15 @@ class DESimplE(DiachronicModel):
     static_share: Share = 0.68
 
     encoders: ClassVar[int] = 2
+    # The generator's layer ignores the date, so it follows only the static part of an entity.
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        static_share=0.9,
+        entropy_bonus=0.3,
+        learning_rate=0.05,
+        generator_learning_rate=0.05,
+        n3=0.001,
+        validate_every=4,
+    )
 
     def setup(self) -> None:
         super().setup()

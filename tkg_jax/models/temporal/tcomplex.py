@@ -17,6 +17,7 @@ from tkg_jax.models.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
 class TComplEx(ProductModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(dim=156, batch_size=1000, n3=0.01, smoothness=0.01)
     wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, n3=0.002, smoothness=1.0, dropout=0.3)
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(negatives=32, n3=0.002, smoothness=1.0, dropout=0.3)
 
     def setup(self) -> None:
         self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))

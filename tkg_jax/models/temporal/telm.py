@@ -41,6 +41,9 @@ def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
 class TeLM(ProductModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(batch_size=1000, n3=0.0075, smoothness=0.01)
     wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, n3=0.002, smoothness=1.0, dropout=0.3)
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        dim=25, negatives=32, n3=0.002, smoothness=1.0, dropout=0.3
+    )
 
     def setup(self) -> None:
         self.entity = self.param("entity", _complex_init, (self.sizes.entities, 4 * self.dim))

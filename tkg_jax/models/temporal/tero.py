@@ -29,6 +29,9 @@ class TeRo(ScoringModel):
         sampler="self-adversarial", negatives=10, adversarial_scale=0.5, loss="logistic", margin=30.0
     )
     wgan_defaults: ClassVar[Mapping[str, Any]] = dict(learning_rate=0.3, smoothness=0.1)
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        bound=0.1, entropy_bonus=0.7, learning_rate=0.03, smoothness=10.0, negatives=8, validate_every=4
+    )
 
     def setup(self) -> None:
         init = uniform(6 / math.sqrt(self.dim))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
-from tkg_jax.errors import TkgWarning, require
+from tkg_jax.errors import TkgWarning, require, require_choice
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.models.generator import Follower, Generator
 from tkg_jax.models.registry import SCORING_MODELS
@@ -21,15 +21,13 @@ from tkg_jax.models.scoring import ScoringModel, Sizes
 from tkg_jax.progress import Report
 from tkg_jax.steps.completion_epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.constraints import constrain, share_at_bound, table_names
 from tkg_jax.steps.optimizers import TrainState
-from tkg_jax.steps.sampled import constrain, critic_optimizer
+from tkg_jax.steps.sampled import critic_optimizer
 from tkg_jax.steps.wgan import WganState, generator_optimizer
-from tkg_jax.training import devices, recipes
+from tkg_jax.training import devices, health, recipes
 from tkg_jax.training.checkpoints import named
 from tkg_jax.training.method import Method
-
-_COLLAPSED = 0.25
-"""A generator has collapsed when its entropy is below this share of the uniform distribution's."""
 
 
 class CompletionMethod(Method[CompletionSettings]):
@@ -52,6 +50,10 @@ class CompletionMethod(Method[CompletionSettings]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
         return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
 
+    def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
+        for message in health.unread(self.settings, changes).values():
+            warnings.warn(message, TkgWarning, stacklevel=1)
+
     def prepare(self) -> None:
         size, count = self.settings.batch_size, jax.device_count()
         require(
@@ -64,6 +66,8 @@ class CompletionMethod(Method[CompletionSettings]):
             roughness is not None or not self.settings.smoothness,
             f"{self.model} has no table of times to smooth. Leave the smoothness setting out.",
         )
+        for table in self.settings.bound_by_table:
+            require_choice(f"table of {self.model} in bounds:", table, table_names(params))
 
     def init(self) -> TrainState:
         return _init(jax.random.key(self.settings.seed), self.critic, self.generator, self._step_settings)
@@ -84,9 +88,11 @@ class CompletionMethod(Method[CompletionSettings]):
         )
         queries = totals.pop("queries")
         figures = {name: value / queries for name, value in totals.items()}
-        self._check_entropy(figures.get("entropy", np.inf))
         players = result._asdict() if self.generator else {"critic": result}
         state = TrainState(*({name: player[part] for name, player in players.items()} for part in range(2)))
+        if self.settings.constraint != "none":
+            figures["at_bound"] = float(_share_at_bound(state.params["critic"], self._step_settings))
+        health.warn_of_epoch(figures, self.settings, len(self.graph.entities))
         return state, figures | {"devices": jax.device_count()}
 
     def variables(self, params: PyTree) -> PyTree:
@@ -153,15 +159,6 @@ class CompletionMethod(Method[CompletionSettings]):
             f"to predict the future, use a forecaster."
         )
 
-    def _check_entropy(self, entropy: float) -> None:
-        uniform = np.log(len(self.graph.entities))
-        if entropy < _COLLAPSED * uniform:
-            message = (
-                f"The generator has collapsed: its entropy is below {_COLLAPSED * uniform:.1f} nats, "
-                f"where uniform is {uniform:.1f}. Raise entropy_bonus, or lower generator_learning_rate."
-            )
-            warnings.warn(message, TkgWarning, stacklevel=1)
-
     @cached_property
     def _step_settings(self) -> CompletionSettings:
         """Without what no step reads, so that runs of other seeds and lengths share compiled code."""
@@ -174,6 +171,9 @@ class CompletionMethod(Method[CompletionSettings]):
     @cached_property
     def _training_set(self) -> TrainingSet:
         return devices.replicate(training_set(self._examples) if self.generator else TrainingSet(self._examples, None))
+
+
+_share_at_bound = jax.jit(share_at_bound, static_argnames="settings")
 
 
 def _generator(critic: ScoringModel, sizes: Sizes, settings: CompletionSettings) -> Generator:
