@@ -8,6 +8,7 @@ from typing import Any
 
 import tkg_jax
 from tkg_jax.training.methods import method_for
+from tkg_jax.training.run_folder import RunFolder
 
 
 def make_parser(description: str | None, data: list[str], models: list[str] | None = None) -> argparse.ArgumentParser:
@@ -21,17 +22,18 @@ def make_parser(description: str | None, data: list[str], models: list[str] | No
     return parser
 
 
-def trained(arguments: argparse.Namespace, data: str, model: str, **settings: Any) -> tkg_jax.Run:
-    """Train into a folder named after the settings. A stopped experiment goes on where it was."""
+def trained(arguments: argparse.Namespace, data: str, model: str, *, label: str = "", **settings: Any) -> tkg_jax.Run:
+    """Train into a folder named after the label, or else the settings. A stopped experiment goes on where it was."""
     tkg_jax.use_compilation_cache()
-    settings |= arguments.changes
+    named = arguments.changes if label else settings | arguments.changes
     if arguments.epochs:
-        settings["epochs"] = arguments.epochs
-    name = "-".join([Path(data).name, model, *(f"{key}={value}" for key, value in sorted(settings.items()))])
-    # Spelling every setting out makes `train` refuse a run that was made under other defaults.
-    graph = tkg_jax.load(data)
-    settings = asdict(method_for(model).choose_settings(model, graph, settings))
-    return tkg_jax.train(graph, model, out=arguments.runs / name, resume=True, **settings)
+        named = named | {"epochs": arguments.epochs}
+    parts = [Path(data).name, model, label, *(f"{key}={value}" for key, value in sorted(named.items()))]
+    out, graph, settings = arguments.runs / "-".join(filter(None, parts)), tkg_jax.load(data), settings | named
+    if RunFolder(out).is_started:
+        # Spelling every setting out makes `train` refuse a run that was made under other defaults.
+        settings = asdict(method_for(model).choose_settings(model, graph, settings))
+    return tkg_jax.train(graph, model, out=out, resume=True, **settings)
 
 
 def percent(metrics: dict[str, float], names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")) -> list[str]:
