@@ -7,11 +7,20 @@ import pytest
 
 from tests.helpers import float64, log_softmax, numerical_gradient, randomised
 from tests.models.formulas import FORMULAS, R
+from tkg_jax import TkgError
 from tkg_jax.models import SCORING_MODELS, Sizes
-from tkg_jax.steps import CompletionSettings, Examples, Negatives, TrainState, sampled_step
+from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, TrainState, sampled_step
 from tkg_jax.steps.completion_epoch import plan_epoch
 from tkg_jax.steps.sampled import critic_optimizer
-from tkg_jax.steps.sampling import draw_from_softmax, draw_others, query_keys, straight_through, whole_blocks
+from tkg_jax.steps.sampling import (
+    draw_from_softmax,
+    draw_others,
+    gumbel_rows,
+    noisy_logits_of_draws,
+    query_keys,
+    straight_through,
+    whole_blocks,
+)
 
 N = 5
 MODEL = SCORING_MODELS["ttranse"](Sizes(N, R, 3), dim=2)
@@ -81,12 +90,47 @@ def test_uniform_draws_skip_the_answer():
 
 
 def test_straight_through_is_one_hot_forwards_and_gumbel_softmax_backwards():
-    samples = np.array(jax.jit(straight_through)(KEYS, np.tile(LOGITS, (len(KEYS), 1)), 0.5))
+    noise = gumbel_rows(jax.random.key(0), (len(KEYS), 11), None)
+    samples = np.array(jax.jit(straight_through)(LOGITS + noise, 0.5))
     assert set(np.unique(samples)) == {0, 1}
     np.testing.assert_allclose(samples.mean(axis=0), np.exp(log_softmax(LOGITS)), atol=0.01)
-    soft = np.exp(log_softmax((LOGITS + float64(jax.random.gumbel(KEYS[0], (11,)))) / 0.5))
-    jacobian = jax.jit(jax.jacobian(lambda logits: straight_through(KEYS[:1], logits[None], 0.5)[0]))(LOGITS)
+    soft = np.exp(log_softmax((LOGITS + float64(noise[0])) / 0.5))
+    jacobian = jax.jit(jax.jacobian(lambda logits: straight_through(logits + noise[:1], 0.5)[0]))(LOGITS)
     np.testing.assert_allclose(jacobian, (np.diag(soft) - np.outer(soft, soft)) / 0.5, atol=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0.5, 3])
+def test_the_noisy_logits_of_draws_give_the_gumbel_softmax(temperature):
+    rng, logits, rows = np.random.default_rng(0), np.array([0, 1, -0.5, 0.3]), 8000
+    drawn = rng.choice(4, (rows, 64), p=np.exp(log_softmax(logits)))
+    noisy = float64(jax.jit(noisy_logits_of_draws)(KEYS[:rows], drawn))
+    found = np.einsum("bk,bke->be", np.exp(log_softmax(noisy / temperature)), np.eye(4)[drawn])
+    expected = np.exp(log_softmax((logits + rng.gumbel(size=(100_000, 4))) / temperature))
+    assert (noisy.argmax(axis=1) == 0).all()
+    np.testing.assert_allclose(found.mean(axis=0), expected.mean(axis=0), atol=0.01)
+    np.testing.assert_allclose(found.std(axis=0), expected.std(axis=0), atol=0.01)
+
+
+@pytest.mark.parametrize("uniform_share", [0, 0.25])
+def test_frequent_negatives_are_corrected_to_the_full_softmax(uniform_share):
+    answers = np.repeat(np.arange(N), [1, 2, 10, 4, 3])
+    settings = CompletionSettings(negatives=40_000, correct_proposal=True, uniform_share=uniform_share)
+    frequencies = Frequencies.of(answers, N)
+    entities, weight = map(np.array, frequencies.draw(jax.random.key(0), BATCH, settings))
+    for answer, drawn, weights in zip(BATCH.answer, entities, weight, strict=True):
+        frequent = shares(answers, N) + shares(answers, N)[answer] / (N - 1)
+        expected = ((1 - uniform_share) * frequent + uniform_share / (N - 1)) * (np.arange(N) != answer)
+        np.testing.assert_allclose(shares(drawn, N), expected, atol=0.01)
+        # Weighted, every other entity counts alike, as in the full softmax. N stands for N - 1 in the uniform part.
+        counted = np.delete(np.bincount(drawn, weights, N), answer)
+        np.testing.assert_allclose(counted / counted.mean(), 1, atol=0.08)
+    plain = frequencies.draw(jax.random.key(0), BATCH, settings.updated(correct_proposal=False))
+    assert (plain.weight == 1).all()
+
+
+def test_the_frequency_sampler_never_draws_uniformly_in_silence():
+    with pytest.raises(TkgError, match="Frequencies"):
+        sampled_step(None, jax.random.key(0), BATCH, model=MODEL, settings=CompletionSettings(sampler="frequency"))
 
 
 @pytest.mark.parametrize("both_sides", [True, False])
