@@ -23,7 +23,7 @@ CANDIDATES: dict[str, list[dict[str, Any]]] = {
 
 def make_wgan_parser(description: str | None, data: list[str], models: list[str]) -> argparse.ArgumentParser:
     parser = make_parser(description, data, models)
-    parser.add_argument("--recipe", default="wgan", choices=["wgan", "paper"])
+    parser.add_argument("--recipe", default="wgan", choices=["wasserstein", "wgan", "paper"])
     parser.add_argument("--dim", type=int, default=100)
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
     parser.add_argument("--candidates", type=int, default=3, help="settings to try for each sampler")

@@ -13,12 +13,13 @@ for data in arguments.data:
         run, rng, rows = run_with(arguments, data, model, "wgan"), np.random.default_rng(0), []
         method, names = CompletionMethod(model, run.graph, run.settings), np.array(run.graph.entities)
         known = with_inverses(method.points.of_facts(run.graph.train), method.points.relations)
+        generator = method.generator.facing(run.params["generator"], run.params["critic"])
         for fact in rng.choice(run.graph.train, 4, replace=False):
             subject, relation, answer, time = fact
             date = run.graph.calendar.label(time)
             text = f"{names[subject]}, {run.graph.relations[relation]}, {names[answer]}, {date}"
             examples = with_inverses(method.points.of_facts(fact[None])[:1], method.points.relations)
-            logits = np.array(method.generator.apply(run.params["generator"], *examples[:, [0, 1, 3]].T))
+            logits = np.array(generator(*examples[:, [0, 1, 3]].T))
             for example, scores in zip(examples, logits, strict=True):
                 scores[known[(known[:, [0, 1, 3]] == example[[0, 1, 3]]).all(axis=1), 2]] = -np.inf
                 generated = np.argsort(-scores - rng.gumbel(size=len(names)))[:3]
