@@ -34,7 +34,7 @@ WASSERSTEIN_WITHOUT_GENERATOR: dict[str, Changes] = {
     "ttranse": dict(constraint="clip", bound=0.1, learning_rate=0.003, smoothness=100.0),
     "ta-distmult": dict(bound=0.2, learning_rate=0.001, n3=0.0, bounds="recurrent:0.01,input:0.1,token:0.05,bias:1"),
     "de-simple": dict(bound=0.1, learning_rate=0.02),
-    **dict.fromkeys(("tcomplex", "tntcomplex", "telm"), dict(bound=0.3, learning_rate=0.03, n3=0.0)),
+    **{model: dict(bound=0.3, learning_rate=0.03, n3=0.0) for model in ("tcomplex", "tntcomplex", "telm")},
     "boxte": dict(bounds="entity:0.1,time:0.02", learning_rate=0.01),
 }
 WITHOUT_WASSERSTEIN: dict[str, Changes] = {

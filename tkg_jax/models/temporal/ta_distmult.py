@@ -54,7 +54,7 @@ class TADistMult(ProductModel):
     defaults: ClassVar[Mapping[str, Any]] = dict(dropout=0.2, n3=0.001)
     # An LSTM without tanh grows exponentially along its tokens, unless its layers are bounded tightly.
     wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
-        bounds="recurrent:0.01,input:0.1,token:0.05", optimizer="adam", learning_rate=0.003, n3=0.001
+        bounds="recurrent:0.01,input:0.1,token:0.05", optimizer="adam", learning_rate=0.0005, n3=0.001
     )
 
     def setup(self) -> None:
