@@ -84,8 +84,10 @@ def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
     [
         (BY_ID | {"test.txt": None}, "test.txt is missing"),
         ({"train.csv": "a,r,b,1", "test.csv": "a,r,b,2"}, "train.txt is missing.*name their files"),
-        (BY_NAME | {"train.txt": '<a>\t<r>\t<b>\n<a>\t<r>\t<b>\t<occursSince>\t"2004-##-##"'}, "layout of YAGO15k"),
-        (BY_NAME | {"train.txt": "a\tr\tb\n"}, "triples without times"),
+        (BY_NAME | {"train.txt": '<a>\t<r>\t<b>\n<a>\t<r>\t<b>\t<occursSince>\t"2004-##-##"'}, "layout that is not"),
+        (BY_NAME | {"train.txt": "a\tr\tb\n"}, "layout that is not read: 1 of its 1 rows have no time"),
+        (BY_ID | {"train.txt": "0 0 1 24\n1 1 2 48\n"}, "layout that is not read: 2 of its 2 rows.*tab-separated"),
+        (BY_NAME | {"train.txt": BY_NAME["train.txt"] + "a\tr\tb\n"}, "train.txt, line 3: expected subject"),
         (BY_ID | {"valid.txt": "\n"}, "valid.txt is empty"),
         (BY_ID | {"train.txt": ""}, "train.txt is empty"),
         (BY_ID | {"valid.txt": "0\t0\t1\t120\t0\n\n0\t0\t1\n"}, "valid.txt, line 3: expected subject"),
@@ -159,6 +161,10 @@ def test_times_get_their_dates_by_name(read, listing, calendar, last):
     [
         (SHARED_BOUNDARY | {"time2id.txt": "2020-03-01\t0\n"}, "time2id.txt is not used.*no date for the time 1"),
         (BY_NAME | {"test.txt": "7\t20\tNone\t2041-02-27\n"}, "test.txt, line 1: 2041-02-27 lies far"),
+        (
+            BY_ID | {"train.txt": "NaN\t0\t1\t24\t0\n" + BY_ID["train.txt"]},
+            "line 1 has a name where most rows have ids",
+        ),
         (BY_NAME | {"test.txt": "são paulo\t20\tNone\t2014-02-27\n"}, "'São Paulo' and 'são paulo'"),
     ],
 )

@@ -119,6 +119,21 @@ def test_a_mistyped_year_is_refused_unless_insisted_on_and_can_be_undone(command
     assert files_in(path)[path / "manifest.json"] == before[path / "manifest.json"]
 
 
+def test_an_interval_that_ends_in_9999_is_cut_off_as_offered(copy_of):
+    held = NEWS[:1].rename(columns={"time": "start"}).assign(start="2024-01-22", end="9999-12-31")
+    with pytest.raises(TkgError, match="far beyond") as refusal:
+        tkg_jax.observe(path := copy_of("recurrency"), held)
+    counts = tkg_jax.observe(path, held, last_date=re.search(r"--last-date=([\d-]+)", str(refusal.value))[1])
+    assert (counts["new_facts"], counts["last"]) == (1, "2024-01-22")
+
+
+def test_a_warning_that_is_made_an_error_saves_nothing(copy_of):
+    before = files_in(path := copy_of("recurrency"))
+    with warnings.catch_warnings(action="error"), pytest.raises(tkg_jax.TkgWarning, match="NULL"):
+        tkg_jax.observe(path, NEWS.assign(object="NULL"))
+    assert files_in(path) == before
+
+
 def test_a_pause_of_months_needs_no_insisting(copy_of):
     assert tkg_jax.observe(copy_of("recurrency"), NEWS[:1].assign(time="2024-09-01"))["new_facts"] == 1
 

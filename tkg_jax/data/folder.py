@@ -19,7 +19,6 @@ from tkg_jax.errors import require, warn_of
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _VALID_SHARE = 0.1
-_QUALIFIERS = "<occursSince>", "<occursUntil>", "occursSince", "occursUntil", "occurSince", "occurUntil"
 
 _Vocabulary = tuple[tuple[str, ...], Callable[[str], int]]
 """The names, and a function from a cell to a position among them."""
@@ -50,7 +49,7 @@ def read_folder(folder: Path) -> Graph:
         warn_of(_doubts_about_times(files, times, calendar))
 
     sized = (folder / "stat.txt").exists() or (folder / "entity2id.txt").exists()
-    by_id = all(map(_INTEGER.fullmatch, first[: 3 if sized else 4]))
+    by_id = _holds_ids(files["train"], columns=3 if sized else 4)
     entities, entity_id = _vocabulary(folder, "entity", files, (SUBJECT, OBJECT), by_id)
     relations, relation_id = _vocabulary(folder, "relation", files, (RELATION,), by_id)
     splits = {
@@ -71,16 +70,23 @@ def _split_file(folder: Path, split: str) -> Path:
 
 
 def _require_timed(train: Cells) -> None:
-    """Refuse the layouts in which facts may have no time as a whole, since no one line is at fault."""
+    """Refuse another layout as a whole, such as YAGO15k's, since no one line is at fault."""
+    untimed = int(train.parse(TIME, lambda text: not re.search(r"[\d#]", text)).sum())
     require(
-        train.distinct(TIME).isdisjoint(_QUALIFIERS),
-        f"{train.path} has the layout of YAGO15k, where a fact has no time or one end of one. That is not read. "
-        f"Write the timed facts as a table with the columns subject, relation, object, start and end.",
+        2 * untimed <= len(train.frame),
+        f"{train.path} has a layout that is not read: {untimed:,} of its {len(train.frame):,} rows have no time as the "
+        f"fourth of their tab-separated fields. Write the timed facts in that way, or as a table with a header.",
     )
-    require(
-        train.distinct(TIME) != {""} or train.distinct(OBJECT) == {""},
-        f"{train.path} holds triples without times, and this library needs a time for each fact. Add a fourth field.",
-    )
+
+
+def _holds_ids(train: Cells, columns: int) -> bool:
+    """The first row decides, by whether these columns all hold whole numbers."""
+    is_whole = [train.parse(column, lambda text: bool(_INTEGER.fullmatch(text))) for column in range(columns)]
+    has_ids = np.logical_and.reduce(is_whole)
+    if not has_ids[0] and 2 * has_ids.sum() > len(has_ids):
+        place = train.place(train.frame.index[0])
+        warn_of([f"{place} has a name where most rows have ids, so all are read as names. Correct it if it is a slip."])
+    return bool(has_ids[0])
 
 
 def _doubts_about_times(files: Mapping[str, Cells], times: Times, calendar: Calendar) -> Iterator[str]:

@@ -26,14 +26,14 @@ def find_stray(times: Int[np.ndarray, " rows"], calendar: Calendar) -> tuple[int
     return (int(stray), rest) if distance and (are_few or distance > _FAR * len(rest)) else None
 
 
-def first_far_beyond(
+def first_far_gap(
     history: Int[np.ndarray, " facts"], news: Int[np.ndarray, " rows"], calendar: Calendar
-) -> int | None:
-    """The first new time that a far gap parts from the history, and from the new times before it."""
+) -> tuple[int, int] | None:
+    """The two times around the first far gap, on the way from the history's end through the new times."""
     distinct = np.flatnonzero(np.bincount(history))
-    later = np.unique(news[news > distinct[-1]])
-    far = later[np.diff(later, prepend=distinct[-1]) > _longest_near_gap(distinct, calendar)]
-    return int(far[0]) if len(far) else None
+    onward = np.union1d(distinct[-1:], news[news > distinct[-1]])
+    gaps = np.flatnonzero(np.diff(onward) > _longest_near_gap(distinct, calendar))
+    return (int(onward[gaps[0]]), int(onward[gaps[0] + 1])) if len(gaps) else None
 
 
 def _longest_near_gap(distinct: Int[np.ndarray, " times"], calendar: Calendar) -> float:

@@ -8,8 +8,9 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import TIME, Graph
 from tkg_jax.data.growth import Extent, cut_back, with_events
 from tkg_jax.data.loading import Data, as_list
-from tkg_jax.data.strays import first_far_beyond
+from tkg_jax.data.strays import first_far_gap
 from tkg_jax.data.tables.events import Events, read_events
+from tkg_jax.data.tables.periods import end_of
 from tkg_jax.errors import TkgError, require, warn_of
 from tkg_jax.reading import FIXED_BY_A_RUN, SPLITTING, Reading, flag
 from tkg_jax.training import devices
@@ -51,10 +52,10 @@ def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[
     events = read_events(as_list(data), _with_remembered(reading, graph.reading), graph)
     if not force:
         _refuse_far_dates(events, graph)
+    warn_of(events.doubts)  # Before anything is saved, for a caller who makes errors of warnings.
     grown, counts = with_events(graph, events)
     if counts["new_facts"]:
         _save_if_it_can_answer(run, grown)
-    warn_of(events.doubts)
     if not run.forecasts:
         warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
     return counts
@@ -70,12 +71,12 @@ def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Rea
 
 
 def _refuse_far_dates(events: Events, graph: Graph) -> None:
-    far = first_far_beyond(graph.facts[:, TIME], events.spans[:, TIME:].ravel(), events.calendar)
-    if far is not None:
+    if gap := first_far_gap(graph.facts[:, TIME], events.spans[:, TIME:].ravel(), events.calendar):
+        near, far = gap
         raise TkgError(
             f"{events.place_of(far)} lies far beyond the history, which ends at "
             f"{graph.calendar.label(graph.num_times - 1)}, and would move every forecast there. "
-            f"Correct it, or drop it with --last-date={events.calendar.label(far - 1)}, or add --force if it is right."
+            f"Correct it, or drop it with --last-date={end_of(near, events.calendar)}, or add --force if it is right."
         )
 
 

@@ -26,6 +26,7 @@ BATTLES = [
     for month in range(1, 5)
 ]
 SIDES = dict(subject_column="side_a", relation_column="type_of_violence", object_column="side_b")
+NUMBERS = dict(subject_column=1, relation_column=2, object_column=3, time_column=4)
 
 
 @pytest.fixture
@@ -55,12 +56,13 @@ def test_ucdp_is_read_by_its_days(table, options):
     assert named_facts(graph) == {("Elm", "1", "Ash", row[5][:10]) for row in BATTLES}
 
 
-def test_a_coarse_time_beside_a_finer_one(table):
+@pytest.mark.parametrize("finer", ["date_seen", "eventDate", "When"])
+def test_a_coarse_time_beside_a_finer_one(table, finer):
     rows = [[f"s{n}", "r", "o", day[:4], day] for n, day in enumerate(row[5] for row in BATTLES)]
-    path = table([*HEADER[:3], "Year", "date_seen"], *rows)
-    with pytest.warns(TkgWarning, match="whole years.*'date_seen' may be finer.*--time-column"):
+    path = table([*HEADER[:3], "Year", finer], *rows)
+    with pytest.warns(TkgWarning, match=f"whole years.*'{finer}' may be finer.*--time-column"):
         tkg_jax.load(path)
-    assert [tkg_jax.load(path, time_column=name).calendar.unit for name in ("year", "date_seen")] == ["year", "day"]
+    assert [tkg_jax.load(path, time_column=name).calendar.unit for name in ("year", finer)] == ["year", "day"]
 
 
 def test_rows_that_fall_together(table):
@@ -92,10 +94,21 @@ def test_numbered_columns_lose_no_row(table, rows):
     assert tkg_jax.load(table(*rows), **numbers).rows == {"read": 20, "kept": 20, "dropped": {}}
 
 
+@pytest.mark.parametrize("date", ["", "2020-13-01"])
+def test_a_first_row_with_a_bad_date_is_not_lost_in_silence(table, date):
+    path = table(["Oak", "visits", "Ash", date], *ROWS)
+    with pytest.warns(TkgWarning, match="header .*Oak.* looks like a fact.*--no-header"):
+        tkg_jax.load(path, **NUMBERS)
+    if date:
+        with pytest.raises(TkgError, match="line 1"):
+            tkg_jax.load(path, no_header=True, **NUMBERS)
+    else:
+        assert tkg_jax.load(path, no_header=True, **NUMBERS).rows["dropped"] == {"blank time": 1}
+
+
 def test_a_first_row_is_known_by_the_users_date_format(table):
     path = table(*(["a", "r", "b", f"{day}-May-20"] for day in range(1, 6)))
-    numbers = dict(subject_column=1, relation_column=2, object_column=3, time_column=4)
-    assert tkg_jax.load(path, date_format="%d-%b-%y", **numbers).rows["kept"] == 5
+    assert tkg_jax.load(path, date_format="%d-%b-%y", **NUMBERS).rows["kept"] == 5
 
 
 def test_rows_above_the_header_and_rows_without_a_fact_are_counted(table):
@@ -111,6 +124,11 @@ def test_events_with_one_actor(table, following):
     assert "21 of 24 rows are dropped" in message and summary["rows"]["kept"] == 24
     facts = named_facts(tkg_jax.load(path, keep_one_sided=True))
     assert {("Elm", "protests", "(nobody)", DAYS[5]), ("(nobody)", "hit", "Ash", DAYS[0])} < facts
+
+
+def test_a_remedy_that_is_in_use_is_not_offered(table):
+    with pytest.warns(TkgWarning, match=r"20 \(blank subject\)\. Check the columns\.$"):
+        tkg_jax.load(table(HEADER, *ROWS, *(["", "rains", "", day] for day in DAYS)), keep_one_sided=True)
 
 
 @pytest.mark.parametrize("marker", ["NA", "NULL", "None; None", "#N/A", "-", r"\N"])
@@ -150,6 +168,18 @@ def test_a_stray_date(table, following, stray):
     message, summary = following(path, r"--(first|last)-date=[\d-]+")
     assert f"line 6: '{stray}' lies far" in message
     assert (summary["times"], summary["entities"], summary["rows"]["read"]) == (20, 2, 21)
+
+
+def test_one_remedy_removes_the_strays_on_both_sides(table, following):
+    path = table(HEADER, *ROWS, ["a", "r", "b", "1900-01-01"], ["a", "r", "b", "9999-01-01"])
+    assert following(path, r"--\w+-date=.*\d")[1]["times"] == 20
+
+
+def test_a_year_among_days(table):
+    path = table(HEADER, *ROWS, ["a", "r", "b", "2021"])
+    with pytest.raises(TkgError, match=r"line 22: .*train with a longer --period"):
+        tkg_jax.load(path)
+    assert tkg_jax.inspect(path, period="year")["facts"] == 2
 
 
 def test_an_end_of_9999_is_cut_off(table, following):
@@ -231,8 +261,14 @@ def test_edge_lists(table, following):
 def test_a_folder_of_exports(tmp_path):
     write_rows(tmp_path / "1.csv", [HEADER, *ROWS[:12]])
     write_rows(tmp_path / "2.tab", [HEADER, *ROWS[12:]], delimiter="\t")
-    (tmp_path / "README.txt").write_text("Our events.")
+    for note in "README.txt", "LICENSE", "MANIFEST.TXT":
+        (tmp_path / note).write_text("Our events.")
     assert named_facts(tkg_jax.load(tmp_path)) == set(map(tuple, ROWS))
+    deals = write_rows(tmp_path / "licensing_deals.csv", [HEADER, ["Oak", "licenses", "Ash", DAYS[0]]])
+    with pytest.warns(TkgWarning, match="licensing_deals.csv is taken for a note.*Rename"):
+        tkg_jax.load(tmp_path)
+    deals.rename(tmp_path / "deals.csv")
+    assert "Oak" in tkg_jax.load(tmp_path).entities
     (tmp_path / "older").mkdir()
     with pytest.warns(TkgWarning, match="older is a folder, and is not read"):
         tkg_jax.load(tmp_path)
@@ -245,6 +281,19 @@ def test_a_long_cell(table, cell, monkeypatch):
     monkeypatch.setattr(formats, "MAX_CELL", 150_000)
     with pytest.raises(TkgError, match=r"line 2: .*shorten the cell"):
         tkg_jax.load(path)
+
+
+def test_a_long_cell_in_the_first_row_of_a_table_without_a_header(table):
+    path = table(["x" * 200_000, *ROWS[0]], *(["x", *row] for row in ROWS[1:]))
+    numbers = {option: number + 1 for option, number in NUMBERS.items()}
+    assert tkg_jax.load(path, no_header=True, **numbers).rows["kept"] == 20
+
+
+def test_too_many_rows_are_refused_before_any_is_read(table, monkeypatch):
+    monkeypatch.setattr("tkg_jax.data.tables.columns.MAX_FACTS", 200)
+    assert tkg_jax.load(table(HEADER, *ROWS * 10), period="day").rows["read"] == 200
+    with pytest.raises(TkgError, match="over 200 rows"):
+        tkg_jax.load(table(HEADER, ["a broken row"], *ROWS * 20))
 
 
 def test_a_table_without_a_fact_gives_its_reasons(table):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tkg_jax.reading import Reading
+
 Account = Mapping[str, Any]
 """`read`, `kept`, and `dropped` by reason."""
 
@@ -21,11 +23,13 @@ def describe_rows(rows: Account) -> str:
     return f"{rows['read']:,} rows read: {rows['kept']:,} kept{dropped}"
 
 
-def remedy_for(rows: Account) -> str:
+def remedy_for(dropped: Mapping[str, int], reading: Reading) -> str:
     """What to do about the commonest reason."""
-    reasons = {reason: count for reason, count in rows["dropped"].items() if reason not in (REPEATED, HEADER, TAGS)}
+    reasons = {reason: count for reason, count in dropped.items() if reason not in (REPEATED, HEADER, TAGS)}
     commonest = max(reasons, key=reasons.__getitem__, default=None)
-    if commonest in ("blank subject", "blank object"):
+    if commonest is None:
+        return "Add rows below its header."
+    if commonest in ("blank subject", "blank object") and not reading.keep_one_sided:
         return "Check the columns, or add --keep-one-sided to keep events with one actor."
     if commonest in (EARLIER, LATER):
         return "Widen --first-date and --last-date."
@@ -34,15 +38,15 @@ def remedy_for(rows: Account) -> str:
     return "Check the columns."
 
 
-def doubts_about_rows(label: str, rows: Account, *, period_is_chosen: bool) -> Iterator[str]:
+def doubts_about_rows(label: str, rows: Account, reading: Reading) -> Iterator[str]:
     losses = {reason: count for reason, count in rows["dropped"].items() if reason not in _SET_APART}
     lost, merged = sum(losses.values()), rows["dropped"].get(REPEATED, 0)
     if lost > _MUCH_LOST * rows["read"]:
         reasons = ", ".join(f"{count:,} ({reason})" for reason, count in losses.items())
-        yield f"{label}: {lost:,} of {rows['read']:,} rows are dropped: {reasons}. {remedy_for({'dropped': losses})}"
+        yield f"{label}: {lost:,} of {rows['read']:,} rows are dropped: {reasons}. {remedy_for(losses, reading)}"
     if above := rows["dropped"].get(ABOVE):
         yield f"{label}: {above:,} of the lines above the header look like facts, and are dropped. Move the header up."
-    if merged > _MUCH_MERGED * (merged + rows["kept"]) and not period_is_chosen:
+    if merged > _MUCH_MERGED * (merged + rows["kept"]) and reading.period is None:
         yield (
             f"{label}: {merged + rows['kept']:,} rows fall together into {rows['kept']:,} facts. If they are different "
             f"events, choose a finer --time-column or --relation-column, or train with a shorter --period."

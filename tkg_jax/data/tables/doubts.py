@@ -8,17 +8,21 @@ from jaxtyping import Int
 
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.strays import find_stray
+from tkg_jax.data.tables.columns import Table
 from tkg_jax.data.tables.dates import MONTH, PRECISIONS, STEP, YEAR, BadDate, parse_times
 from tkg_jax.data.tables.layouts import normal
+from tkg_jax.data.tables.periods import end_of
 from tkg_jax.data.tables.suspects import SERIAL_DAYS
 from tkg_jax.data.tables.times import Dated, place_of
-from tkg_jax.reading import Reading
+from tkg_jax.reading import ROLES, Reading
 
-_ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start)")
+_ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start|when)|(date|time|day|month)\b")
 
 
 def doubts_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
     header, label, (value, precision) = dated.table.header, dated.table.cells.path, dated.known
+    if any(map(str.isdecimal, reading.columns.values())) and _has_fact_for_header(dated.table):
+        yield f"{label}: the header {str(header.names)[:200]} looks like a fact. If it is one, add --no-header."
     if "relation" not in header.positions and not reading.implied_relation and header.unused:
         yield (
             f"{label} has no relation column, so every fact has the relation {header.layout.implied_relation!r}. "
@@ -34,7 +38,8 @@ def doubts_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
         taken = header.names[header.positions["time"]]
         yield (
             f"{label}: the times are whole {PRECISIONS[precision.min()]}s, from the column {taken!r}, "
-            f"and {' or '.join(map(repr, finer))} may be finer. Choose with --time-column."
+            f"and {' or '.join(map(repr, finer))} may be finer. Choose with --time-column, "
+            f"after joining any parts of a date into one column."
         )
     are_steps = precision.min() == STEP
     if are_steps and not reading.date_format and int(value.min()) in SERIAL_DAYS and int(value.max()) in SERIAL_DAYS:
@@ -42,6 +47,12 @@ def doubts_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
             f"{label}: times such as {value[0]} are read as steps, but look like the day numbers that a spreadsheet "
             f"saves for dates. Choose with --date-format excel or --date-format step."
         )
+
+
+def _has_fact_for_header(table: Table) -> bool:
+    """A column's name hardly occurs in the column itself."""
+    names = {role: table.header.names[position].strip() for role, position in table.header.positions.items()}
+    return any((table.cells.frame[role] == name).any() for role in ROLES[:3] if (name := names.get(role)))
 
 
 def _doubts_about_order(dated: Dated) -> Iterator[str]:
@@ -57,13 +68,10 @@ def doubts_about_times(tables: Sequence[Dated], steps: Int[np.ndarray, " times"]
     if found := find_stray(steps, calendar):
         stray, rest = found
         first, last = calendar.label(rest[0]), calendar.label(rest[-1])
-        bound = f"--first-date={first}" if stray < rest.start else f"--last-date={_end_of(rest[-1], calendar)}"
+        bounds = [f"--first-date={first}"] if steps.min() < rest[0] else []
+        if steps.max() > rest[-1]:
+            bounds.append(f"--last-date={end_of(rest[-1], calendar)}")
         yield (
             f"{place_of(stray, tables, calendar)} lies far from the other times, {first} to {last}, and stretches them "
-            f"to {steps.max() - steps.min() + 1:,} periods. Correct it, or add {bound}."
+            f"to {steps.max() - steps.min() + 1:,} periods. Correct it, or add {' '.join(bounds)}."
         )
-
-
-def _end_of(step: int, calendar: Calendar) -> str | int:
-    """The last unit of a period, such as the Sunday of a week."""
-    return Calendar(calendar.origin, calendar.unit).label((step + 1) * calendar.stride - 1)

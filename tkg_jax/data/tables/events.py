@@ -69,10 +69,8 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     calendar = joining.calendar if joining and isinstance(joining.calendar, Calendar) else None
     period = None if reading.period is None else parse_period(str(reading.period))
     unit = (calendar or period or Period("day")).unit
-    reader, date_format = (
-        TableReader(reading, clock=unit == "minute"),
-        "step" if unit == "step" else reading.date_format,
-    )
+    reader = TableReader(reading, clock=unit == "minute")
+    date_format = "step" if unit == "step" else reading.date_format
     dropped: Counter[str] = Counter()
     filled = [_filled(table, reading, dropped) for part in data for table in reader.read(part)]
     dated = [Dated.of(table, date_format).in_range(reading, calendar, dropped) for table in filled]
@@ -88,7 +86,8 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     spans = _merged(_closed(np.column_stack([*ids, steps]), dropped), dropped)
     rows = {"read": len(spans) + dropped.total(), "kept": len(spans), "dropped": dict(sorted((+dropped).items()))}
     if not (len(spans) or joining):
-        raise TkgError(f"{label} holds no complete fact. {account.describe_rows(rows)}. {account.remedy_for(rows)}")
+        remedy = account.remedy_for(+dropped, reading)
+        raise TkgError(f"{label} holds no complete fact. {account.describe_rows(rows)}. {remedy}")
 
     points = [steps[:, 0], steps[:, 1]] if any(len(part.columns) == 2 for part in dated) else [steps[:, 0]]
     strays = list(doubts_about_times(dated, np.concatenate([times[times >= 0] for times in points]), calendar))
@@ -100,7 +99,7 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     )
     place_of_name = partial(_place_of_name, tables)
     doubts = [
-        *account.doubts_about_rows(label, rows, period_is_chosen=period is not None),
+        *account.doubts_about_rows(label, rows, reading),
         *next(filter(None, (list(doubts_about_columns(part, reading)) for part in dated)), []),
         *strays,
         *doubts_about_names(entities.tolist(), joining.entities if joining else (), place_of_name),

@@ -25,7 +25,9 @@ MAX_CELL = 50_000_000
 """The limit on a cell's characters. It stops a quote that is never closed from filling the memory."""
 
 _SEPARATORS = "\t,;|"
-_TOP_LINES, _LONGEST_LINE = 100, 100_000
+_TOP_LINES, _TOP_CHARACTERS = 100, 1_000_000
+"""The header is looked for within these."""
+_BLOCK_BYTES = 1 << 20
 _CHUNK = 500
 """Rows at a time: few, so that their cells are still in the processor's cache when they are looked up."""
 
@@ -110,13 +112,10 @@ class TableReader:
         except LookupError:
             raise TkgError(f"Unknown --encoding {self.reading.encoding!r}. Try cp1252 or utf-16.") from None
         try:
-            top = enumerate(islice(iter(lambda: text.readline(_LONGEST_LINE), ""), _TOP_LINES), 1)
-            splits = (
-                Candidate(n, s, _split(line, s)) for n, line in top for s in sorted(_SEPARATORS, key=line.count)[::-1]
-            )
-            header = self._header(source.label, splits)
-            columns = Columns(source.label, header, self.reading)
+            _require_few_lines(source)
             with _long_cells():
+                header = self._header(source.label, _candidates(text.read(_TOP_CHARACTERS)))
+                columns = Columns(source.label, header, self.reading)
                 for lines, rows in _chunks(source.label, text, header):
                     columns.add(lines, zip(*rows, strict=True))
             return columns.table("line")
@@ -130,8 +129,21 @@ class TableReader:
             text.detach()  # The stream is its source's to close.
 
 
-def _split(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True), [])
+def _require_few_lines(source: Source) -> None:
+    """Counting takes a hundredth of the time of reading, and no memory."""
+    lines = 0
+    while block := source.stream.read(_BLOCK_BYTES):
+        lines += block.count(b"\n")
+        require_rows(source.label, lines - _TOP_LINES)
+    source.stream.seek(0)
+
+
+def _candidates(top: str) -> Iterator[Candidate]:
+    """Each line split by each separator, its commonest first."""
+    for number, line in enumerate(islice(io.StringIO(top, newline=""), _TOP_LINES), 1):
+        for separator in sorted(_SEPARATORS, key=line.count)[::-1]:
+            records = csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True)
+            yield Candidate(number, separator, next(records, []))
 
 
 def _chunks(label: str, text: io.TextIOWrapper, header: Header) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:

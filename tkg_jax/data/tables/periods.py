@@ -58,6 +58,11 @@ def calendar_from(first: int, period: Period) -> Calendar:
     return Calendar(str(np.array(start, f"datetime64[{NUMPY_UNITS[unit]}]")), unit, stride)
 
 
+def end_of(step: int, calendar: Calendar) -> str | int:
+    """The last unit of a period, such as the Sunday of a week."""
+    return Calendar(calendar.origin, calendar.unit).label((step + 1) * calendar.stride - 1)
+
+
 def steps_of(
     texts: Sequence[str], moments: Moments, calendar: Calendar, *, exact: bool = True
 ) -> Int[np.ndarray, " texts"]:
@@ -69,7 +74,8 @@ def steps_of(
             raise BadDate(texts[position], problem.format(PRECISIONS[moments.precision[position]]), remedy)
 
     refuse((moments.precision == STEP) != (unit == STEP), f"does not fit times like {calendar.label(0)}")
-    refuse(exact & (moments.precision > unit), "names a whole {}, which is longer than the --period")
+    in_full = "Write it in full, or train with a longer --period"
+    refuse(exact & (moments.precision > unit), "names a whole {}, which is longer than the --period", in_full)
     origin = int(calendar.origin) if unit == STEP else int(calendar.moments(np.array(0)).astype(np.int64))
     steps = (_in_units(np.where(known, moments.value, 0), calendar.unit) - origin) // calendar.stride
     refuse(steps < 0, f"lies before the data, which begins at {calendar.label(0)}")

@@ -28,7 +28,7 @@ def open_sources(path: Path) -> Iterator[Source]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    entries = sorted(entry for entry in folder.iterdir() if not _is_clutter(entry))
+    entries = sorted(entry for entry in folder.iterdir() if not _is_clutter(entry, str(entry)))
     files = [entry for entry in entries if entry.is_file()]
     require(files, f"{folder} holds no table. Name the files, or the folder that they are in.")
     warn_of(
@@ -55,15 +55,18 @@ def _unpacked(source: Source, size: int) -> Iterator[Source]:
             yield source
 
 
-def _is_clutter(path: PurePath) -> bool:
+def _is_clutter(path: PurePath, label: str) -> bool:
     """Archivers, systems and editors add hidden files, and publishers add notes."""
     name = path.name.lower()
-    return name.startswith((".", "~$", "readme", "licen", "thumbs.db", "desktop.ini")) or name.endswith((".pdf", ".md"))
+    is_note = name.startswith(("readme", "licen", "manifest.txt")) or name.endswith((".pdf", ".md"))
+    if is_note and not name.endswith((".txt", ".pdf", ".md", ".html")) and path.suffix:
+        warn_of([f"{label} is taken for a note by its name, and is not read. Rename it if it holds events."])
+    return is_note or name.startswith((".", "~$", "thumbs.db", "desktop.ini"))
 
 
 def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
     paths = {member: PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()}
-    members = [member for member, path in paths.items() if not _is_clutter(path)]
+    members = [member for member, path in paths.items() if not _is_clutter(path, f"{label}:{path}")]
     require(members, f"{label} holds no table. Check its content.")
     for member in members:
         name, suffix = f"{label}:{member.filename}", paths[member].suffix.lower()
