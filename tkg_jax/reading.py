@@ -44,6 +44,9 @@ class Reading:
 
     def __post_init__(self) -> None:
         require_choice("split", self.split or "time", ("time", "random"))
+        for name in "implied_relation", "encoding", "date_format":
+            text = getattr(self, name)
+            require(not text or isinstance(text, str), f"{flag(name)} must be text, not {text!r}.")
         for name in "valid_share", "test_share":
             share = getattr(self, name)
             is_share = share is None or (isinstance(share, float) and 0 < share < 1)

@@ -223,6 +223,17 @@ def test_an_edited_run_gets_one_line(command, copy, name, edit):
         assert (status, errors.count("\n")) == (2, 1) and f"damaged at {copy / name}" in errors
 
 
+def test_an_edited_setting_or_option_is_named(command, copy):
+    manifest = json.loads((path := copy / "manifest.json").read_text())
+    manifest["graph"]["reading"]["date_format"] = 3
+    path.write_text(json.dumps(manifest))
+    assert "lies before the data" in command("export", copy, "--time", "1999-01-01", "--out", copy / "e.csv")[2]
+    assert "--date-format must be text" in command("observe", copy, "news.csv")[2]
+    manifest["settings"]["seed"] = "x"
+    path.write_text(json.dumps(manifest))
+    assert f"In the manifest of {copy}: The setting seed" in command("evaluate", copy)[2]
+
+
 ON_A_FULL_DISK = """
 import sys
 from tests.helpers import full_disk

@@ -79,7 +79,7 @@ class Wording:
 
     def _times(self, graph: Graph) -> Int[np.ndarray, " questions"]:
         codes, distinct = pd.factorize(self.texts["time"].replace("?", ""))
-        texts, calendar, own_format = distinct.tolist(), graph.calendar, graph.reading.get("date_format", "")
+        texts, calendar, own_format = distinct.tolist(), graph.calendar, str(graph.reading.get("date_format"))
         # The run's format settles day and month. A time as the run prints it must always be understood.
         date_format = self.date_format or (own_format if own_format.startswith(("%d", "%m")) else None)
         try:

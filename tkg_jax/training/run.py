@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from tkg_jax.data.graph import Graph
-from tkg_jax.errors import require
+from tkg_jax.errors import TkgError, require
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
@@ -123,8 +123,11 @@ def ready_to_answer(run: Run | str | os.PathLike[str]) -> Run:
 
 def _saved_method(folder: RunFolder) -> Method:
     manifest, graph = folder.read_with_graph()
-    method = method_for(manifest.model)
-    return method(manifest.model, graph, method.choose_settings(manifest.model, graph, manifest.settings))
+    try:
+        method = method_for(manifest.model)
+        return method(manifest.model, graph, method.choose_settings(manifest.model, graph, manifest.settings))
+    except TkgError as error:
+        raise TkgError(f"In the manifest of {folder.path}: {error}") from None
 
 
 def evaluate(
