@@ -95,7 +95,7 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     require(
         expanded <= MAX_EXPANDED,
         f"The intervals of {label} cover {expanded:,} periods, past the limit of {MAX_EXPANDED:,}. "
-        + (strays[0] if strays else "Use a longer --period."),
+        + " ".join(["Use a longer --period, or fewer dates.", *strays]),
     )
     place_of_name = partial(_place_of_name, tables)
     doubts = [
