@@ -223,7 +223,8 @@ def test_an_edited_run_gets_one_line(command, copy, name, edit):
         assert (status, errors.count("\n")) == (2, 1) and f"damaged at {copy / name}" in errors
 
 
-def test_an_edited_setting_or_option_is_named(command, copy):
+def test_an_edited_setting_or_option_is_named(command, runs, tmp_path):
+    copy = shutil.copytree(runs("recurrency").path, tmp_path / "copy")
     manifest = json.loads((path := copy / "manifest.json").read_text())
     manifest["graph"]["reading"]["date_format"] = 3
     path.write_text(json.dumps(manifest))
