@@ -21,7 +21,6 @@ from tkg_jax.progress import ignore_progress
 from tkg_jax.training.loop import train_epoch
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods import method_for
-from tkg_jax.training.methods.cygnet import CyGNetMethod
 
 _TRAINED_PRODUCT = 6
 """Operations per term of a matrix product with both its gradients: three products, each a multiply and an add."""
@@ -32,16 +31,13 @@ class Work(NamedTuple):
     bytes: float
 
 
-class ObjectSide(CyGNetMethod):
-    """The subject side is the same work again."""
-
-    sides = ("object",)
-
-
 def make_method(model: str, data: str, **changes: Any) -> Method:
     graph = generate_graph() if data == "generated" else tkg_jax.load(data)
-    method = ObjectSide if model == "cygnet" else method_for(model)
-    return method(model, graph, method.choose_settings(model, graph, changes))
+    kind = method_for(model)
+    method = kind(model, graph, kind.choose_settings(model, graph, changes))
+    if model == "cygnet":
+        del method.modules["subject"]  # It is the same work again.
+    return method
 
 
 def time_epoch(method: Method) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from tkg_jax.data import Calendar, Graph
 from tkg_jax.training import checkpoints
+from tkg_jax.training.methods import method_for
 
 SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
 
@@ -24,6 +25,11 @@ def graph_of(facts, entities=9, relations=3, valid_from=8, test_from=10):
     splits = (facts[time < valid_from], facts[(time >= valid_from) & (time < test_from)], facts[time >= test_from])
     names = tuple(f"e{i}" for i in range(entities)), tuple(f"r{i}" for i in range(relations))
     return Graph(*names, *splits, Calendar("2020-01-01", "day"))
+
+
+def method_of(model, graph, **changes):
+    method = method_for(model)
+    return method(model, graph, method.choose_settings(model, graph, changes))
 
 
 def write_folder(folder, graph):

@@ -32,6 +32,7 @@ CountOrZero = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, exclusive=True)]
 Weight = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
+Dropout = Annotated[float, Range(0, 0.99)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import random_facts
 from tkg_jax.history.neighbours import Capacity, NeighbourIndex, read_neighbours, read_roles
-from tkg_jax.models.forecasting.echo import edge_features
+from tkg_jax.models.forecasting.echo.network import edge_features
 
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
 

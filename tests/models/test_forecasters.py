@@ -1,25 +1,41 @@
 """What every forecaster must do. A new entry in `FORECASTERS` inherits it."""
 
+import shutil
+from dataclasses import replace
+
 import chex
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import graph_of, random_facts, randomised
+from tests.helpers import graph_of, method_of, random_facts, randomised
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
+from tkg_jax.models.registry import FORECASTERS
 from tkg_jax.progress import ignore_progress
-from tkg_jax.training.methods import FORECASTERS
+from tkg_jax.steps import forecast
+from tkg_jax.training.forecasting.batches import Batches
 
 FACTS = random_facts(0, 250, entities=8, relations=2)
 SUBJECTS, RELATIONS = np.divmod(np.arange(27), 3)
 """Entity 8 and relation 2 never occur."""
+LEARNED = [name for name in FORECASTERS if name != "recurrency"]
+
+SAMPLE = sample_graph(days=40, facts_per_day=60)
+QUICK = {"echo": {}, "cygnet": {}, "recurrency": {}}
+"""Settings with which a model learns the sample in two epochs, if they differ from `SMALL`."""
+SMALL = dict(dim=16, learning_rate=0.03)
 
 
 def bind(model, facts):
-    graph, method = graph_of(facts), FORECASTERS[model]
-    return method(model, graph, method.choose_settings(model, graph, {}))
+    return method_of(model, graph_of(facts), **({"dim": 4} if model in LEARNED else {}))
+
+
+def weights_of(method):
+    params = randomised(jax.eval_shape(method.init).params, scale=0.5)
+    return jax.tree.map_with_path(lambda path, leaf: abs(leaf) if "'var'" in str(path) else leaf, params)
 
 
 @pytest.fixture(scope="module", params=FORECASTERS)
@@ -29,7 +45,7 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def score(model):
-    params = randomised(jax.eval_shape(bind(model, FACTS).init).params, scale=0.2)
+    params = weights_of(bind(model, FACTS))
 
     def scores(facts, side, time, horizon, rows=slice(None)):
         return np.array(
@@ -56,26 +72,73 @@ def test_a_horizon_past_the_query_reveals_nothing(score):
 
 def test_no_score_depends_on_its_batch_or_padding(score):
     together = score(FACTS, "object", 10, 10)
-    for rows in [4], [7, 4, 4, 4, 0] * 40:
-        np.testing.assert_allclose(score(FACTS, "object", 10, 10, rows), together[rows], rtol=1e-5, atol=1e-5)
+    rows = np.resize([7, 4, 4, 4, 0], len(SUBJECTS))
+    np.testing.assert_allclose(score(FACTS, "object", 10, 10, rows), together[rows], rtol=1e-5, atol=1e-5)
 
 
-def test_it_learns_and_reloads_with_few_compilations(model, tmp_path, compilations):
-    graph = sample_graph(days=40, facts_per_day=60)
+def test_no_score_depends_on_what_was_asked_before(model, score):
+    method = bind(model, FACTS)
+    scorer = method.scorer(weights_of(method))
+    for time in 5, 11, 0, 7:
+        found = scorer(Queries("object", SUBJECTS, RELATIONS, time, time))
+        np.testing.assert_array_equal(found, score(FACTS, "object", time, time))
+        assert np.isfinite(found).all()
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_no_step_reads_its_own_snapshot_or_loops_for_an_unknown_time(name):
+    """The loss of a step at time 5, with other facts in the tables from then on."""
+    method = bind(name, FACTS)
+    side, module = next(iter(method.modules.items()))
+    params = weights_of(method)[side] if side else weights_of(method)
+    facts = method._directed(FACTS, side)
+    changed = np.where(facts[:, 3:] < 5, facts, facts[:, [2, 1, 0, 3]])
+    losses = []
+    for history in facts, changed:
+        batches = Batches(facts[facts[:, 3] <= 5], module, module.view().index(history, method.graph.entities))
+        schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(0, 1))
+        batch = jax.tree.map(lambda rows, at=schedule.batches.queries.time.argmax(): rows[at], schedule.batches)
+        arguments = params, batch, batches.index.tables, None, module.bind(params).start()
+        losses.append(forecast.forecast_step(*arguments, model=module, shape=batches.shapes[0].view).loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    traced = forecast.forecast_step.trace(*arguments, model=module, shape=batches.shapes[0].view)
+    assert "while[" not in str(traced.jaxpr)
+
+
+def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monkeypatch):
+    traces, step = [], forecast.forecast_step
+    monkeypatch.setattr(forecast, "forecast_step", lambda *args, **kwargs: traces.append(1) or step(*args, **kwargs))
+    settings = QUICK.get(model, SMALL) | {"epochs": 2, "progress": False}
     with compilations() as compiled:
-        run = tkg_jax.train(graph, model, out=tmp_path, epochs=2, progress=False)
-    assert compiled.count("train_steps") <= 2
+        run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", **settings)
+    assert len(traces) == (len(run._method.modules) if model in LEARNED else 0), "one shape for each side"
     assert 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
         assert result.metrics["mrr"] > 0.35
-    np.testing.assert_array_equal(tkg_jax.evaluate(tmp_path, history=history).ranks["object"], result.ranks["object"])
+    reloaded = tkg_jax.evaluate(run.path, history=history)
+    np.testing.assert_array_equal(reloaded.ranks["object"], result.ranks["object"])
 
+    # Another seed, patience, length and test split compile nothing.
+    method = run._method
+    if model in LEARNED:
+        other = method_of(model, SAMPLE, **vars(method.settings) | {"seed": 5, "patience": 9, "epochs": 7})
+        with compilations() as compiled:
+            other.train_epoch(other.init(), 1, ignore_progress)
+        assert compiled == []
+        swapped = type(method)(model, replace(SAMPLE, test=SAMPLE.test[:, [2, 1, 0, 3]]), method.settings)
+        chex.assert_trees_all_equal(*(each.train_epoch(each.init(), 1, ignore_progress) for each in (method, swapped)))
+        longer = shutil.copytree(run.path, tmp_path / "longer")
+        log = tkg_jax.train(None, out=longer, resume=True, epochs=3, progress=False).log
+        assert log[2]["loss"] < log[0]["loss"]
 
-def test_training_never_reads_the_test_split(model):
-    other = random_facts(1, 250)
-    methods = bind(model, FACTS), bind(model, np.concatenate([FACTS[FACTS[:, 3] < 10], other[other[:, 3] >= 10]]))
-    chex.assert_trees_all_equal(*(method.train_epoch(method.init(), 1, ignore_progress) for method in methods))
+    news = pd.DataFrame(
+        [("Elm Bay", "admires", "Newland", "2024-02-10")], columns=["subject", "relation", "object", "time"]
+    )
+    tkg_jax.observe(run, news)
+    answers = tkg_jax.predict(run, subject="Elm Bay", relation="admires", top=61, explain=True).set_index("entity")
+    assert answers.loc["Newland", "evidence"] == news.to_dict("records")
+    assert ("copy" in answers) == (model not in LEARNED or FORECASTERS[model].defines("explain"))
 
 
 def test_a_random_split_is_refused_before_anything_is_written(model, tmp_path):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import jax
@@ -5,16 +6,15 @@ import numpy as np
 import pytest
 
 import tkg_jax
-from tests.helpers import float64, graph_of, log_softmax, random_facts, randomised
+from tests.helpers import float64, graph_of, log_softmax, method_of, random_facts, randomised
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.data.words import shared_words
 from tkg_jax.evaluation import Queries
 from tkg_jax.history import Capacity, NeighbourIndex
-from tkg_jax.models import EchoSettings
+from tkg_jax.models import Echo, EchoSettings
 from tkg_jax.steps import EchoBatch, echo_step
-from tkg_jax.steps.echo_epoch import MAX_SHAPES, EchoBatches
 from tkg_jax.training import devices
-from tkg_jax.training.methods.echo import EchoMethod
+from tkg_jax.training.forecasting.batches import Batches
 
 N, R = 9, 3
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
@@ -82,7 +82,7 @@ def reference_logits(p, s, r, time, horizon):
 
 
 def method_with(graph=GRAPH, **changes):
-    return EchoMethod("echo", graph, EchoSettings(**SMALL, **changes))
+    return method_of("echo", graph, **SMALL, **changes)
 
 
 def test_step_and_scorer_match_numpy():
@@ -98,7 +98,7 @@ def test_step_and_scorer_match_numpy():
         return logits, generation, -log_softmax(logits)[row[:4], answer[:4]].mean()
 
     def step(params, capacity=Capacity(4, 90, 40)):
-        output = echo_step(params, batch, index.tables, model=method.module, capacity=capacity)
+        output = echo_step(params, batch, index.tables, model=Echo(N, 2 * R, method.settings), capacity=capacity)
         return output.loss, output
 
     gradient, output = jax.jit(jax.grad(step, has_aux=True))(params)
@@ -121,11 +121,11 @@ def test_step_and_scorer_match_numpy():
 def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
     facts = with_inverses(random_facts(seed, 600, entities=12), R)
     settings = EchoSettings(batch_size=16, max_edges=200, stale_share=0.5, seed=seed)
-    batches = EchoBatches(facts, NeighbourIndex(facts, [""] * 12), 12, settings)
-    ((queries, row, answer, weight), _), shape_of, _ = jax.tree.map(lambda leaf: leaf[0], batches.epoch(1))
-    assert len(batches.shapes) <= MAX_SHAPES
-    assert (np.array(batches.shapes)[:, :2] <= [16, 200]).all()
-    assert (queries.edges.length.sum(axis=1) <= np.array(batches.shapes)[shape_of, 1]).all()
+    batches = Batches(facts, Echo(12, 2 * R, settings), NeighbourIndex(facts, [""] * 12))
+    (queries, row, answer, weight), shape_of, *_ = jax.tree.map(lambda leaf: leaf[0], batches.epoch(seed, 1))
+    capacities = np.array([shape.view for shape in batches.shapes])
+    assert (capacities[:, :2] <= [16, 200]).all()
+    assert (queries.edges.length.sum(axis=1) <= capacities[shape_of, 1]).all()
     assert (queries.horizon <= queries.time).all()
     assert (queries.horizon < queries.time).any()
     step, slot = np.nonzero(weight)
@@ -144,6 +144,20 @@ def test_only_words_that_names_share_count():
     assert (WORDS @ WORDS.T)[0].tolist() == [2, 1, 1, 1, 0, 0, 0, 0, 1]
     assert not WORDS[NAMES.index("Mayor")].any()
     assert not shared_words(["1", "2", "1 2"]).any(), "ids are no words"
+
+
+def test_the_max_edges_that_an_error_offers_is_enough():
+    with pytest.raises(tkg_jax.TkgError) as refusal:
+        method_with(max_edges=1).batch_bytes()
+    offered = int(re.search(r"max_edges=(\d+)", str(refusal.value))[1])
+    assert method_with(max_edges=offered).batch_bytes()[0] > 0
+    with pytest.raises(tkg_jax.TkgError):
+        method_with(max_edges=offered - 1).batch_bytes()
+
+
+def test_each_device_has_its_own_dropout_key():
+    seeds = Batches(FACTS, Echo(N, 2 * R), NeighbourIndex(FACTS, NAMES), devices=3).epoch(0, 1).seed
+    assert len(np.unique(seeds)) == seeds.size == 3 * 11
 
 
 def test_refusals_name_the_setting(tmp_path, monkeypatch):

@@ -3,12 +3,16 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import float64, log_softmax, numerical_gradient, random_facts, randomised
+from tests.helpers import float64, graph_of, log_softmax, method_of, numerical_gradient, random_facts, randomised
 from tkg_jax import TkgError
+from tkg_jax.history.answers import AnswerIndex
 from tkg_jax.models import CyGNet, CyGNetSettings
+from tkg_jax.models.forecasting.cygnet import forecaster, step
+from tkg_jax.progress import ignore_progress
 from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
+from tkg_jax.steps.forecast import Carry, forecast_step, train_steps
 from tkg_jax.steps.optimizers import TrainState, descend
-from tkg_jax.steps.snapshot_epoch import MAX_SHAPES, pack_epoch, train_steps, unpack
+from tkg_jax.training.forecasting.batches import Batches
 
 N, R = 9, 3
 FACTS = random_facts(0, 120, times=5)
@@ -26,6 +30,11 @@ def initial_params(entities=N, dim=3):
     queries = SnapshotBatch.from_facts(FACTS[:1]).queries
     model = CyGNet((entities, R, entities), CyGNetSettings(dim=dim))
     return jax.jit(model.init)(jax.random.key(0), queries, np.zeros((1, entities)))
+
+
+def batches_of(facts, entities=N, **changes):
+    model = forecaster.CyGNetForecaster(entities, R, CyGNetSettings(dim=3, **changes), "object")
+    return model, Batches(facts, model, AnswerIndex(facts))
 
 
 @pytest.fixture(scope="module")
@@ -57,17 +66,17 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
     expected = paper(float64(params), facts, history, settings, time_unit)
     gradient = numerical_gradient(lambda p: paper(p, facts, history, settings, time_unit)[2], params)
 
-    schedule, shapes, vocabulary = pack_epoch(FACTS, N, 1024)
-    third = jax.tree.map(lambda stacked: stacked[0, 2], schedule.batches)
-    padded = shapes[0]._replace(empty_rows=shapes[0].empty_rows + 5, ones=shapes[0].ones + 7)
-    sparse = jax.jit(unpack, static_argnums=(2, 3))(third, vocabulary, padded, N)
+    model, batches = batches_of(FACTS, **changes)
+    third, shape = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches), batches.shapes[0].view
+    padded = shape._replace(empty_rows=shape.empty_rows + 5, ones=shape.ones + 7)
     dense = SnapshotBatch.from_facts(facts), history
 
     chex.assert_trees_all_close(tuple(snapshot_step(params, *dense, settings=settings)), expected, rtol=1e-5, atol=1e-5)
-    for arguments in dense, sparse:
-        loss, found = jax.jit(jax.value_and_grad(lambda p, a: snapshot_step(p, *a, settings=settings).loss))(
-            params, arguments
-        )
+    for loss_of in (
+        lambda p: snapshot_step(p, *dense, settings=settings).loss,
+        lambda p: forecast_step(p, third, batches.index.tables, model=model, shape=padded).loss,
+    ):
+        loss, found = jax.jit(jax.value_and_grad(loss_of))(params)
         np.testing.assert_allclose(loss, expected[2], rtol=1e-5)
         chex.assert_trees_all_close(found, gradient, atol=2e-5)
 
@@ -88,15 +97,27 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
             batch = SnapshotBatch.from_facts(filled)._replace(weight=1.0 * (np.arange(16) < len(facts)))
             expected = update(expected, batch, history_of(filled))
 
-    monkeypatch.setattr("tkg_jax.steps.snapshot_epoch.COMPILING_A_STEP", 0)
-    schedule, shapes, vocabulary = pack_epoch(FACTS, N, 16)
-    schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), schedule)
-    start = TrainState(jax.device_put(params), optimizer.init(params))
+    monkeypatch.setattr(forecaster, "COMPILING_A_STEP", 0)
+    model, batches = batches_of(FACTS, batch_size=16, learning_rate=0.01)
+    schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), batches.epoch(0, 1))
+    start = Carry(TrainState(jax.device_put(params), optimizer.init(params)), None)
     found, _ = train_steps(
-        start, schedule, jax.device_put(vocabulary), (0, len(schedule.facts)), shapes=shapes, settings=settings
+        start, schedule, batches.index.tables, 0, (0, batches.steps), model=model, shapes=batches.shapes
     )
-    assert len(shapes) > 1
-    chex.assert_trees_all_close(found.params, expected.params, atol=1e-4)
+    assert len(batches.shapes) > 1
+    chex.assert_trees_all_close(found.trained.params, expected.params, atol=1e-4)
+
+
+def test_dense_history_trains_through_the_dense_step_to_the_same_loss(monkeypatch):
+    def epoch(**changes):
+        method = method_of("cygnet", graph_of(random_facts(0)), dim=3, learning_rate=0.01, **changes)
+        return method.train_epoch(method.init(), 1, ignore_progress)
+
+    sparse_state, sparse = epoch()
+    monkeypatch.delattr(step, "_sparse_log_copy")
+    dense_state, dense = epoch(dense_history=True)
+    assert dense["loss"] == pytest.approx(sparse["loss"], rel=1e-5)
+    chex.assert_trees_all_close(dense_state.params, sparse_state.params, atol=1e-4)
 
 
 def test_snapshots_of_any_size_need_few_shapes():
@@ -104,7 +125,11 @@ def test_snapshots_of_any_size_need_few_shapes():
     facts[:, 3] = facts[:, 3] ** 2 // 300
     facts[:, 3] = np.minimum(facts[:, 3], np.roll(facts[:, 3], 1))
     assert len(set(np.bincount(facts[:, 3]))) > 50
-    assert len(pack_epoch(facts, 500, 1024)[1]) <= MAX_SHAPES
+    batches = batches_of(facts, entities=50_000)[1]
+    schedule = batches.epoch(0, 1)
+    assert 1 < len(batches.shapes) <= 6
+    padded = np.array([shape.view.queries for shape in batches.shapes])[schedule.shape_of]
+    assert padded.sum() < 1.5 * schedule.facts.sum()
 
 
 def test_initial_weights_have_the_authors_ranges():

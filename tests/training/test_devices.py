@@ -14,8 +14,7 @@ import pytest
 
 import tkg_jax
 from tests.helpers import graph_of, random_facts, write_folder
-from tkg_jax.steps import echo_epoch, snapshot_epoch
-from tkg_jax.training.methods import cygnet, echo
+from tkg_jax.models.registry import FORECASTERS
 
 ON_THREE_DEVICES = """
 import sys, pytest
@@ -26,13 +25,7 @@ train_under_sgd(sys.argv[1], sys.argv[2], pytest.MonkeyPatch())
 
 def train_under_sgd(model, out, patch):
     """An adaptive optimizer would hide a gradient that is too large by the number of devices."""
-    for module, name in (
-        (cygnet, "amsgrad"),
-        (snapshot_epoch, "amsgrad"),
-        (echo, "echo_optimizer"),
-        (echo_epoch, "echo_optimizer"),
-    ):
-        patch.setattr(module, name, lambda *_: optax.sgd(0.05))
+    patch.setattr(FORECASTERS[model], "optimizer", lambda *_: optax.sgd(0.05))
     # Some snapshots have fewer queries than there are devices.
     graph, own = graph_of(random_facts(0, 50)), {"echo": {"dropout": 0.0}, "cygnet": {}}
     return tkg_jax.train(graph, model, out=out, dim=5, epochs=1, progress=False, **own[model])

@@ -44,12 +44,6 @@ def pad(rows: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
     return padded
 
 
-def stack_padded(*arrays: np.ndarray) -> np.ndarray:
-    """Stack scalars, or vectors padded with zeros to the longest."""
-    longest = max(map(np.size, arrays))
-    return np.stack([pad(array, longest) if np.ndim(array) else array for array in arrays])
-
-
 def deal(query_of: Int[np.ndarray, " facts"], devices: int) -> Iterator[tuple[Bool[np.ndarray, " facts"], int]]:
     """Each device's facts and their number. Queries 0, 1, 2 and so on go to the devices in turn.
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from tkg_jax.history.view import lengthened
+
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000], np.float32)
 """An event of a given age counts exp(-(age - 1) / scale), so yesterday's counts 1 at every scale."""
 
@@ -28,6 +30,8 @@ class DecayedCounts(NamedTuple):
     start: Int[ArrayLike, " keys+1"]
     times: Int[ArrayLike, " events"]
     running: Float[ArrayLike, "events scales"]
+    strides: Int[ArrayLike, " halvings"]
+    """Falling powers of two that together span the longest key: a binary search whose length is known."""
 
     @classmethod
     def build(cls, key: Int[np.ndarray, " events"], time: Int[np.ndarray, " events"]) -> "DecayedCounts":
@@ -42,19 +46,24 @@ class DecayedCounts(NamedTuple):
             event, end = event[more], end[more]
             running[event] += running[event - 1] * np.exp((time[event - 1] - time[event])[:, None] / SCALES)
             event += 1
-        return cls(start.astype(np.int32), time.astype(np.int32), running.astype(np.float32))
+        halvings = int(np.diff(start).max()).bit_length()
+        strides = 2 ** np.arange(halvings, dtype=np.int32)[::-1]
+        return cls(start.astype(np.int32), time.astype(np.int32), running.astype(np.float32), strides)
+
+    def padded(self) -> "DecayedCounts":
+        """The added keys have no events."""
+        start = lengthened(self.start, fill=np.size(self.times))
+        return DecayedCounts(start, lengthened(self.times), lengthened(self.running), self.strides)
 
     def before(self, key: Int[Array, " keys"], horizon: Int[ArrayLike, ""]) -> Past:
-        start, times, running = map(jnp.asarray, self)
+        start, times, running, strides = map(jnp.asarray, self)
+        first, end = start[key], start[key + 1]
 
-        def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            low, high = bounds
-            middle = (low + high) // 2
-            earlier = (times[middle] < horizon) & (low < high)
-            return jnp.where(earlier, middle + 1, low), jnp.where(earlier, high, middle)
+        def skip_earlier(stop: Int[Array, " keys"], stride: Int[Array, ""]) -> tuple[Int[Array, " keys"], None]:
+            further = stop + stride
+            return jnp.where((further <= end) & (times[further - 1] < horizon), further, stop), None
 
-        first = start[key]
-        stop, _ = jax.lax.while_loop(lambda b: jnp.any(b[0] < b[1]), halve, (first, start[key + 1]))
+        stop, _ = jax.lax.scan(skip_earlier, first, strides)
         seen, last = stop > first, jnp.maximum(stop - 1, first)
         age, first_age = (jnp.where(seen, horizon - times[event], 1) for event in (last, first))
         counts = jnp.where(seen[:, None], running[last] * jnp.exp((1 - age)[:, None] / SCALES), 0)

@@ -45,6 +45,10 @@ class Timeline:
     def before(self, subject: Ids, relation: Ids, time: Ids | int) -> Slices:
         return self.between(subject, relation, 0, time)
 
+    def lengths(self) -> Int[np.ndarray, " distinct"]:
+        """How many entries each (subject, relation) has."""
+        return np.bincount(self._keys >> 32)
+
 
 class HistoryIndex:
     """The history of oriented facts (see `orient`), sparse.
@@ -66,6 +70,20 @@ class HistoryIndex:
         known, asked = np.split(_pack(query, rows[:, OBJECT]), [len(self._firsts)])
         found = np.searchsorted(known, asked).clip(max=len(known) - 1)
         return (known[found] == asked) & (self._firsts[found, TIME] < before)
+
+
+def in_time_order(facts: Facts, within: list[int]) -> Facts:
+    """The distinct facts, sorted by these columns, then by time, then by the other columns."""
+    others = [column for column in (SUBJECT, RELATION, OBJECT) if column not in within]
+    return facts[distinct_rows(facts[:, [*within, TIME, *others]])]
+
+
+def first_occurrences(facts: Facts, columns: list[int]) -> tuple[Facts, Int[np.ndarray, " facts"]]:
+    """The first row with each value of the columns, in the given order, and each row's place among those."""
+    group = np.zeros(len(facts), np.int64)
+    for column in columns:
+        _, first, group = np.unique(_pack(group, facts[:, column]), return_index=True, return_inverse=True)
+    return facts[np.sort(first)], np.argsort(np.argsort(first))[group].astype(np.int32)
 
 
 def _pack(high: Ids, low: Ids | int) -> Ids:

@@ -1,11 +1,12 @@
-"""Everyone whom a subject has met, through which relations and when: the raw material of Echo.
+"""The view of everyone whom a subject has met, through which relations and when.
 
 The facts here include their inverses. An edge is a triple (subject, relation, partner), a pair is
 (subject, partner) under any relation, and a role is (relation, entity): being an object of that relation.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,14 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.data.words import shared_words
 from tkg_jax.history.counts import DecayedCounts, Past
 from tkg_jax.history.expand import expand
-from tkg_jax.history.index import Slices, Timeline
+from tkg_jax.history.index import Ids, Slices, Timeline, first_occurrences, in_time_order
+from tkg_jax.history.view import Index, View, lengthened, round_up
+
+_EDGE_COST, _PAIR_COST = 40, 100
+"""In logits."""
+_SCORED_AT_ONCE = 64
+_MAX_SCORED_EDGES = 250_000
+"""Unless one entity has more."""
 
 
 class NeighbourTables(NamedTuple):
@@ -57,15 +65,16 @@ class Capacity(NamedTuple):
         return cls(np.size(queries.subject), edges, pairs)
 
 
-class NeighbourIndex:
+class NeighbourIndex(Index):
     """Edges and pairs are sorted by subject and first time, so those before any horizon are a slice."""
 
     def __init__(self, facts: Facts, names: Sequence[str]) -> None:
-        facts = facts[np.lexsort(facts[:, [OBJECT, RELATION, TIME, SUBJECT]].T)]
-        facts = facts[(np.diff(facts, axis=0, prepend=-1) != 0).any(axis=1)]
-        edges, edge_of = _first_occurrences(facts, [SUBJECT, RELATION, OBJECT])
-        pairs, pair_of = _first_occurrences(edges, [SUBJECT, OBJECT])
-        roles, role_of = _first_occurrences(facts, [RELATION, OBJECT])
+        facts = in_time_order(facts, [SUBJECT])
+        edges, edge_of = first_occurrences(facts, [SUBJECT, RELATION, OBJECT])
+        pairs, pair_of = first_occurrences(edges, [SUBJECT, OBJECT])
+        roles, role_of = first_occurrences(facts, [RELATION, OBJECT])
+        self._facts_of = np.unique(facts[:, SUBJECT], return_counts=True)[1]
+        # Under one relation, a timeline holds all of a subject's rows together.
         self._edges, self._pairs = (Timeline(rows * np.array([1, 0, 1, 1])) for rows in (edges, pairs))
         self.tables = NeighbourTables(
             edges[:, RELATION],
@@ -78,28 +87,42 @@ class NeighbourIndex:
             shared_words(names),
         )
 
-    def queries(
-        self, subject: Int[np.ndarray, " queries"], relation: Int[np.ndarray, " queries"], time: int, horizon: int
-    ) -> NeighbourQueries:
+    def padded_tables(self) -> NeighbourTables:
+        *tables, words = self.tables
+        padded = (table.padded() if isinstance(table, DecayedCounts) else lengthened(table) for table in tables)
+        return NeighbourTables._make([*padded, words])
+
+    def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> NeighbourQueries:
         horizon = min(horizon, time)
         edges, pairs = (line.before(subject, np.zeros_like(subject), horizon) for line in (self._edges, self._pairs))
         return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(horizon))
 
+    def needs(self, located: NeighbourQueries) -> Capacity:
+        return Capacity.of(located)
 
-def _first_occurrences(facts: Facts, columns: list[int]) -> tuple[Facts, Int[np.ndarray, " facts"]]:
-    """The first row with each value of the columns, in the given order, and each row's place among those."""
-    group = np.zeros(len(facts), np.int64)
-    for column in columns:
-        _, first, group = np.unique(group << 32 | facts[:, column], return_index=True, return_inverse=True)
-    return facts[np.sort(first)], np.argsort(np.argsort(first))[group].astype(np.int32)
+    def room(self, queries: int) -> Capacity:
+        """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
+
+        def size(lengths: Int[np.ndarray, " subjects"]) -> int:
+            typical = _SCORED_AT_ONCE * np.average(lengths, weights=self._facts_of)
+            return round_up(max(lengths.max(), min(typical, _MAX_SCORED_EDGES)))
+
+        return Capacity(_SCORED_AT_ONCE, size(self._edges.lengths()), size(self._pairs.lengths()))
+
+    def edges_read(self, located: NeighbourQueries) -> Int[np.ndarray, " queries"]:
+        return np.asarray(located.edges.length)
 
 
 class Roles(NamedTuple):
+    """How often and how lately each entity has been an object of each relation."""
+
     relation: Int[Array, " roles"]
     entity: Int[Array, " roles"]
     counts: Float[Array, "roles scales"]
     seen: Bool[Array, " roles"]
+    """False for a role that begins at the horizon or later."""
     words: Int[Array, "entities words"]
+    """Of the entities' names: see `shared_words`."""
 
 
 class Edges(NamedTuple):
@@ -119,6 +142,40 @@ class Pairs(NamedTuple):
     valid: Bool[Array, " pairs"]
     counts: Float[Array, "pairs 2*scales"]
     """Under any relation, then under the query's own."""
+
+
+class Neighbourhood(NamedTuple):
+    """What the view `Neighbours` reads for a batch."""
+
+    subject: Int[ArrayLike, " queries"]
+    relation: Int[ArrayLike, " queries"]
+    time: Int[ArrayLike, ""]
+    horizon: Int[ArrayLike, ""]
+    edges: Edges
+    pairs: Pairs
+
+    @classmethod
+    def of(cls, queries: NeighbourQueries, edges: Edges, pairs: Pairs) -> "Neighbourhood":
+        return cls(queries.subject, queries.relation, queries.time, queries.horizon, edges, pairs)
+
+
+@dataclass(frozen=True)
+class Neighbours(View):
+    """Each subject's edges, with decayed counts. `encode` gets `Roles`, and `query` a `Neighbourhood`."""
+
+    remedy: ClassVar = "Lower --batch-size, or set a lower max_edges."
+
+    def index(self, facts: Facts, names: Sequence[str]) -> NeighbourIndex:
+        return NeighbourIndex(facts, names)
+
+    def read_shared(self, tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:
+        return read_roles(tables, horizon)
+
+    def read(self, tables: NeighbourTables, located: NeighbourQueries, shape: Capacity) -> Neighbourhood:
+        return Neighbourhood.of(located, *read_neighbours(tables, located, shape))
+
+    def costs(self, answers: int) -> tuple[float, ...]:
+        return answers, _EDGE_COST, _PAIR_COST
 
 
 def read_roles(tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:

@@ -1,8 +1,9 @@
 """Flax modules, a file per model."""
 
 from tkg_jax.models.distance import DistanceModel
-from tkg_jax.models.forecasting.cygnet import CyGNet, CyGNetSettings
-from tkg_jax.models.forecasting.echo import Echo, EchoSettings
+from tkg_jax.models.forecasting.cygnet.network import CyGNet, CyGNetSettings
+from tkg_jax.models.forecasting.echo.forecaster import Echo
+from tkg_jax.models.forecasting.echo.settings import EchoSettings
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.registry import SCORING_MODELS, register
 from tkg_jax.models.scoring import ProductModel, ScoringModel, Sizes

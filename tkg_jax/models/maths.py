@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 xavier = nn.initializers.xavier_uniform()
+relu_xavier = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")
+"""With a gain of sqrt(2)."""
 small = nn.initializers.normal(0.01)
 
 

@@ -1,6 +1,10 @@
-"""The scoring models by name."""
+"""All models by name."""
 
 from tkg_jax.errors import require
+from tkg_jax.models.forecasting.cygnet.forecaster import CyGNetForecaster
+from tkg_jax.models.forecasting.echo.forecaster import Echo
+from tkg_jax.models.forecasting.forecaster import REQUIRED, Forecaster, ForecasterSettings
+from tkg_jax.models.forecasting.recurrency import Recurrency
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.models.static import complex, conve, distmult, rgcn, rotate, simple, transe
 from tkg_jax.models.temporal import (
@@ -17,6 +21,12 @@ from tkg_jax.models.temporal import (
     tntcomplex,
     ttranse,
 )
+
+FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
+    "echo": Echo,
+    "cygnet": CyGNetForecaster,
+    "recurrency": Recurrency,
+}
 
 SCORING_MODELS: dict[str, type[ScoringModel]] = {
     "transe": transe.TransE,
@@ -40,10 +50,40 @@ SCORING_MODELS: dict[str, type[ScoringModel]] = {
     "tntcomplex": tntcomplex.TNTComplEx,
 }
 
-_BUILT_IN = {*SCORING_MODELS, "cygnet", "echo", "recurrency"}
+_BUILT_IN = {*FORECASTERS, *SCORING_MODELS}
 
 
-def register(name: str, model: type[ScoringModel]) -> None:
-    """Make your own model known to `train` and `open_run` in this process."""
+def register(name: str, model: type[ScoringModel] | type[Forecaster]) -> None:
+    """Make your own model known to `train` and `open_run` in this process.
+
+    A class that was defined anew, as when a notebook's cell runs again, may take its old name.
+    """
+    require(
+        isinstance(model, type) and issubclass(model, ScoringModel | Forecaster),
+        f"{model!r} is no model. Give a subclass of Forecaster or of ScoringModel.",
+    )
     require(name not in _BUILT_IN, f"The name {name!r} belongs to a built-in model. Choose another.")
-    SCORING_MODELS[name] = model
+    holder = FORECASTERS.get(name) or SCORING_MODELS.get(name) or model
+    require(
+        holder.__qualname__ == model.__qualname__,
+        f"The name {name!r} is taken by {holder.__qualname__}. Choose another.",
+    )
+    missing = _missing_parts(model)
+    require(not missing, f"{model.__name__} lacks {', '.join(missing)}. Add that to register it as {name!r}.")
+    if issubclass(model, Forecaster):
+        SCORING_MODELS.pop(name, None)
+        FORECASTERS[name] = model
+    else:
+        FORECASTERS.pop(name, None)
+        SCORING_MODELS[name] = model
+
+
+def _missing_parts(model: type[ScoringModel] | type[Forecaster]) -> list[str]:
+    if issubclass(model, ScoringModel):
+        scores_its_own_way = model.score is not ScoringModel.score
+        required: tuple[str, ...] = () if scores_its_own_way else ("query", "match")
+        return [part for part in required if getattr(model, part) is getattr(ScoringModel, part)]
+    required = (*REQUIRED, "start") if model.carries_state() else REQUIRED
+    missing = [part for part in required if not model.defines(part)]
+    has_settings = isinstance(getattr(model, "settings", None), ForecasterSettings)
+    return missing if has_settings else [*missing, "settings that default to a ForecasterSettings"]

@@ -74,7 +74,9 @@ def predict(
         best["probability"] = np.exp(best["score"])
     if "copy" in best:
         copy = best.pop("copy")
-        best |= {"copy": copy, "generation": 1 - copy, **Meetings(run._method).explain(answered)}
+        best |= {"copy": copy, "generation": 1 - copy}
+    if explain and run.forecasts:
+        best |= Meetings(run._method).explain(answered)
     elif explain:
         best["evidence"] = [[] for _ in answer]
 

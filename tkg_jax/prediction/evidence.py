@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
 from tkg_jax.history.index import Timeline
+from tkg_jax.history.view import repeats
 from tkg_jax.training.method import Method
 
 LISTED = 20
@@ -15,22 +16,21 @@ LISTED = 20
 
 
 class Meetings:
-    """The facts between two entities that a forecaster's copy mode reads."""
+    """The facts between two entities that stand behind a forecast."""
 
     def __init__(self, method: Method) -> None:
-        self._graph, self._all_relations = method.graph, method.reads_all_relations
+        self._graph, self._evidence = method.graph, method.evidence
         facts = method.graph.facts
         self._timeline = Timeline(facts[distinct_rows(facts)][:, [SUBJECT, OBJECT, RELATION, TIME]])
 
     def before(self, fact: Int[np.ndarray, " 4"]) -> Facts:
         """Earlier facts that repeat this one come first, then any others; each kind with the latest first."""
-        subject, relation, object_, time = fact.tolist()
+        subject, _, object_, time = fact.tolist()
         found = self._from(subject, object_, time)
-        if self._all_relations and subject != object_:
+        if subject != object_:
             found = np.vstack([found, self._from(object_, subject, time)])
-        differs = (found[:, SUBJECT] != subject) | (found[:, RELATION] != relation)
-        order = np.lexsort((-found[:, TIME], differs))
-        return found[order if self._all_relations else order[: np.sum(~differs)]]
+        found = found[self._evidence(fact, found)]
+        return found[np.lexsort((-found[:, TIME], ~repeats(fact, found)))]
 
     def explain(self, facts: Facts) -> dict[str, list[Any]]:
         """For each forecast fact: how many facts support it, and the first few by name."""

@@ -1,12 +1,13 @@
 """Pure functions, without input or output. They work without the training loop."""
 
+from tkg_jax.models.forecasting.cygnet.step import SnapshotBatch, snapshot_step
+from tkg_jax.models.forecasting.echo.step import EchoBatch, echo_step
+from tkg_jax.models.forecasting.optimizers import amsgrad
 from tkg_jax.steps.completion_epoch import training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.echo import EchoBatch, echo_step
-from tkg_jax.steps.optimizers import TrainState, adagrad, amsgrad
+from tkg_jax.steps.optimizers import TrainState, adagrad
 from tkg_jax.steps.proposals import Frequencies
 from tkg_jax.steps.sampled import Examples, Negatives, sampled_step
-from tkg_jax.steps.snapshot import SnapshotBatch, snapshot_step
 from tkg_jax.steps.wgan import WganState, wgan_round
 
 __all__ = [

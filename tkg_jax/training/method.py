@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
-from jaxtyping import Array, Float, PyTree
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from tkg_jax.data.graph import Graph
+from tkg_jax.data.graph import Facts, Graph
 from tkg_jax.errors import TkgError
 from tkg_jax.evaluation.protocol import Scorer
+from tkg_jax.history.view import repeats
 from tkg_jax.progress import Report
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
@@ -25,9 +27,7 @@ class Method(ABC, Generic[SettingsT]):
     fits_at_once: ClassVar[bool] = False
     """Whether one epoch learns all that it can from a set of facts."""
     gives_log_probabilities: ClassVar[bool] = False
-    reads_all_relations: ClassVar[bool] = False
-    """Whether a query's history holds its subject's facts under every relation, and not only its own."""
-    newcomers: ClassVar[Newcomers] = "mean"
+    newcomers: Newcomers = "mean"
 
     def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
         self.model, self.graph, self.settings = model, graph, settings
@@ -55,9 +55,13 @@ class Method(ABC, Generic[SettingsT]):
     @abstractmethod
     def scorer(self, params: PyTree) -> Scorer: ...
 
-    def copy_shares(self, params: PyTree) -> Scorer:
-        """For a forecaster: how much of each answer's score is copied from the history, from 0 to 1."""
-        raise NotImplementedError
+    def copy_shares(self, params: PyTree) -> Scorer | None:
+        """How much of each answer's score is copied from the history, from 0 to 1. None without a copy mode."""
+        return None
+
+    def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
+        """Which of the earlier facts between a forecast's two entities stand behind it."""
+        return repeats(fact, meetings)
 
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         """As the model sees them at a time; None is the latest."""

@@ -1,21 +1,22 @@
 """Which method trains which model."""
 
 from tkg_jax.errors import require_choice
-from tkg_jax.models.registry import SCORING_MODELS
+from tkg_jax.models.forecasting.forecaster import Forecaster
+from tkg_jax.models.registry import FORECASTERS, SCORING_MODELS
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods.completion import CompletionMethod
-from tkg_jax.training.methods.cygnet import CyGNetMethod
-from tkg_jax.training.methods.echo import EchoMethod
+from tkg_jax.training.methods.forecasting import ForecasterMethod
 from tkg_jax.training.methods.recurrency import RecurrencyMethod
 
-FORECASTERS: dict[str, type[Method]] = {"echo": EchoMethod, "cygnet": CyGNetMethod, "recurrency": RecurrencyMethod}
 DEFAULT_FORECASTER = "echo"
 
 
 def method_for(model: str) -> type[Method]:
     require_choice("model", model, [*FORECASTERS, *SCORING_MODELS])
-    return FORECASTERS.get(model, CompletionMethod)
+    if model in SCORING_MODELS:
+        return CompletionMethod
+    return ForecasterMethod if issubclass(FORECASTERS[model], Forecaster) else RecurrencyMethod
 
 
 def describe_models() -> list[dict[str, str]]:

@@ -13,15 +13,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
-from tkg_jax.models.maths import against, uniform
-from tkg_jax.settings import Count, Positive, Settings, Share, Weight
+from tkg_jax.models.forecasting.forecaster import ForecasterSettings
+from tkg_jax.models.maths import against, relu_xavier, uniform
+from tkg_jax.settings import Count, Positive, Share, Weight
 
 OUTSIDE = -100.0
 """Added to the logit of an entity that a mode should not choose."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class CyGNetSettings(Settings):
+class CyGNetSettings(ForecasterSettings):
     """The defaults are the paper's."""
 
     alpha: Share = 0.5
@@ -32,8 +33,11 @@ class CyGNetSettings(Settings):
     """Let the data train the time vector, as equation 2 reads. The authors' code does not."""
     predict_relations: bool = False
     """Train a third model, for (subject, ?, object)."""
+    dense_history: bool = False
+    """Train on the history matrix itself, and not on the list of its ones. The loss is the same, and slower."""
     dim: Count = 200
     batch_size: Count = 1024
+    """In facts."""
     learning_rate: Positive = 1e-3
     regularisation: Weight = 0.01
     validate_from: Count = 6
@@ -93,14 +97,13 @@ class CyGNet(nn.Module):
         """The model that has these parameters."""
         tables = params["params"]
         sizes = len(tables["entity"]), len(tables["relation"]), len(tables["copy_mode"]["bias"])
-        return cls(sizes, settings.updated(dim=tables["entity"].shape[1]))
+        return cls(sizes, settings.updated(dim=tables["entity"].shape[1]), parent=None)
 
     def setup(self) -> None:
-        xavier = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")
         subjects, relations, answers = self.sizes
-        self.entity = self.param("entity", xavier, (subjects, self.settings.dim))
-        self.relation = self.param("relation", xavier, (relations, self.settings.dim))
-        self.time_unit = self.param("time_unit", xavier, (1, self.settings.dim))
+        self.entity = self.param("entity", relu_xavier, (subjects, self.settings.dim))
+        self.relation = self.param("relation", relu_xavier, (relations, self.settings.dim))
+        self.time_unit = self.param("time_unit", relu_xavier, (1, self.settings.dim))
         self.copy_mode = SplitLinear(answers)
         self.generation_mode = SplitLinear(answers)
 
@@ -111,7 +114,7 @@ class CyGNet(nn.Module):
         expected = (jnp.size(queries.subject), self.sizes[2])
         require(jnp.shape(history) == expected, f"The history must be {expected}, not {jnp.shape(history)}.")
         copy, generation = self.affine_maps(queries)
-        copy_logits = jnp.tanh(copy.rows()) + jnp.where(history, 0.0, OUTSIDE)  # (3), (4)
+        copy_logits = copy_logit(copy.rows(), history)
         generation_logits = generation.rows()  # (6)
         if self.settings.generation_new:
             generation_logits += jnp.where(history, OUTSIDE, 0.0)
@@ -142,6 +145,11 @@ class CyGNet(nn.Module):
     def penalty(self) -> Float[Array, ""]:
         tables = self.entity, self.relation, self.time_unit
         return self.settings.regularisation * jnp.array([jnp.mean(table**2) for table in tables]).sum()
+
+
+def copy_logit(affine: Float[Array, "*n"], in_history: Bool[ArrayLike, "*#n"]) -> Float[Array, "*n"]:
+    """Equations 3 and 4, for any entries of the history matrix."""
+    return jnp.tanh(affine) + jnp.where(in_history, 0.0, OUTSIDE)
 
 
 def mix(log_copy: Float[Array, "*n"], log_generation: Float[Array, "*n"], alpha: float) -> Float[Array, "*n"]:

@@ -1,23 +1,18 @@
-"""Echo's training step on a batch from one snapshot."""
+"""Echo's step on a batch from one snapshot, with the logits of both modes."""
 
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
+from jaxtyping import Array, Float, Key, PyTree
 
-from tkg_jax.history.neighbours import Capacity, NeighbourQueries, NeighbourTables, read_neighbours, read_roles
-from tkg_jax.models.forecasting.echo import Echo
+from tkg_jax.history.neighbours import Capacity, NeighbourTables, read_neighbours, read_roles
+from tkg_jax.models.forecasting.echo.forecaster import Echo
+from tkg_jax.models.forecasting.forecaster import Batch
 
-
-class EchoBatch(NamedTuple):
-    """Fact i says that `answer[i]` answers query `row[i]`. Padding has weight 0."""
-
-    queries: NeighbourQueries
-    row: Int[ArrayLike, " facts"]
-    answer: Int[ArrayLike, " facts"]
-    weight: Float[ArrayLike, " facts"]
+EchoBatch = Batch
+"""Its queries come from a `NeighbourIndex`."""
 
 
 class EchoOutput(NamedTuple):
@@ -42,9 +37,7 @@ def echo_step(
     bound = model.bind(params, rngs={} if dropout_key is None else {"dropout": dropout_key})
     parts = bound(read_roles(history, batch.queries.horizon), batch.queries, edges, pairs)
     logits = parts.combined(pairs)
-    losses = jax.nn.logsumexp(logits, axis=1)[batch.row] - logits[batch.row, batch.answer]
     # Edges past the capacity would be dropped in silence, so make the loss say so.
-    fits = (jnp.sum(batch.queries.edges.length) <= capacity.edges) & (
-        jnp.sum(batch.queries.pairs.length) <= capacity.pairs
-    )
-    return EchoOutput(logits, parts.generation, jnp.where(fits, jnp.average(losses, weights=batch.weight), jnp.nan))
+    edges_fit = jnp.sum(batch.queries.edges.length) <= capacity.edges
+    pairs_fit = jnp.sum(batch.queries.pairs.length) <= capacity.pairs
+    return EchoOutput(logits, parts.generation, jnp.where(edges_fit & pairs_fit, batch.cross_entropy(logits), jnp.nan))

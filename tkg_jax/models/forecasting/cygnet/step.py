@@ -10,19 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.errors import require
-from tkg_jax.models.forecasting.cygnet import OUTSIDE, Affine, CyGNet, CyGNetSettings, SnapshotQueries, mix
-
-
-class HistoryColumns(NamedTuple):
-    """The history again, as a list of its ones. With it the loss skips most of the copy logits."""
-
-    row: Int[Array, " ones"]
-    column: Int[Array, " ones"]
-    valid: Bool[Array, " ones"]
-    empty_rows: Int[Array, " empty"]
-    """The queries without history, padded with any number past the last query."""
-    repeated: Bool[Array, " facts"]
-    """Whether each fact's answer is in its history."""
+from tkg_jax.history.answers import HistoryColumns
+from tkg_jax.models.forecasting.cygnet.network import Affine, CyGNet, CyGNetSettings, SnapshotQueries, copy_logit, mix
 
 
 class SnapshotBatch(NamedTuple):
@@ -33,6 +22,7 @@ class SnapshotBatch(NamedTuple):
     answer: Int[ArrayLike, " facts"]
     weight: Float[ArrayLike, " facts"]
     columns: HistoryColumns | None = None
+    """The history again, as a list of its ones. With it the loss skips most of the copy logits."""
 
     @classmethod
     def from_facts(cls, facts: Facts) -> "SnapshotBatch":
@@ -66,7 +56,7 @@ def snapshot_step(
     if batch.columns is None:
         log_copy = _log_probability(copy_logits, batch)
     else:
-        log_copy = _sparse_log_copy(model.affine_maps(batch.queries)[0], batch, batch.columns)
+        log_copy = _sparse_log_copy(model.affine_maps(batch.queries)[0], batch, history, batch.columns)
     log_mixture = mix(log_copy, _log_probability(generation_logits, batch), settings.alpha)
     loss = -jnp.average(log_mixture, weights=batch.weight) + model.penalty()
     return SnapshotOutput(copy_logits, generation_logits, loss)
@@ -76,16 +66,19 @@ def _log_probability(logits: Float[Array, "queries answers"], batch: SnapshotBat
     return logits[batch.row, batch.answer] - jax.nn.logsumexp(logits, axis=1)[batch.row]
 
 
-def _sparse_log_copy(copy: Affine, batch: SnapshotBatch, columns: HistoryColumns) -> Float[Array, " facts"]:
+def _sparse_log_copy(
+    copy: Affine, batch: SnapshotBatch, history: Bool[ArrayLike, "queries answers"], columns: HistoryColumns
+) -> Float[Array, " facts"]:
     """The copy softmax over the history alone: each term left out is below e^-98 of one kept.
 
-    An empty history lowers all logits alike, so its softmax runs over everything and `OUTSIDE` cancels.
+    An empty history lowers all logits alike, which is the same as a full one.
     The logits are a tanh, so `exp` cannot overflow.
     """
     queries = len(copy.subject)
-    terms = jnp.where(columns.valid, jnp.exp(jnp.tanh(copy.at(columns.row, columns.column))), 0)
-    totals = jax.ops.segment_sum(terms, columns.row, queries)
-    everything = jnp.exp(jnp.tanh(copy.rows(columns.empty_rows.clip(max=queries - 1)))).sum(axis=1)
-    outside = (totals > 0)[batch.row] & ~columns.repeated
-    totals = totals.at[columns.empty_rows].add(everything, mode="drop")
-    return jnp.tanh(copy.at(batch.row, batch.answer)) + OUTSIDE * outside - jnp.log(totals[batch.row])
+    of_ones = copy_logit(copy.at(columns.row, columns.column), True)
+    totals = jax.ops.segment_sum(jnp.where(columns.valid, jnp.exp(of_ones), 0), columns.row, queries)
+    is_empty = totals == 0
+    of_empty_rows = copy_logit(copy.rows(columns.empty_rows.clip(max=queries - 1)), True)
+    totals = totals.at[columns.empty_rows].add(jnp.exp(of_empty_rows).sum(axis=1), mode="drop")
+    in_history = jnp.asarray(history, bool)[batch.row, batch.answer] | is_empty[batch.row]
+    return copy_logit(copy.at(batch.row, batch.answer), in_history) - jnp.log(totals[batch.row])

@@ -1,0 +1,1 @@
+"""CyGNet: the paper's network, its pure step, and both as a `Forecaster`."""

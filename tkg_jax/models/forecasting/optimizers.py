@@ -1,0 +1,56 @@
+"""The forecasters' optimizers. Their states are saved in checkpoints, so the order of a chain is part of the format."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+MAX_NORM = 1.0
+"""Gradients are clipped to this norm."""
+
+_WARM_UP_STEPS = 50
+_WARM_UP_PARTS = 10
+"""A short training warms up for the first of this many parts."""
+
+
+def warm_cosine(peak: float, steps: Int[ArrayLike, ""]) -> optax.Schedule:
+    """Up in a line, then down to zero in half a cosine. Unlike Optax's own, it takes a traced number of steps."""
+    warm_up = jnp.minimum(_WARM_UP_STEPS, jnp.asarray(steps) // _WARM_UP_PARTS)
+
+    def rate(step: Int[Array, ""]) -> Float[Array, ""]:
+        decayed = jnp.minimum((step - warm_up) / (steps - warm_up), 1)
+        return peak * jnp.where(step < warm_up, step / jnp.maximum(warm_up, 1), (1 + jnp.cos(jnp.pi * decayed)) / 2)
+
+    return rate
+
+
+class AmsgradState(NamedTuple):
+    step: Int[Array, ""]
+    mean: PyTree
+    square: PyTree
+    peak: PyTree
+
+
+def amsgrad(
+    learning_rate: float, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+) -> optax.GradientTransformation:
+    """PyTorch's AMSGrad, which corrects the bias after taking the maximum.
+
+    `optax.amsgrad` corrects it before, which makes its later steps several times shorter than PyTorch's.
+    """
+
+    def init(params: PyTree) -> AmsgradState:
+        return AmsgradState(jnp.zeros((), jnp.int32), *(jax.tree.map(jnp.zeros_like, params) for _ in range(3)))
+
+    def update(gradients: PyTree, state: AmsgradState, params: PyTree = None) -> tuple[PyTree, AmsgradState]:
+        count = state.step + 1
+        mean = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.mean, gradients)
+        square = jax.tree.map(lambda v, g: b2 * v + (1 - b2) * g * g, state.square, gradients)
+        peak = jax.tree.map(jnp.maximum, state.peak, square)
+        step, scale = learning_rate / (1 - b1**count), jax.lax.rsqrt(1 - b2**count)
+        updates = jax.tree.map(lambda m, v: -step * m / (scale * jnp.sqrt(v) + eps), mean, peak)
+        return updates, AmsgradState(count, mean, square, peak)
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,1 @@
+"""What the library does for every `Forecaster`: its batches and its scoring."""

@@ -1,0 +1,207 @@
+"""The host side of every `Forecaster`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
+from tkg_jax.errors import require, require_choice
+from tkg_jax.evaluation.batches import default_batch_size
+from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.history.view import Index, Shape
+from tkg_jax.models.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
+from tkg_jax.models.registry import FORECASTERS
+from tkg_jax.progress import Report, divide
+from tkg_jax.settings import Settings
+from tkg_jax.steps.forecast import Carry, advanced, train_steps
+from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.training import devices
+from tkg_jax.training.forecasting.batches import Batches
+from tkg_jax.training.forecasting.scoring import History, Reader, start
+from tkg_jax.training.method import Method
+
+_MIN_SNAPSHOTS = 3
+_LOGIT_COPIES = 4
+"""A step holds its logits, their softmax, and a gradient for each."""
+_FLOAT_BYTES = 4
+
+
+class ForecasterMethod(Method[ForecasterSettings]):
+    """If the model has `sides`, its parameters and optimizer states are dictionaries by side."""
+
+    gives_log_probabilities = True
+
+    def __init__(self, model: str, graph: Graph, settings: ForecasterSettings) -> None:
+        super().__init__(model, graph, settings)
+        # The loop's own settings are hidden, so that runs of other seeds and lengths share compiled code.
+        of_model = replace(settings, **asdict(Settings()))
+        entities, relations = len(graph.entities), len(graph.relations)
+        self._for_both_sides = both = _forecaster(model)(entities, 2 * relations, of_model)
+        by_side: dict[Side | None, Forecaster] = {
+            side: both.clone(relations=relations, side=side) for side in both.sides()
+        }
+        self.modules = by_side or {None: both}
+        self.newcomers = both.newcomers
+
+    @classmethod
+    def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
+        forecaster = _forecaster(model)
+        return forecaster.settings.updated(**{**forecaster.by_data.get(graph.name.lower(), {}), **changes})
+
+    @property
+    def predicts_relations(self) -> bool:
+        return "relation" in self.modules
+
+    def init(self) -> TrainState:
+        key, states = jax.random.key(self.settings.seed), {}
+        for number, (side, module) in enumerate(self.modules.items()):
+            states[side] = _init(jax.random.fold_in(key, number) if side else key, module)
+        return _joined(states)
+
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        states, summed, facts = {}, 0.0, 0
+        for (side, module), report_side in divide(report, list(self.modules.items())):
+            batches, tables = self._training[side]
+            own = TrainState(_of(state.params, side), _of(state.optimizer, side))
+            carry = Carry(own, start(own.params, module) if module.carries_state() else None)
+            schedule = devices.place(batches.epoch(self.settings.seed, epoch))
+            data = schedule, tables, devices.replicate(np.int32(self.settings.epochs * batches.steps))
+            carry, loss = devices.run_steps(
+                train_steps, carry, data, batches.steps, report_side, model=module, shapes=batches.shapes
+            )
+            states[side] = carry.trained
+            summed += loss
+            facts += batches.facts
+        return _joined(states), {"loss": summed / facts, "devices": jax.device_count()}
+
+    def scorer(self, params: PyTree) -> Scorer:
+        return self._scorer(params, "log_probabilities")
+
+    def copy_shares(self, params: PyTree) -> Scorer | None:
+        return self._scorer(params, "explain") if self._for_both_sides.defines("explain") else None
+
+    def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
+        return self._for_both_sides.view().evidence(fact, meetings, self._times)
+
+    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
+        side, module = next(iter(self.modules.items()))
+        if not module.defines("entity_vectors"):
+            return super().entity_vectors(params, time)
+        horizon = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
+        return module.bind(_of(params, side)).entity_vectors(self._reader(params, side).encoded(horizon))
+
+    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
+        side, module = next(iter(self.modules.items()))
+        if not module.defines("relation_vectors"):
+            return super().relation_vectors(params)
+        return module.bind(_of(params, side)).relation_vectors()
+
+    def batch_bytes(self) -> tuple[int, str]:
+        largest = max(
+            _step_bytes(self.modules[side], batches.index, batches.shapes[0].view)
+            for side, (batches, _) in self._training.items()
+        )
+        return largest, self._for_both_sides.view().remedy
+
+    def prepare_history(self) -> None:
+        """Scoring makes room for the busiest entity or snapshot, however busy it has become."""
+        queries, available = default_batch_size(len(self.graph.entities)), devices.memory_bytes()
+        needed = max(
+            _step_bytes(self.modules[side], history.index, history.index.room(queries))
+            for side, history in self._histories.items()
+        )
+        require(
+            needed < available,
+            f"Scoring this history needs about {needed / 1e9:.1f} GB, and the device has {available / 1e9:.1f} GB. "
+            f"Use fewer relations, or a larger device.",
+        )
+
+    def _scorer(self, params: PyTree, method: str) -> Scorer:
+        readers = {side: self._reader(params, side) for side in self.modules}
+
+        def score(queries: Queries) -> Float[Array, "queries answers"]:
+            if None in readers:
+                reader, relation = readers[None], queries.directed(len(self.graph.relations))
+            else:
+                require_choice("side", queries.side, self._for_both_sides.sides())
+                reader, relation = readers[queries.side], queries.relation
+            return reader.read(method, queries.subject, relation, queries.time, queries.horizon)
+
+        return score
+
+    def _reader(self, params: PyTree, side: Side | None) -> Reader:
+        return Reader(self.modules[side], _of(params, side), self._histories[side])
+
+    def _directed(self, facts: Facts, side: Side | None) -> Facts:
+        return orient(facts, side) if side else with_inverses(facts, len(self.graph.relations))
+
+    @cached_property
+    def _training(self) -> dict[Side | None, tuple[Batches, PyTree]]:
+        """Built from the training split alone."""
+        snapshots = len(np.unique(self.graph.train[:, TIME]))
+        require(
+            snapshots >= _MIN_SNAPSHOTS or not self._for_both_sides.batching().skip_first,
+            f"The training facts of {self.graph.name} lie at {snapshots} distinct times, too short a history: "
+            f"{self.model} needs {_MIN_SNAPSHOTS}. Use a shorter --period or a longer training split, "
+            f"or --model recurrency.",
+        )
+        training = {}
+        for side, module in self.modules.items():
+            facts = self._directed(self.graph.train, side)
+            index = module.view().index(facts, self.graph.entities)
+            training[side] = Batches(facts, module, index, jax.device_count()), devices.replicate(index.tables)
+        return training
+
+    @cached_property
+    def _histories(self) -> dict[Side | None, History]:
+        facts, names = self.graph.facts, self.graph.entities
+        return {side: History(module, self._directed(facts, side), names) for side, module in self.modules.items()}
+
+    @cached_property
+    def _times(self) -> Int[np.ndarray, " snapshots"]:
+        return np.unique(self.graph.facts[:, TIME])
+
+
+def _forecaster(model: str) -> type[Forecaster]:
+    return cast(type[Forecaster], FORECASTERS[model])
+
+
+def _of(tree: PyTree, side: Side | None) -> PyTree:
+    return tree[side] if side else tree
+
+
+def _joined(states: dict[Side | None, TrainState]) -> TrainState:
+    if None in states:
+        return states[None]
+    params = {side: state.params for side, state in states.items()}
+    return TrainState(params, {side: state.optimizer for side, state in states.items()})
+
+
+def _step_bytes(model: Forecaster, index: Index, shape: Shape) -> int:
+    """Roughly the arrays that a step and its gradient hold at once."""
+    logits = _LOGIT_COPIES * shape.queries * model.answers
+    return _FLOAT_BYTES * (logits + model.held_floats(shape, index.rows_read(shape)))
+
+
+@partial(jax.jit, static_argnames="model")
+def _init(key: Array, model: Forecaster) -> TrainState:
+    """Run the model on a history of one fact, so that Flax meets all its weights."""
+    view, zeros = model.view(), np.zeros(2, np.int32)
+    index = view.index(np.zeros((1, 4), np.int32), [""] * model.entities)
+    located = index.queries(zeros, zeros, 1, 1)
+    batch = Batch(view.read(index.tables, located, index.needs(located)), zeros, zeros, np.ones(2, np.float32))
+
+    def meet_weights(model: Forecaster, past: PyTree) -> None:
+        if model.carries_state():
+            past = advanced(model, model.start(), past)
+        model.match_all(model.encode(past), batch.queries)
+        if model.defines("loss"):
+            model.checked("loss", model.loss(past, batch), ())
+
+    params = model.init(key, view.read_shared(index.tables, 1), method=meet_weights)
+    return TrainState(params, model.optimizer(1).init(params))
