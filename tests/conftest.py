@@ -2,6 +2,7 @@ import contextlib
 import functools
 import logging
 import re
+from unittest import mock
 
 import jax
 import pytest
@@ -10,6 +11,7 @@ import tkg_jax
 from tests.helpers import SMALL_CYGNET, frame_of
 from tkg_jax.cli import main
 from tkg_jax.data import sample_graph
+from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +53,13 @@ def runs(graph, tmp_path_factory):
         return tkg_jax.train(frame_of(graph), model, out=tmp_path_factory.mktemp(model), progress=False, **settings)
 
     return trained
+
+
+@pytest.fixture
+def own_registry():
+    """What a test registers is removed afterwards."""
+    with mock.patch.dict(FORECASTERS), mock.patch.dict(SCORING_MODELS):
+        yield
 
 
 @pytest.fixture

@@ -61,6 +61,12 @@ def randomised(params, seed=0, scale=0.5):
     return jax.tree.map(lambda leaf: (scale * rng.normal(size=leaf.shape)).astype(np.float32), params)
 
 
+def weights_of(method):
+    """Random, but with the variances of batch norms positive."""
+    params = randomised(jax.eval_shape(method.init).params)
+    return jax.tree.map_with_path(lambda path, leaf: abs(leaf) if "'var'" in str(path) else leaf, params)
+
+
 def float64(tree):
     return jax.tree.map(lambda leaf: np.array(leaf, np.float64), tree)
 

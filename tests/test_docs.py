@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tkg_jax.models import SCORING_MODELS
-
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
     page.name: blocks
@@ -15,9 +13,8 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, own_registry):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(SCORING_MODELS, "seasonal", None)  # so that it is removed afterwards
     exec("\n".join(EXAMPLES[page]), {})
     assert "nan" not in capsys.readouterr().out
 

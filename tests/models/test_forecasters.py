@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import graph_of, method_of, random_facts, randomised
+from tests.helpers import graph_of, method_of, random_facts, weights_of
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
 from tkg_jax.models.registry import FORECASTERS
@@ -24,18 +24,15 @@ SUBJECTS, RELATIONS = np.divmod(np.arange(27), 3)
 LEARNED = [name for name in FORECASTERS if name != "recurrency"]
 
 SAMPLE = sample_graph(days=40, facts_per_day=60)
-QUICK = {"echo": {}, "cygnet": {}, "recurrency": {}}
-"""Settings with which a model learns the sample in two epochs, if they differ from `SMALL`."""
-SMALL = dict(dim=16, learning_rate=0.03)
+COPYING = "echo", "cygnet", "recurrency"
+"""These learn the sample at once. The others must learn it by heart, which takes longer and ends lower."""
+BY_HEART = dict(dim=16, learning_rate=0.03, epochs=12, validate_from=12)
+OWN = {"regcn": dict(window=1, layers=1, dim=32, filters=16, dropout=0.0, angle_weight=0.0, learning_rate=0.01)}
+"""Less to compile, and quicker to learn."""
 
 
 def bind(model, facts):
-    return method_of(model, graph_of(facts), **({"dim": 4} if model in LEARNED else {}))
-
-
-def weights_of(method):
-    params = randomised(jax.eval_shape(method.init).params, scale=0.5)
-    return jax.tree.map_with_path(lambda path, leaf: abs(leaf) if "'var'" in str(path) else leaf, params)
+    return method_of(model, graph_of(facts), **OWN.get(model, {}) | ({"dim": 4} if model in LEARNED else {}))
 
 
 @pytest.fixture(scope="module", params=FORECASTERS)
@@ -100,7 +97,7 @@ def test_no_step_reads_its_own_snapshot_or_loops_for_an_unknown_time(name):
         batch = jax.tree.map(lambda rows, at=schedule.batches.queries.time.argmax(): rows[at], schedule.batches)
         arguments = params, batch, batches.index.tables, None, module.bind(params).start()
         losses.append(forecast.forecast_step(*arguments, model=module, shape=batches.shapes[0].view).loss)
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    np.testing.assert_allclose(*losses, rtol=1e-5)
     traced = forecast.forecast_step.trace(*arguments, model=module, shape=batches.shapes[0].view)
     assert "while[" not in str(traced.jaxpr)
 
@@ -108,14 +105,14 @@ def test_no_step_reads_its_own_snapshot_or_loops_for_an_unknown_time(name):
 def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monkeypatch):
     traces, step = [], forecast.forecast_step
     monkeypatch.setattr(forecast, "forecast_step", lambda *args, **kwargs: traces.append(1) or step(*args, **kwargs))
-    settings = QUICK.get(model, SMALL) | {"epochs": 2, "progress": False}
+    settings = ({"epochs": 2} if model in COPYING else BY_HEART) | OWN.get(model, {})
     with compilations() as compiled:
-        run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", **settings)
+        run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
     assert len(traces) == (len(run._method.modules) if model in LEARNED else 0), "one shape for each side"
     assert 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
-        assert result.metrics["mrr"] > 0.35
+        assert result.metrics["mrr"] > (0.35 if model in COPYING else 0.2), "chance is 0.08"
     reloaded = tkg_jax.evaluate(run.path, history=history)
     np.testing.assert_array_equal(reloaded.ranks["object"], result.ranks["object"])
 
@@ -129,8 +126,8 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
         swapped = type(method)(model, replace(SAMPLE, test=SAMPLE.test[:, [2, 1, 0, 3]]), method.settings)
         chex.assert_trees_all_equal(*(each.train_epoch(each.init(), 1, ignore_progress) for each in (method, swapped)))
         longer = shutil.copytree(run.path, tmp_path / "longer")
-        log = tkg_jax.train(None, out=longer, resume=True, epochs=3, progress=False).log
-        assert log[2]["loss"] < log[0]["loss"]
+        log = tkg_jax.train(None, out=longer, resume=True, epochs=len(run.log) + 1, progress=False).log
+        assert log[-1]["loss"] < log[0]["loss"]
 
     news = pd.DataFrame(
         [("Elm Bay", "admires", "Newland", "2024-02-10")], columns=["subject", "relation", "object", "time"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tkg_jax
-from tests.helpers import float64, graph_of, log_softmax, method_of, random_facts, randomised
+from tests.helpers import float64, graph_of, log_softmax, method_of, random_facts, randomised, weights_of
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.data.words import shared_words
 from tkg_jax.evaluation import Queries
@@ -153,6 +153,31 @@ def test_the_max_edges_that_an_error_offers_is_enough():
     assert method_with(max_edges=offered).batch_bytes()[0] > 0
     with pytest.raises(tkg_jax.TkgError):
         method_with(max_edges=offered - 1).batch_bytes()
+
+
+def test_a_growing_run_seldom_compiles_and_scores_as_if_it_had_no_spare_entities(compilations, monkeypatch):
+    """Each day brings facts and a new entity."""
+    known = graph_of(random_facts(0, 800, entities=100, times=20), entities=100, valid_from=16, test_from=18)
+    news, ids = random_facts(1, 30, entities=100), np.arange(3)
+    news[:, 3] = 20 + np.arange(30) // 3
+    news[::3, 2] = 100 + np.arange(10)
+
+    def scores(day, of="scorer"):
+        method = method_with(
+            replace(known, entities=tuple(f"e{i}" for i in range(100 + day)), observed=news[: 3 * day])
+        )
+        params = jax.tree.map(lambda leaf: leaf[: 100 + day] if len(leaf) == 110 else leaf, weights)
+        queries = Queries("object", news[ids, 0], ids, 20 + day, 20 + day)
+        return getattr(method, of)(params)(queries)
+
+    weights = weights_of(method_with(graph_of(known.facts, entities=110)))
+    with compilations() as compiled:
+        padded = [scores(day) for day in range(1, 11)]
+    assert 0 < compiled.count("_read") <= 3, "only when a table outgrows its padding"
+    shares = scores(10, "copy_shares")
+    monkeypatch.setattr(Echo, "ignores_spare_entities", False)
+    np.testing.assert_allclose(padded[-1], scores(10), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(shares, scores(10, "copy_shares"), rtol=1e-4, atol=1e-5)
 
 
 def test_each_device_has_its_own_dropout_key():

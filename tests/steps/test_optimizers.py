@@ -23,6 +23,12 @@ def test_amsgrad_follows_pytorch():
         np.testing.assert_allclose(update, expected, rtol=1e-3, atol=1e-10)
 
 
+def test_amsgrad_takes_a_schedule():
+    rates = 1e-3 / (1 + np.arange(len(GRADIENTS)))
+    expected = rates[:, None] * updates_of(amsgrad(1.0))
+    np.testing.assert_allclose(updates_of(amsgrad(lambda step: 1e-3 / (1 + step))), expected, rtol=1e-5)
+
+
 def test_adagrad_follows_pytorch():
     expected = -0.1 * GRADIENTS / (np.sqrt(np.cumsum(GRADIENTS**2, axis=0)) + 1e-10)
     np.testing.assert_allclose(updates_of(adagrad(0.1)), expected, rtol=2e-3)

@@ -22,6 +22,8 @@ Located = Any
 Shape = Any
 """A named tuple of padded sizes, of which the first is `queries`."""
 
+WHOLE_SNAPSHOTS = "It reads whole snapshots: lower --dim and --batch-size, or use a shorter --period."
+
 
 class Asked(NamedTuple):
     """Queries (subject, relation, ?, time) that share their time."""

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float
 xavier = nn.initializers.xavier_uniform()
 relu_xavier = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")
 """With a gain of sqrt(2)."""
+as_pytorch = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=-1, out_axis=-2)
+"""Of a linear layer's weights, with a row per output."""
 small = nn.initializers.normal(0.01)
 
 

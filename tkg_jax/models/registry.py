@@ -1,6 +1,7 @@
 """All models by name."""
 
 from tkg_jax.errors import require
+from tkg_jax.models.forecasting import dyrep, know_evolve, regcn, renet, rgcrn
 from tkg_jax.models.forecasting.cygnet.forecaster import CyGNetForecaster
 from tkg_jax.models.forecasting.echo.forecaster import Echo
 from tkg_jax.models.forecasting.forecaster import REQUIRED, Forecaster, ForecasterSettings
@@ -25,6 +26,11 @@ from tkg_jax.models.temporal import (
 FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
     "echo": Echo,
     "cygnet": CyGNetForecaster,
+    "regcn": regcn.REGCN,
+    "renet": renet.RENet,
+    "rgcrn": rgcrn.RGCRN,
+    "know-evolve": know_evolve.KnowEvolve,
+    "dyrep": dyrep.DyRep,
     "recurrency": Recurrency,
 }
 
@@ -60,7 +66,7 @@ def register(name: str, model: type[ScoringModel] | type[Forecaster]) -> None:
     """
     require(
         isinstance(model, type) and issubclass(model, ScoringModel | Forecaster),
-        f"{model!r} is no model. Give a subclass of Forecaster or of ScoringModel.",
+        f"What was given for {name!r} is no model class. Give a subclass of Forecaster or of ScoringModel.",
     )
     require(name not in _BUILT_IN, f"The name {name!r} belongs to a built-in model. Choose another.")
     holder = FORECASTERS.get(name) or SCORING_MODELS.get(name) or model

@@ -2,15 +2,18 @@
 
 from tkg_jax.models.forecasting.cygnet.step import SnapshotBatch, snapshot_step
 from tkg_jax.models.forecasting.echo.step import EchoBatch, echo_step
+from tkg_jax.models.forecasting.forecaster import Batch
 from tkg_jax.models.forecasting.optimizers import amsgrad
 from tkg_jax.steps.completion_epoch import training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.forecast import forecast_step
 from tkg_jax.steps.optimizers import TrainState, adagrad
 from tkg_jax.steps.proposals import Frequencies
 from tkg_jax.steps.sampled import Examples, Negatives, sampled_step
 from tkg_jax.steps.wgan import WganState, wgan_round
 
 __all__ = [
+    "Batch",
     "CompletionSettings",
     "EchoBatch",
     "Examples",
@@ -22,6 +25,7 @@ __all__ = [
     "adagrad",
     "amsgrad",
     "echo_step",
+    "forecast_step",
     "sampled_step",
     "snapshot_step",
     "training_set",

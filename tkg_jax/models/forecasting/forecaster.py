@@ -90,6 +90,11 @@ class Forecaster(nn.Module):
     """Changes to the default settings, by the name of a benchmark."""
     newcomers: ClassVar[Literal["mean", "constant"]] = "mean"
     """What the weights of an entity or relation start as when it is first observed: the others' mean, or zero."""
+    ignores_spare_entities: ClassVar[bool] = False
+    """Whether entities without name, facts or weights leave the others' logits as they are.
+
+    After `observe`, scoring then adds some, so that a few new names need no new compilation.
+    """
 
     def view(self) -> View:
         """The part of the history that the model reads."""

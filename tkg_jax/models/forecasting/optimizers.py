@@ -34,7 +34,7 @@ class AmsgradState(NamedTuple):
 
 
 def amsgrad(
-    learning_rate: float, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+    learning_rate: float | optax.Schedule, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> optax.GradientTransformation:
     """PyTorch's AMSGrad, which corrects the bias after taking the maximum.
 
@@ -49,7 +49,9 @@ def amsgrad(
         mean = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.mean, gradients)
         square = jax.tree.map(lambda v, g: b2 * v + (1 - b2) * g * g, state.square, gradients)
         peak = jax.tree.map(jnp.maximum, state.peak, square)
-        step, scale = learning_rate / (1 - b1**count), jax.lax.rsqrt(1 - b2**count)
+        rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
+        step = rate / (1 - b1**count)
+        scale = jax.lax.rsqrt(1 - b2**count)
         updates = jax.tree.map(lambda m, v: -step * m / (scale * jnp.sqrt(v) + eps), mean, peak)
         return updates, AmsgradState(count, mean, square, peak)
 

@@ -13,7 +13,7 @@ from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
 from tkg_jax.errors import require, require_choice
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries, Scorer
-from tkg_jax.history.view import Index, Shape
+from tkg_jax.history.view import Index, Shape, round_up
 from tkg_jax.models.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
 from tkg_jax.models.registry import FORECASTERS
 from tkg_jax.progress import Report, divide
@@ -23,6 +23,7 @@ from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
 from tkg_jax.training.forecasting.batches import Batches
 from tkg_jax.training.forecasting.scoring import History, Reader, start
+from tkg_jax.training.forecasting.spares import with_spare_rows, without_spares
 from tkg_jax.training.method import Method
 
 _MIN_SNAPSHOTS = 3
@@ -47,6 +48,8 @@ class ForecasterMethod(Method[ForecasterSettings]):
         }
         self.modules = by_side or {None: both}
         self.newcomers = both.newcomers
+        is_growing = len(graph.observed) > 0
+        self._spares = round_up(entities) - entities if is_growing and both.ignores_spare_entities else 0
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
@@ -93,7 +96,8 @@ class ForecasterMethod(Method[ForecasterSettings]):
         if not module.defines("entity_vectors"):
             return super().entity_vectors(params, time)
         horizon = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
-        return module.bind(_of(params, side)).entity_vectors(self._reader(params, side).encoded(horizon))
+        encoded = self._reader(params, side).encoded(horizon)
+        return module.bind(_of(params, side)).entity_vectors(encoded)[: module.entities]
 
     def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
         side, module = next(iter(self.modules.items()))
@@ -108,7 +112,14 @@ class ForecasterMethod(Method[ForecasterSettings]):
         )
         return largest, self._for_both_sides.view().remedy
 
+    def prepare(self) -> None:
+        """Validation and testing read snapshots that training does not."""
+        self._require_memory_to_score(self._for_both_sides.view().remedy)
+
     def prepare_history(self) -> None:
+        self._require_memory_to_score("Use fewer relations, or a larger device.")
+
+    def _require_memory_to_score(self, remedy: str) -> None:
         """Scoring makes room for the busiest entity or snapshot, however busy it has become."""
         queries, available = default_batch_size(len(self.graph.entities)), devices.memory_bytes()
         needed = max(
@@ -118,7 +129,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
         require(
             needed < available,
             f"Scoring this history needs about {needed / 1e9:.1f} GB, and the device has {available / 1e9:.1f} GB. "
-            f"Use fewer relations, or a larger device.",
+            f"{remedy}",
         )
 
     def _scorer(self, params: PyTree, method: str) -> Scorer:
@@ -130,12 +141,19 @@ class ForecasterMethod(Method[ForecasterSettings]):
             else:
                 require_choice("side", queries.side, self._for_both_sides.sides())
                 reader, relation = readers[queries.side], queries.relation
-            return reader.read(method, queries.subject, relation, queries.time, queries.horizon)
+            scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
+            if self._spares:
+                return without_spares(scores, len(self.graph.entities), normalise=method == "log_probabilities")
+            return scores
 
         return score
 
     def _reader(self, params: PyTree, side: Side | None) -> Reader:
-        return Reader(self.modules[side], _of(params, side), self._histories[side])
+        module, own = self.modules[side], _of(params, side)
+        if self._spares:
+            module = module.clone(entities=module.entities + self._spares)
+            own = with_spare_rows(own, jax.eval_shape(partial(_init, model=module), jax.random.key(0)).params)
+        return Reader(module, own, self._histories[side])
 
     def _directed(self, facts: Facts, side: Side | None) -> Facts:
         return orient(facts, side) if side else with_inverses(facts, len(self.graph.relations))
@@ -159,7 +177,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
 
     @cached_property
     def _histories(self) -> dict[Side | None, History]:
-        facts, names = self.graph.facts, self.graph.entities
+        facts, names = self.graph.facts, self.graph.entities + ("",) * self._spares
         return {side: History(module, self._directed(facts, side), names) for side, module in self.modules.items()}
 
     @cached_property

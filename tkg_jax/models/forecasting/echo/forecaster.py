@@ -37,6 +37,7 @@ class Echo(Forecaster):
     settings: EchoSettings = EchoSettings()
 
     newcomers: ClassVar = "constant"
+    ignores_spare_entities: ClassVar = True
 
     def setup(self) -> None:
         self.describe = network.WorldEncoder(self.entities, self.relations, self.settings)
