@@ -1,11 +1,9 @@
 """Scoring models under their default recipes, beside published scores and beside ranking by frequency."""
 
-import numpy as np
 from common import make_parser, percent, print_table, trained
+from frequency import by_frequency
 
 import tkg_jax
-from tkg_jax.data import Graph, orient
-from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.models import SCORING_MODELS
 
 PUBLISHED_ON_ICEWS14 = {
@@ -22,18 +20,6 @@ PUBLISHED_ON_ICEWS14 = {
     "tcomplex": 56,
     "tntcomplex": 56,
 }
-
-
-def by_frequency(graph: Graph) -> dict[str, float]:
-    """Every query ranks the entities by how often they are the answer on its side in training."""
-    size = len(graph.entities)
-    counts = {side: np.bincount(orient(graph.train, side)[:, 2], minlength=size) for side in ("object", "subject")}
-
-    def scorer(queries: Queries) -> np.ndarray:
-        return np.tile(counts[queries.side].astype(np.float32), (len(queries.subject), 1))
-
-    return Evaluator(graph, Protocol(history=None))(scorer).metrics
-
 
 parser = make_parser(__doc__, ["icews14"], list(SCORING_MODELS))
 arguments = parser.parse_args()
