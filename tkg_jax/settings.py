@@ -1,9 +1,10 @@
 """Settings: frozen dataclasses that check themselves against their annotations."""
 
+import copy
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 from tkg_jax.errors import require, require_choice
 
@@ -34,6 +35,9 @@ Weight = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
 Dropout = Annotated[float, Range(0, 0.99)]
 
+_STAND_IN = 0.5
+"""It lies within the range of every rate."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -52,14 +56,39 @@ class Settings:
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
 
+    traced: ClassVar[tuple[str, ...]] = ()
+    """The numbers that compiled code takes as arguments, so that another value compiles nothing."""
+
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(type(self), include_extras=True).items():
-            object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
+        hints = get_type_hints(type(self), include_extras=True)
+        for name in (field.name for field in fields(self)):
+            object.__setattr__(self, name, _checked(name, getattr(self, name), hints[name]))
 
     def updated(self, /, **changes: Any) -> Self:
         for name in changes:
             require_choice("setting", name, [field.name for field in fields(self)])
         return replace(self, **changes)
+
+    def rates(self) -> dict[str, float]:
+        """The `traced` settings, but for those that are 0: there, compiled code leaves their term out."""
+        return {name: getattr(self, name) for name in self.traced if getattr(self, name)}
+
+    def for_compiling(self) -> Self:
+        """What compiled code depends on. The loop's own settings are hidden, and the rates have a stand-in."""
+        return replace(self, **asdict(Settings()), **dict.fromkeys(self.rates(), _STAND_IN))
+
+    def with_rates(self, /, **rates: Any) -> Self:
+        """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""
+        changed = copy.copy(self)
+        for name, value in rates.items():
+            require_choice("traced setting", name, self.traced)
+            object.__setattr__(changed, name, value)
+        return changed
+
+
+def is_zero(rate: Any) -> bool:
+    """False for a tracer, whose term must be computed whatever its value."""
+    return isinstance(rate, Real) and rate == 0
 
 
 def _checked(name: str, value: Any, hint: Any) -> Any:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import graph_of, random_facts
 from tkg_jax import Graph, TkgError
-from tkg_jax.evaluation import Evaluator, Protocol, metrics_of
+from tkg_jax.evaluation import Evaluator, Protocol, metrics_of, rank_answers
 
 COLUMN = {"subject": 0, "relation": 1, "object": 2}
 GRAPH = graph_of(random_facts(0, 400))
@@ -51,9 +51,27 @@ def test_the_own_entity_and_ties_equal_brute_force(filter, exclude_self):
     assert (result.self_first, result.tied) == pytest.approx((np.mean(self_first), np.mean(tied)))
 
 
+@pytest.mark.parametrize("filter", ["time-aware", "static"])
+def test_batches_of_mixed_times_rank_alike(filter):
+    protocol = Protocol(filter=filter, history=None)
+    mixed = Evaluator(GRAPH, protocol, mixed_times=True)
+    assert [set(batch.queries.time) for batch in mixed.batches["object"]] == [{10, 11}]
+    assert mixed(table_scorer).to_dict() == Evaluator(GRAPH, protocol)(table_scorer).to_dict()
+    with pytest.raises(TkgError, match="no common horizon"):
+        Evaluator(GRAPH, mixed_times=True)
+
+
+@pytest.mark.parametrize("widen", [lambda x: 1 + 1e-12 * x.astype(float), lambda x: 2**40 + x.astype(int)])
+def test_scores_keep_all_their_digits(widen):
+    assert (
+        Evaluator(GRAPH)(lambda queries: widen(table_scorer(queries))).metrics == Evaluator(GRAPH)(table_scorer).metrics
+    )
+    assert rank_answers(widen(np.array([[1, 3, 2, 2]])), np.array([2]), np.zeros((1, 4), bool)).tolist() == [2.5]
+
+
 def test_ranking_in_chunks_changes_nothing(monkeypatch):
     whole = Evaluator(GRAPH)(table_scorer).to_dict()
-    monkeypatch.setattr("tkg_jax.evaluation.evaluator._RANKED_AT_ONCE", 20)
+    monkeypatch.setattr("tkg_jax.evaluation.ranks._RANKED_AT_ONCE", 20)
     assert Evaluator(GRAPH, batch_size=7)(table_scorer).to_dict() == whole
 
 

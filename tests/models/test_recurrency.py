@@ -3,11 +3,12 @@ import pytest
 
 import tkg_jax
 from tests.helpers import graph_of, random_facts
-from tkg_jax.evaluation import Queries
-from tkg_jax.models.forecasting.recurrency import Recurrency
+from tkg_jax.evaluation import Evaluator, Protocol, Queries
+from tkg_jax.models.forecasting.recurrency import DECAYS, Recurrency
 from tkg_jax.settings import Settings
 from tkg_jax.training import devices
 from tkg_jax.training.methods.recurrency import RecurrencyMethod
+from tkg_jax.training.methods.recurrency_search import rank_validation
 
 
 @pytest.mark.parametrize(("time", "horizon"), [(10, 10), (11, 8)])
@@ -30,6 +31,18 @@ def test_scores_match_the_formula(time, horizon, table_fits, monkeypatch):
                 past
             )
         np.testing.assert_allclose(scorer(Queries(side, subjects, relations, time, horizon)), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("filter", "history"), [("time-aware", "single-step"), ("static", "multi-step"), ("raw", "single-step")]
+)
+def test_the_search_ranks_as_the_evaluator_does(filter, history):
+    graph, protocol = graph_of(random_facts(1, 150), entities=11, relations=4), Protocol("valid", filter, history)
+    rng, method = np.random.default_rng(0), RecurrencyMethod("recurrency", graph, Settings())
+    trials = [Recurrency(*np.float32([rng.choice(DECAYS, 8), rng.choice([0, 0.1, 0.9, 1], 8)])) for _ in range(6)]
+    for trial, found in zip(trials, rank_validation(graph, protocol, trials), strict=True):
+        ranks = Evaluator(graph, protocol)(method.scorer(trial)).ranks
+        assert found.tolist() == [*ranks["object"], *ranks["subject"]]
 
 
 def test_each_relation_gets_its_own_decay(tmp_path):

@@ -11,6 +11,7 @@ from tkg_jax import TkgError
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, TrainState, sampled_step
 from tkg_jax.steps.completion_epoch import plan_epoch
+from tkg_jax.steps.relaxations import _row_of_sample
 from tkg_jax.steps.sampled import critic_optimizer
 from tkg_jax.steps.sampling import (
     draw_from_softmax,
@@ -97,6 +98,16 @@ def test_straight_through_is_one_hot_forwards_and_gumbel_softmax_backwards():
     soft = np.exp(log_softmax((LOGITS + float64(noise[0])) / 0.5))
     jacobian = jax.jit(jax.jacobian(lambda logits: straight_through(logits + noise[:1], 0.5)[0]))(LOGITS)
     np.testing.assert_allclose(jacobian, (np.diag(soft) - np.outer(soft, soft)) / 0.5, atol=1e-5)
+
+
+def test_a_samples_row_has_the_straight_through_gradient():
+    rng = np.random.default_rng(0)
+    noisy, table, pull = (rng.normal(size=shape).astype("f") for shape in ((3, 11), (11, 4), (3, 4)))
+    row, back = jax.vjp(lambda noisy: _row_of_sample(noisy / 0.5, jax.numpy.asarray(table)), noisy)
+    soft, slopes = np.exp(log_softmax(float64(noisy) / 0.5)), float64(pull) @ table.T
+    np.testing.assert_array_equal(row, table[noisy.argmax(axis=1)])
+    expected = soft * (slopes - np.sum(soft * slopes, axis=1, keepdims=True)) / 0.5
+    np.testing.assert_allclose(back(pull)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("temperature", [0.5, 3])

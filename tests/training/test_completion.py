@@ -6,10 +6,10 @@ import pytest
 
 import tkg_jax
 from tests.data.test_intervals import interval_folder
-from tests.helpers import float64, graph_of, random_facts
+from tests.helpers import float64, graph_of, method_of, random_facts, weights_of
 from tests.models.formulas import ttranse
 from tkg_jax import Graph, TkgError, TkgWarning
-from tkg_jax.evaluation import Queries
+from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.models import SCORING_MODELS, ProductModel, register
 from tkg_jax.training.recipes import choose_settings
 
@@ -32,6 +32,17 @@ def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):
         np.testing.assert_allclose(
             run.score(Queries(side, np.array([0]), np.array([0]), time, time))[0], expected, rtol=1e-4
         )
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+@pytest.mark.parametrize(("model", "mixes"), [("ttranse", True), ("boxte", True), ("hyte", False), ("tero", False)])
+def test_times_are_ranked_together_where_that_is_quicker(tmp_path, model, mixes):
+    for graph in GRAPH, *[tkg_jax.load(interval_folder(tmp_path))] * (model == "ttranse"):
+        method, protocol = method_of(model, graph, dim=4), Protocol("valid", history=None)
+        scorer, evaluator = method.scorer(weights_of(method)), method.evaluator(protocol)
+        assert np.ndim(evaluator.batches["object"][0].queries.time) == mixes
+        if mixes:
+            assert evaluator(scorer).to_dict() == Evaluator(graph, protocol)(scorer).to_dict()
 
 
 def test_nothing_is_clamped(tmp_path):

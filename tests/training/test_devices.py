@@ -75,6 +75,18 @@ def test_a_host_that_dies_leaves_a_run_that_resumes(tmp_path):
     np.testing.assert_allclose(*([entry["loss"] for entry in run] for run in (log, alone.log)), rtol=1e-3)
 
 
+@pytest.mark.parametrize("model", ["cygnet", "echo"])
+def test_a_forecaster_on_two_hosts_agrees_with_one(model, tmp_path):
+    data, out = write_folder(tmp_path / "data", graph_of(random_facts(0, 50))), tmp_path / "two"
+    settings = {"dim": 5, "epochs": 2} | ({"dropout": 0.0} if model == "echo" else {})
+    with two_hosts(data, "--model", model, "--out", out, *(f"--set={k}={v}" for k, v in settings.items())) as hosts:
+        alone = tkg_jax.train(data, model, out=tmp_path / "one", progress=False, **settings)
+        assert [host.wait(400) for host in hosts] == [0, 0]
+    log = tkg_jax.open_run(out).log
+    assert [entry["devices"] for entry in log] == [2, 2]
+    np.testing.assert_allclose(*([entry["loss"] for entry in run] for run in (log, alone.log)), rtol=1e-3)
+
+
 def test_half_a_description_of_the_hosts_is_refused(command, tmp_path):
     status, _, errors = command("train", "yago", "--out", tmp_path, "--hosts", 2)
     assert status == 2 and "--coordinator" in errors and jax.process_count() == 1

@@ -2,19 +2,25 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
 from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Side
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots
 from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.hardware import accelerator_bytes
 
 _MAX_SHAPES = 3
 _FACTS_PER_ROW = 16
 """A query with more answers gets further rows, which bounds the facts in a batch."""
 _RANKING_COST = 0.05
 """Ranking an answer costs about this share of scoring a row."""
+
+_SCORES_IN_CACHE = 3_000_000
+"""A CPU is fastest while a batch's scores stay in its cache, unless the table is then read too often."""
+_BYTES_PER_SCORE = 256
+"""Of an accelerator's memory. A model holds several floats per score, and most of the memory is left to training."""
+_LEAST, _MOST_ON_CPU, _MOST_ON_ACCELERATOR = 32, 2048, 8192
 
 
 class Batch(NamedTuple):
@@ -28,13 +34,16 @@ class Batch(NamedTuple):
 
 
 def default_batch_size(answers: int) -> int:
-    # A CPU is fastest while a batch's scores stay in its cache, unless the table is then read too often.
-    scores = 3_000_000 if jax.default_backend() == "cpu" else 64_000_000
-    return int(np.clip(scores // answers // 8 * 8, 32, 2048))
+    """In queries."""
+    memory = accelerator_bytes()
+    scores, most = (memory // _BYTES_PER_SCORE, _MOST_ON_ACCELERATOR) if memory else (_SCORES_IN_CACHE, _MOST_ON_CPU)
+    return int(np.clip(scores // answers // 8 * 8, _LEAST, most))
 
 
-def make_batches(side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int) -> list[Batch]:
-    """`facts` are oriented."""
+def make_batches(
+    side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int, mixed_times: bool = False
+) -> list[Batch]:
+    """`facts` are oriented. A batch keeps to one time, unless `mixed_times`."""
     order = np.lexsort(facts[:, [RELATION, SUBJECT, TIME]].T)
     new_query = (np.diff(facts[order][:, [RELATION, SUBJECT, TIME]], axis=0, prepend=-1) != 0).any(axis=1)
     position = np.arange(len(order))
@@ -42,7 +51,7 @@ def make_batches(side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], 
     row_of, starts = np.cumsum(new_row) - 1, np.append(position[new_row], len(order))
     leaders = order[new_row]
 
-    cuts = cut_snapshots(facts[leaders, TIME], batch_size)
+    cuts = cut_snapshots(np.zeros_like(leaders) if mixed_times else facts[leaders, TIME], batch_size)
     spans = [slice(starts[rows[0]], starts[rows[-1] + 1]) for rows in cuts]
     needs = np.array([(len(rows), span.stop - span.start) for rows, span in zip(cuts, spans, strict=True)])
     shapes, shape_of = choose_shapes(needs, (1, _RANKING_COST), _MAX_SHAPES)
@@ -51,7 +60,9 @@ def make_batches(side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], 
     for rows, span, shape in zip(cuts, spans, shape_of, strict=True):
         height, length = shapes[shape]
         subject, relation, _, time = facts[_repeat_last(leaders[rows], height)].T
-        queries = Queries(side, subject, relation, int(time[0]), int(horizons[leaders[rows[0]]]))
+        queries = Queries(
+            side, subject, relation, time if mixed_times else int(time[0]), int(horizons[leaders[rows[0]]])
+        )
         row = _repeat_last(row_of[span] - rows[0], length)
         batches.append(Batch(queries, _repeat_last(order[span], length), row))
     return batches

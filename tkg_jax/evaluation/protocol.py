@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike, Float, Int
 
 from tkg_jax.data.graph import ENTITY_SIDES, TIME, Graph, Side
 from tkg_jax.errors import require, require_choice
+from tkg_jax.history.index import FOREVER, HistoryIndex, Ids, Timeline
 from tkg_jax.settings import Filter, History
 
 
@@ -19,6 +20,7 @@ class Queries(NamedTuple):
     subject: Int[np.ndarray, " queries"]
     relation: Int[np.ndarray, " queries"]
     time: int
+    """Under `Evaluator(mixed_times=True)`, an array with each query's own."""
     horizon: int
     """A forecaster may use the facts before this time, and no others."""
 
@@ -56,6 +58,13 @@ class Protocol:
         require_chronological(graph)
         first_hidden = graph.valid[:, TIME] if self.history == "train-only" else times
         return np.full_like(times, first_hidden.min())
+
+    def true_answers(self, index: HistoryIndex) -> Timeline:
+        """The filter removes those of a query's entries that lie in its `filtered_span`."""
+        return index.occurrences if self.filter == "time-aware" else index.vocabulary
+
+    def filtered_span(self, time: Ids | int) -> tuple[Ids | int, Ids | int]:
+        return {"time-aware": (time, time + 1), "static": (0, FOREVER), "raw": (0, 0)}[self.filter]
 
 
 def require_chronological(graph: Graph) -> None:

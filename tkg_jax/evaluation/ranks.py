@@ -1,39 +1,40 @@
 """The rank of an answer among its rivals."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from tkg_jax.history.expand import fill_entries
+from tkg_jax.history.index import Slices
 
-class Standing(NamedTuple):
-    """How many rivals score higher than the answer, and how many the same."""
+_RANKED_AT_ONCE = 64_000_000
+"""Scores. Queries with many answers would otherwise copy their row for each."""
 
-    higher: Float[Array, " queries"]
+
+class Outcome(NamedTuple):
+    rank: Float[Array | np.ndarray, " facts"]
     """NaN where the row has a non-finite score."""
-    tied: Float[Array, " queries"]
-
-    @property
-    def rank(self) -> Float[Array, " queries"]:
-        return 1 + self.higher + self.tied / 2
+    is_tied: Bool[Array | np.ndarray, " facts"]
+    self_first: Bool[Array | np.ndarray, " facts"]
 
 
-def count_rivals(
-    scores: Float[ArrayLike, "queries answers"],
-    answer: Int[ArrayLike, " queries"],
-    removed: Bool[ArrayLike, "queries answers"],
-) -> Standing:
-    """The rivals are all candidates but the answer and those `removed`."""
-    scores, column = jnp.asarray(scores), jnp.asarray(answer)[:, None]
-    of_answer = jnp.take_along_axis(scores, column, axis=1)
-    is_rival = ~jnp.asarray(removed) & (jnp.arange(scores.shape[1]) != column)
-    higher = jnp.where(jnp.isfinite(scores), is_rival & (scores > of_answer), jnp.nan)
-    tied = is_rival & (scores == of_answer)
-    return Standing(higher.sum(axis=1), tied.sum(axis=1, dtype=higher.dtype))
+class Question(NamedTuple):
+    """What is to be ranked in a matrix of scores."""
+
+    row: Int[ArrayLike, " facts"]
+    answer: Int[ArrayLike, " facts"]
+    own: Int[ArrayLike, " queries"]
+    """The column of each query's own entity. It lies past the last one where the answers are relations."""
+    removed: Slices
+    """Each query's filtered answers."""
 
 
-@jax.jit
 def rank_answers(
     scores: Float[ArrayLike, "queries answers"],
     answer: Int[ArrayLike, " queries"],
@@ -43,4 +44,67 @@ def rank_answers(
 
     The rivals are all candidates but the answer and those `removed`.
     """
-    return count_rivals(scores, answer, removed).rank
+    with unrounded(scores) as scores:
+        return _rank_rows(scores, answer, removed)
+
+
+@contextmanager
+def unrounded(scores: ArrayLike) -> Iterator[Float[ArrayLike, "..."]]:
+    """The scores as floats, in a context that keeps all their digits. JAX would round float64 into ties."""
+    scores = scores if isinstance(scores, jax.Array) else np.asarray(scores)
+    is_narrow = jnp.issubdtype(scores.dtype, jnp.floating) and scores.dtype.itemsize <= 4
+    if is_narrow or isinstance(scores, jax.core.Tracer):
+        yield scores
+    else:
+        with jax.enable_x64():
+            yield np.asarray(scores, np.float64)
+
+
+@jax.jit
+def _rank_rows(scores: Array, answer: Array, removed: Array) -> Float[Array, " queries"]:
+    row = jnp.arange(len(scores))
+    rank, _ = _rank(jnp.where(removed, -jnp.inf, scores), row, answer, scores[row, answer])
+    return jnp.where(jnp.isfinite(scores).all(axis=1), rank, jnp.nan)
+
+
+@partial(jax.jit, static_argnames="room")
+def rank_batch(
+    scores: Float[Array, "queries answers"],
+    question: Question,
+    true_answers: Int[Array, " index"],
+    exclude_self: Bool[ArrayLike, ""],
+    room: int,
+) -> Outcome:
+    """`question.removed` slices `true_answers`, and has at most `room` entries."""
+    row, answer, own, removed = jax.tree.map(jnp.asarray, question)
+    of_answer, at_own = scores[row, answer], (jnp.arange(len(scores)), own)
+    # 0 times a score is NaN just where that is not finite. A CPU sums floats far sooner than it reduces booleans.
+    is_finite = jnp.sum(0 * scores, axis=1) == 0
+    filtered = fill_entries(scores, true_answers, removed, -jnp.inf, room)
+
+    of_own = filtered.at[at_own].get(mode="fill", fill_value=-jnp.inf)
+    others = filtered.at[at_own].set(-jnp.inf, mode="drop")
+    self_first = of_own[row] > jnp.maximum(others.max(axis=1)[row], of_answer)
+
+    rank, is_tied = _rank(others, row, answer, of_answer)
+    own_is_rival = ~jnp.asarray(exclude_self) & (own[row] != answer)
+    own_ties = own_is_rival & (of_own[row] == of_answer)
+    rank += (own_is_rival & (of_own[row] > of_answer)) + own_ties / 2
+    return Outcome(jnp.where(is_finite[row], rank, jnp.nan).astype(jnp.float32), is_tied | own_ties, self_first)
+
+
+def _rank(
+    rivals: Float[Array, "queries answers"],
+    row: Int[Array, " facts"],
+    answer: Int[Array, " facts"],
+    of_answer: Float[Array, " facts"],
+) -> tuple[Float[Array, " facts"], Bool[Array, " facts"]]:
+    """The ranks, and whether they are tied. Whatever is no rival is minus infinity; the answer may be either."""
+
+    def count(fact: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, score = fact
+        return jnp.sum(rivals[row] > score, dtype=jnp.int32), jnp.sum(rivals[row] == score, dtype=jnp.int32)
+
+    higher, same = jax.lax.map(count, (row, of_answer), batch_size=max(_RANKED_AT_ONCE // rivals.shape[1], 1))
+    tied = same - (rivals[row, answer] == of_answer)
+    return (1 + higher + tied / 2).astype(jnp.float32), tied > 0

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from tkg_jax.history.index import Slices
 
-_CHUNK = 4096
+_SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**20
 
 
 class Entries(NamedTuple):
@@ -32,17 +33,31 @@ def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries
     return Entries(row, jnp.where(valid, entry + (start + count - end)[row], 0), valid)
 
 
-def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], initial: Array) -> Array:
-    """Visit the entries in chunks, so that one compilation serves slices of any length."""
+def room_for(slices: Slices) -> int:
+    """A number of entries that holds these slices, which are on the host. It takes few values, to compile seldom."""
+    return 1 << (max(int(np.sum(slices.length)), _SMALL_CHUNK) - 1).bit_length()
+
+
+def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], initial: Array, room: int | None) -> Array:
+    """Visit the entries in chunks, to bound the memory.
+
+    Without `room`, one compilation serves slices of any length, but an accelerator's host waits for each chunk.
+    """
+    size = _SMALL_CHUNK if room is None else min(room, _LARGE_CHUNK)
+    entries = jnp.sum(slices.length) if room is None else room
 
     def visit(chunk: Int[Array, ""], result: Array) -> Array:
-        return update(result, expand(slices, _CHUNK, chunk * _CHUNK))
+        return update(result, expand(slices, size, chunk * size))
 
-    return jax.lax.fori_loop(0, -(-jnp.sum(slices.length) // _CHUNK), visit, initial)
+    return jax.lax.fori_loop(0, -(-entries // size), visit, initial)
 
 
 def fill_entries(
-    rows: Shaped[Array, "queries width"], answers: Int[ArrayLike, " index"], slices: Slices, value: float
+    rows: Shaped[Array, "queries width"],
+    answers: Int[ArrayLike, " index"],
+    slices: Slices,
+    value: float,
+    room: int | None = None,
 ) -> Shaped[Array, "queries width"]:
     """Write `value` at each query's answers."""
 
@@ -51,7 +66,7 @@ def fill_entries(
         column = jnp.where(entries.valid, jnp.asarray(answers)[entries.position], rows.shape[1])
         return rows.at[entries.row, column].set(value, mode="drop")
 
-    return fold_entries(slices, fill, rows)
+    return fold_entries(slices, fill, rows, room)
 
 
 @partial(jax.jit, static_argnames="width")

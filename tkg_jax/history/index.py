@@ -27,8 +27,8 @@ class Timeline:
     """
 
     def __init__(self, facts: Facts) -> None:
-        self._queries, group = np.unique(_pack(facts[:, SUBJECT], facts[:, RELATION]), return_inverse=True)
-        keys = _pack(group, facts[:, TIME])
+        self._queries, group = np.unique(pack(facts[:, SUBJECT], facts[:, RELATION]), return_inverse=True)
+        keys = pack(group, facts[:, TIME])
         order = np.argsort(keys, kind="stable")
         self._keys = keys[order]
         self.answers = facts[order, OBJECT].astype(np.int32)
@@ -36,10 +36,10 @@ class Timeline:
 
     def between(self, subject: Ids, relation: Ids, first: Ids | int, stop: Ids | int) -> Slices:
         """The entries of `answers` and `times` with first <= time < stop."""
-        queries = _pack(subject, relation)
+        queries = pack(subject, relation)
         group = np.searchsorted(self._queries, queries)
         known = np.searchsorted(self._queries, queries, side="right") > group
-        start, end = (np.searchsorted(self._keys, _pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop))
+        start, end = (np.searchsorted(self._keys, pack(group, np.clip(t, 0, FOREVER))) for t in (first, stop))
         return Slices(start.astype(np.int32), np.where(known, end - start, 0).astype(np.int32))
 
     def before(self, subject: Ids, relation: Ids, time: Ids | int) -> Slices:
@@ -66,8 +66,8 @@ class HistoryIndex:
     def is_repeated(self, facts: Facts, before: Ids | int) -> Bool[np.ndarray, " facts"]:
         """Whether each fact's answer is in its query's history."""
         rows = np.concatenate([self._firsts, facts])
-        _, query = np.unique(_pack(rows[:, SUBJECT], rows[:, RELATION]), return_inverse=True)
-        known, asked = np.split(_pack(query, rows[:, OBJECT]), [len(self._firsts)])
+        _, query = np.unique(pack(rows[:, SUBJECT], rows[:, RELATION]), return_inverse=True)
+        known, asked = np.split(pack(query, rows[:, OBJECT]), [len(self._firsts)])
         found = np.searchsorted(known, asked).clip(max=len(known) - 1)
         return (known[found] == asked) & (self._firsts[found, TIME] < before)
 
@@ -82,10 +82,14 @@ def first_occurrences(facts: Facts, columns: list[int]) -> tuple[Facts, Int[np.n
     """The first row with each value of the columns, in the given order, and each row's place among those."""
     group = np.zeros(len(facts), np.int64)
     for column in columns:
-        _, first, group = np.unique(_pack(group, facts[:, column]), return_index=True, return_inverse=True)
+        _, first, group = np.unique(pack(group, facts[:, column]), return_index=True, return_inverse=True)
     return facts[np.sort(first)], np.argsort(np.argsort(first))[group].astype(np.int32)
 
 
-def _pack(high: Ids, low: Ids | int) -> Ids:
+def pack(high: Ids, low: Ids | int) -> Ids:
     """One sortable key from two ids. It needs 64 bits, so it never goes to the device."""
     return np.asarray(high, np.int64) << 32 | low
+
+
+def unpack(keys: Ids) -> tuple[Ids, Ids]:
+    return keys >> 32, keys & 0xFFFFFFFF

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.data.words import shared_words
+from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.history.counts import DecayedCounts, Past
 from tkg_jax.history.expand import expand
 from tkg_jax.history.index import Ids, Slices, Timeline, first_occurrences, in_time_order
@@ -22,9 +23,11 @@ from tkg_jax.history.view import Index, View, lengthened, round_up
 
 _EDGE_COST, _PAIR_COST = 40, 100
 """In logits."""
-_SCORED_AT_ONCE = 64
-_MAX_SCORED_EDGES = 250_000
-"""Unless one entity has more."""
+_SCORED_ON_CPU = 64, 250_000
+"""The queries and the edges that are scored at once, unless one entity has more edges."""
+_QUERIES_ON_ACCELERATOR = 1024
+_BYTES_PER_EDGE = 16_000
+"""Of an accelerator's memory, most of which is left to training."""
 
 
 class NeighbourTables(NamedTuple):
@@ -102,12 +105,14 @@ class NeighbourIndex(Index):
 
     def room(self, queries: int) -> Capacity:
         """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
+        memory = accelerator_bytes()
+        at_once, most = (_QUERIES_ON_ACCELERATOR, memory // _BYTES_PER_EDGE) if memory else _SCORED_ON_CPU
 
         def size(lengths: Int[np.ndarray, " subjects"]) -> int:
-            typical = _SCORED_AT_ONCE * np.average(lengths, weights=self._facts_of)
-            return round_up(max(lengths.max(), min(typical, _MAX_SCORED_EDGES)))
+            typical = at_once * np.average(lengths, weights=self._facts_of)
+            return round_up(max(lengths.max(), min(typical, most)))
 
-        return Capacity(_SCORED_AT_ONCE, size(self._edges.lengths()), size(self._pairs.lengths()))
+        return Capacity(at_once, size(self._edges.lengths()), size(self._pairs.lengths()))
 
     def edges_read(self, located: NeighbourQueries) -> Int[np.ndarray, " queries"]:
         return np.asarray(located.edges.length)

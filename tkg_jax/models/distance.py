@@ -24,7 +24,8 @@ def closeness_to_all(query: Rows, table: Float[Array, "entities dim"], norm: Nor
         return in_chunks(lambda rows: closeness(query[:, None], rows[None], norm), table, len(query))
     left = jnp.column_stack([-2 * query, jnp.square(query).sum(axis=1), jnp.ones(len(query))])
     right = jnp.column_stack([table, jnp.ones(len(table)), jnp.square(table).sum(axis=1)])
-    return -root(left @ right.T)
+    # The terms nearly cancel for a close object, so TF32 or bfloat16 would lose the distances that matter.
+    return -root(jnp.matmul(left, right.T, precision="highest"))
 
 
 class DistanceModel(ScoringModel):

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
 from tkg_jax.models.maths import against, cubed
-from tkg_jax.settings import Count, Range
+from tkg_jax.settings import Count, Range, is_zero
 
 Rows = Float[Array, "batch width"]
 Ids = Int[Array, " batch"]
@@ -62,6 +62,8 @@ class ScoringModel(nn.Module):
     """A static model gives the same answer at every time, seen or not."""
     reads_graph: ClassVar[bool] = False
     """Whether `setup` computes `self.entity` from `sizes.edges`. Ranking then does so only once."""
+    moves_entities: ClassVar[bool] = False
+    """Whether `score_all` is far quicker for a batch of one time, as the entities' table is then embedded once."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The model's default recipe: changes to `CompletionSettings`."""
     wgan_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -94,9 +96,14 @@ class ScoringModel(nn.Module):
         query = _widen(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)))
         return in_chunks(lambda rows: self.match(query, rows[None]), self.entity_table(), len(subject))
 
-    def rank_all(self, subject: Rows, relation: Ids, time: Int[Array, ""]) -> Scores:
-        """The scores by which answers are ranked."""
+    def rank_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
+        """The scores by which answers are ranked. A model that overrides this always gets a scalar time."""
         return self.score_all(subject, relation, time)
+
+    @classmethod
+    def ranks_mixed_times(cls) -> bool:
+        """Whether queries of different times are ranked in one batch."""
+        return not cls.moves_entities and cls.rank_all is ScoringModel.rank_all
 
     def embed(self, rows: Rows, time: Ids) -> Float[Array, "batch features"]:
         """Entities as the model sees them at these times."""
@@ -147,7 +154,7 @@ class ScoringModel(nn.Module):
         return self.has_rng("dropout")
 
     def drop(self, values: Float[Array, "*n"]) -> Float[Array, "*n"]:
-        if not (self.dropout and self.is_training):
+        if is_zero(self.dropout) or not self.is_training:
             return values
         keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.dropout, values.shape)
         return jnp.where(keep, values / (1 - self.dropout), 0)

@@ -13,7 +13,7 @@ from tkg_jax.history.index import FOREVER, HistoryIndex
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.proposals import Frequencies, KnownAnswers
+from tkg_jax.steps.proposals import Frequencies, KnownAnswers, Longest
 from tkg_jax.steps.sampled import Examples, Totals, sampled_step
 from tkg_jax.steps.wgan import wgan_round
 
@@ -39,7 +39,8 @@ def training_set(examples: Facts) -> TrainingSet:
     any_time = index.vocabulary.before(subject, relation, FOREVER)
     any_time = any_time._replace(start=any_time.start + len(index.occurrences.answers))
     answers = jnp.concatenate([index.occurrences.answers, index.vocabulary.answers])
-    return TrainingSet(examples, KnownAnswers(answers, same_time, any_time))
+    longest = Longest(int(np.max(same_time.length)), int(np.max(any_time.length)))
+    return TrainingSet(examples, KnownAnswers(answers, same_time, any_time, longest))
 
 
 def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int) -> Plan:
@@ -65,6 +66,7 @@ def train_rounds(
     state: PyTree,
     data: TrainingSet,
     plan: Plan,
+    rates: dict[str, Float[Array, ""]],
     span: Int[Array, " 2"],
     *,
     critic: ScoringModel,
@@ -73,6 +75,8 @@ def train_rounds(
     axis_name: str,
 ) -> tuple[PyTree, Totals]:
     """Run the plan's rounds from `span[0]` to `span[1]`. The state is a `WganState` if there is a generator."""
+    settings = settings.with_rates(**rates)
+    critic = critic.clone(dropout=rates.get("dropout", critic.dropout))
     frequencies = Frequencies.of(jnp.asarray(data.examples)[:, OBJECT], critic.sizes.entities)
 
     def run(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Totals]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tkg_jax.errors import require
 from tkg_jax.settings import Count, Positive, Settings, Share, Weight
@@ -55,6 +55,11 @@ class CompletionSettings(Settings):
     """The chance that a negative is drawn uniformly, in place of a generated or frequent one."""
     correct_proposal: bool = False
     """With the softmax loss, lower each score by the log of its chance of being drawn."""
+
+    traced: ClassVar[tuple[str, ...]] = (
+        *("learning_rate", "generator_learning_rate", "n3", "smoothness"),
+        *("margin", "bound", "temperature", "adversarial_scale"),
+    )
 
     @property
     def relaxes_drawn(self) -> bool:

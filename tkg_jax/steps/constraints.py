@@ -31,7 +31,9 @@ def share_at_bound(params: PyTree, settings: CompletionSettings) -> Float[Array,
         return jnp.mean(size >= bound * (1 - _ROUNDING)) * float(weights.size)
 
     counts = jax.tree.map(count, params["params"], _bounds(params, settings))
-    return sum(jax.tree.leaves(counts)) / sum(float(leaf.size) for leaf in jax.tree.leaves(params["params"]))
+    return jnp.array(jax.tree.leaves(counts)).sum() / sum(
+        float(leaf.size) for leaf in jax.tree.leaves(params["params"])
+    )
 
 
 def table_names(params: PyTree) -> list[str]:

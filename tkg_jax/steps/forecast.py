@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from tkg_jax.history.view import Shape
@@ -79,11 +80,21 @@ class Carry(NamedTuple):
     """What the model carries through time. No gradient flows from one step to the next."""
 
 
+class Pace(NamedTuple):
+    """What the optimizer reads. It is traced, so that runs of any length and rate share compiled code."""
+
+    all_steps: Int[ArrayLike, ""]
+    rates: dict[str, float]
+
+    def optimizer(self, model: Forecaster) -> optax.GradientTransformation:
+        return model.clone(settings=model.settings.with_rates(**self.rates)).optimizer(self.all_steps)
+
+
 def train_steps(
     carry: Carry,
     schedule: Schedule,
     tables: PyTree,
-    all_steps: Int[Array, ""],
+    pace: Pace,
     span: Int[Array, " 2"],
     *,
     model: Forecaster,
@@ -104,7 +115,7 @@ def train_steps(
         return share * outcome.loss, (jax.tree.map(lambda mean: share * mean, outcome.statistics), outcome.state)
 
     by_shape = [jax.value_and_grad(partial(weighted, shape=shape), has_aux=True) for shape in shapes]
-    optimizer = model.optimizer(all_steps)
+    optimizer = pace.optimizer(model)
 
     def update(i: Int[Array, ""], so_far: tuple[Carry, Array]) -> tuple[Carry, Array]:
         (trained, state), summed = so_far

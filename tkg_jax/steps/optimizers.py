@@ -19,7 +19,9 @@ def descend(optimizer: optax.GradientTransformation, state: TrainState, gradient
 
 def total(values: PyTree, axis_name: str | None) -> PyTree:
     """The sum over devices."""
-    return values if axis_name is None else jax.lax.psum(values, axis_name)
+    # Over a single device, XLA would still copy every array.
+    is_alone = axis_name is None or jax.lax.axis_size(axis_name) == 1
+    return values if is_alone else jax.lax.psum(values, axis_name)
 
 
 def adagrad(learning_rate: float) -> optax.GradientTransformation:

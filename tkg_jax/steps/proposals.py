@@ -1,12 +1,13 @@
 """Negatives that are not drawn uniformly: from a generator, or by how often each entity is an answer."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from tkg_jax.history.expand import Entries, fill_entries, fold_entries
+from tkg_jax.data.graph import MAX_IDS
 from tkg_jax.history.index import Slices
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.maths import against
@@ -22,30 +23,43 @@ _LOG_CHANCE_LIMIT = 30
 """Keeps the ratio of two chances within float32."""
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Longest:
+    """The most answers that any query has. It fixes the shapes, so that no loop depends on the batch."""
+
+    same_time: int
+    any_time: int
+
+
 class KnownAnswers(NamedTuple):
     """Each query's answers among the training facts, as slices of `answers`."""
 
     answers: Int[Array, " index"]
     same_time: Slices
     any_time: Slices
+    longest: Longest
 
     def of(self, queries: Int[Array, "..."] | int) -> "KnownAnswers":
-        return KnownAnswers(self.answers, *jax.tree.map(lambda values: values[queries], self[1:]))
+        same_time, any_time = jax.tree.map(lambda values: values[queries], (self.same_time, self.any_time))
+        return self._replace(same_time=same_time, any_time=any_time)
 
-    def forbidden(self, mask: str) -> Slices:
-        """Those that a generator may not propose, under the setting `mask`."""
+    def masked(self, values: Float[Array, "batch entities"], mask: str, fill: float) -> Float[Array, "batch entities"]:
+        """With `fill` at the entities that a generator may not propose, under the setting `mask`."""
         if mask == "none":
-            return self.same_time._replace(length=jnp.zeros_like(self.same_time.length))
-        return self.same_time if mask == "same-time" else self.any_time
+            return values
+        forbidden = self._listed("same_time" if mask == "same-time" else "any_time")
+        return values.at[jnp.arange(len(values))[:, None], forbidden].set(fill, mode="drop")
 
     def true_share(self, entities: Int[Array, "batch negatives"]) -> Float[Array, " batch"]:
         """The share of each query's `entities` that answer it at its own time."""
+        return (entities[:, :, None] == self._listed("same_time")[:, None]).any(axis=2).mean(axis=1)
 
-        def add_matches(shares: Float[Array, " batch"], entries: Entries) -> Float[Array, " batch"]:
-            matches = entities[entries.row] == jnp.asarray(self.answers)[entries.position, None]
-            return shares.at[entries.row].add(jnp.where(entries.valid, matches.mean(axis=1), 0))
-
-        return fold_entries(self.same_time, add_matches, jnp.zeros(len(entities)))
+    def _listed(self, span: str) -> Int[Array, "batch longest"]:
+        """Padded with an id past every entity."""
+        start, length = (values[:, None] for values in getattr(self, span))
+        place = jnp.arange(getattr(self.longest, span))
+        return jnp.where(place < length, jnp.asarray(self.answers)[start + place], MAX_IDS)
 
 
 class Fakes(NamedTuple):
@@ -75,8 +89,7 @@ def generate(
     logits = against(inputs, padded)
     # Chances ignore the mask: the answer needs one, and a true fact drawn uniformly then counts less.
     unmasked = jnp.take_along_axis(logits, jnp.column_stack([batch.answer, others]), axis=1)
-    if settings.mask != "none":
-        logits = fill_entries(logits, known.answers, known.forbidden(settings.mask), MASKED)
+    logits = known.masked(logits, settings.mask, MASKED)
     drawn, log_total = draw_from_softmax(draw_keys, logits, settings.negatives)
     drawn = drawn.clip(max=size - 1)
     of_drawn = jnp.take_along_axis(logits, drawn, axis=1)

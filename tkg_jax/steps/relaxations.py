@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Key
 
-from tkg_jax.history.expand import dense_rows
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
@@ -60,18 +59,34 @@ def among_all(
 ) -> Reward:
     """The exact entropy. The score is exact too, or that of a straight-through sample's mixture of all rows."""
     raw = generator(batch.subject, batch.relation, batch.time)
-    is_forbidden = dense_rows(known.answers, known.forbidden(settings.mask), raw.shape[1])
-    logits = jnp.where(is_forbidden, MASKED, raw)
+    logits = known.masked(raw, settings.mask, MASKED)
     log_chances = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
     subject = critic.lookup(batch.subject)
     if settings.generator_gradient == "exact":
         # The `where` also keeps XLA from fusing the product with the sum that follows, which is slow on a CPU.
-        scores = jnp.where(is_forbidden, 0, score_all(critic, subject, batch, settings))
+        scores = jnp.where(logits == MASKED, 0, score_all(critic, subject, batch, settings))
         score = _mean_under(raw, stop_gradient(log_chances), scores)
     else:
-        sample = straight_through(logits + gumbel_rows(key, logits.shape, axis_name), settings.temperature)
-        score = critic.score(subject, batch.relation, batch.time, critic.lookup(sample)[:, None])[:, 0]
-    return Reward(score, _mean_under(raw, stop_gradient(log_chances), stop_gradient(-log_chances)))
+        noisy = logits + gumbel_rows(key, logits.shape, axis_name)
+        row = _row_of_sample(noisy / settings.temperature, critic.entity_table())
+        score = critic.score(subject, batch.relation, batch.time, row[:, None])[:, 0]
+    entropy = _mean_under(raw, stop_gradient(log_chances), stop_gradient(-log_chances))
+    return Reward(score, entropy if settings.entropy_bonus else stop_gradient(entropy))
+
+
+@jax.custom_jvp
+def _row_of_sample(
+    noisy: Float[Array, "batch entities"], table: Float[Array, "entities width"]
+) -> Float[Array, "batch width"]:
+    """`straight_through(noisy, 1) @ table`, for a fixed table. Only its gradient needs a product with all entities."""
+    return table[noisy.argmax(axis=1)]
+
+
+@_row_of_sample.defjvp
+def _row_of_sample_jvp(arguments: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    noisy, table = arguments
+    _, change_of_sample = jax.jvp(jax.nn.softmax, (noisy,), tangents[:1])
+    return _row_of_sample(noisy, table), change_of_sample @ table
 
 
 @jax.custom_jvp

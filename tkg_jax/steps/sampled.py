@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 
 from tkg_jax.errors import require
 from tkg_jax.models.scoring import ScoringModel
+from tkg_jax.settings import is_zero
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.constraints import constrain
 from tkg_jax.steps.losses import LOSSES, Contrast, Loss
@@ -112,12 +114,14 @@ def _update(
         losses, diagnostics = _losses(objective, bound, batch, negatives, settings)
         sums = {name: values @ batch.weight for name, values in (diagnostics | {"loss": losses}).items()}
         statistics = {name: tree for name, tree in bound.variables.items() if name == _STATISTICS}
-        return sums["loss"] / queries, (sums, statistics)
+        return sums["loss"] / jnp.where(queries > 0, queries, 1), (sums, statistics)
 
     gradients, (sums, statistics) = total(jax.grad(local_loss, has_aux=True)(state.params), axis_name)
-    state = descend(critic_optimizer(settings), state, gradients)
+    updated = descend(critic_optimizer(settings), state, gradients)
     statistics = jax.tree.map(lambda summed: summed / total(1, axis_name), statistics)
-    return state._replace(params=constrain(state.params, settings) | statistics), sums | {"queries": queries}
+    updated = updated._replace(params=constrain(updated.params, settings) | statistics)
+    # A batch that is all padding changes nothing.
+    return jax.tree.map(partial(jnp.where, queries > 0), updated, state), sums | {"queries": queries}
 
 
 def _losses(
@@ -140,9 +144,9 @@ def _losses(
             weight *= negative.shape[1] * jax.nn.softmax(settings.adversarial_scale * jax.lax.stop_gradient(negative))
         losses = objective(Contrast(positive, negative, weight), settings)
         diagnostics["wasserstein"] = positive - negative.mean(axis=1)
-    if settings.n3:
+    if not is_zero(settings.n3):
         losses += settings.n3 * model.n3(subject, batch.relation, batch.time, answer)
-    if settings.smoothness and (roughness := model.roughness()) is not None:
+    if not is_zero(settings.smoothness) and (roughness := model.roughness()) is not None:
         losses += settings.smoothness * roughness
     return losses, diagnostics
 

@@ -58,8 +58,8 @@ def wgan_round(
     Args:
         state: the parameters and optimizer state of both players.
         key: seeds the fakes and the dropout.
-        batches: queries with their answers, in arrays of [critic steps, batch]. Trailing batches that are all
-            padding are skipped.
+        batches: queries with their answers, in arrays of [critic steps, batch]. A batch that is all padding changes
+            nothing, but the first must not be one.
         known: `training_set(examples).known.of(rows)`, for the rows of `examples` that make up `batches`.
         critic: the scoring model.
         generator: the module that proposes fakes.
@@ -106,21 +106,18 @@ class _Game(NamedTuple):
         return jax.lax.map(draw, jnp.arange(len(keys)))
 
     def train_critic(self, state: TrainState, keys: Key[Array, " steps"], fakes: Fakes) -> tuple[TrainState, Totals]:
-        """One step on each batch that is not all padding."""
+        """One step on each batch."""
 
-        def critic_step(step: Int[Array, ""], carry: tuple[TrainState, Totals]) -> tuple[TrainState, Totals]:
-            state, sums_so_far = carry
+        def critic_step(state: TrainState, step: Int[Array, ""]) -> tuple[TrainState, Totals]:
             batch, negatives = _at(self.batches, step), _at(fakes.negatives, step)
             state, sums = update_against(
                 critic_loss, state, keys[step], batch, negatives, self.critic, self.settings, self.axis_name
             )
             true_share = self.known.of(step).true_share(negatives.entities)
-            sums["false_negatives"] = total(true_share @ batch.weight, self.axis_name)
-            return state, jax.tree.map(jnp.add, sums_so_far, sums)
+            return state, sums | {"false_negatives": total(true_share @ batch.weight, self.axis_name)}
 
-        queries = total(self.batches.weight.sum(axis=1), self.axis_name)
-        zeros = dict.fromkeys(("loss", "wasserstein", "false_negatives", "queries"), jnp.zeros(()))
-        return jax.lax.fori_loop(0, jnp.sum(queries > 0), critic_step, (state, zeros))
+        state, sums = jax.lax.scan(critic_step, state, jnp.arange(len(keys)))
+        return state, jax.tree.map(jnp.sum, sums)
 
     def train_generator(
         self, state: TrainState, key: Key[Array, ""], trained_critic: PyTree, fakes: Fakes

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from tkg_jax.errors import TkgError, require
+from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.progress import Report, in_parts
 from tkg_jax.training.host_memory import host_bytes
 
@@ -22,24 +23,33 @@ AXIS = "devices"
 
 def memory_bytes() -> int:
     """What one device can hold. CPU devices share their host's memory."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
-    return host_bytes() // jax.local_device_count()
+    return accelerator_bytes() or host_bytes() // jax.local_device_count()
 
 
-def run_steps(
-    steps: Callable[..., Any], state: PyTree, data: tuple[PyTree, ...], count: int, report: Report, **static: Any
-) -> tuple[PyTree, PyTree]:
-    """Run `count` steps on all devices, in a few calls of `steps(state, *data, span, **static, axis_name=...)`.
+class Steps(NamedTuple):
+    """An epoch's work: calls of `loop(state, *data, span, **static, axis_name=...)` whose spans cover `length` steps.
 
-    `state` is consumed, and `data` is placed already. Each call returns the state and some sums; this returns the last
-    state and their total.
+    Each call returns the state and some sums.
     """
-    placed, parts = replicate(state), []
-    for span in in_parts(report, count):
-        placed, sums = _on_all_devices(steps, **static)(placed, *data, replicate(np.array(span)))
-        parts.append(jax.device_get(first_replica(sums)))
-    return first_replica(placed), jax.tree.map(lambda *sums: sum(map(float, sums)), *parts)
+
+    loop: Callable[..., Any]
+    state: PyTree
+    data: tuple[PyTree, ...]
+    """Placed on the devices already."""
+    length: int
+    static: dict[str, Any]
+
+
+def run_steps(steps: Steps, report: Report) -> tuple[PyTree, PyTree]:
+    """Run them on all devices, consuming the state. Returns the last state, and the total of the sums."""
+    placed, parts = replicate(steps.state), []
+    for span in in_parts(report, steps.length):
+        placed, sums = _on_all_devices(steps.loop, **steps.static)(placed, *steps.data, replicate(np.array(span)))
+        parts.append(sums)
+        # Stay one call ahead of the device, so that it is never idle and the progress is true.
+        jax.block_until_ready(parts[-2:-1])
+    totals = jax.tree.map(lambda *sums: sum(np.asarray(part.addressable_data(0)).item() for part in sums), *parts)
+    return first_replica(placed), totals
 
 
 @lru_cache(maxsize=8)

@@ -4,7 +4,8 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
 from tkg_jax.errors import import_extra, require
-from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol
+from tkg_jax.hardware import warn_of_idle_gpu
 from tkg_jax.progress import Report, progress_bar
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
@@ -25,11 +26,11 @@ from tkg_jax.training.memory import require_memory
 from tkg_jax.training.method import Method
 from tkg_jax.training.run import Run, best_epoch, restore
 from tkg_jax.training.run_folder import Log, RunFolder
+from tkg_jax.training.saving import saving_in_background
 from tkg_jax.training.starting import FIXED_ON_RESUME, new_method, resumed_method
 from tkg_jax.training.tensorboard import write_tensorboard
 
 _DIVERGED = 1e6
-_PRODUCTS = {"float32": None, "bfloat16": "bfloat16"}
 
 
 def train(
@@ -50,6 +51,7 @@ def train(
     folder = RunFolder(Path(out).expanduser())
     _require_room(folder, resume)
     avoid_cache_among_hosts()
+    warn_of_idle_gpu()
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
     is_new = folder.is_vacant
@@ -101,39 +103,48 @@ def _train_epochs(method: Method, folder: RunFolder, log: Log, progress: bool, t
         folder.replace_graph(method.graph, settings)
         history = settings.validation_history if method.forecasts else None
         protocol = Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
-        validate = Evaluator(method.graph, protocol)
+        validate = method.evaluator(protocol)
 
-    # Only the first host knows the validation results, so it decides.
-    while not devices.from_every_host(_is_finished(log, settings, data))[0]:
-        epoch, started = len(log) + 1, time.perf_counter()
-        with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
-            state, figures = train_epoch(method, state, epoch, report)
-        entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
-        require(
-            abs(entry["loss"]) < _DIVERGED,
-            f"The loss diverged to {entry['loss']:.3g} in epoch {epoch}; {folder.path} keeps the epochs before. "
-            f"Train into a new folder with a lower --learning-rate.",
-        )
-        log.append(entry)
-        if not leads:
-            continue
-        if _is_validated(epoch, settings):
-            started = time.perf_counter()
-            with progress_bar("Validating", visible=progress) as report:
-                entry["valid"] = validate(method.scorer(state.params), report).metrics
-            entry["valid_seconds"] = time.perf_counter() - started
-        entry["fingerprint"] = data
+    def save(log: Log, state: TrainState) -> None:
         folder.commit(log, state, best_epoch(log))
         if tensorboard:
-            write_tensorboard(folder.path / "tensorboard", log, epoch)
+            write_tensorboard(folder.path / "tensorboard", log, len(log))
         if progress:
-            print(_describe(entry), file=sys.stderr)
+            print(_describe(log[-1]), file=sys.stderr)
+
+    with saving_in_background() as saver:
+        # Only the first host knows the validation results, so it decides.
+        while not devices.from_every_host(_is_finished(log, settings, data))[0]:
+            epoch, started = len(log) + 1, time.perf_counter()
+            with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
+                state, figures = train_epoch(method, state, epoch, saver.watching(report))
+            entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
+            require(
+                abs(entry["loss"]) < _DIVERGED,
+                f"The loss diverged to {entry['loss']:.3g} in epoch {epoch}; {folder.path} keeps the epochs before. "
+                f"Train into a new folder with a lower --learning-rate.",
+            )
+            log.append(entry)
+            if not leads:
+                continue
+            if _is_validated(epoch, settings):
+                started = time.perf_counter()
+                with progress_bar("Validating", visible=progress) as report:
+                    entry["valid"] = validate(method.scorer(state.params), report).metrics
+                entry["valid_seconds"] = time.perf_counter() - started
+            entry["fingerprint"] = data
+            saver.start(partial(save, log.copy()), state)
 
 
 def train_epoch(method: Method, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
     """One epoch at the run's precision, waited for."""
-    with jax.default_matmul_precision(_PRODUCTS[method.settings.precision]):
+    with precision_of(method.settings):
         return jax.block_until_ready(method.train_epoch(state, epoch, report))
+
+
+def precision_of(settings: Settings) -> AbstractContextManager[Any]:
+    """Under float32, the user's own `jax_default_matmul_precision` stands."""
+    return jax.default_matmul_precision("bfloat16") if settings.precision == "bfloat16" else nullcontext()
 
 
 def _is_validated(epoch: int, settings: Settings) -> bool:

@@ -30,9 +30,9 @@ def require_memory(method: Method, fixed: str = "") -> None:
 
 
 def state_bytes(method: Method) -> int:
-    """A floor: the weights, their gradients and the optimizer's state."""
+    """A floor: the weights and the optimizer's state, their copy that is being saved, and the gradients."""
     state = jax.eval_shape(method.init)
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, state.params)))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, state, state.params)))
 
 
 def shortage(method: Method, needed: int) -> str:

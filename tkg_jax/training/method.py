@@ -9,11 +9,13 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.data.graph import Facts, Graph
 from tkg_jax.errors import TkgError
-from tkg_jax.evaluation.protocol import Scorer
+from tkg_jax.evaluation.evaluator import Evaluator
+from tkg_jax.evaluation.protocol import Protocol, Scorer
 from tkg_jax.history.view import repeats
 from tkg_jax.progress import Report
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.training.devices import Steps
 from tkg_jax.training.growth import Newcomers
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -43,6 +45,18 @@ class Method(ABC, Generic[SettingsT]):
     @property
     def predicts_relations(self) -> bool:
         return False
+
+    @property
+    def ranks_mixed_times(self) -> bool:
+        """Whether its scorer takes a time for each query."""
+        return False
+
+    def evaluator(self, protocol: Protocol, *, relations: bool = False) -> Evaluator:
+        return Evaluator(self.graph, protocol, relations=relations, mixed_times=self.ranks_mixed_times)
+
+    def steps(self, state: TrainState, epoch: int) -> list[Steps]:
+        """The compiled loops that `train_epoch` runs."""
+        return []
 
     @abstractmethod
     def init(self) -> TrainState:

@@ -107,6 +107,11 @@ def _settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
     """`CompletionSettings` plus the model's own fields, so that users see one flat list."""
     own = [(field.name, field.type, field.default) for field in model_fields(model)]
     name = f"{model.__name__}Settings"
-    settings = dataclasses.make_dataclass(name, own, bases=(CompletionSettings,), frozen=True, kw_only=True)
+    # A user's model may branch on its dropout, as Flax's own layer does, so there it cannot be traced.
+    is_ours = model.__module__.startswith("tkg_jax.")
+    traced = {"traced": (*CompletionSettings.traced, "dropout")} if is_ours else {}
+    settings = dataclasses.make_dataclass(
+        name, own, bases=(CompletionSettings,), namespace=traced, frozen=True, kw_only=True
+    )
     # One class per model, so that equal settings compare equal and share compiled code.
     return _SETTINGS_CLASSES.setdefault(model, settings)

@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, PyTree
 
 from tkg_jax.data.graph import Graph
 from tkg_jax.errors import TkgError, require
-from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.hardware import warn_of_idle_gpu
 from tkg_jax.progress import progress_bar
 from tkg_jax.settings import Filter, History, Settings
 from tkg_jax.training.checkpoints import named
@@ -143,6 +143,7 @@ def evaluate(
 
     `exclude_self` strikes each query's own entity from its rivals, unless it is the answer.
     """
+    warn_of_idle_gpu()
     run = ready_to_answer(run)
     method = run._method
     require(
@@ -151,4 +152,4 @@ def evaluate(
     )
     protocol = Protocol(split, filter, (history or "single-step") if method.forecasts else None, exclude_self)
     with progress_bar(f"Ranking {split}", visible=progress) as report:
-        return Evaluator(run.graph, protocol, relations=method.predicts_relations)(run._scorer, report)
+        return method.evaluator(protocol, relations=method.predicts_relations)(run._scorer, report)

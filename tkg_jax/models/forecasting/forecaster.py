@@ -38,6 +38,9 @@ class ForecasterSettings(Settings):
     """The most distinct queries in a step."""
     learning_rate: Positive = 1e-3
 
+    traced: ClassVar[tuple[str, ...]] = ("learning_rate",)
+    """Only a forecaster's `optimizer` may read these: its other methods see a stand-in."""
+
 
 class Batch(NamedTuple):
     """Queries from one snapshot. Fact i says that `answer[i]` answers query `row[i]`. Padding has weight 0."""

@@ -1,11 +1,14 @@
 """The Recurrency baseline: Gastinger, Meilicke, Errica, Sztyler, Schuelke and Stuckenschmidt, "History
 Repeats Itself", IJCAI 2024. It counts, and learns only two numbers per relation."""
 
+import math
 from functools import partial
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, TIME
@@ -19,8 +22,8 @@ ALPHAS = 0, 0.00001, 0.0001, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.
 class Recurrency(NamedTuple):
     """A value for each relation and each inverse relation."""
 
-    decay: Float[Array, " relations"]
-    alpha: Float[Array, " relations"]
+    decay: Float[Array | np.ndarray, " relations"]
+    alpha: Float[Array | np.ndarray, " relations"]
 
 
 @partial(jax.jit, static_argnames="entities")
@@ -35,7 +38,17 @@ def object_shares(
     return counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
 
-@jax.jit
+def recency_weights(decay: Any, time: Any, horizon: Any, xp: ModuleType = jnp) -> Any:
+    """What an occurrence at `time` adds to psi, in the arrays of `xp`: JAX's or NumPy's.
+
+    psi is a ratio, so ages may count from the horizon instead of the query's time.
+    """
+    rate, steps = decay * xp.float32(math.log(2)), xp.maximum(horizon, 1).astype(xp.float32)
+    every_step = xp.where(rate > 0, xp.expm1(-rate * steps) / xp.expm1(-xp.where(rate > 0, rate, 1)), steps)
+    return xp.exp(-rate * (horizon - 1 - time).astype(xp.float32)) / every_step
+
+
+@partial(jax.jit, static_argnames="room")
 def recurrency_scores(
     params: Recurrency,
     shares: Float[Array, "rows entities"],
@@ -44,18 +57,15 @@ def recurrency_scores(
     past: Slices,
     relation: Int[ArrayLike, " queries"],
     horizon: int,
+    room: int,
 ) -> Float[Array, "queries entities"]:
-    """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times.
-
-    psi is a ratio, so ages may count from the horizon instead of the query's time.
-    """
-    (answers, times), rate, alpha = occurrences, params.decay[relation] * jnp.log(2), params.alpha[relation]
-    steps = jnp.maximum(horizon, 1)
-    every_step = jnp.where(rate > 0, jnp.expm1(-rate * steps) / jnp.expm1(-rate), steps)
+    """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times: at most `room`."""
+    answers, times = occurrences
+    decay, alpha = params.decay[relation], params.alpha[relation]
 
     def add(scores: Float[Array, "queries entities"], entries: Entries) -> Float[Array, "queries entities"]:
         row, position, valid = entries
-        psi = jnp.exp(-rate[row] * (horizon - 1 - times[position])) / every_step[row]
+        psi = recency_weights(decay[row], times[position], horizon)
         return scores.at[row, answers[position]].add(jnp.where(valid, alpha[row] * psi, 0))
 
-    return fold_entries(past, add, (1 - alpha[:, None]) * shares[share_row])
+    return fold_entries(past, add, (1 - alpha[:, None]) * shares[share_row], room)

@@ -29,6 +29,7 @@ class DiachronicModel(ScoringModel):
     static_share: Share = 0.36
 
     encoders: ClassVar[int] = 1
+    moves_entities: ClassVar[bool] = True
     defaults: ClassVar[Mapping[str, Any]] = dict(dropout=0.4, batch_by_time=True, validate_every=2)
 
     def setup(self) -> None:

@@ -17,6 +17,7 @@ from tkg_jax.models.scoring import Candidates, Ids, Rows, Scores, ScoringModel
 class HyTE(ScoringModel):
     norm: Norm = "l1"
 
+    moves_entities: ClassVar[bool] = True
     defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", negatives=32, epochs=20)
 
     def setup(self) -> None:

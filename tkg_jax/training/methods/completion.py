@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -41,10 +40,12 @@ class CompletionMethod(Method[CompletionSettings]):
         dates = self.points.dates()
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar)
-        own = {field.name: getattr(settings, field.name) for field in recipes.model_fields(SCORING_MODELS[model])}
         critic = SCORING_MODELS[model]
-        self.critic = critic(sizes.with_edges(self._examples) if critic.reads_graph else sizes, **own)
-        self.generator = _generator(self.critic, sizes, settings) if settings.sampler == "wgan" else None
+        own = [field.name for field in recipes.model_fields(critic)]
+        with_edges = sizes.with_edges(self._examples) if critic.reads_graph else sizes
+        self.critic = critic(with_edges, **{name: getattr(settings, name) for name in own})
+        self._compiled_critic = self.critic.clone(dropout=settings.for_compiling().dropout)  # type: ignore[attr-defined]
+        self.generator = _generator(self._compiled_critic, sizes, settings) if settings.sampler == "wgan" else None
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
@@ -69,36 +70,41 @@ class CompletionMethod(Method[CompletionSettings]):
         for table in self.settings.bound_by_table:
             require_choice(f"table of {self.model} in bounds:", table, table_names(params))
 
-    def init(self) -> TrainState:
-        return _init(jax.random.key(self.settings.seed), self.critic, self.generator, self._step_settings)
+    @property
+    def ranks_mixed_times(self) -> bool:
+        return self.critic.ranks_mixed_times()
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+    def init(self) -> TrainState:
+        key, settings = jax.random.key(self.settings.seed), self.settings
+        return _init(key, settings.rates(), self._compiled_critic, self.generator, settings.for_compiling())
+
+    def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         players = {name: TrainState(state.params[name], state.optimizer[name]) for name in state.params}
         example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
         example, weight = devices.place([devices.split_last_axis(values) for values in (example, weight)])
-        result, totals = devices.run_steps(
-            train_rounds,
-            WganState(**players) if self.generator else players["critic"],
-            (self._training_set, Plan(example, weight, devices.replicate(seed))),
-            len(seed),
-            report,
-            critic=self.critic,
-            generator=self.generator,
-            settings=self._step_settings,
-        )
+        plan = Plan(example, weight, devices.replicate(seed))
+        data = self._training_set, plan, devices.replicate(self.settings.rates())
+        static = dict(critic=self._compiled_critic, generator=self.generator, settings=self.settings.for_compiling())
+        start = WganState(**players) if self.generator else players["critic"]
+        return [devices.Steps(train_rounds, start, data, len(seed), static)]
+
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        (steps,) = self.steps(state, epoch)
+        result, totals = devices.run_steps(steps, report)
         queries = totals.pop("queries")
         figures = {name: value / queries for name, value in totals.items()}
         players = result._asdict() if self.generator else {"critic": result}
         state = TrainState(*({name: player[part] for name, player in players.items()} for part in range(2)))
         if self.settings.constraint != "none":
-            figures["at_bound"] = float(_share_at_bound(state.params["critic"], self._step_settings))
+            at_bound = _share_at_bound(state.params["critic"], self.settings.rates(), self.settings.for_compiling())
+            figures["at_bound"] = float(at_bound)
         health.warn_of_epoch(figures, self.settings, len(self.graph.entities))
         return state, figures | {"devices": jax.device_count()}
 
     def variables(self, params: PyTree) -> PyTree:
         """What the critic is bound to outside training."""
         if self.critic.reads_graph:
-            return params["critic"] | {"encoded": {"entity": _encode(params["critic"], self.critic)}}
+            return params["critic"] | {"encoded": {"entity": _encode(params["critic"], self._compiled_critic)}}
         return params["critic"]
 
     def scorer(self, params: PyTree) -> Scorer:
@@ -106,8 +112,11 @@ class CompletionMethod(Method[CompletionSettings]):
 
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(self.points.relations)
-            offsets, times = np.array(self._points_of(queries.time)).T
-            return _scores(variables, queries.subject, relation + offsets[:, None], times, self.critic)
+            distinct, which = np.unique(queries.time, return_inverse=True)
+            offsets, times = np.array([self._points_of(time) for time in distinct.tolist()])[which.ravel()].T
+            if not np.ndim(queries.time):
+                times = times[:, 0]
+            return _scores(variables, queries.subject, relation + offsets, times, self._compiled_critic)
 
         return score
 
@@ -160,11 +169,6 @@ class CompletionMethod(Method[CompletionSettings]):
         )
 
     @cached_property
-    def _step_settings(self) -> CompletionSettings:
-        """Without what no step reads, so that runs of other seeds and lengths share compiled code."""
-        return replace(self.settings, seed=0, epochs=1)
-
-    @cached_property
     def _examples(self) -> Int[np.ndarray, "examples 4"]:
         return with_inverses(self.points.of_facts(self.graph.train), self.points.relations)
 
@@ -173,7 +177,9 @@ class CompletionMethod(Method[CompletionSettings]):
         return devices.replicate(training_set(self._examples) if self.generator else TrainingSet(self._examples, None))
 
 
-_share_at_bound = jax.jit(share_at_bound, static_argnames="settings")
+@partial(jax.jit, static_argnames="settings")
+def _share_at_bound(params: PyTree, rates: dict[str, float], settings: CompletionSettings) -> Float[Array, ""]:
+    return share_at_bound(params, settings.with_rates(**rates))
 
 
 def _generator(critic: ScoringModel, sizes: Sizes, settings: CompletionSettings) -> Generator:
@@ -183,7 +189,10 @@ def _generator(critic: ScoringModel, sizes: Sizes, settings: CompletionSettings)
 
 
 @partial(jax.jit, static_argnames=("critic", "generator", "settings"))
-def _init(key: Array, critic: ScoringModel, generator: Generator | None, settings: CompletionSettings) -> TrainState:
+def _init(
+    key: Array, rates: dict[str, float], critic: ScoringModel, generator: Generator | None, settings: CompletionSettings
+) -> TrainState:
+    settings = settings.with_rates(**rates)
     (critic_key, generator_key), one = jax.random.split(key), jnp.zeros(1, int)
     params = {"critic": constrain(critic.init(critic_key, one, one, one, one[None]), settings)}
     optimizer = {"critic": critic_optimizer(settings).init(params["critic"])}
@@ -224,7 +233,7 @@ def _scores(
     params: PyTree,
     subject: Int[np.ndarray, " queries"],
     relations: Int[np.ndarray, "points queries"],
-    times: Int[np.ndarray, " points"],
+    times: Int[np.ndarray, "points *queries"],
     critic: ScoringModel,
 ) -> Float[Array, "queries entities"]:
     model = critic.bind(params)

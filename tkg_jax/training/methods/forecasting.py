@@ -1,7 +1,6 @@
 """The host side of every `Forecaster`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -17,8 +16,7 @@ from tkg_jax.history.view import Index, Shape, round_up
 from tkg_jax.models.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
 from tkg_jax.models.registry import FORECASTERS
 from tkg_jax.progress import Report, divide
-from tkg_jax.settings import Settings
-from tkg_jax.steps.forecast import Carry, advanced, train_steps
+from tkg_jax.steps.forecast import Carry, Pace, advanced, train_steps
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
 from tkg_jax.training.forecasting.batches import Batches
@@ -39,10 +37,8 @@ class ForecasterMethod(Method[ForecasterSettings]):
 
     def __init__(self, model: str, graph: Graph, settings: ForecasterSettings) -> None:
         super().__init__(model, graph, settings)
-        # The loop's own settings are hidden, so that runs of other seeds and lengths share compiled code.
-        of_model = replace(settings, **asdict(Settings()))
         entities, relations = len(graph.entities), len(graph.relations)
-        self._for_both_sides = both = _forecaster(model)(entities, 2 * relations, of_model)
+        self._for_both_sides = both = _forecaster(model)(entities, 2 * relations, settings.for_compiling())
         by_side: dict[Side | None, Forecaster] = {
             side: both.clone(relations=relations, side=side) for side in both.sides()
         }
@@ -63,24 +59,26 @@ class ForecasterMethod(Method[ForecasterSettings]):
     def init(self) -> TrainState:
         key, states = jax.random.key(self.settings.seed), {}
         for number, (side, module) in enumerate(self.modules.items()):
-            states[side] = _init(jax.random.fold_in(key, number) if side else key, module)
+            states[side] = _init(jax.random.fold_in(key, number) if side else key, self.settings.rates(), module)
         return _joined(states)
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
-        states, summed, facts = {}, 0.0, 0
-        for (side, module), report_side in divide(report, list(self.modules.items())):
+    def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
+        loops = []
+        for side, module in self.modules.items():
             batches, tables = self._training[side]
             own = TrainState(_of(state.params, side), _of(state.optimizer, side))
             carry = Carry(own, start(own.params, module) if module.carries_state() else None)
             schedule = devices.place(batches.epoch(self.settings.seed, epoch))
-            data = schedule, tables, devices.replicate(np.int32(self.settings.epochs * batches.steps))
-            carry, loss = devices.run_steps(
-                train_steps, carry, data, batches.steps, report_side, model=module, shapes=batches.shapes
-            )
-            states[side] = carry.trained
-            summed += loss
-            facts += batches.facts
-        return _joined(states), {"loss": summed / facts, "devices": jax.device_count()}
+            pace = devices.replicate(Pace(np.int32(self.settings.epochs * batches.steps), self.settings.rates()))
+            static = dict(model=module, shapes=batches.shapes)
+            loops.append(devices.Steps(train_steps, carry, (schedule, tables, pace), batches.steps, static))
+        return loops
+
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        results = [devices.run_steps(steps, of_side) for steps, of_side in divide(report, self.steps(state, epoch))]
+        states = {side: carry.trained for side, (carry, _) in zip(self.modules, results, strict=True)}
+        loss = sum(summed for _, summed in results) / sum(batches.facts for batches, _ in self._training.values())
+        return _joined(states), {"loss": loss, "devices": jax.device_count()}
 
     def scorer(self, params: PyTree) -> Scorer:
         return self._scorer(params, "log_probabilities")
@@ -207,7 +205,7 @@ def _step_bytes(model: Forecaster, index: Index, shape: Shape) -> int:
 
 
 @partial(jax.jit, static_argnames="model")
-def _init(key: Array, model: Forecaster) -> TrainState:
+def _init(key: Array, rates: dict[str, float], model: Forecaster) -> TrainState:
     """Run the model on a history of one fact, so that Flax meets all its weights."""
     view, zeros = model.view(), np.zeros(2, np.int32)
     index = view.index(np.zeros((1, 4), np.int32), [""] * model.entities)
@@ -222,4 +220,4 @@ def _init(key: Array, model: Forecaster) -> TrainState:
             model.checked("loss", model.loss(past, batch), ())
 
     params = model.init(key, view.read_shared(index.tables, 1), method=meet_weights)
-    return TrainState(params, model.optimizer(1).init(params))
+    return TrainState(params, Pace(1, rates).optimizer(model).init(params))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from tkg_jax.data.graph import ENTITY_SIDES, RELATION, Graph, with_inverses
+from tkg_jax.data.graph import RELATION, Graph, with_inverses
 from tkg_jax.data.shapes import pad
-from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.history.expand import room_for
 from tkg_jax.history.index import HistoryIndex, Timeline
 from tkg_jax.models.forecasting.recurrency import ALPHAS, DECAYS, Recurrency, object_shares, recurrency_scores
 from tkg_jax.progress import Report, divide
@@ -20,6 +20,7 @@ from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
 from tkg_jax.training.method import Method
+from tkg_jax.training.methods.recurrency_search import rank_validation
 
 _TABLE_BYTES = 32
 """For each entry of the table of shares: four float32 copies at the peak, in half of the memory."""
@@ -38,19 +39,20 @@ class RecurrencyMethod(Method[Settings]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
-        params, settings, relations = self.init().params, self.settings, len(self.graph.relations)
-        evaluate = Evaluator(self.graph, Protocol("valid", settings.validation_filter, settings.validation_history))
-        relation = with_inverses(self.graph.valid, relations)[:, RELATION]
+        settings, relations = self.settings, 2 * len(self.graph.relations)
+        protocol = Protocol("valid", settings.validation_filter, settings.validation_history)
+        relation = with_inverses(self.graph.valid, len(self.graph.relations))[:, RELATION]
+        params = Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))
         for (name, grid), report_grid in divide(report, [("decay", DECAYS), ("alpha", ALPHAS)]):
-            gains = np.zeros((len(grid), 2 * relations))
-            for (value, gain), report_value in divide(report_grid, list(zip(grid, gains, strict=True))):
-                trial = params._replace(**{name: jnp.full(2 * relations, value, jnp.float32)})
-                ranks = evaluate(self.scorer(trial), report_value).ranks
-                np.add.at(gain, relation, 1 / np.concatenate([ranks[side] for side in ENTITY_SIDES]))
+            trials = [params._replace(**{name: np.full(relations, value, np.float32)}) for value in grid]
+            ranks = rank_validation(self.graph, protocol, trials)
+            gains = np.array([np.bincount(relation, 1 / of_trial, relations) for of_trial in ranks])
             # Among equals, and so for a relation that validation lacks, take the best value overall.
             best = np.where(gains == gains.max(axis=0), gains.sum(axis=1, keepdims=True), -1).argmax(axis=0)
-            params = params._replace(**{name: jnp.array(grid, jnp.float32)[best]})
-        return TrainState(params, {}), {"loss": 1 - float(gains.max(axis=0).sum()) / len(relation), "devices": 1}
+            params = params._replace(**{name: np.array(grid, np.float32)[best]})
+            report_grid(1)
+        loss = 1 - float(gains.max(axis=0).sum()) / len(relation)
+        return TrainState(jax.device_put(params), {}), {"loss": loss, "devices": 1}
 
     def scorer(self, params: PyTree) -> Scorer:
         return self._reader(params, with_popularity=True)
@@ -78,7 +80,7 @@ class RecurrencyMethod(Method[Settings]):
             else:  # Count the batch's own relations, which takes a pass over the facts for each batch.
                 distinct, row = np.unique(relation, return_inverse=True)
                 shares = shares_of(pad(distinct, len(relation), len(every)), horizon)
-            return recurrency_scores(params, shares, row, occurrences, past, relation, horizon)
+            return recurrency_scores(params, shares, row, occurrences, past, relation, horizon, room_for(past))
 
         return score
 

@@ -1,7 +1,7 @@
 """Echo's settings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tkg_jax.models.forecasting.forecaster import ForecasterSettings
 from tkg_jax.settings import Count, Dropout, Positive, Share, Weight
@@ -25,3 +25,5 @@ class EchoSettings(ForecasterSettings):
     max_staleness: Count = 30
     without: Literal["nothing", "copy", "edges", "partners", "popularity", "embeddings", "names"] = "nothing"
     """A part to leave out, for ablations."""
+
+    traced: ClassVar = "learning_rate", "weight_decay"

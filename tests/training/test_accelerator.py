@@ -1,0 +1,123 @@
+"""What keeps a fast device busy: saving in the background, and compiling seldom."""
+
+import threading
+import warnings
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import tkg_jax
+from tests.helpers import SMALL_CYGNET, graph_of, method_of, random_facts
+from tkg_jax import TkgWarning, hardware
+from tkg_jax.data.graph import with_inverses
+from tkg_jax.evaluation.batches import default_batch_size
+from tkg_jax.history import NeighbourIndex
+from tkg_jax.progress import ignore_progress
+from tkg_jax.steps import Examples, TrainState, sampled_step
+from tkg_jax.steps.completion_epoch import plan_epoch
+from tkg_jax.training import loop
+from tkg_jax.training.run_folder import RunFolder
+
+GRAPH = graph_of(random_facts(0))
+
+
+def test_an_epoch_trains_while_the_one_before_is_saved(graph, cygnet_run, tmp_path, monkeypatch):
+    trained, commit, train_epoch = [threading.Event() for _ in range(4)], RunFolder.commit, loop.train_epoch
+
+    def late_commit(folder, log, *rest):
+        assert len(log) == 3 or trained[len(log) + 1].wait(100)
+        commit(folder, log, *rest)
+        chex.assert_trees_all_equal(folder.restore(len(log), "params", rest[0].params), seen[len(log)])
+
+    def noted_epoch(method, state, epoch, report):
+        state, figures = train_epoch(method, state, epoch, report)
+        seen[epoch] = jax.tree.map(np.array, state.params)
+        trained[epoch].set()
+        return state, figures
+
+    seen = {}
+    monkeypatch.setattr(RunFolder, "commit", late_commit)
+    monkeypatch.setattr(loop, "train_epoch", noted_epoch)
+    run = tkg_jax.train(graph, "cygnet", out=tmp_path, progress=False, **SMALL_CYGNET)
+    chex.assert_trees_all_equal(run.params, cygnet_run.params)
+
+
+def test_a_failed_save_stops_the_run_and_no_later_epoch_is_saved(graph, cygnet_run, tmp_path, monkeypatch):
+    def commit(folder, log, *rest, original=RunFolder.commit):
+        if len(log) == 2:
+            raise OSError(5, "Input/output error")
+        original(folder, log, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(RunFolder, "commit", commit)
+        tkg_jax.train(graph, "cygnet", out=tmp_path, progress=False, **SMALL_CYGNET)
+    assert len(tkg_jax.open_run(tmp_path).log) == 1
+    chex.assert_trees_all_equal(tkg_jax.train(None, out=tmp_path, resume=True).params, cygnet_run.params)
+
+
+def first_epoch(model, **changes):
+    method = method_of(model, GRAPH, **changes)
+    return method.train_epoch(method.init(), 1, ignore_progress)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "rates"),
+    [
+        ("cygnet", dict(dim=4), dict(learning_rate=0.1)),
+        ("tcomplex", dict(dim=4, recipe="wasserstein"), dict(generator_learning_rate=1, dropout=0.1, n3=0.1)),
+    ],
+)
+def test_another_seed_patience_or_rate_compiles_nothing(model, settings, rates, compilations):
+    first_epoch(model, **settings)
+    with compilations() as compiled:
+        reseeded, _ = first_epoch(model, **settings, seed=3, patience=9, validate_every=7)
+        others = [first_epoch(model, **settings, seed=3, **{name: value})[0] for name, value in rates.items()]
+    assert compiled == []
+    for other in others:
+        with pytest.raises(AssertionError):
+            chex.assert_trees_all_close(other.params, reseeded.params, atol=1e-5)
+
+
+def test_traced_rates_train_as_constant_ones_do():
+    rates = dict(learning_rate=0.3, n3=0.02, smoothness=0.7, dropout=0.2, margin=2.0, bound=0.05, adversarial_scale=3.0)
+    fixed = dict(dim=4, batch_size=512, sampler="self-adversarial", loss="logistic", constraint="clip")
+    method = method_of("tcomplex", GRAPH, **fixed, **rates)
+    examples = with_inverses(GRAPH.train, 3)
+    ((rows,),), ((weight,),), (seed,) = plan_epoch(examples, method.settings, 1)
+    start = TrainState(*(part["critic"] for part in method.init()))
+    step = jax.jit(sampled_step, static_argnames=("model", "settings"))
+    batch = Examples(*examples[rows].T, weight)
+    expected, _ = step(start, jax.random.key(seed), batch, model=method.critic, settings=method.settings)
+    found, _ = method.train_epoch(method.init(), 1, ignore_progress)
+    chex.assert_trees_all_close(TrainState(*(part["critic"] for part in found)), expected, rtol=1e-3, atol=1e-9)
+
+
+def test_training_keeps_the_users_precision():
+    with jax.default_matmul_precision("highest"), loop.precision_of(method_of("cygnet", GRAPH).settings):
+        assert jax.default_matmul_precision.value == "highest"
+
+
+def test_batches_for_ranking_grow_with_the_device(monkeypatch):
+    index, sizes = NeighbourIndex(with_inverses(GRAPH.train, 3), GRAPH.entities), []
+    for memory in None, 8e9, 80e9:
+        for module in "evaluation.batches", "history.neighbours":
+            monkeypatch.setattr(f"tkg_jax.{module}.accelerator_bytes", lambda memory=memory: memory and int(memory))
+        sizes.append((default_batch_size(50_000), index.room(100).queries))
+    assert sizes == [(56, 64), (624, 1024), (6248, 1024)]
+
+
+def test_a_gpu_that_jax_does_not_see_is_named(cygnet_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(hardware, "_is_platform_chosen", lambda: False)
+    with warnings.catch_warnings(action="error"):
+        hardware.warn_of_idle_gpu()
+    (tmp_path / "nvidia0").touch()
+    for use in tkg_jax.evaluate, lambda run: tkg_jax.train(None, out=run.path, resume=True):
+        with pytest.warns(TkgWarning, match=r"sees only the CPU.*jax\[cuda13\]"):
+            use(cygnet_run)
+    monkeypatch.setattr(hardware, "_is_platform_chosen", lambda: True)
+    with warnings.catch_warnings(action="error"):
+        hardware.warn_of_idle_gpu()

@@ -1,0 +1,31 @@
+"""What the work runs on."""
+
+import warnings
+from pathlib import Path
+
+import jax
+
+from tkg_jax.errors import TkgWarning
+
+_DEVICE_FILES = Path("/dev")
+
+
+def accelerator_bytes() -> int | None:
+    """The memory of one GPU or TPU, or None on a CPU."""
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["bytes_limit"] if stats else None
+
+
+def warn_of_idle_gpu() -> None:
+    """Unless the user has chosen the CPU."""
+    has_gpu = any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+    if has_gpu and jax.default_backend() == "cpu" and not _is_platform_chosen():
+        message = (
+            'This machine has an NVIDIA GPU, but JAX sees only the CPU. Run `pip install -U "jax[cuda13]"`, '
+            "or set JAX_PLATFORMS=cpu to stay on the CPU."
+        )
+        warnings.warn(message, TkgWarning, stacklevel=1)
+
+
+def _is_platform_chosen() -> bool:
+    return bool(jax.config.jax_platforms)  # type: ignore[attr-defined]
