@@ -7,73 +7,28 @@ Writes throughput.json and throughput.png. PyTorch starts from the same weights,
 
 import argparse
 import json
-import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import workloads
-from machine import describe_machine, in_own_process, measure_limits
+from machine import describe_machine, in_own_process, isolate_measurements, measure_limits
 from matplotlib.figure import Figure
-
-from tkg_jax.training.method import Method
+from rivals import MODES, against_pytorch
+from workloads import WORKLOADS, Workload
 
 Result = dict[str, Any]
-_LOSS_TOLERANCE = 0.02
-"""The WGAN's negatives are drawn at random, so its losses differ a little."""
+
+_WITH_A_FLOOR = [name for name, workload in WORKLOADS.items() if workload.work]
+_DEFAULT = "cygnet", "echo", "wgan", "tntcomplex", "evaluation"
 
 
-class Workload(NamedTuple):
-    model: str
-    data: str
-    work: Callable[[Method], workloads.Work]
-    baselines: tuple[str, ...] = ()
-    sampler: str | None = None
-
-
-WORKLOADS = {
-    "cygnet": Workload("cygnet", "yago", workloads.cygnet_work, ("as written", "with our algebra")),
-    "echo": Workload("echo", "icews14s", workloads.echo_work),
-    "wgan": Workload("ttranse", "icews14", workloads.wgan_work, ("as written",), "wgan"),
-    "tntcomplex": Workload("tntcomplex", "icews14", workloads.tntcomplex_work, ("as written",)),
-    "evaluation": Workload("tntcomplex", "icews14", workloads.evaluation_work),
-}
-
-
-def method_of(name: str, arguments: argparse.Namespace) -> Method:
-    model, data, _, _, sampler = WORKLOADS[name]
-    changes = {"precision": arguments.precision} | ({"sampler": sampler} if sampler else {})
-    return workloads.make_method(model, arguments.data or data, **changes)
-
-
-def time_ours(name: str, arguments: argparse.Namespace) -> Result:
-    method = method_of(name, arguments)
+def time_ours(name: str, workload: Workload) -> Result:
+    method = workload.method()
     result = (workloads.time_evaluation if name == "evaluation" else workloads.time_epoch)(method)
-    if name == "cygnet":
-        both_sides = workloads.CyGNetMethod(method.model, method.graph, method.settings)
-        result["validation_seconds"] = workloads.time_evaluation(both_sides)["seconds"] / 2
-    return {"data": method.graph.name, **result, "least": WORKLOADS[name].work(method)._asdict()}
-
-
-def time_pytorch(name: str, variant: str, compiled: bool, arguments: argparse.Namespace) -> Result:
-    # Imported here, so that PyTorch is no part of our peak memory.
-    import torch_completion
-    import torch_cygnet
-    from torch_epoch import time_baseline
-
-    kind = torch_cygnet.AsWritten if variant == "as written" else torch_cygnet.SameAlgebra
-    make = {
-        "cygnet": partial(torch_cygnet.cygnet_baseline, kind),
-        "wgan": torch_completion.wgan_baseline,
-        "tntcomplex": torch_completion.tntcomplex_baseline,
-    }
-    method = method_of(name, arguments)
-    result = time_baseline(make[name](method), arguments.precision, compiled) | {"compiled": compiled}
-    if name == "cygnet" and variant == "as written":
-        result["validation_seconds"] = torch_cygnet.time_validation(method)
-    return result
+    if workload.model == "cygnet":
+        result["validation_seconds"] = workloads.time_evaluation(workload.method(one_side=False))["seconds"] / 2
+    return {"data": method.graph.name, **result, "least": workload.work(method)._asdict()}
 
 
 def survey(precision: str) -> Result:
@@ -82,17 +37,14 @@ def survey(precision: str) -> Result:
 
 
 def measure(name: str, machine: Result, arguments: argparse.Namespace) -> Result:
-    ours = in_own_process(time_ours, name, arguments)
+    workload = WORKLOADS[name].on(arguments.data, precision=arguments.precision)
+    ours = in_own_process(time_ours, name, workload)
     floor = max(amount / machine[f"{unit}_per_second"] for unit, amount in ours["least"].items()) / machine["devices"]
     ours |= {"facts_per_second": ours["facts"] / ours["seconds"], "times_floor": ours["seconds"] / floor, "pytorch": {}}
-    modes = [False, True] if arguments.torch_compile or machine["backend"] == "gpu" else [False]
-    for variant in () if arguments.no_pytorch else WORKLOADS[name].baselines:
-        runs = [in_own_process(time_pytorch, name, variant, compiled, arguments) for compiled in modes]
-        for run in runs:
-            if not abs(run["loss"] / ours["loss"] - 1) < _LOSS_TOLERANCE:
-                raise SystemExit(f"{name}: our loss is {ours['loss']:.4f}, and PyTorch's is {run['loss']:.4f}.")
-        best = min(runs, key=lambda run: run["seconds"])
-        ours["pytorch"][variant] = best | {"times_ours": best["seconds"] / ours["seconds"]}
+    # On a TPU's host, PyTorch would run on the CPU.
+    if not arguments.no_pytorch and machine["backend"] != "tpu":
+        modes = ["eager", "compiled"] if arguments.torch_compile else ["eager"]
+        ours["pytorch"] = against_pytorch(workload, ours, MODES if machine["backend"] == "gpu" else modes)
     return ours
 
 
@@ -122,14 +74,14 @@ def plot(report: Result) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=_WITH_A_FLOOR, default=_DEFAULT)
     parser.add_argument("--data", help="for all workloads: any data, or `generated`; default: a benchmark for each")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--no-pytorch", action="store_true")
     parser.add_argument("--torch-compile", action="store_true", help="also try it, as on a GPU; the faster counts")
     parser.add_argument("--out", type=Path, default=Path("runs/throughput"))
     arguments = parser.parse_args()
-    os.environ |= {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    isolate_measurements()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     report = in_own_process(survey, arguments.precision) | {"workloads": {}}

@@ -19,6 +19,7 @@ from tkg_jax.data.graph import with_inverses
 from tkg_jax.history import HistoryIndex
 from tkg_jax.steps.completion_epoch import plan_epoch
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.proposals import MASKED
 from tkg_jax.training.methods.completion import CompletionMethod
 
 Rows = Float[Tensor, "batch width"]
@@ -124,7 +125,7 @@ class Generator(Tables):
         if rewards is None:
             return self.propose(batch)
         logits = self.logits(batch)
-        logits[batch.known] = -1e4
+        logits[batch.known] = logits.new_full((), MASKED)
         log_chances = logits.log_softmax(1)
         return -(log_chances.exp() * rewards.sub(log_chances, alpha=self.settings.entropy_bonus)).sum() / len(logits)
 
@@ -134,7 +135,7 @@ class Generator(Tables):
         share, size, logits = self.settings.uniform_share, len(self.weight), self.logits(batch)
         shape, answer = (len(logits), self.settings.negatives), batch.answer[:, None]
         known = logits[batch.known]
-        logits[batch.known] = -1e4
+        logits[batch.known] = logits.new_full((), MASKED)
         peak = logits.amax(1, keepdim=True)
         running = (logits - peak).exp_().cumsum_(1)
         logits[batch.known] = known

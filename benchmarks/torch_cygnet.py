@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from machine import timed
+from machine import timed, typical_seconds
 from torch import Tensor, nn
 from torch_epoch import DEVICE, Baseline, descend, parameter
 
@@ -32,6 +32,9 @@ class Batch(NamedTuple):
     repeated: Bool[Tensor, " facts"]
     history: tuple[Int[Tensor, " ones"], Int[Tensor, " ones"]]
     empty_rows: Int[Tensor, " empty"]
+    relations: Int[Tensor, " relations"]
+    """The distinct ones; `slot` is each query's place among them."""
+    slot: Int[Tensor, " queries"]
 
 
 def coordinates(answers: Int[np.ndarray, " index"], slices: Slices) -> tuple[Tensor, Tensor]:
@@ -50,7 +53,7 @@ def make_batch(facts: Facts, repeated: np.ndarray, index: HistoryIndex, merge: b
     subject, relation, row, answer, empty = (torch.tensor(x, dtype=torch.long, device=DEVICE) for x in ids)
     when, repeats = (torch.tensor(x, device=DEVICE) for x in (time, repeated))
     history = coordinates(index.vocabulary.answers, slices)
-    return Batch(subject, relation, when, row, answer, repeats, history, empty)
+    return Batch(subject, relation, when, row, answer, repeats, history, empty, *relation.unique(return_inverse=True))
 
 
 class Base(nn.Module):
@@ -89,7 +92,7 @@ class AsWritten(Base):
         inputs = torch.cat([self.entity[batch.subject], self.relation[batch.relation], time], dim=1)
         copy, generation = (nn.functional.linear(inputs, *p) for p in zip(self.weights, self.biases, strict=True))
         mask = torch.full_like(copy, OUTSIDE)
-        mask[batch.history] = 0
+        mask[batch.history] = mask.new_zeros(())
         return mask.add_(copy.tanh_()).log_softmax(1), generation.log_softmax(1)
 
     def log_probabilities(self, batch: Batch) -> list[Float[Tensor, " facts"]]:
@@ -117,7 +120,7 @@ class SameAlgebra(Base):
 
     def log_probabilities(self, batch: Batch) -> list[Float[Tensor, " facts"]]:
         subject, time = self.entity[batch.subject], self.time(batch)
-        relations, slot = batch.relation.unique(return_inverse=True)
+        relations, slot = batch.relations, batch.slot
         copy_rest, generation_rest = (
             torch.addmm(mode["time"] @ time + mode["bias"], self.relation[relations], mode["relation"].T)
             for mode in self.modes
@@ -145,7 +148,8 @@ def cygnet_baseline(kind: type[Base], method: Method) -> Baseline:
     cuts = cut_snapshots(facts[:, TIME], settings.batch_size)
 
     def make_step() -> Callable[[Batch], Tensor]:
-        optimizer = torch.optim.Adam(model.parameters(), settings.learning_rate, amsgrad=True, fused=True)
+        options = dict(amsgrad=True, fused=True, capturable=DEVICE == "cuda")
+        optimizer = torch.optim.Adam(model.parameters(), settings.learning_rate, **options)
         return lambda batch: len(batch.answer) * descend(optimizer, model(batch))
 
     batches = [make_batch(facts[rows], repeated[rows], index, kind.merges_queries) for rows in cuts]
@@ -162,4 +166,9 @@ def time_validation(method: Method) -> float:
         batch = make_batch(own, index.is_repeated(own, own[:, TIME]), index, merge=False)
         work.append((batch, coordinates(index.occurrences.answers, true_now)))
     torch.set_flush_denormal(True)
-    return timed(lambda: torch.cat([model.ranks(*item) for item in work]).sum().item())[1]
+
+    def attempt() -> float:
+        return timed(lambda: torch.cat([model.ranks(*item) for item in work]).sum().item())[1]
+
+    attempt()  # To warm up.
+    return typical_seconds(attempt)

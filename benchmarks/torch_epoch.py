@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,34 +23,57 @@ class Baseline(NamedTuple):
     queries: int
 
 
-def time_baseline(baseline: Baseline, precision: str, compiled: bool) -> dict[str, float]:
+def time_baseline(baseline: Baseline, precision: str, mode: str) -> dict[str, float]:
+    """`mode` is one of `rivals.MODES`."""
     model, batches, make_step, queries = baseline
     # XLA does both. e^-100 is a denormal, and those slow a CPU down many times. On a GPU, float32 means TF32.
     torch.set_flush_denormal(True)
     torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
     torch.manual_seed(0)
-    if compiled:
+    if mode == "compiled":
         for module in model if isinstance(model, nn.ModuleList) else [model]:
             module.compile()
+    total = torch.zeros((), device=DEVICE)
 
-    def run(batches: Sequence[Any]) -> float:
-        step, total = make_step(), torch.zeros((), device=DEVICE)
-        for batch in batches:
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16"):
-                total += step(batch)
+    def calls_for(batches: Sequence[Any]) -> list[Callable[[], None]]:
+        step = make_step()
+
+        def call(batch: Any) -> None:
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16", cache_enabled=False):
+                total.add_(step(batch))
+
+        return [partial(call, batch) for batch in batches]
+
+    def run(calls: list[Callable[[], None]]) -> float:
+        total.zero_()
+        for call in calls:
+            call()
         return total.item()
 
-    start = copy.deepcopy(model.state_dict())
-    run(batches if compiled else batches[-_WARM_UP_STEPS:])
-    losses = []
+    start, losses = copy.deepcopy(model.state_dict()), []
+    run(calls_for(batches if mode == "compiled" else batches[-_WARM_UP_STEPS:]))
+    epoch = calls_for(batches)
+    replayed = _as_cuda_graphs(epoch) if mode == "graphs" else epoch
 
     def attempt() -> float:
+        """Only the first has fresh optimizers, so only its loss counts."""
         model.load_state_dict(start)
-        loss, seconds = timed(lambda: run(batches))
+        loss, seconds = timed(lambda: run(replayed))
         losses.append(loss / queries)
         return seconds
 
     return {"seconds": typical_seconds(attempt), "loss": losses[0]}
+
+
+def _as_cuda_graphs(calls: list[Callable[[], None]]) -> list[Callable[[], None]]:
+    """A graph for each batch, as their shapes differ. They run in order, and so can share their memory."""
+    pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in calls]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for graph, call in zip(graphs, calls, strict=True):
+            graph.capture_begin(pool)
+            call()
+            graph.capture_end()
+    return [graph.replay for graph in graphs]
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:

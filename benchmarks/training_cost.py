@@ -4,18 +4,26 @@ python benchmarks/training_cost.py icews18 --model cygnet --epochs 1 --out runs/
 """
 
 import os
-import resource
-import subprocess
 import sys
 
-from machine import describe_machine, peak_host_bytes, timed
+from machine import describe_machine, in_own_process, peak_host_bytes, timed
+
+
+def train(arguments: list[str]) -> int:
+    """Returns the peak of memory."""
+    from tkg_jax.cli import main
+
+    try:
+        main(["train", *arguments])
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    return peak_host_bytes()
 
 
 def main() -> None:
-    command = [sys.executable, "-m", "tkg_jax", "train", *sys.argv[1:]]
-    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    _, seconds = timed(lambda: subprocess.run(command, check=True, env=uncached))
-    peak = peak_host_bytes(resource.RUSAGE_CHILDREN)
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    peak, seconds = timed(lambda: in_own_process(train, sys.argv[1:]))
     print(f"{seconds:.0f} s, {peak / 1e9:.2f} GB of host memory at the peak; {describe_machine()}")
 
 

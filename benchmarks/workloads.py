@@ -1,9 +1,10 @@
-"""The work that `throughput.py` times in tkg-jax, and the least arithmetic and memory traffic that it needs.
+"""The work that the benchmarks time in tkg-jax, and the least arithmetic and memory traffic that it needs.
 
 A floor counts only the products with a table of all entities, and one pass of the optimizer per step. Rows are real
 ones: padding is our loss.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from machine import compilations, peak_bytes, timed, typical_seconds
 import tkg_jax
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows, with_inverses
 from tkg_jax.data.shapes import cut_snapshots
-from tkg_jax.evaluation import Evaluator, Protocol
+from tkg_jax.evaluation import Protocol
 from tkg_jax.history import HistoryIndex
 from tkg_jax.history.counts import SCALES
 from tkg_jax.progress import ignore_progress
@@ -31,13 +32,24 @@ class Work(NamedTuple):
     bytes: float
 
 
-def make_method(model: str, data: str, **changes: Any) -> Method:
-    graph = generate_graph() if data == "generated" else tkg_jax.load(data)
-    kind = method_for(model)
-    method = kind(model, graph, kind.choose_settings(model, graph, changes))
-    if model == "cygnet":
-        del method.modules["subject"]  # It is the same work again.
-    return method
+class Workload(NamedTuple):
+    model: str
+    data: str
+    changes: Mapping[str, Any] = {}
+    work: Callable[[Method], Work] | None = None
+    """Its floor."""
+    baselines: tuple[str, ...] = ()
+    """The variants that PyTorch runs."""
+
+    def on(self, data: str | None, **changes: Any) -> "Workload":
+        return self._replace(data=data or self.data, changes={**self.changes, **changes})
+
+    def method(self, one_side: bool = True) -> Method:
+        graph, kind = generate_graph() if self.data == "generated" else tkg_jax.load(self.data), method_for(self.model)
+        method = kind(self.model, graph, kind.choose_settings(self.model, graph, self.changes))
+        if self.model == "cygnet" and one_side:
+            del method.modules["subject"]  # It is the same work again.
+        return method
 
 
 def time_epoch(method: Method) -> dict[str, Any]:
@@ -61,7 +73,7 @@ def time_epoch(method: Method) -> dict[str, Any]:
 
 def time_evaluation(method: Method, split: str = "valid") -> dict[str, Any]:
     """Both sides of a split, under the time-aware filter. The weights are untrained, which costs the same."""
-    evaluator = Evaluator(method.graph, Protocol(split, history="single-step" if method.forecasts else None))
+    evaluator = method.evaluator(Protocol(split, history="single-step" if method.forecasts else None))
     scorer = method.scorer(jax.block_until_ready(method.init()).params)
     with compilations() as compiling:
         evaluator(scorer)
@@ -124,3 +136,16 @@ def _update_bytes(method: Method, player: str | None = None) -> int:
     """To read and write the weights and the optimizer's state."""
     parts = [part[player] if player else part for part in jax.eval_shape(method.init)]
     return 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(parts))
+
+
+_TWO_WAYS = "as written", "with our algebra"
+WORKLOADS = {
+    "cygnet": Workload("cygnet", "yago", {}, cygnet_work, _TWO_WAYS),
+    "cygnet-icews18": Workload("cygnet", "icews18", {}, cygnet_work, _TWO_WAYS),
+    "echo": Workload("echo", "icews14s", {}, echo_work),
+    "wgan": Workload("ttranse", "icews14", {"sampler": "wgan"}, wgan_work, ("as written",)),
+    "wasserstein": Workload("tcomplex", "icews14", {"recipe": "wasserstein"}),
+    "tntcomplex": Workload("tntcomplex", "icews14", {}, tntcomplex_work, ("as written",)),
+    "tntcomplex-1200": Workload("tntcomplex", "icews14", {"dim": 1200}, tntcomplex_work, ("as written",)),
+    "evaluation": Workload("tntcomplex", "icews14", {}, evaluation_work),
+}

@@ -1,0 +1,68 @@
+"""A model's training step and ranking step, as functions that can be compiled for any device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Traced
+from jaxtyping import PyTree
+
+from tkg_jax.evaluation import Protocol
+from tkg_jax.training.devices import AXIS
+from tkg_jax.training.method import Method
+
+
+class Program(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[PyTree, ...]
+    """Only their shapes and types count."""
+    steps: int
+    """In an epoch, or in a validation."""
+    is_loop: bool
+    """Whether the function is a loop over steps, which consumes its first argument."""
+
+    def trace(self, device: jax.Device) -> Traced:
+        """As `pmap` runs it on one device, which need not be present."""
+        mesh, whole = Mesh(np.array([device]), AXIS), PartitionSpec()
+        placed = NamedSharding(mesh, whole)
+        shapes = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed), self.arguments
+        )
+        mapped = jax.shard_map(self.function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        return jax.jit(mapped, donate_argnums=0 if self.is_loop else ()).trace(*shapes)
+
+
+def training_program(method: Method) -> Program | None:
+    """Of the first side, where each has a model. None for a model without gradients."""
+    loops = method.steps(_zeros(method), 1)
+    if not loops:
+        return None
+    loop, state, data, _, static = loops[0]
+    on_one_device = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), data)
+    arguments = state, *on_one_device, np.zeros(2, np.int32)
+    return Program(partial(loop, **static, axis_name=AXIS), arguments, sum(part.length for part in loops), True)
+
+
+def ranking_program(method: Method) -> Program:
+    """Scoring and ranking the largest batch of validation, with the encoding of its history if there is one."""
+    evaluator = method.evaluator(Protocol("valid", history="single-step" if method.forecasts else None))
+    batches = evaluator.batches["object"]
+    number = int(np.argmax([len(batch.queries.subject) for batch in batches]))
+    params = _zeros(method).params
+    method.scorer(params)  # Its tables are built on first use, which must not be under a trace.
+    traced = jax.make_jaxpr(lambda params: evaluator.rank_batch(method.scorer(params), "object", number))(params)
+
+    def step(tables: list[jax.Array], weights: list[jax.Array]) -> Any:
+        """The tables are arguments, or the compiler would fold them into the program."""
+        return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, tables))(*weights)
+
+    steps = sum(map(len, evaluator.batches.values()))
+    return Program(step, (list(traced.consts), jax.tree.leaves(params)), steps, False)
+
+
+def _zeros(method: Method) -> PyTree:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(method.init))

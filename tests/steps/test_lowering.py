@@ -1,0 +1,39 @@
+"""Every model's steps suit an accelerator, as far as can be told without one."""
+
+import jax
+import pytest
+from jax.extend.core import jaxprs_in_params
+from programs import ranking_program, training_program
+
+from tests.helpers import graph_of, method_of, random_facts
+from tkg_jax.models import FORECASTERS, SCORING_MODELS
+
+GRAPH = graph_of(random_facts(0))
+CASES = {name: (name, {"dim": 6}) for name in (*FORECASTERS, *SCORING_MODELS)} | {
+    "recurrency": ("recurrency", {}),
+    "dense cygnet": ("cygnet", {"dim": 6, "dense_history": True}),
+    "frequency": ("distmult", {"dim": 6, "sampler": "frequency"}),
+    "wgan": ("distmult", {"dim": 6, "sampler": "wgan", "mask": "any-time"}),
+    "wasserstein": ("tcomplex", {"dim": 6, "recipe": "wasserstein"}),
+    "paper": ("ttranse", {"dim": 6, "recipe": "paper"}),
+}
+
+
+def loops_of_unknown_length(jaxpr):
+    """JAX writes those of known length as `scan`."""
+    inner = (part for equation in jaxpr.eqns for part in jaxprs_in_params(equation.params))
+    return sum(equation.primitive.name == "while" for equation in jaxpr.eqns) + sum(map(loops_of_unknown_length, inner))
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+@pytest.mark.parametrize("case", CASES)
+def test_the_steps_lower_for_cuda_and_tpu_and_hold_no_loop_of_unknown_length(case):
+    model, changes = CASES[case]
+    method = method_of(model, GRAPH, **changes)
+    training = training_program(method)
+    assert (training is None) == (model == "recurrency")
+    for program in filter(None, [training, ranking_program(method) if case == model else None]):
+        traced = program.trace(jax.devices()[0])
+        assert loops_of_unknown_length(traced.jaxpr.jaxpr) == program.is_loop, "only the loop over the steps"
+        text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+        assert "xf64>" not in text and "callback" not in text
