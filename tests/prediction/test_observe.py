@@ -3,6 +3,8 @@ import re
 import shutil
 import warnings
 
+import chex
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ import tkg_jax
 from tests.helpers import Killed, files_in, full_disk, gdelt_row, kill_at, named_facts, write_rows
 from tkg_jax import TkgError
 from tkg_jax.training import devices
+from tkg_jax.training.forecasting import spares
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 
@@ -159,6 +162,20 @@ def test_observes_are_undone_in_turn_until_training_takes_them_up(copy_of):
     tkg_jax.train(None, out=run.path, resume=True, progress=False)
     with pytest.raises(TkgError, match="no observe to undo"):
         tkg_jax.observe(run, undo=True)
+
+
+def test_a_day_with_a_new_name_compiles_nothing(copy_of, compilations, monkeypatch):
+    run, query = tkg_jax.open_run(copy_of("echo")), dict(subject="Elm Bay", relation="visits", explain=True)
+    quiet_days = 0
+    for day in range(4):
+        with compilations() as compiled:
+            tkg_jax.observe(run, NEWS[:1].assign(subject="Elm Bay", relation="visits", object=f"Newland {day}"))
+            answers = tkg_jax.predict(run, **query)
+        quiet_days += not compiled
+    assert quiet_days >= 2  # The first day compiles, and so may one on which a table outgrows its room.
+    chex.assert_trees_all_equal_shapes_and_dtypes(run._method.shapes(), jax.eval_shape(run._method.init))
+    monkeypatch.setattr(spares, "_FEW_SCORES", 0)
+    pd.testing.assert_frame_equal(answers, tkg_jax.predict(run, **query), atol=1e-5)
 
 
 def test_a_daily_feed_goes_on(tmp_path):

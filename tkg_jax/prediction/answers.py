@@ -130,8 +130,19 @@ def _when(run: Run, facts: Facts, top: int) -> Iterator[_Best]:
         yield positions, values | {"id": method.points.askable.start + trained[values["id"]]}
 
 
-@partial(jax.jit, static_argnames="top")
 def _top(
+    scores: Float[Array | np.ndarray, "queries answers"], copy_shares: Float[Array, "queries answers"] | None, top: int
+) -> dict[str, Any]:
+    """Scores on the host stay there: a run that meets new names every day would compile this every day."""
+    if not isinstance(scores, np.ndarray):
+        return _top_on_device(scores, copy_shares, top)
+    ids = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+    columns = {"score": scores} if copy_shares is None else {"score": scores, "copy": np.asarray(copy_shares)}
+    return {"id": ids, **{name: np.take_along_axis(rows, ids, axis=1) for name, rows in columns.items()}}
+
+
+@partial(jax.jit, static_argnames="top")
+def _top_on_device(
     scores: Float[Array, "queries answers"], copy_shares: Float[Array, "queries answers"] | None, top: int
 ) -> dict[str, Array]:
     score, ids = jax.lax.top_k(scores, min(top, scores.shape[1]))

@@ -31,7 +31,7 @@ def require_memory(method: Method, fixed: str = "") -> None:
 
 def state_bytes(method: Method) -> int:
     """A floor: the weights and the optimizer's state, their copy that is being saved, and the gradients."""
-    state = jax.eval_shape(method.init)
+    state = method.shapes()
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, state, state.params)))
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -61,6 +62,10 @@ class Method(ABC, Generic[SettingsT]):
     @abstractmethod
     def init(self) -> TrainState:
         """The state before the first epoch. Must work under `jax.eval_shape`."""
+
+    def shapes(self) -> TrainState:
+        """Of that state's arrays."""
+        return jax.eval_shape(self.init)
 
     @abstractmethod
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:

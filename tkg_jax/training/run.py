@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
@@ -96,11 +95,11 @@ def best_epoch(log: Log) -> int:
 
 def restore(folder: RunFolder, method: Method, epoch: int, part: str) -> PyTree:
     """A part of an epoch's `TrainState`, with new rows for whatever has been observed since."""
-    like, graph = getattr(jax.eval_shape(method.init), part), method.graph
+    like, graph = getattr(method.shapes(), part), method.graph
     if folder.read_log()[epoch - 1]["fingerprint"] == graph.fingerprint:
         return folder.restore(epoch, part, like)
     larger = type(method)(method.model, replace(graph, relations=(*graph.relations, "")), method.settings)
-    wanted, probe = named(like), named(getattr(jax.eval_shape(larger.init), part))
+    wanted, probe = named(like), named(getattr(larger.shapes(), part))
     return folder.restore(epoch, part, like, lambda name, x: grow(x, wanted[name], probe[name], method.newcomers))
 
 

@@ -6,6 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+_FEW_SCORES = 1_000_000
+"""NumPy deals with these sooner than a program for each new number of entities would compile."""
+
 
 def with_spare_rows(params: PyTree, wanted: PyTree) -> PyTree:
     """Pad the weights with zeros to the wanted shapes. On the host, since each old shape would compile."""
@@ -16,10 +19,32 @@ def with_spare_rows(params: PyTree, wanted: PyTree) -> PyTree:
     return jax.device_put(jax.tree.map(padded, params, wanted))
 
 
-@partial(jax.jit, static_argnames=("entities", "normalise"))
+def shapes_without_spares(roomy: PyTree, with_one_more: PyTree, spares: int) -> PyTree:
+    """How much one more entity adds to each axis tells how much the spare ones do."""
+
+    def narrowed(leaf: jax.ShapeDtypeStruct, larger: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = (size - spares * (more - size) for size, more in zip(leaf.shape, larger.shape, strict=True))
+        return jax.ShapeDtypeStruct(tuple(shape), leaf.dtype)
+
+    return jax.tree.map(narrowed, roomy, with_one_more)
+
+
 def without_spares(
     scores: Float[Array, "queries padded"], entities: int, normalise: bool
-) -> Float[Array, "queries entities"]:
+) -> Float[Array | np.ndarray, "queries entities"]:
     """Log probabilities need to be normalised again, as the spare entities took a share."""
+    if scores.size > _FEW_SCORES:
+        return _cut_on_device(scores, entities, normalise)
+    real = np.asarray(scores)[:, :entities]
+    if not normalise:
+        return real
+    shifted = real - real.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+@partial(jax.jit, static_argnames=("entities", "normalise"))
+def _cut_on_device(
+    scores: Float[Array, "queries padded"], entities: int, normalise: bool
+) -> Float[Array, "queries entities"]:
     real = scores[:, :entities]
     return jax.nn.log_softmax(real) if normalise else real

@@ -21,7 +21,7 @@ from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import devices
 from tkg_jax.training.forecasting.batches import Batches
 from tkg_jax.training.forecasting.scoring import History, Reader, start
-from tkg_jax.training.forecasting.spares import with_spare_rows, without_spares
+from tkg_jax.training.forecasting.spares import shapes_without_spares, with_spare_rows, without_spares
 from tkg_jax.training.method import Method
 
 _MIN_SNAPSHOTS = 3
@@ -61,6 +61,19 @@ class ForecasterMethod(Method[ForecasterSettings]):
         for number, (side, module) in enumerate(self.modules.items()):
             states[side] = _init(jax.random.fold_in(key, number) if side else key, self.settings.rates(), module)
         return _joined(states)
+
+    def shapes(self) -> TrainState:
+        """Tracing the model for each new number of entities would take most of an `observe`, and stay in memory."""
+        if not self._spares:
+            return super().shapes()
+        return shapes_without_spares(self._shapes_with(self._spares), self._shapes_with(self._spares + 1), self._spares)
+
+    def _shapes_with(self, spares: int) -> TrainState:
+        roomy = {side: module.clone(entities=module.entities + spares) for side, module in self.modules.items()}
+        arguments = jax.random.key(0), self.settings.rates()
+        return _joined(
+            {side: jax.eval_shape(partial(_init, model=module), *arguments) for side, module in roomy.items()}
+        )
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         loops = []
@@ -141,7 +154,8 @@ class ForecasterMethod(Method[ForecasterSettings]):
                 reader, relation = readers[queries.side], queries.relation
             scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
             if self._spares:
-                return without_spares(scores, len(self.graph.entities), normalise=method == "log_probabilities")
+                real = without_spares(scores, len(self.graph.entities), normalise=method == "log_probabilities")
+                return cast(Array, real)
             return scores
 
         return score
@@ -150,7 +164,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
         module, own = self.modules[side], _of(params, side)
         if self._spares:
             module = module.clone(entities=module.entities + self._spares)
-            own = with_spare_rows(own, jax.eval_shape(partial(_init, model=module), jax.random.key(0)).params)
+            own = with_spare_rows(own, _of(self._shapes_with(self._spares).params, side))
         return Reader(module, own, self._histories[side])
 
     def _directed(self, facts: Facts, side: Side | None) -> Facts:

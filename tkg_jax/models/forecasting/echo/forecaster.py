@@ -17,6 +17,9 @@ from tkg_jax.models.forecasting.forecaster import HELD_COPIES, Batching, Candida
 from tkg_jax.models.forecasting.optimizers import MAX_NORM, warm_cosine
 from tkg_jax.models.maths import against
 
+_HEADROOM = 4 / 3
+"""The peak of memory has been seen to lie up to 30% over the arrays that are counted."""
+
 
 class Logits(NamedTuple):
     generation: Float[Array, "queries entities"]
@@ -107,7 +110,8 @@ class Echo(Forecaster):
     def held_floats(self, shape: Capacity, rows: int) -> int:
         popularity_and_its_gradient = 2 * self.relations * self.entities
         of_history = shape.edges * self.settings.edge_dim + shape.pairs * self.settings.copy_dim
-        return popularity_and_its_gradient + HELD_COPIES * of_history
+        popularity_and_names_by_query = 2 * shape.queries * self.entities
+        return int(_HEADROOM * (popularity_and_its_gradient + popularity_and_names_by_query + HELD_COPIES * of_history))
 
     def entity_vectors(self, encoded: World) -> Float[Array, "entities dim"]:
         return encoded.vectors
