@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import logging
+import os
 import re
 from unittest import mock
 
@@ -12,6 +13,13 @@ from tests.helpers import SMALL_CYGNET, frame_of
 from tkg_jax.cli import main
 from tkg_jax.data import sample_graph
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
+
+
+def pytest_configure():
+    """XLA's older code generator compiles in under half the time. An XLA that lacks the flag would abort."""
+    flag, flags = "--xla_cpu_use_fusion_emitters=false", os.environ.get("XLA_FLAGS", "")
+    if jax.__version_info__ < (0, 11) and flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}"
 
 
 @pytest.fixture(scope="session", autouse=True)
