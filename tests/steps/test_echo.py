@@ -15,6 +15,7 @@ from tkg_jax.models import Echo, EchoSettings
 from tkg_jax.steps import EchoBatch, echo_step
 from tkg_jax.training import devices
 from tkg_jax.training.forecasting.batches import Batches
+from tkg_jax.training.memory import state_bytes
 
 N, R = 9, 3
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
@@ -190,9 +191,11 @@ def test_refusals_name_the_setting(tmp_path, monkeypatch):
         tkg_jax.train(GRAPH, "echo", out=tmp_path, max_edges=3)
     with pytest.raises(tkg_jax.TkgError, match=r"too short a history.*--model recurrency"):
         tkg_jax.train(graph_of(GRAPH.facts, valid_from=2), "echo", out=tmp_path)
-    monkeypatch.setattr(devices, "memory_bytes", lambda: 500_000)
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 4_000_000)
     with pytest.raises(tkg_jax.TkgError, match=r"needs over .* GB.*--dim"):
         tkg_jax.train(GRAPH, "echo", out=tmp_path)
+    just_the_state = state_bytes(method_of("echo", GRAPH, **SMALL | {"edge_dim": 100})) + 1
+    monkeypatch.setattr(devices, "memory_bytes", lambda: just_the_state)
     with pytest.raises(tkg_jax.TkgError, match=r"needs about .* GB.*--batch-size"):
         tkg_jax.train(GRAPH, "echo", out=tmp_path, **SMALL | {"edge_dim": 100})
     assert not any(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from tkg_jax.models import CyGNet, CyGNetSettings
 from tkg_jax.models.forecasting.cygnet import forecaster, step
 from tkg_jax.progress import ignore_progress
 from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
-from tkg_jax.steps.forecast import Carry, forecast_step, train_steps
+from tkg_jax.steps.forecast import Carry, Pace, forecast_step, train_steps
 from tkg_jax.steps.optimizers import TrainState, descend
 from tkg_jax.training.forecasting.batches import Batches
 
@@ -102,7 +102,7 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
     schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), batches.epoch(0, 1))
     start = Carry(TrainState(jax.device_put(params), optimizer.init(params)), None)
     found, _ = train_steps(
-        start, schedule, batches.index.tables, 0, (0, batches.steps), model=model, shapes=batches.shapes
+        start, schedule, batches.index.tables, Pace(0, {}), (0, batches.steps), model=model, shapes=batches.shapes
     )
     assert len(batches.shapes) > 1
     chex.assert_trees_all_close(found.trained.params, expected.params, atol=1e-4)
