@@ -44,7 +44,7 @@ def training_program(method: Method) -> Program | None:
     loop, state, data, _, static = loops[0]
     on_one_device = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), data)
     arguments = state, *on_one_device, np.zeros(2, np.int32)
-    return Program(partial(loop, **static, axis_name=AXIS), arguments, sum(part.length for part in loops), True)
+    return Program(partial(loop, **static, axis_name=None), arguments, sum(part.length for part in loops), True)
 
 
 def ranking_program(method: Method) -> Program:

@@ -3,6 +3,7 @@ import functools
 import logging
 import os
 import re
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -13,6 +14,8 @@ from tests.helpers import SMALL_CYGNET, frame_of
 from tkg_jax.cli import main
 from tkg_jax.data import sample_graph
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
+from tkg_jax.plugins import REGISTERED
+from tkg_jax.steps.registry import BACKBONES, LOSSES, OPTIMIZERS, OWN_SAMPLERS, SCHEDULES
 
 
 def pytest_configure():
@@ -38,6 +41,14 @@ def private_folders(tmp_path_factory, worker_id):
         jax.config.update("jax_compilation_cache_dir", compiled)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_compiled_code():
+    """Each compiled kernel maps memory, and XLA crashes once a process has Linux's limit of 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")
@@ -66,7 +77,10 @@ def runs(graph, tmp_path_factory):
 @pytest.fixture
 def own_registry():
     """What a test registers is removed afterwards."""
-    with mock.patch.dict(FORECASTERS), mock.patch.dict(SCORING_MODELS):
+    tables = FORECASTERS, SCORING_MODELS, REGISTERED, LOSSES, OPTIMIZERS, OWN_SAMPLERS, BACKBONES, SCHEDULES
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            stack.enter_context(mock.patch.dict(table))
         yield
 
 

@@ -4,29 +4,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tkg_jax.errors import TkgError, TkgWarning
+from tkg_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tkg_jax.data import Graph, inspect, load
+    from tkg_jax.evaluation.exchange import evaluate_scores
+    from tkg_jax.plugins import load_plugin
     from tkg_jax.prediction.answers import predict
     from tkg_jax.prediction.vectors import embeddings
+    from tkg_jax.studies.comparing import compare
+    from tkg_jax.studies.tuning import tune
     from tkg_jax.training.compilation_cache import use_compilation_cache
+    from tkg_jax.training.evaluating import evaluate
     from tkg_jax.training.loop import train
     from tkg_jax.training.observing import observe
-    from tkg_jax.training.run import Run, evaluate, open_run
+    from tkg_jax.training.run import Run, open_run
 
 __all__ = [
     "Graph",
     "Run",
     "TkgError",
     "TkgWarning",
+    "compare",
     "embeddings",
     "evaluate",
+    "evaluate_scores",
     "inspect",
     "load",
+    "load_plugin",
     "observe",
     "open_run",
     "predict",
     "train",
+    "tune",
     "use_compilation_cache",
 ]
 
@@ -37,7 +47,11 @@ _HOMES = {
     "load": "data",
     "train": "training.loop",
     "Run": "training.run",
-    "evaluate": "training.run",
+    "evaluate": "training.evaluating",
+    "evaluate_scores": "evaluation.exchange",
+    "load_plugin": "plugins",
+    "compare": "studies.comparing",
+    "tune": "studies.tuning",
     "open_run": "training.run",
     "observe": "training.observing",
     "predict": "prediction.answers",

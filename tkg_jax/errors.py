@@ -48,3 +48,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError:
         raise TkgError(f"This needs {module.partition('.')[0]}. Install tkg-jax with its extra [{extra}].") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA reports it as a plain error."""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)

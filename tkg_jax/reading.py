@@ -7,9 +7,9 @@ from typing import Any
 from tkg_jax.errors import require, require_choice
 
 ROLES = ("subject", "relation", "object", "time", "start", "end")
-FIXED_BY_A_RUN = "period", "split", "valid_share", "test_share", "valid_from", "test_from"
-SPLITTING = FIXED_BY_A_RUN[1:]
+SPLITTING = "split", "valid_share", "test_share", "valid_from", "test_from"
 """The options that apply to a benchmark too."""
+FIXED_BY_A_RUN = "period", "tgb", *SPLITTING
 NOBODY = "(nobody)"
 
 
@@ -41,6 +41,7 @@ class Reading:
     test_share: float | None = _option("The share of the facts that tests. Default: 0.1.")
     valid_from: str | None = _option("The date at which validation begins, in place of a share.")
     test_from: str | None = _option("The date at which the test begins, in place of a share.")
+    tgb: bool = _option("The data is the folder of a TGB set. Use TGB's own ids, times and split.", False)
 
     def __post_init__(self) -> None:
         require_choice("split", self.split or "time", ("time", "random"))

@@ -69,13 +69,18 @@ class Settings:
             require_choice("setting", name, [field.name for field in fields(self)])
         return replace(self, **changes)
 
+    def require_fitting(self, name: str, value: Any) -> None:
+        """Check one value on its own, whatever the other settings are."""
+        require_choice("setting", name, [field.name for field in fields(self)])
+        _checked(name, value, get_type_hints(type(self), include_extras=True)[name])
+
     def rates(self) -> dict[str, float]:
         """The `traced` settings, but for those that are 0: there, compiled code leaves their term out."""
         return {name: getattr(self, name) for name in self.traced if getattr(self, name)}
 
     def for_compiling(self) -> Self:
         """What compiled code depends on. The loop's own settings are hidden, and the rates have a stand-in."""
-        return replace(self, **asdict(Settings()), **dict.fromkeys(self.rates(), _STAND_IN))
+        return replace(self, **asdict(Settings()) | dict.fromkeys(self.rates(), _STAND_IN))
 
     def with_rates(self, /, **rates: Any) -> Self:
         """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""
@@ -103,6 +108,16 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         require(is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}.")
         return kind(value)
     return frozen(value)
+
+
+def parse_value(text: str) -> Any:
+    """A setting's value, as it is typed on the command line."""
+    for parse in (int, float, {"true": True, "false": False}.__getitem__):
+        try:
+            return parse(text.strip().lower())
+        except (ValueError, KeyError):
+            continue
+    return text.strip()
 
 
 def frozen(value: Any) -> Any:

@@ -17,7 +17,7 @@ from tkg_jax.models.generator import Follower
 from tkg_jax.steps import CompletionSettings, Examples, TrainState, WganState, sampled_step, training_set, wgan_round
 from tkg_jax.steps.proposals import generate
 from tkg_jax.steps.sampled import critic_optimizer
-from tkg_jax.steps.wgan import generator_optimizer
+from tkg_jax.steps.wgan import optimizer_of_generator
 
 N = 9
 SIZES = Sizes(N, R, 4, DATES)
@@ -39,7 +39,7 @@ def initial(settings=SETTINGS):
     generator = randomised(jax.eval_shape(GENERATOR.init, KEY, *query), seed=1)
     return WganState(
         TrainState(critic, critic_optimizer(settings).init(critic)),
-        TrainState(generator, generator_optimizer(settings).init(generator)),
+        TrainState(generator, optimizer_of_generator(settings).init(generator)),
     )
 
 
@@ -97,7 +97,7 @@ ONE_BATCH = jax.tree.map(lambda values: values[:1], BATCHES)
 def follow(weight, settings):
     """One round of one batch, from a layer whose last column meets the flag for the side."""
     params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
-    start = WganState(initial(settings).critic, TrainState(params, generator_optimizer(settings).init(params)))
+    start = WganState(initial(settings).critic, TrainState(params, optimizer_of_generator(settings).init(params)))
     return start, *compiled(settings, FOLLOWER)(start, KEY, ONE_BATCH, KNOWN.of(np.arange(1)))
 
 

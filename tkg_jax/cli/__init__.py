@@ -3,22 +3,40 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import redirect_stdout
+from typing import Annotated, NoReturn
 
 import typer
 
+import tkg_jax
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
 from tkg_jax.cli.output import printable
+from tkg_jax.cli.studies import compare, facts, score, tune
 from tkg_jax.cli.using import export, observe, plot, predict
-from tkg_jax.errors import TkgError
+from tkg_jax.errors import TkgError, is_out_of_memory
 
 app = typer.Typer(
     help="Forecasting and completion on temporal knowledge graphs.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in demo, inspect, models, train, evaluate, predict, observe, plot, export:
+for command in demo, inspect, models, train, evaluate, predict, observe, plot, export, tune, compare, facts, score:
     app.command()(command)
+
+
+@app.callback()
+def load_plugins(
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help="A Python file or module that registers models or other parts. May be repeated."
+        ),
+    ] = None,
+) -> None:
+    for source in plugin or []:
+        # What a plug-in prints must not mix with a command's JSON.
+        with redirect_stdout(sys.stderr):
+            tkg_jax.load_plugin(source)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -37,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             [f"{error}. Check the path, its permissions and the free space.", *getattr(error, "__notes__", [])]
         )
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
         message = (
             "The memory ran out. Use less data at a time, or train with a lower --batch-size or narrower embeddings."

@@ -2,14 +2,14 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import tkg_jax
-from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, given, parse_setting, reads_tables
+from tkg_jax.cli import options
+from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, changes_settings, given, reads_tables, settings_and_reading
 from tkg_jax.cli.output import print_json, printable, require_new_file, write_table
-from tkg_jax.settings import Filter, History
 
 _HOSTS = "Several hosts"
 
@@ -42,47 +42,30 @@ def models(as_json: AsJson = False) -> None:
 
 
 @reads_tables()
+@changes_settings
 def train(
     out: Annotated[Path, Option(help="The run's folder.")],
     data: Annotated[list[str] | None, Argument(help=f"{DATA_HELP} --resume needs none.")] = None,
-    model: Annotated[str | None, Option(help="Default: echo. `tkg-jax models` lists them.")] = None,
+    model: options.Model = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
-    epochs: Annotated[int | None, Option(help="Train until the run has this many.")] = None,
-    seed: Annotated[int | None, Option(help="Seeds all that is random.")] = None,
-    dim: Annotated[int | None, Option(help="The width of the embeddings.")] = None,
-    batch_size: Annotated[int | None, Option(help="Facts per step, over all devices.")] = None,
-    learning_rate: Annotated[float | None, Option(help="The optimizer's step size.")] = None,
-    precision: Annotated[str | None, Option(help="Of matrix products: float32 or bfloat16.")] = None,
-    alpha: Annotated[float | None, Option(help="CyGNet: the weight of the copy mode.")] = None,
-    sampler: Annotated[
-        str | None, Option(help="Completion: uniform, frequency, self-adversarial, wgan or none.")
-    ] = None,
-    loss: Annotated[str | None, Option(help="Completion: wasserstein, margin, logistic or softmax.")] = None,
-    negatives: Annotated[int | None, Option(help="Completion: negatives per query.")] = None,
-    recipe: Annotated[str | None, Option(help="Completion: default, wasserstein, wgan or paper.")] = None,
-    others: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting. May be repeated.")
-    ] = None,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write the log for TensorBoard.")] = False,
+    tensorboard: options.Tensorboard = False,
     cluster: Annotated[
         bool, Option("--cluster", help="Find the other hosts of a Slurm or TPU job.", rich_help_panel=_HOSTS)
     ] = False,
     coordinator: Annotated[str | None, Option(help="The first host, as ADDRESS:PORT.", rich_help_panel=_HOSTS)] = None,
     hosts: Annotated[int | None, Option(help="How many there are.", rich_help_panel=_HOSTS)] = None,
     host_index: Annotated[int | None, Option(help="Which this is, from 0.", rich_help_panel=_HOSTS)] = None,
-    **reading: Any,
+    **others: Any,
 ) -> None:
     """Train a model into a run folder. Settings that are left out keep the model's defaults."""
     from tkg_jax.training import devices
 
-    flags = dict(epochs=epochs, seed=seed, dim=dim, batch_size=batch_size, learning_rate=learning_rate, alpha=alpha)
-    choices = dict(precision=precision, sampler=sampler, loss=loss, negatives=negatives, recipe=recipe)
-    settings = dict(map(parse_setting, others or [])) | given(flags) | given(choices)
+    settings, reading = settings_and_reading(others)
     is_alone = not cluster and (coordinator, hosts, host_index) == (None, None, None)
     with nullcontext() if is_alone else devices.among_hosts(coordinator, hosts, host_index):
         tkg_jax.use_compilation_cache()
         run = tkg_jax.train(
-            data or None, model, out=out, resume=resume, reading=given(reading), tensorboard=tensorboard, **settings
+            data or None, model, out=out, resume=resume, reading=reading, tensorboard=tensorboard, **settings
         )
     if devices.is_first_host():
         print(f"Trained {run.model} for {len(run.log)} epochs, of which epoch {run.best_epoch} is the best.")
@@ -91,14 +74,16 @@ def train(
 
 def evaluate(
     run: RunPath,
-    split: Annotated[str, Option(help="valid or test.")] = "test",
-    filter: Annotated[str, Option(help="time-aware, static or raw.")] = "time-aware",
-    history: Annotated[
-        str | None, Option(help="Forecasters: single-step (the default), multi-step or train-only.")
+    split: options.Split = "test",
+    filter: options.Filter = "time-aware",
+    history: options.History = None,
+    exclude_self: options.ExcludeSelf = False,
+    online_rate: Annotated[
+        float | None, Option(help="The learning rate online. Default: a tenth of the run's.")
     ] = None,
-    exclude_self: Annotated[
-        bool, Option("--exclude-self", help="Strike the query's own entity from the rivals, unless it is the answer.")
-    ] = False,
+    times: Annotated[bool, Option("--times", help="Completion: also rank each fact's time.")] = False,
+    candidates: options.Candidates = None,
+    tgb: Annotated[Path | None, Option(help="The folder of the run's TGB set, for its official score.")] = None,
     ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV or Parquet file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -107,9 +92,8 @@ def evaluate(
 
     require_new_file(ranks)
     tkg_jax.use_compilation_cache()
-    result = tkg_jax.evaluate(
-        run, split=split, filter=cast(Filter, filter), history=cast(History, history), exclude_self=exclude_self
-    )
+    protocol: dict[str, Any] = dict(split=split, filter=filter, history=history, exclude_self=exclude_self)
+    result = tkg_jax.evaluate(run, **protocol, online_rate=online_rate, times=times, candidates=candidates, tgb=tgb)
     if ranks:
         write_table(result.to_frame(), ranks)
     (print_json if as_json else print_evaluation)(result.to_dict())

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from tkg_jax.errors import require
 from tkg_jax.reading import Reading, flag
+from tkg_jax.settings import parse_value
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
@@ -18,24 +19,74 @@ Relation = Annotated[str | None, Option(help="A relation's name.")]
 Time = Annotated[str | None, Option(help="A date. For a forecaster, the default is the period after its last event.")]
 DATA_HELP = "Table files, a benchmark folder, or a benchmark's name such as yago."
 
-_NO_SETTINGS = "data", "model", "out", "resume", "progress", "reading", "tensorboard"
+Model = Annotated[str | None, Option(help="Default: echo. `tkg-jax models` lists them.")]
+Tensorboard = Annotated[bool, Option("--tensorboard", help="Also write the log for TensorBoard.")]
+Split = Annotated[str, Option(help="valid or test.")]
+Filter = Annotated[str, Option(help="time-aware, static or raw.")]
+History = Annotated[
+    str | None, Option(help="Forecasters: single-step (the default), multi-step, train-only or online.")
+]
+ExcludeSelf = Annotated[
+    bool, Option("--exclude-self", help="Strike the query's own entity from the rivals, unless it is the answer.")
+]
+Candidates = Annotated[
+    Path | None, Option(help="An .npz file that lists each fact's rivals, under object and subject.")
+]
+
+Command = Callable[..., None]
+
+_NO_SETTINGS = "data", "model", "out", "resume", "progress", "reading", "tensorboard", "on_epoch"
+_SETTINGS = {
+    "epochs": (int, "Train until the run has this many."),
+    "seed": (int, "Seeds all that is random."),
+    "dim": (int, "The width of the embeddings."),
+    "batch_size": (int, "Facts per step, over all devices."),
+    "learning_rate": (float, "The optimizer's step size."),
+    "precision": (str, "Of matrix products: float32 or bfloat16."),
+    "alpha": (float, "CyGNet: the weight of the copy mode."),
+    "sampler": (str, "Completion: uniform, frequency, self-adversarial, wgan, none, or a plug-in's."),
+    "loss": (str, "Completion: wasserstein, margin, logistic, softmax, or a plug-in's."),
+    "negatives": (int, "Completion: negatives per query."),
+    "recipe": (str, "Completion: default, wasserstein, wgan or paper."),
+}
 
 
-def reads_tables(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command that ends in `**reading` an option for each field of `Reading`."""
+def reads_tables(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Give a command that ends in `**keywords` an option for each field of `Reading`."""
 
-    def add_options(command: Callable[..., None]) -> Callable[..., None]:
-        *parameters, _ = inspect.signature(command).parameters.values()
+    def add_options(command: Command) -> Command:
         for field in fields(Reading):
             if field.name not in without:
                 option = Option(flag(field.name), help=field.metadata["help"], rich_help_panel="Reading tables")
-                hint, kind = Annotated[field.type, option], inspect.Parameter.KEYWORD_ONLY
-                parameters.append(inspect.Parameter(field.name, kind, default=field.default, annotation=hint))
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+                _add_option(command, field.name, Annotated[field.type, option], field.default)
         return command
 
     return add_options
+
+
+def changes_settings(command: Command) -> Command:
+    """Give such a command the flags of the usual settings, and `--set`."""
+    for name, (kind, meaning) in _SETTINGS.items():
+        _add_option(command, name, Annotated[kind | None, Option(help=meaning, rich_help_panel="Settings")])
+    any_other = Option(
+        "--set", metavar="NAME=VALUE", help="Any other setting. May be repeated.", rich_help_panel="Settings"
+    )
+    _add_option(command, "set_", Annotated[list[str] | None, any_other])
+    return command
+
+
+def settings_and_reading(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that were given to a command with both kinds of option."""
+    keywords = given(keywords)
+    settings = dict(map(parse_setting, keywords.pop("set_", [])))
+    return settings | {name: keywords.pop(name) for name in _SETTINGS if name in keywords}, keywords
+
+
+def _add_option(command: Command, name: str, hint: Any, default: Any = None) -> None:
+    parameters = [old for old in inspect.signature(command).parameters.values() if old.kind != old.VAR_KEYWORD]
+    parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -43,13 +94,13 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
+    name, value = split_setting(text, "--set")
+    return name, parse_value(value)
+
+
+def split_setting(text: str, option: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     name = name.strip().replace("-", "_")
-    require(equals, f"--set needs NAME=VALUE, as in --set patience=10, not {text!r}.")
+    require(equals, f"{option} needs NAME=VALUE, as in {option} patience=10, not {text!r}.")
     require(name not in _NO_SETTINGS, f"{name} is no setting. See --help.")
-    for parse in (int, float, {"true": True, "false": False}.__getitem__):
-        try:
-            return name, parse(value.strip().lower())
-        except (ValueError, KeyError):
-            continue
-    return name, value.strip()
+    return name, value

@@ -1,5 +1,6 @@
 """Writing users' names to files and to the terminal, where they must stay text."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -10,10 +11,12 @@ from tkg_jax.files import writing_whole
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
 TABLE_SUFFIXES = ".csv", ".parquet"
+PICTURE_SUFFIXES = ".png", ".svg", ".pdf"
 
 
 def printable(text: object) -> str:
@@ -43,6 +46,13 @@ def write_table(frame: "pd.DataFrame", path: Path) -> None:
         else:
             texts = {name: column.map(_as_cell) for name, column in frame.items() if column.dtype.kind == "O"}
             frame.assign(**texts).to_csv(partial, index=False, lineterminator="\r\n")  # type: ignore[arg-type]
+
+
+def write_figure(figure: "Figure", path: Path) -> None:
+    drawn = io.BytesIO()  # Matplotlib's PDF writer would hide a full disk behind an error of its own.
+    figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=150)
+    with writing_whole(path) as partial:
+        partial.write_bytes(drawn.getvalue())
 
 
 def _as_cell(value: Any) -> Any:

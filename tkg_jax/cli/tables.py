@@ -88,11 +88,30 @@ def _split_column(figures: Mapping[str, Any]) -> dict[str, object]:
     return column
 
 
-def print_evaluation(result: Mapping[str, Any]) -> None:
+def print_comparison(comparison: Mapping[str, Any], frame: pd.DataFrame) -> None:
+    from tkg_jax.studies.reports import cells
+
+    _print_protocol(comparison)
+    header, rows = cells(frame)
+    # A terminal is too narrow for all, and the files and the JSON have them.
+    shown = [place for place, name in enumerate(header) if not name.startswith(("Hits", "queries"))]
+    print_table([header[place] for place in shown], ([row[place] for place in shown] for row in rows))
+
+
+def _print_protocol(result: Mapping[str, Any]) -> None:
     protocol = result["protocol"]
-    history = f"{protocol['history']} history, " if protocol["history"] else ""
-    struck = "own entity struck, " if protocol.get("exclude_self") else ""
-    print(f"{protocol['split']} split, {protocol['filter']} filter, {struck}{history}data {result['fingerprint']}")
+    parts = [f"{protocol['split']} split", f"{protocol['filter']} filter"]
+    if protocol.get("exclude_self"):
+        parts.append("own entity struck")
+    if protocol.get("rivals"):
+        parts.append("listed rivals")
+    if protocol["history"]:
+        parts.append(f"{protocol['history']} history")
+    print(*parts, f"data {result['fingerprint']}", sep=", ")
+
+
+def print_evaluation(result: Mapping[str, Any]) -> None:
+    _print_protocol(result)
     groups = {"all": result, **result["by_side"], **{f"{k} answer": v for k, v in result["by_answer"].items()}}
     rows = (
         [
@@ -104,8 +123,6 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
         for name, m in groups.items()
     )
     print_table(["", "queries", "MRR", "Hits@1", "Hits@3", "Hits@10", "MR"], rows)
-    print(
-        "{self_first:.1%} of the queries score their own entity first, and {tied:.1%} tie with a rival.".format(
-            **result
-        )
-    )
+    if result["self_first"] is not None:
+        print(f"{result['self_first']:.1%} of the queries score their own entity first.", end=" ")
+    print(f"{result['tied']:.1%} tie with a rival.")

@@ -1,6 +1,5 @@
 """The commands that use a trained run."""
 
-import io
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +7,8 @@ from typer import Argument, Option
 
 import tkg_jax
 from tkg_jax.cli.options import AsJson, Relation, RunPath, Subject, Time, given, reads_tables
-from tkg_jax.cli.output import print_json, require_new_file, write_table
+from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, require_new_file, write_figure, write_table
 from tkg_jax.errors import require_choice
-from tkg_jax.files import writing_whole
 from tkg_jax.reading import FIXED_BY_A_RUN
 
 _OF_EVENTS = "start_column", "end_column", "mirror", "first_date", "last_date", "keep_one_sided"
@@ -87,12 +85,9 @@ def plot(
         "path": lambda run: plots.entity_path(run, *entity or []),
     }
     require_choice("picture", picture, pictures)
-    require_new_file(out, (".png", ".svg", ".pdf"))
+    require_new_file(out, PICTURE_SUFFIXES)
     tkg_jax.use_compilation_cache()
-    drawn = io.BytesIO()  # Matplotlib's PDF writer would hide a full disk behind an error of its own.
-    pictures[picture](tkg_jax.open_run(run)).savefig(drawn, format=out.suffix[1:].lower(), dpi=150)
-    with writing_whole(out) as partial:
-        partial.write_bytes(drawn.getvalue())
+    write_figure(pictures[picture](tkg_jax.open_run(run)), out)
     print(f"Wrote {out}.")
 
 

@@ -64,7 +64,7 @@ class Cells:
     def distinct(self, column: int) -> set[str]:
         return set(self.frame[column].unique())
 
-    def parse(self, column: int, convert: Callable[[str], Any]) -> np.ndarray:
+    def parse(self, column: int | str, convert: Callable[[str], Any]) -> np.ndarray:
         """Convert each distinct text once. `convert` raises a ValueError that says what is wrong."""
         codes, texts = pd.factorize(self.frame[column])
         values = []

@@ -1,5 +1,6 @@
 """One door for all data: a catalogue name, a benchmark folder, or tables."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from tkg_jax.data.tables.events import Events, read_events
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.data.tables.splits import TooLittleToSplit, split_anew, split_events
 from tkg_jax.data.tables.suspects import doubts_about_spellings
+from tkg_jax.data.tgb import read_tgb
 from tkg_jax.errors import require, warn_of
 from tkg_jax.reading import SPLITTING, Reading, flag
 
@@ -68,6 +70,10 @@ def _name(data: Data) -> str:
 def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph | None:
     """The graph of data that has its own splits, or None for tables."""
     first, *others = as_list(data)
+    if reading.get("tgb"):
+        is_alone = isinstance(first, str | os.PathLike) and not others and len(reading) == 1
+        require(is_alone, "--tgb takes the folder of one set, and fixes how it is read. Leave the other options out.")
+        return read_tgb(Path(first).expanduser()).graph
     if others or isinstance(first, pd.DataFrame):
         return None
     benchmark = CATALOGUE.get(first.lower()) if isinstance(first, str) else None

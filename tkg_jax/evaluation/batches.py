@@ -41,13 +41,18 @@ def default_batch_size(answers: int) -> int:
 
 
 def make_batches(
-    side: Side, facts: Facts, horizons: Int[np.ndarray, " facts"], batch_size: int, mixed_times: bool = False
+    side: Side,
+    facts: Facts,
+    horizons: Int[np.ndarray, " facts"],
+    batch_size: int,
+    mixed_times: bool = False,
+    facts_per_row: int = _FACTS_PER_ROW,
 ) -> list[Batch]:
     """`facts` are oriented. A batch keeps to one time, unless `mixed_times`."""
     order = np.lexsort(facts[:, [RELATION, SUBJECT, TIME]].T)
     new_query = (np.diff(facts[order][:, [RELATION, SUBJECT, TIME]], axis=0, prepend=-1) != 0).any(axis=1)
     position = np.arange(len(order))
-    new_row = (position - np.maximum.accumulate(position * new_query)) % _FACTS_PER_ROW == 0
+    new_row = (position - np.maximum.accumulate(position * new_query)) % facts_per_row == 0
     row_of, starts = np.cumsum(new_row) - 1, np.append(position[new_row], len(order))
     leaders = order[new_row]
 

@@ -1,24 +1,28 @@
 """The one evaluator, for any function from queries to scores."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike, Float
 
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, Graph, Side, orient
 from tkg_jax.errors import require
-from tkg_jax.evaluation.batches import default_batch_size, make_batches
+from tkg_jax.evaluation.batches import Batch, default_batch_size, make_batches
+from tkg_jax.evaluation.candidates import Candidates, Lists, as_matrix
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
-from tkg_jax.evaluation.ranks import Outcome, Question, rank_batch, unrounded
+from tkg_jax.evaluation.ranks import Outcome, Question, rank_batch, rank_listed, unrounded
 from tkg_jax.history.expand import room_for
 from tkg_jax.history.index import FOREVER, HistoryIndex, Timeline
-from tkg_jax.progress import Report, divide, ignore_progress
+from tkg_jax.progress import Report, ignore_progress
 
 
 class _Filter(NamedTuple):
-    """What ranking needs for the batches of one side."""
+    """What ranking among all entities needs for the batches of one side."""
 
     true_answers: jax.Array
     questions: list[Question]
@@ -29,6 +33,8 @@ class _Filter(NamedTuple):
 class Evaluator:
     """Prepares a split's batches and filters once. Call it with a scorer to get an `Evaluation`.
 
+    The scorer gets its queries in time order, so it may learn from one snapshot before the next.
+
     Args:
         graph: the data. The filter knows all of its facts.
         protocol: the split, the filter and the history.
@@ -36,6 +42,8 @@ class Evaluator:
         batch_size: the most queries in a batch. By default it suits the device.
         mixed_times: fill each batch with queries of any time, for a scorer that reads no history and takes
             `queries.time` as an array. Where snapshots are small, this is several times quicker.
+        sides: which of `object` and `subject` to ask for. By default both, or those that have candidates.
+        candidates: for each side, a row of ids per fact of the split, filled up with -1. Only these are rivals.
     """
 
     def __init__(
@@ -46,71 +54,142 @@ class Evaluator:
         relations: bool = False,
         batch_size: int | None = None,
         mixed_times: bool = False,
+        sides: Sequence[Side] | None = None,
+        candidates: Candidates | None = None,
     ) -> None:
         require(
             not mixed_times or protocol.history is None,
             "Queries of mixed times have no common horizon. Use Protocol(history=None), or leave mixed_times out.",
         )
-        self.graph, self.protocol = graph, protocol
-        self.sides: tuple[Side, ...] = (*ENTITY_SIDES, "relation") if relations else ENTITY_SIDES
-        self._facts, horizons = graph.split(protocol.split), protocol.horizons(graph)
-        size = batch_size or default_batch_size(len(graph.entities))
+        self._lists = {side: Lists(graph, protocol, side, listed) for side, listed in (candidates or {}).items()}
+        self.graph, self.protocol = graph, replace(protocol, rivals="listed" if candidates else "all")
+        entity_sides = tuple(sides or self._lists or ENTITY_SIDES)
+        self.sides: tuple[Side, ...] = (*entity_sides, "relation") if relations else entity_sides
+        self._facts, self._horizons = graph.split(protocol.split), protocol.horizons(graph)
+        self._batch_size = batch_size or default_batch_size(len(graph.entities))
         self.batches = {
-            side: make_batches(side, orient(self._facts, side), horizons, size, mixed_times) for side in self.sides
+            side: make_batches(side, orient(self._facts, side), self._horizons, self._batch_size, mixed_times)
+            for side in self.sides
         }
 
-        indexes = {side: HistoryIndex(orient(graph.facts, side)) for side in self.sides}
-        self._filters = {side: self._filter(side, protocol.true_answers(index)) for side, index in indexes.items()}
-        if protocol.history is None:
+        self._indexes = {side: HistoryIndex(orient(graph.facts, side)) for side in {"object", *self.sides}}
+        self._filters = {side: self._filter(side, self.batches[side]) for side in self.sides}
+        if protocol.history is None or not graph.is_chronological:
             self._repeated = HistoryIndex(graph.train).is_repeated(self._facts, FOREVER)
         else:
-            self._repeated = indexes["object"].is_repeated(self._facts, horizons)
+            self._repeated = self._indexes["object"].is_repeated(self._facts, self._horizons)
 
     def __call__(self, scorer: Scorer, report: Report = ignore_progress) -> Evaluation:
-        outcomes = {side: self._rank(scorer, side, part) for side, part in divide(report, self.sides)}
-        ranks = {side: np.asarray(outcome.rank) for side, outcome in outcomes.items()}
-        self_first = float(np.mean([outcomes[side].self_first for side in ENTITY_SIDES]))
-        tied = float(np.mean([outcomes[side].is_tied for side in ENTITY_SIDES]))
-        return Evaluation(self.protocol, self.graph.fingerprint, self._facts, ranks, self._repeated, self_first, tied)
+        outcomes = _run(self.batches, lambda side, number: self.rank_batch(scorer, side, number), report)
+        for side, outcome in outcomes.items():
+            failed = np.isnan(outcome.rank).sum()
+            require(
+                not failed,
+                f"The model gave NaN or infinite scores to {failed} {side} queries. "
+                f"If it diverged, train it with a lower learning rate.",
+            )
+        return self._evaluation(outcomes)
+
+    def of_scores(self, scores: Mapping[Side, Float[ArrayLike, "facts columns"]]) -> Evaluation:
+        """Rank by given scores, with a row per fact. `tkg_jax.evaluate_scores` describes them."""
+        matrices = {side: self._checked_scores(side, scores[side]) for side in self.sides}
+        # Two facts with one query may have been given different rows.
+        batches = {
+            side: make_batches(side, orient(self._facts, side), self._horizons, self._batch_size, True, facts_per_row=1)
+            for side in self.sides
+        }
+        filters = {side: self._filter(side, batches[side]) for side in self.sides}
+
+        def rank(side: Side, number: int) -> Outcome:
+            facts = batches[side][number].facts
+            rows = matrices[side][facts]
+            if side not in self._lists:
+                return self._rank_among_all(rows, filters[side], number)
+            columns, is_rival = self._lists[side].of(facts)
+            own_place = np.broadcast_to(np.arange(columns.shape[1]), columns.shape)
+            with unrounded(rows) as exact:
+                return rank_listed(exact, np.arange(len(facts)), own_place, is_rival)
+
+        outcomes = _run(batches, rank, ignore_progress)
+        for side, outcome in outcomes.items():
+            failed = np.flatnonzero(np.isnan(outcome.rank))
+            require(
+                not len(failed),
+                f"The {side} scores have NaN or an infinity in {len(failed):,} rows, such as {failed[:3].tolist()}. "
+                f"Give finite numbers; a very low one rules a candidate out.",
+            )
+        return self._evaluation(outcomes)
 
     def rank_batch(self, scorer: Scorer, side: Side, number: int) -> Outcome:
         """One step: score and rank `batches[side][number]`, without waiting for the device."""
-        queries, (true_answers, questions, rooms) = self.batches[side][number].queries, self._filters[side]
+        queries, facts, row = self.batches[side][number]
         scores, expected = scorer(queries), (len(queries.subject), self.graph.sizes(side)[2])
         require(jnp.shape(scores) == expected, f"The scorer must return {expected}, not {jnp.shape(scores)}.")
-        question = questions[number]
+        if side not in self._lists:
+            return self._rank_among_all(scores, self._filters[side], number)
         with unrounded(scores) as scores:
-            return rank_batch(scores, question, true_answers, self.protocol.exclude_self, rooms[_shape(question)])
+            return rank_listed(scores, row, *self._lists[side].of(facts))
 
-    def _rank(self, scorer: Scorer, side: Side, report: Report) -> Outcome:
-        batches, pending = self.batches[side], []
-        for number in range(len(batches)):
-            pending.append(self.rank_batch(scorer, side, number))
-            # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
-            jax.block_until_ready(pending[max(number - 1, 0)])
-            report(len(pending) / len(batches))
+    def _rank_among_all(self, scores: Float[ArrayLike, "queries answers"], filter_: _Filter, number: int) -> Outcome:
+        question = filter_.questions[number]
+        room = filter_.rooms[_shape(question)]
+        with unrounded(scores) as scores:
+            return rank_batch(scores, question, filter_.true_answers, self.protocol.exclude_self, room)
 
-        # Padding repeats facts, so take each fact's first place in the batches.
-        _, place = np.unique(np.concatenate([batch.facts for batch in batches]), return_index=True)
-        outcome = jax.tree.map(lambda *parts: np.concatenate(parts)[place], *jax.device_get(pending))
-        failed = np.isnan(outcome.rank).sum()
+    def _checked_scores(self, side: Side, scores: ArrayLike) -> Float[np.ndarray, "facts columns"]:
+        matrix = as_matrix(scores, f"{side} scores")
+        if side in self._lists:
+            width, columns = self._lists[side].width, "the answer's score before its candidates'"
+        else:
+            width, columns = self.graph.sizes(side)[2], "a column per entity"
         require(
-            not failed,
-            f"The model gave NaN or infinite scores to {failed} {side} queries. "
-            f"If it diverged, train it with a lower learning rate.",
+            matrix.shape == (len(self._facts), width),
+            f"The {side} scores have shape {matrix.shape}. "
+            f"Give {(len(self._facts), width)}: a row per {self.protocol.split} fact, and {columns}.",
         )
-        return outcome
+        return matrix
 
-    def _filter(self, side: Side, true_answers: Timeline) -> _Filter:
+    def _evaluation(self, outcomes: Mapping[Side, Outcome]) -> Evaluation:
+        ranks = {side: np.asarray(outcome.rank) for side, outcome in outcomes.items()}
+        of_entities = [outcome for side, outcome in outcomes.items() if side in ENTITY_SIDES]
+        self_first = float(np.mean([outcome.self_first for outcome in of_entities]))
+        tied = float(np.mean([outcome.is_tied for outcome in of_entities]))
+        return Evaluation(self.protocol, self.graph.fingerprint, self._facts, ranks, self._repeated, self_first, tied)
+
+    def _filter(self, side: Side, batches: list[Batch]) -> _Filter:
+        true_answers: Timeline = self.protocol.true_answers(self._indexes[side])
         answer, questions = orient(self._facts, side)[:, OBJECT], []
         rooms: dict[tuple[int, int], int] = {}
-        for queries, facts, row in self.batches[side]:
+        for queries, facts, row in batches:
             span = self.protocol.filtered_span(queries.time)
             removed = true_answers.between(queries.subject, queries.relation, *span)
             question = Question(row, answer[facts], _own_columns(queries), removed)
             rooms[_shape(question)] = max(rooms.get(_shape(question), 0), room_for(removed))
             questions.append(question)
         return _Filter(jax.device_put(true_answers.answers), questions, rooms)
+
+
+def _run(
+    batches: Mapping[Side, list[Batch]], rank: Callable[[Side, int], Outcome], report: Report
+) -> dict[Side, Outcome]:
+    """All sides of a time before the next time, so that a forecaster encodes each history once."""
+    order = [(side, number) for side in batches for number in range(len(batches[side]))]
+    order.sort(key=lambda step: np.min(batches[step[0]][step[1]].queries.time))
+    pending: dict[Side, list[Outcome]] = {side: [] for side in batches}
+    previous = None
+    for done, (side, number) in enumerate(order, 1):
+        pending[side].append(rank(side, number))
+        # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
+        jax.block_until_ready(previous)
+        previous = pending[side][-1]
+        report(done / len(order))
+    return {side: _by_fact(batches[side], pending[side]) for side in batches}
+
+
+def _by_fact(batches: list[Batch], outcomes: list[Outcome]) -> Outcome:
+    """Padding repeats facts, so take each fact's first place in the batches."""
+    _, place = np.unique(np.concatenate([batch.facts for batch in batches]), return_index=True)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[place], *jax.device_get(outcomes))
 
 
 def _own_columns(queries: Queries) -> np.ndarray:

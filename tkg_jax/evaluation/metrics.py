@@ -37,7 +37,7 @@ class Evaluation:
     @property
     def metrics(self) -> dict[str, float]:
         """Over object and subject queries together."""
-        return metrics_of(self._entity_ranks().ravel())
+        return metrics_of(self.entity_ranks().ravel())
 
     @property
     def by_side(self) -> dict[Side, dict[str, float]]:
@@ -47,19 +47,20 @@ class Evaluation:
     def by_answer(self) -> dict[str, dict[str, float]]:
         """Repeated and new answers apart. A kind without queries is left out."""
         kinds = {"repeated": self.repeated, "new": ~self.repeated}
-        ranks = self._entity_ranks()
+        ranks = self.entity_ranks()
         return {kind: metrics_of(ranks[:, rows].ravel()) for kind, rows in kinds.items() if rows.any()}
 
     def to_dict(self) -> dict[str, Any]:
         """What `tkg-jax evaluate --json` prints."""
         protocol = asdict(self.protocol) | {"ties": "mean"}
-        if not self.protocol.exclude_self:
-            del protocol["exclude_self"]  # So that results under the usual protocols compare equal across releases.
+        for name in "exclude_self", "rivals":
+            if protocol[name] == getattr(Protocol, name):
+                del protocol[name]  # So that results under the usual protocols compare equal across releases.
         return {
             "protocol": protocol,
             "fingerprint": self.fingerprint,
             **self.metrics,
-            "self_first": self.self_first,
+            "self_first": None if math.isnan(self.self_first) else self.self_first,
             "tied": self.tied,
             "by_side": self.by_side,
             "by_answer": self.by_answer,
@@ -71,5 +72,6 @@ class Evaluation:
         sides = [facts.assign(side=side, repeated=self.repeated, rank=r) for side, r in self.ranks.items()]
         return pd.concat(sides, ignore_index=True)
 
-    def _entity_ranks(self) -> Float[np.ndarray, "sides facts"]:
-        return np.stack([self.ranks[side] for side in ENTITY_SIDES])
+    def entity_ranks(self) -> Float[np.ndarray, "sides facts"]:
+        """Those of objects and subjects, which are all that the totals count."""
+        return np.stack([self.ranks[side] for side in ENTITY_SIDES if side in self.ranks])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
@@ -11,6 +11,9 @@ from tkg_jax.data.graph import ENTITY_SIDES, TIME, Graph, Side
 from tkg_jax.errors import require, require_choice
 from tkg_jax.history.index import FOREVER, HistoryIndex, Ids, Timeline
 from tkg_jax.settings import Filter, History
+
+AnyHistory = Literal[History, "online"]
+"""Under `online`, a model has the single-step history, and has also learned from it."""
 
 
 class Queries(NamedTuple):
@@ -40,20 +43,22 @@ class Protocol:
 
     split: str = "test"
     filter: Filter = "time-aware"
-    history: History | None = "single-step"
+    history: AnyHistory | None = "single-step"
     exclude_self: bool = False
     """Strike the query's own entity from the rivals, unless it is the answer."""
+    rivals: Literal["all", "listed"] = "all"
+    """Set by the evaluator: whether it was given candidates."""
 
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("valid", "test"))
         require_choice("filter", self.filter, get_args(Filter))
         if self.history is not None:
-            require_choice("history", self.history, get_args(History))
+            require_choice("history", self.history, get_args(AnyHistory))
 
     def horizons(self, graph: Graph) -> Int[np.ndarray, " facts"]:
         """For each fact of the split, the time at which its history ends."""
         times = graph.split(self.split)[:, TIME]
-        if self.history in (None, "single-step"):
+        if self.history in (None, "single-step", "online"):
             return times
         require_chronological(graph)
         first_hidden = graph.valid[:, TIME] if self.history == "train-only" else times

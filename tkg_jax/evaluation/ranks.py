@@ -21,7 +21,8 @@ class Outcome(NamedTuple):
     rank: Float[Array | np.ndarray, " facts"]
     """NaN where the row has a non-finite score."""
     is_tied: Bool[Array | np.ndarray, " facts"]
-    self_first: Bool[Array | np.ndarray, " facts"]
+    self_first: Bool[Array | np.ndarray, " facts"] | Float[Array | np.ndarray, " facts"]
+    """NaN among listed candidates, where the query's own entity need not be."""
 
 
 class Question(NamedTuple):
@@ -91,6 +92,20 @@ def rank_batch(
     own_ties = own_is_rival & (of_own[row] == of_answer)
     rank += (own_is_rival & (of_own[row] > of_answer)) + own_ties / 2
     return Outcome(jnp.where(is_finite[row], rank, jnp.nan).astype(jnp.float32), is_tied | own_ties, self_first)
+
+
+@jax.jit
+def rank_listed(
+    scores: Float[Array, "queries answers"],
+    row: Int[ArrayLike, " facts"],
+    columns: Int[ArrayLike, "facts listed"],
+    is_rival: Bool[ArrayLike, "facts listed"],
+) -> Outcome:
+    """Among some columns of each fact's row, of which the first is its answer's."""
+    listed, facts = scores[jnp.asarray(row)[:, None], columns], jnp.arange(jnp.size(row))
+    rank, is_tied = _rank(jnp.where(is_rival, listed, -jnp.inf), facts, jnp.zeros_like(facts), listed[:, 0])
+    is_finite = jnp.isfinite(listed[:, 0]) & (jnp.isfinite(listed) | ~jnp.asarray(is_rival)).all(axis=1)
+    return Outcome(jnp.where(is_finite, rank, jnp.nan), is_tied, jnp.full_like(rank, jnp.nan))
 
 
 def _rank(

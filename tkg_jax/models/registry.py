@@ -22,6 +22,7 @@ from tkg_jax.models.temporal import (
     tntcomplex,
     ttranse,
 )
+from tkg_jax.plugins import remember
 
 FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
     "echo": Echo,
@@ -62,7 +63,10 @@ _BUILT_IN = {*FORECASTERS, *SCORING_MODELS}
 def register(name: str, model: type[ScoringModel] | type[Forecaster]) -> None:
     """Make your own model known to `train` and `open_run` in this process.
 
-    A class that was defined anew, as when a notebook's cell runs again, may take its old name.
+    Args:
+        name: what `--model` calls it. A class that was defined anew, as when a notebook's cell runs again, may take
+            its old name.
+        model: a subclass of `ScoringModel` or of `Forecaster`.
     """
     require(
         isinstance(model, type) and issubclass(model, ScoringModel | Forecaster),
@@ -82,6 +86,7 @@ def register(name: str, model: type[ScoringModel] | type[Forecaster]) -> None:
     else:
         FORECASTERS.pop(name, None)
         SCORING_MODELS[name] = model
+    remember("model", name, model)
 
 
 def _missing_parts(model: type[ScoringModel] | type[Forecaster]) -> list[str]:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
 from tkg_jax.models.maths import against, cubed
+from tkg_jax.models.norms import WholeBatch
 from tkg_jax.settings import Count, Range, is_zero
 
 Rows = Float[Array, "batch width"]
@@ -152,6 +153,10 @@ class ScoringModel(nn.Module):
     def is_training(self) -> bool:
         """True in the model's own update, which brings a dropout key and lets `batch_stats` change."""
         return self.has_rng("dropout")
+
+    def whole_batch(self, size: int) -> WholeBatch | None:
+        """What `BatchNorm` needs for a batch of this size. None outside training."""
+        return self.get_variable("step", "batch", WholeBatch(jnp.ones(size), None)) if self.is_training else None
 
     def drop(self, values: Float[Array, "*n"]) -> Float[Array, "*n"]:
         if is_zero(self.dropout) or not self.is_training:

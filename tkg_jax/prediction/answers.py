@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side, orient
 from tkg_jax.data.shapes import pad
@@ -131,7 +131,7 @@ def _when(run: Run, facts: Facts, top: int) -> Iterator[_Best]:
 
 
 def _top(
-    scores: Float[Array | np.ndarray, "queries answers"], copy_shares: Float[Array, "queries answers"] | None, top: int
+    scores: Float[ArrayLike, "queries answers"], copy_shares: Float[ArrayLike, "queries answers"] | None, top: int
 ) -> dict[str, Any]:
     """Scores on the host stay there: a run that meets new names every day would compile this every day."""
     if not isinstance(scores, np.ndarray):

@@ -7,18 +7,29 @@ from tkg_jax.models.forecasting.optimizers import amsgrad
 from tkg_jax.steps.completion_epoch import training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.forecast import forecast_step
+from tkg_jax.steps.losses import Contrast
 from tkg_jax.steps.optimizers import TrainState, adagrad
 from tkg_jax.steps.proposals import Frequencies
+from tkg_jax.steps.registry import (
+    Sampling,
+    register_backbone,
+    register_loss,
+    register_optimizer,
+    register_sampler,
+    register_schedule,
+)
 from tkg_jax.steps.sampled import Examples, Negatives, sampled_step
 from tkg_jax.steps.wgan import WganState, wgan_round
 
 __all__ = [
     "Batch",
     "CompletionSettings",
+    "Contrast",
     "EchoBatch",
     "Examples",
     "Frequencies",
     "Negatives",
+    "Sampling",
     "SnapshotBatch",
     "TrainState",
     "WganState",
@@ -26,6 +37,11 @@ __all__ = [
     "amsgrad",
     "echo_step",
     "forecast_step",
+    "register_backbone",
+    "register_loss",
+    "register_optimizer",
+    "register_sampler",
+    "register_schedule",
     "sampled_step",
     "snapshot_step",
     "training_set",

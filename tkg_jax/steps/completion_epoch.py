@@ -1,6 +1,6 @@
 """An epoch of a scoring model: the order of its examples, and the loop over them on each device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from tkg_jax.history.index import FOREVER, HistoryIndex
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.steps.optimizers import Pace
 from tkg_jax.steps.proposals import Frequencies, KnownAnswers, Longest
-from tkg_jax.steps.sampled import Examples, Totals, sampled_step
+from tkg_jax.steps.sampled import Examples, Totals, critic_optimizer, sampled_step
 from tkg_jax.steps.wgan import wgan_round
 
 
@@ -66,17 +67,19 @@ def train_rounds(
     state: PyTree,
     data: TrainingSet,
     plan: Plan,
-    rates: dict[str, Float[Array, ""]],
+    pace: Pace,
     span: Int[Array, " 2"],
     *,
     critic: ScoringModel,
     generator: Generator | None,
     settings: CompletionSettings,
-    axis_name: str,
+    axis_name: str | None,
 ) -> tuple[PyTree, Totals]:
     """Run the plan's rounds from `span[0]` to `span[1]`. The state is a `WganState` if there is a generator."""
-    settings = settings.with_rates(**rates)
-    critic = critic.clone(dropout=rates.get("dropout", critic.dropout))
+    settings = settings.with_rates(**pace.rates)
+    critic = critic.clone(dropout=pace.rates.get("dropout", critic.dropout))
+    optimizer = None if settings.schedule == "constant" else critic_optimizer(settings, pace.all_steps)
+    options: dict[str, Any] = dict(settings=settings, axis_name=axis_name, optimizer=optimizer)
     frequencies = Frequencies.of(jnp.asarray(data.examples)[:, OBJECT], critic.sizes.entities)
 
     def run(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Totals]:
@@ -89,11 +92,8 @@ def train_rounds(
             if settings.sampler == "frequency":
                 key, draw_key = jax.random.split(key)
                 negatives = frequencies.draw(draw_key, batch, settings, axis_name)
-            return sampled_step(state, key, batch, negatives, model=critic, settings=settings, axis_name=axis_name)
-        known = data.known.of(example)
-        return wgan_round(
-            state, key, batches, known, critic=critic, generator=generator, settings=settings, axis_name=axis_name
-        )
+            return sampled_step(state, key, batch, negatives, model=critic, examples=data.examples, **options)
+        return wgan_round(state, key, batches, data.known.of(example), critic=critic, generator=generator, **options)
 
     names = ["loss", "queries", *["wasserstein"] * (settings.sampler != "none")]
     names += ["false_negatives", "entropy"] * (generator is not None)

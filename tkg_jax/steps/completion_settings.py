@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from tkg_jax.errors import require
+from tkg_jax.errors import require, require_choice
 from tkg_jax.settings import Count, Positive, Settings, Share, Weight
+from tkg_jax.steps.losses import LOSSES
+from tkg_jax.steps.optimizers import OPTIMIZERS
+from tkg_jax.steps.registry import BACKBONES, BUILT_IN_SAMPLERS, OWN_SAMPLERS, SCHEDULES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +23,11 @@ class CompletionSettings(Settings):
     batch_by_time: bool = False
     """Fill each batch from one time, which lets a diachronic model score all entities in one product."""
 
-    sampler: Literal["uniform", "frequency", "self-adversarial", "wgan", "none"] = "none"
+    sampler: str = "none"
     negatives: Count = 64
     adversarial_scale: Weight = 1.0
     """The self-adversarial sampler weights its negatives by the softmax of their scores times this."""
-    loss: Literal["wasserstein", "margin", "logistic", "softmax"] = "softmax"
+    loss: str = "softmax"
     margin: Weight = 1.0
     n3: Weight = 0.0
     smoothness: Weight = 0.0
@@ -33,14 +36,15 @@ class CompletionSettings(Settings):
     bound: Positive = 1.0
     bounds: str = ""
     """Tables with a bound of their own, as in `time:0.1,relation:2`."""
-    optimizer: Literal["adagrad", "adam", "sgd"] = "adagrad"
+    optimizer: str = "adagrad"
     learning_rate: Positive = 0.1
+    schedule: str = "constant"
 
     critic_steps: Count = 5
-    backbone: Literal["ttranse", "ta-distmult", "de-simple", "critic"] = "ttranse"
+    backbone: str = "ttranse"
     """Whose embeddings of the query the generator reads. With `critic`, it has none of its own."""
     generator_dim: Count = 100
-    generator_optimizer: Literal["same", "adagrad", "adam", "sgd"] = "same"
+    generator_optimizer: str = "same"
     generator_learning_rate: Positive = 0.1
     generator_gradient: Literal["straight-through", "exact"] = "straight-through"
     """`exact` differentiates the expected score, for which the critic must score all entities."""
@@ -72,6 +76,12 @@ class CompletionSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_choice("sampler", self.sampler, [*BUILT_IN_SAMPLERS, *OWN_SAMPLERS])
+        require_choice("loss", self.loss, LOSSES)
+        require_choice("backbone", self.backbone, [*BACKBONES, "critic"])
+        require_choice("optimizer", self.optimizer, OPTIMIZERS)
+        require_choice("generator_optimizer", self.generator_optimizer, ["same", *OPTIMIZERS])
+        require_choice("schedule", self.schedule, SCHEDULES)
         require(
             self._has_sound_bounds(),
             f"The setting bounds must give tables and numbers above 0, as in time:0.1,relation:2, not {self.bounds!r}.",

@@ -10,8 +10,10 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from tkg_jax.history.view import Shape
+from tkg_jax.meshes import on_any_mesh
 from tkg_jax.models.forecasting.forecaster import Batch, Forecaster
-from tkg_jax.steps.optimizers import TrainState, descend, total
+from tkg_jax.steps.optimizers import OPTIMIZERS, Pace, TrainState, descend, total
+from tkg_jax.steps.registry import SCHEDULES
 
 
 class Outcome(NamedTuple):
@@ -23,6 +25,7 @@ class Outcome(NamedTuple):
 
 
 @partial(jax.jit, static_argnames=("model", "shape"))
+@on_any_mesh
 def forecast_step(
     params: PyTree,
     batch: Batch,
@@ -80,14 +83,11 @@ class Carry(NamedTuple):
     """What the model carries through time. No gradient flows from one step to the next."""
 
 
-class Pace(NamedTuple):
-    """What the optimizer reads. It is traced, so that runs of any length and rate share compiled code."""
-
-    all_steps: Int[ArrayLike, ""]
-    rates: dict[str, float]
-
-    def optimizer(self, model: Forecaster) -> optax.GradientTransformation:
-        return model.clone(settings=model.settings.with_rates(**self.rates)).optimizer(self.all_steps)
+def optimizer_of(model: Forecaster, pace: Pace) -> optax.GradientTransformation:
+    settings = model.settings.with_rates(**pace.rates)
+    if settings.optimizer == "own":
+        return model.clone(settings=settings).optimizer(pace.all_steps)
+    return OPTIMIZERS[settings.optimizer](SCHEDULES[settings.schedule](settings.learning_rate, pace.all_steps))
 
 
 def train_steps(
@@ -115,7 +115,7 @@ def train_steps(
         return share * outcome.loss, (jax.tree.map(lambda mean: share * mean, outcome.statistics), outcome.state)
 
     by_shape = [jax.value_and_grad(partial(weighted, shape=shape), has_aux=True) for shape in shapes]
-    optimizer = pace.optimizer(model)
+    optimizer = optimizer_of(model, pace)
 
     def update(i: Int[Array, ""], so_far: tuple[Carry, Array]) -> tuple[Carry, Array]:
         (trained, state), summed = so_far

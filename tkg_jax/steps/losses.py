@@ -1,5 +1,6 @@
 """Losses of a fact's score against its negatives' scores."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,12 +11,15 @@ Loss = Float[Array, " batch"]
 
 
 class Contrast(NamedTuple):
+    """The scores of facts and of their negatives. Higher is better."""
+
     positive: Float[Array, " batch"]
     negative: Float[Array, "batch negatives"]
     weight: Float[Array, "batch negatives"]
     """How many plain negatives each one counts as: 1 unless the sampler says otherwise, and 0 to leave it out."""
 
     def mean(self, values: Float[Array, "batch negatives"]) -> Float[Array, " batch"]:
+        """Over each fact's negatives, by their weights."""
         return jnp.sum(self.weight * values, axis=1) / jnp.maximum(self.weight.sum(axis=1), 1e-30)
 
 
@@ -37,4 +41,9 @@ def softmax(scores: Contrast, margin: float) -> Loss:
     return jax.nn.logsumexp(logits, axis=1) - scores.positive
 
 
-LOSSES = {"wasserstein": wasserstein, "margin": hinge, "logistic": logistic, "softmax": softmax}
+LOSSES: dict[str, Callable[[Contrast, float], Loss]] = {
+    "wasserstein": wasserstein,
+    "margin": hinge,
+    "logistic": logistic,
+    "softmax": softmax,
+}

@@ -8,15 +8,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, Key, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from tkg_jax.errors import require
+from tkg_jax.meshes import on_any_mesh
+from tkg_jax.models.norms import WholeBatch
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.settings import is_zero
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.constraints import constrain
 from tkg_jax.steps.losses import LOSSES, Contrast, Loss
-from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
+from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, own_copy, total, warn_of_unused_rate
+from tkg_jax.steps.registry import OWN_SAMPLERS, SCHEDULES, Sampling
 from tkg_jax.steps.sampling import draw_others, query_keys
 from tkg_jax.steps.sparse import TouchedRows, suits_sparse_updates
 
@@ -45,6 +48,18 @@ Totals = dict[str, Float[Array, ""]]
 Objective = Callable[[Contrast, CompletionSettings], Loss]
 
 
+class Learner(NamedTuple):
+    """What stays the same from one update of a scoring model to the next."""
+
+    objective: Objective
+    model: ScoringModel
+    settings: CompletionSettings
+    optimizer: optax.GradientTransformation | None
+    """None stands for the one that the settings name."""
+    axis_name: str | None
+
+
+@on_any_mesh
 def sampled_step(
     state: TrainState,
     key: Key[Array, ""],
@@ -54,9 +69,34 @@ def sampled_step(
     model: ScoringModel,
     settings: CompletionSettings,
     axis_name: str | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    examples: Int[ArrayLike, "examples 4"] | None = None,
 ) -> tuple[TrainState, Totals]:
-    """Descend the loss, then apply the constraint. Without `negatives`, the sampler supplies them."""
-    if negatives is None and settings.sampler != "none":
+    """Descend the loss, then apply the constraint.
+
+    Args:
+        state: the parameters and the optimizer's state.
+        key: seeds the negatives and the dropout.
+        batch: queries with their answers.
+        negatives: by default, the settings' sampler draws them.
+        model: the scoring model.
+        settings: the loss, the sampler and the rest. `settings.with_rates(...)` takes traced numbers.
+        axis_name: under `pmap` or `shard_map`, its axis. Every device gets the same state and key, and its share of
+            the batch.
+        optimizer: the one that made the state. By default, the settings name it and give its rate.
+        examples: the training facts and their inverses, for a user's sampler that reads them.
+
+    Returns:
+        The next state, and the diagnostics summed over the real queries.
+    """
+    learner = Learner(named_loss, model, settings, optimizer, axis_name)
+    if negatives is None and settings.sampler in OWN_SAMPLERS:
+        bound = model.bind(state.params)
+        sampling = Sampling(settings.negatives, bound, None if examples is None else jnp.asarray(examples))
+        negatives = _drawn_by_user(
+            settings.sampler, query_keys(jax.random.split(key)[1], 1, axis_name)[0], batch, sampling
+        )
+    elif negatives is None and settings.sampler != "none":
         require(
             settings.sampler != "frequency",
             "The frequency sampler needs the training answers. Pass negatives from `Frequencies.of(...).draw(...)`.",
@@ -64,60 +104,68 @@ def sampled_step(
         keys = query_keys(jax.random.split(key)[1], len(batch.answer), axis_name)
         entities = draw_others(keys, batch.answer, settings.negatives, model.sizes.entities)
         negatives = Negatives(entities, jnp.ones(entities.shape))
-    return update_against(_named_loss, state, key, batch, negatives, model, settings, axis_name)
+    return update_against(learner, state, key, batch, negatives)
 
 
-def _named_loss(scores: Contrast, settings: CompletionSettings) -> Loss:
-    return LOSSES[settings.loss](scores, settings.margin)
+def _drawn_by_user(sampler: str, key: Key[Array, ""], batch: Examples, sampling: Sampling) -> Negatives:
+    drawn, shape = OWN_SAMPLERS[sampler](key, batch, sampling), (len(batch.answer), sampling.count)
+    entities, weight = map(jnp.asarray, drawn if isinstance(drawn, Negatives) else (drawn, jnp.ones(shape)))
+    require(
+        entities.shape == weight.shape == shape and jnp.issubdtype(entities.dtype, jnp.integer),
+        f"The sampler {sampler!r} must return whole numbers of shape {shape}, not {entities.dtype} {entities.shape}.",
+    )
+    # JAX would clamp an id that is out of range in silence, so make the loss say so.
+    exists = (entities >= 0) & (entities < sampling.model.sizes.entities)
+    return Negatives(entities, jnp.where(exists, weight, jnp.nan))
+
+
+def named_loss(scores: Contrast, settings: CompletionSettings) -> Loss:
+    losses = LOSSES[settings.loss](scores, settings.margin)
+    require(
+        jnp.shape(losses) == scores.positive.shape,
+        f"The loss {settings.loss!r} must return a number per fact, shape {scores.positive.shape}, "
+        f"not {jnp.shape(losses)}.",
+    )
+    return losses
 
 
 def update_against(
-    objective: Objective,
-    state: TrainState,
-    key: Key[Array, ""],
-    batch: Examples,
-    negatives: Negatives | None,
-    model: ScoringModel,
-    settings: CompletionSettings,
-    axis_name: str | None,
+    learner: Learner, state: TrainState, key: Key[Array, ""], batch: Examples, negatives: Negatives | None
 ) -> tuple[TrainState, Totals]:
     """Descend the objective and the regularisers, then apply the constraint. None stands for all other entities."""
+    _, model, settings, optimizer, axis_name = learner
     dropout_key = query_keys(jax.random.split(key)[0], 1, axis_name)[0]
-    if negatives is not None:
+    if optimizer is None:
+        warn_of_unused_rate(state, settings.learning_rate)
+    if negatives is not None and optimizer is None:
         ids = jnp.column_stack([batch.subject, batch.answer, negatives.entities])
         if suits_sparse_updates(model, state.params, settings, ids.size * total(1, axis_name)):
             rows = TouchedRows.of(ids, model.sizes.entities, axis_name)
-            model = model.clone(sizes=replace(model.sizes, entities=len(rows.entities)))
+            small = learner._replace(model=model.clone(sizes=replace(model.sizes, entities=len(rows.entities))))
             batch = batch._replace(subject=rows.row_of[batch.subject], answer=rows.row_of[batch.answer])
             negatives = negatives._replace(entities=rows.row_of[negatives.entities])
-            updated, sums = _update(
-                objective, rows.take(state), dropout_key, batch, negatives, model, settings, axis_name
-            )
+            updated, sums = _update(small, rows.take(state), dropout_key, batch, negatives)
             return rows.put(state, updated), sums
-    return _update(objective, state, dropout_key, batch, negatives, model, settings, axis_name)
+    return _update(learner, state, dropout_key, batch, negatives)
 
 
 def _update(
-    objective: Objective,
-    state: TrainState,
-    dropout_key: Key[Array, ""],
-    batch: Examples,
-    negatives: Negatives | None,
-    model: ScoringModel,
-    settings: CompletionSettings,
-    axis_name: str | None,
+    learner: Learner, state: TrainState, dropout_key: Key[Array, ""], batch: Examples, negatives: Negatives | None
 ) -> tuple[TrainState, Totals]:
+    objective, model, settings, optimizer, axis_name = learner
     queries = total(batch.weight.sum(), axis_name)
+    of_step = {"step": {"batch": WholeBatch(batch.weight, axis_name)}}
 
     def local_loss(params: PyTree) -> tuple[Float[Array, ""], tuple[Totals, PyTree]]:
-        bound = model.bind(params, rngs={"dropout": dropout_key}, mutable=_STATISTICS)
+        bound = model.bind(params | of_step, rngs={"dropout": dropout_key}, mutable=_STATISTICS)
         losses, diagnostics = _losses(objective, bound, batch, negatives, settings)
         sums = {name: values @ batch.weight for name, values in (diagnostics | {"loss": losses}).items()}
         statistics = {name: tree for name, tree in bound.variables.items() if name == _STATISTICS}
         return sums["loss"] / jnp.where(queries > 0, queries, 1), (sums, statistics)
 
-    gradients, (sums, statistics) = total(jax.grad(local_loss, has_aux=True)(state.params), axis_name)
-    updated = descend(critic_optimizer(settings), state, gradients)
+    local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
+    gradients, (sums, statistics) = total(local, axis_name)
+    updated = descend(optimizer or critic_optimizer(settings), state, gradients)
     statistics = jax.tree.map(lambda summed: summed / total(1, axis_name), statistics)
     updated = updated._replace(params=constrain(updated.params, settings) | statistics)
     # A batch that is all padding changes nothing.
@@ -170,5 +218,14 @@ def score_all(
     return model.score_all(subject, batch.relation, batch.time[0] if settings.batch_by_time else batch.time)
 
 
-def critic_optimizer(settings: CompletionSettings) -> optax.GradientTransformation:
-    return OPTIMIZERS[settings.optimizer](settings.learning_rate)
+def critic_optimizer(
+    settings: CompletionSettings, steps: Int[ArrayLike, ""] | None = None
+) -> optax.GradientTransformation:
+    """`steps` is the length of the whole training."""
+    require(
+        steps is not None or settings.schedule == "constant",
+        "A single step does not know the training's length. Leave the setting schedule out, and pass an optimizer.",
+    )
+    return OPTIMIZERS[settings.optimizer](
+        SCHEDULES[settings.schedule](settings.learning_rate, 1 if steps is None else steps)
+    )

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int, PyTree
 
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.steps.optimizers import TrainState, total
 
 _TABLE = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
 
@@ -17,7 +17,8 @@ def suits_sparse_updates(model: ScoringModel, params: PyTree, settings: Completi
     """Whether they are quicker and give the same result. Adam also moves rows that have no gradient."""
     entities = model.sizes.entities
     by_entity = [path for path, leaf in jax.tree.leaves_with_path(params) if entities in leaf.shape]
-    return 2 * touched <= entities and settings.optimizer != "adam" and not model.reads_graph and by_entity == [_TABLE]
+    rests_without_gradient = settings.optimizer in ("adagrad", "sgd")
+    return 2 * touched <= entities and rests_without_gradient and not model.reads_graph and by_entity == [_TABLE]
 
 
 class TouchedRows(NamedTuple):
@@ -29,7 +30,11 @@ class TouchedRows(NamedTuple):
 
     @classmethod
     def of(cls, ids: Int[Array, "..."], entities: int, axis_name: str | None) -> "TouchedRows":
-        ids = (ids if axis_name is None else jax.lax.all_gather(ids, axis_name)).ravel()
+        if axis_name is not None:
+            # A sum, since `jax.shard_map` does not see that the result of a gather is the same on all devices.
+            by_device = jnp.zeros((jax.lax.axis_size(axis_name), *ids.shape), ids.dtype)
+            ids = total(by_device.at[jax.lax.axis_index(axis_name)].set(ids), axis_name)
+        ids = ids.ravel()
         return cls(ids, jnp.zeros(entities, int).at[ids].max(jnp.arange(len(ids))))
 
     def take(self, state: TrainState) -> TrainState:

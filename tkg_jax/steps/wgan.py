@@ -16,15 +16,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, Key, PyTree
 
+from tkg_jax.meshes import on_any_mesh
 from tkg_jax.models.generator import Generator
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps import relaxations
 from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.losses import LOSSES, Contrast, Loss
-from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, total
+from tkg_jax.steps.losses import Contrast, Loss
+from tkg_jax.steps.optimizers import OPTIMIZERS, TrainState, descend, own_copy, total, warn_of_unused_rate
 from tkg_jax.steps.proposals import Fakes, KnownAnswers, generate
 from tkg_jax.steps.relaxations import Reward
-from tkg_jax.steps.sampled import Examples, Totals, update_against
+from tkg_jax.steps.sampled import Examples, Learner, Totals, named_loss, update_against
 
 
 class WganState(NamedTuple):
@@ -34,7 +35,7 @@ class WganState(NamedTuple):
 
 def critic_loss(scores: Contrast, settings: CompletionSettings) -> Loss:
     if settings.loss != "wasserstein":
-        return LOSSES[settings.loss](scores, settings.margin)
+        return named_loss(scores, settings)
     return scores.negative.mean(axis=1) - scores.positive  # (1)
 
 
@@ -42,6 +43,7 @@ def generator_loss(fake: Reward, settings: CompletionSettings) -> Loss:
     return -fake.score - settings.entropy_bonus * fake.entropy  # (2)
 
 
+@on_any_mesh
 def wgan_round(
     state: WganState,
     key: Key[Array, ""],
@@ -52,6 +54,8 @@ def wgan_round(
     generator: Generator,
     settings: CompletionSettings,
     axis_name: str | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    generator_optimizer: optax.GradientTransformation | None = None,
 ) -> tuple[WganState, Totals]:
     """Update the critic on each batch, then the generator on the first.
 
@@ -64,12 +68,18 @@ def wgan_round(
         critic: the scoring model.
         generator: the module that proposes fakes.
         settings: the loss, the constraint, the optimizers and the generator's options.
-        axis_name: under `pmap`, its axis. Every device gets the same state and key, and its share of each batch.
+        axis_name: under `pmap` or `shard_map`, its axis. Every device gets the same state and key, and its share of
+            each batch.
+        optimizer: the one that made the critic's state. By default, the settings name it and give its rate.
+        generator_optimizer: likewise, for the generator.
 
     Returns:
         The next state, and the diagnostics summed over the real queries.
     """
-    game = _Game(critic, generator, settings, axis_name, batches, known)
+    if generator_optimizer is None:
+        warn_of_unused_rate(state.generator, settings.generator_learning_rate)
+        generator_optimizer = optimizer_of_generator(settings)
+    game = _Game(critic, generator, settings, optimizer, generator_optimizer, axis_name, batches, known)
     critic_key, generator_key = jax.random.split(key)
     step_keys = jax.vmap(partial(jax.random.fold_in, critic_key))(jnp.arange(len(batches.weight)))
     draw_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(step_keys)
@@ -80,7 +90,7 @@ def wgan_round(
     return WganState(trained_critic, trained_generator), sums | {"entropy": entropy * sums["queries"]}
 
 
-def generator_optimizer(settings: CompletionSettings) -> optax.GradientTransformation:
+def optimizer_of_generator(settings: CompletionSettings) -> optax.GradientTransformation:
     name = settings.optimizer if settings.generator_optimizer == "same" else settings.generator_optimizer
     return OPTIMIZERS[name](settings.generator_learning_rate)
 
@@ -91,6 +101,8 @@ class _Game(NamedTuple):
     critic: ScoringModel
     generator: Generator
     settings: CompletionSettings
+    critic_optimizer: optax.GradientTransformation | None
+    generator_optimizer: optax.GradientTransformation
     axis_name: str | None
     batches: Examples
     known: KnownAnswers
@@ -107,12 +119,11 @@ class _Game(NamedTuple):
 
     def train_critic(self, state: TrainState, keys: Key[Array, " steps"], fakes: Fakes) -> tuple[TrainState, Totals]:
         """One step on each batch."""
+        learner = Learner(critic_loss, self.critic, self.settings, self.critic_optimizer, self.axis_name)
 
         def critic_step(state: TrainState, step: Int[Array, ""]) -> tuple[TrainState, Totals]:
             batch, negatives = _at(self.batches, step), _at(fakes.negatives, step)
-            state, sums = update_against(
-                critic_loss, state, keys[step], batch, negatives, self.critic, self.settings, self.axis_name
-            )
+            state, sums = update_against(learner, state, keys[step], batch, negatives)
             true_share = self.known.of(step).true_share(negatives.entities)
             return state, sums | {"false_negatives": total(true_share @ batch.weight, self.axis_name)}
 
@@ -135,8 +146,9 @@ class _Game(NamedTuple):
                 fake = relaxations.among_all(generator, critic, key, batch, self.known.of(0), settings, self.axis_name)
             return generator_loss(fake, settings) @ share, fake.entropy @ share
 
-        gradients, entropy = total(jax.grad(local_loss, has_aux=True)(state.params), self.axis_name)
-        return descend(generator_optimizer(settings), state, gradients), entropy
+        local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, self.axis_name))
+        gradients, entropy = total(local, self.axis_name)
+        return descend(self.generator_optimizer, state, gradients), entropy
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:

@@ -54,7 +54,9 @@ def run_steps(steps: Steps, report: Report) -> tuple[PyTree, PyTree]:
 
 @lru_cache(maxsize=8)
 def _on_all_devices(steps: Callable[..., Any], **static: Any) -> Callable[..., Any]:
-    return jax.pmap(partial(steps, **static, axis_name=AXIS), axis_name=AXIS, donate_argnums=0)
+    # For a sum over a single device, XLA would still copy every array.
+    summed_over = AXIS if jax.device_count() > 1 else None
+    return jax.pmap(partial(steps, **static, axis_name=summed_over), axis_name=AXIS, donate_argnums=0)
 
 
 def place(stacked: PyTree) -> PyTree:

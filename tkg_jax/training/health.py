@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 
 from tkg_jax.errors import TkgWarning
+from tkg_jax.plugins import REGISTERED
 from tkg_jax.steps.completion_settings import CompletionSettings
 
 _COLLAPSED = 0.2
@@ -19,16 +20,17 @@ _OF_THE_GENERATOR = (
     *("critic_steps", "backbone", "generator_dim", "generator_optimizer", "generator_learning_rate"),
     *("generator_gradient", "relaxation", "temperature", "entropy_bonus", "mask"),
 )
+_PLUGIN = "a plug-in"
 _READ_WHEN: tuple[tuple[tuple[str, ...], str, tuple[str, ...]], ...] = (
     # These settings are read only if that one has one of those values.
     (_OF_THE_GENERATOR, "sampler", ("wgan",)),
-    (("negatives",), "sampler", ("uniform", "frequency", "self-adversarial", "wgan")),
+    (("negatives",), "sampler", ("uniform", "frequency", "self-adversarial", "wgan", _PLUGIN)),
     (("adversarial_scale",), "sampler", ("self-adversarial",)),
     (("uniform_share", "correct_proposal"), "sampler", ("frequency", "wgan")),
     (("correct_proposal",), "loss", ("softmax",)),
-    (("margin",), "loss", ("margin", "logistic")),
+    (("margin",), "loss", ("margin", "logistic", _PLUGIN)),
     (("bound", "bounds"), "constraint", ("clip", "norm")),
-    (("generator_dim",), "backbone", ("ttranse", "ta-distmult", "de-simple")),
+    (("generator_dim",), "backbone", ("ttranse", "ta-distmult", "de-simple", _PLUGIN)),
     (("relaxation", "temperature"), "generator_gradient", ("straight-through",)),
 )
 
@@ -38,7 +40,8 @@ def unread(settings: CompletionSettings, given: Iterable[str]) -> dict[str, str]
     messages: dict[str, str] = {}
     for name in given:
         for readers, switch, values in _READ_WHEN:
-            if name in readers and getattr(settings, switch) not in values:
+            value = _PLUGIN if (switch, getattr(settings, switch)) in REGISTERED else getattr(settings, switch)
+            if name in readers and value not in values:
                 message = (
                     f"The setting {name} has no effect while {switch} is {getattr(settings, switch)}. "
                     f"Leave it out, or set {switch} to {' or '.join(values)}."

@@ -3,8 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ from tkg_jax.training.tensorboard import write_tensorboard
 
 _DIVERGED = 1e6
 
+OnEpoch = Callable[[Mapping[str, Any]], object]
+
 
 def train(
     data: Data | None,
@@ -42,11 +45,23 @@ def train(
     reading: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     progress: bool = True,
+    on_epoch: OnEpoch | None = None,
     **settings: Any,
 ) -> Run:
-    """Train a model into the folder `out`. `reading` holds keywords of `load`, and other keywords change settings.
+    """Train a model into a run folder, and return the run.
 
-    With `resume`, a run that is already there goes on from its last epoch, with its own settings and data.
+    Args:
+        data: whatever `load` takes. A run that resumes needs none.
+        model: a name from `tkg-jax models`. By default, Echo.
+        out: the run's folder.
+        resume: let a run that is already there go on from its last epoch, with its own settings and data.
+        reading: keywords of `load`.
+        tensorboard: also write the log for TensorBoard.
+        progress: print a line per epoch to standard error.
+        on_epoch: is called with each epoch's line of the log. If it returns True or raises, training stops, and the
+            run keeps that epoch.
+        **settings: changes to the model's settings. `optimizer` may also be an Optax optimizer, or a function from a
+            rate to one, and `learning_rate` may be an Optax schedule.
     """
     folder = RunFolder(Path(out).expanduser())
     _require_room(folder, resume)
@@ -79,7 +94,7 @@ def train(
             require(unchanged, f"Another process has just changed {folder.path}. Repeat the command.")
             if progress and data is not None:
                 print(*describe_loading(opened), sep="\n", file=sys.stderr)
-        _train_epochs(method, folder, log, progress and devices.is_first_host(), tensorboard)
+        _train_epochs(method, folder, log, progress and devices.is_first_host(), tensorboard, on_epoch)
     return Run(folder, method)
 
 
@@ -88,7 +103,9 @@ def _require_room(folder: RunFolder, resume: bool) -> None:
     require(resume or folder.is_vacant, f"{folder.path} already exists and is not empty. {remedy} another --out.")
 
 
-def _train_epochs(method: Method, folder: RunFolder, log: Log, progress: bool, tensorboard: bool) -> None:
+def _train_epochs(
+    method: Method, folder: RunFolder, log: Log, progress: bool, tensorboard: bool, on_epoch: OnEpoch | None
+) -> None:
     settings, data, leads = method.settings, method.graph.fingerprint, devices.is_first_host()
     if leads and tensorboard:
         write_tensorboard(folder.path / "tensorboard", log, 1)
@@ -112,9 +129,10 @@ def _train_epochs(method: Method, folder: RunFolder, log: Log, progress: bool, t
         if progress:
             print(_describe(log[-1]), file=sys.stderr)
 
+    is_stopped = False
     with saving_in_background() as saver:
         # Only the first host knows the validation results, so it decides.
-        while not devices.from_every_host(_is_finished(log, settings, data))[0]:
+        while not devices.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
             epoch, started = len(log) + 1, time.perf_counter()
             with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
                 state, figures = train_epoch(method, state, epoch, saver.watching(report))
@@ -134,6 +152,7 @@ def _train_epochs(method: Method, folder: RunFolder, log: Log, progress: bool, t
                 entry["valid_seconds"] = time.perf_counter() - started
             entry["fingerprint"] = data
             saver.start(partial(save, log.copy()), state)
+            is_stopped = bool(on_epoch and on_epoch(deepcopy(entry)))
 
 
 def train_epoch(method: Method, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:

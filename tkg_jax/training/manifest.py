@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.errors import require
+from tkg_jax.plugins import Plugin
 from tkg_jax.settings import Settings, frozen
 
 _ACCOUNTS = "notes", "rows", "reading"
@@ -23,12 +24,20 @@ class Manifest:
     fingerprint: str
     source: str
     """The fingerprint of the data that the run began with."""
+    version: str = "0.1.0"
+    """Of the library that began the run. The first release saved none."""
+    plugins: list[dict[str, str]] = field(default_factory=list)
+    """The fields of each `Plugin` that the run uses."""
 
     def __post_init__(self) -> None:
-        _require_types(vars(self), model=str, settings=dict, graph=dict, fingerprint=str, source=str)
+        _require_types(vars(self), model=str, settings=dict, graph=dict, fingerprint=str, source=str, plugins=list)
+        self.used_plugins()
         _require_types(
             self.graph, name=str, calendar=dict, **dict.fromkeys(_ACCOUNTS, dict), **dict.fromkeys(_NAMES, list)
         )
+
+    def used_plugins(self) -> list[Plugin]:
+        return [Plugin(**fields) for fields in self.plugins]
 
     @property
     def facts_file(self) -> str:

@@ -12,6 +12,7 @@ from tkg_jax.data.graph import Facts, Graph
 from tkg_jax.errors import TkgError
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Scorer
+from tkg_jax.evaluation.times import TimeScorer
 from tkg_jax.history.view import repeats
 from tkg_jax.progress import Report
 from tkg_jax.settings import Settings
@@ -40,6 +41,11 @@ class Method(ABC, Generic[SettingsT]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> SettingsT:
         """The defaults for this model and data, with the user's changes."""
 
+    @classmethod
+    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A manifest's settings, as changes that give its run's behaviour today."""
+        return saved
+
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
         """Called for a new run, with the settings that the user gave: warn of those that will have no effect."""
 
@@ -52,8 +58,8 @@ class Method(ABC, Generic[SettingsT]):
         """Whether its scorer takes a time for each query."""
         return False
 
-    def evaluator(self, protocol: Protocol, *, relations: bool = False) -> Evaluator:
-        return Evaluator(self.graph, protocol, relations=relations, mixed_times=self.ranks_mixed_times)
+    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
+        return Evaluator(self.graph, protocol, mixed_times=self.ranks_mixed_times, **options)
 
     def steps(self, state: TrainState, epoch: int) -> list[Steps]:
         """The compiled loops that `train_epoch` runs."""
@@ -73,6 +79,13 @@ class Method(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def scorer(self, params: PyTree) -> Scorer: ...
+
+    def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
+        """For queries in time order. Before it scores one, it learns from all earlier snapshots since training."""
+        raise TkgError(f"{self.model} takes no steps of gradient, so it cannot learn online. Use single-step history.")
+
+    def time_scorer(self, params: PyTree) -> TimeScorer:
+        raise TkgError(f"{self.model} cannot say when. Leave --times out, or use a completion model such as tcomplex.")
 
     def copy_shares(self, params: PyTree) -> Scorer | None:
         """How much of each answer's score is copied from the history, from 0 to 1. None without a copy mode."""

@@ -1,6 +1,5 @@
 """Named settings for scoring models. A recipe changes the model's defaults, and the user changes the recipe."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ from tkg_jax.errors import require, require_choice
 from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.models.scoring import ScoringModel
 from tkg_jax.steps.completion_settings import CompletionSettings
+from tkg_jax.training.model_settings import settings_class
 
 _PAPER = dict(
     # Stated in the paper.
@@ -78,8 +78,6 @@ _WASSERSTEIN = dict(
 _FREQUENCY = dict(correct_proposal=True, uniform_share=_WGAN["uniform_share"])
 """What the frequency sampler brings to a default recipe: the correction of the wgan recipe's generator."""
 
-_SETTINGS_CLASSES: dict[type[ScoringModel], type[CompletionSettings]] = {}
-
 
 def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, Any]) -> CompletionSettings:
     """Asking for the wgan sampler brings the wgan recipe, unless another is named."""
@@ -96,22 +94,4 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
         recipe != "wasserstein" or model.wasserstein_defaults is not None,
         f"{model.__name__} has no wasserstein recipe. Leave the recipe out, or choose from {', '.join(tuned)}.",
     )
-    return _settings_class(model)().updated(**{**model.defaults, **recipes[recipe], "recipe": recipe, **changes})
-
-
-def model_fields(model: type[ScoringModel]) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(model) if field.name not in ("sizes", "parent", "name")]
-
-
-def _settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
-    """`CompletionSettings` plus the model's own fields, so that users see one flat list."""
-    own = [(field.name, field.type, field.default) for field in model_fields(model)]
-    name = f"{model.__name__}Settings"
-    # A user's model may branch on its dropout, as Flax's own layer does, so there it cannot be traced.
-    is_ours = model.__module__.startswith("tkg_jax.")
-    traced = {"traced": (*CompletionSettings.traced, "dropout")} if is_ours else {}
-    settings = dataclasses.make_dataclass(
-        name, own, bases=(CompletionSettings,), namespace=traced, frozen=True, kw_only=True
-    )
-    # One class per model, so that equal settings compare equal and share compiled code.
-    return _SETTINGS_CLASSES.setdefault(model, settings)
+    return settings_class(model)().updated(**{**model.defaults, **recipes[recipe], "recipe": recipe, **changes})

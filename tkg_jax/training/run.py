@@ -11,11 +11,9 @@ from jaxtyping import Array, Float, PyTree
 
 from tkg_jax.data.graph import Graph
 from tkg_jax.errors import TkgError, require
-from tkg_jax.evaluation.metrics import Evaluation
-from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
-from tkg_jax.hardware import warn_of_idle_gpu
-from tkg_jax.progress import progress_bar
-from tkg_jax.settings import Filter, History, Settings
+from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.plugins import require_loaded
+from tkg_jax.settings import Settings
 from tkg_jax.training.checkpoints import named
 from tkg_jax.training.growth import grow
 from tkg_jax.training.method import Method
@@ -122,33 +120,10 @@ def ready_to_answer(run: Run | str | os.PathLike[str]) -> Run:
 
 def _saved_method(folder: RunFolder) -> Method:
     manifest, graph = folder.read_with_graph()
+    require_loaded(manifest.used_plugins(), folder.path)
     try:
         method = method_for(manifest.model)
-        return method(manifest.model, graph, method.choose_settings(manifest.model, graph, manifest.settings))
+        saved = method.saved_settings(manifest.model, manifest.settings)
+        return method(manifest.model, graph, method.choose_settings(manifest.model, graph, saved))
     except TkgError as error:
         raise TkgError(f"In the manifest of {folder.path}: {error}") from None
-
-
-def evaluate(
-    run: Run | str | os.PathLike[str],
-    *,
-    split: str = "test",
-    filter: Filter = "time-aware",
-    history: History | None = None,
-    exclude_self: bool = False,
-    progress: bool = True,
-) -> Evaluation:
-    """Rank the answers of a held-out split. A forecaster's history is single-step unless named.
-
-    `exclude_self` strikes each query's own entity from its rivals, unless it is the answer.
-    """
-    warn_of_idle_gpu()
-    run = ready_to_answer(run)
-    method = run._method
-    require(
-        method.forecasts or history in (None, "single-step"),
-        f"{run.model} is a completion model and reads no history. Leave the history option out.",
-    )
-    protocol = Protocol(split, filter, (history or "single-step") if method.forecasts else None, exclude_self)
-    with progress_bar(f"Ranking {split}", visible=progress) as report:
-        return method.evaluator(protocol, relations=method.predicts_relations)(run._scorer, report)

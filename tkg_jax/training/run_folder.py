@@ -19,12 +19,14 @@ from jaxtyping import PyTree
 
 from tkg_jax.data.graph import SPLITS, Graph
 from tkg_jax.data.growth import Extent
-from tkg_jax.errors import TkgError, require
+from tkg_jax.errors import TkgError, is_out_of_memory, require
 from tkg_jax.files import writing_whole
+from tkg_jax.plugins import used_by
 from tkg_jax.settings import Settings
 from tkg_jax.steps.optimizers import TrainState
 from tkg_jax.training import checkpoints
 from tkg_jax.training.manifest import Manifest, describe
+from tkg_jax.version import __version__
 
 FORMAT = 1
 _MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
@@ -84,7 +86,8 @@ class RunFolder:
         return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
     def create(self, model: str, settings: Settings, graph: Graph) -> None:
-        manifest = Manifest(model, asdict(settings), describe(graph), graph.fingerprint, graph.fingerprint)
+        made_by = __version__, _plugins_of(model, settings)
+        manifest = Manifest(model, asdict(settings), describe(graph), graph.fingerprint, graph.fingerprint, *made_by)
         self._write_manifest(manifest)
         self._write_facts(manifest, graph, [])
         self._write_log([])
@@ -96,6 +99,8 @@ class RunFolder:
         """
         old = self.read_manifest()
         new = replace(old, settings=asdict(settings) if settings else old.settings)
+        if settings and not self.read_log():
+            new = replace(new, plugins=_plugins_of(old.model, settings))
         if graph.fingerprint != old.fingerprint:
             new = replace(new, graph=describe(graph), fingerprint=graph.fingerprint)
             self._write_facts(new, graph, undoable)
@@ -209,12 +214,16 @@ class RunFolder:
         except (MemoryError, PermissionError):
             raise
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
-            if "RESOURCE_EXHAUSTED" in str(error):
+            if is_out_of_memory(error):
                 raise MemoryError(str(error)) from error
             cause = error if isinstance(error, TkgError) else "it cannot be read"
             raise DamagedRun(
                 f"The run is damaged at {path}: {cause}. Restore it from a copy, or train into a new folder."
             ) from error
+
+
+def _plugins_of(model: str, settings: Settings) -> list[dict[str, str]]:
+    return [plugin._asdict() for plugin in used_by(model, vars(settings))]
 
 
 def _is_whole(entry: dict[str, Any]) -> bool:

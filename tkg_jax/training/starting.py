@@ -7,9 +7,11 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.errors import TkgError, require
+from tkg_jax.plugins import require_loaded
 from tkg_jax.settings import frozen
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods import DEFAULT_FORECASTER, method_for
+from tkg_jax.training.passed import require_objects_again, with_objects_named
 from tkg_jax.training.run_folder import RunFolder
 
 _MAY_CHANGE_ON_RESUME = "epochs", "patience", "batch_size", "max_edges"
@@ -20,7 +22,7 @@ FIXED_ON_RESUME = (
 
 
 def new_method(model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]) -> Method:
-    model = model or DEFAULT_FORECASTER
+    model, changes = model or DEFAULT_FORECASTER, with_objects_named(changes)
     in_time = method_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
     method = _method(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
     method.warn_of_unread(changes)
@@ -31,6 +33,8 @@ def resumed_method(
     folder: RunFolder, model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> Method:
     saved, remedy = folder.read_manifest(), "or train into a new folder"
+    require_loaded(saved.used_plugins(), folder.path)
+    require_objects_again(saved.settings, changes)
     require(model in (None, saved.model), f"The run trains {saved.model}. Leave the model out, {remedy}.")
     if data is not None or not folder.is_started:
         own = saved.graph["reading"]
@@ -43,7 +47,8 @@ def resumed_method(
         )
     if folder.is_started:
         saved, graph = folder.read_with_graph()
-    method = _method(saved.model, graph, saved.settings | dict(changes))
+    own_settings = method_for(saved.model).saved_settings(saved.model, saved.settings)
+    method = _method(saved.model, graph, {**own_settings, **with_objects_named(changes)})
     has_weights = folder.is_started and folder.read_log()
     for name, before in saved.settings.items() if has_weights else ():
         require(

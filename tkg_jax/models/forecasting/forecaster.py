@@ -37,6 +37,10 @@ class ForecasterSettings(Settings):
     batch_size: Count = 1024
     """The most distinct queries in a step."""
     learning_rate: Positive = 1e-3
+    optimizer: str = "own"
+    """The model's own, or a registered one in its place."""
+    schedule: str = "constant"
+    """Of the learning rate, under an optimizer that is not the model's own."""
 
     traced: ClassVar[tuple[str, ...]] = ("learning_rate",)
     """Only a forecaster's `optimizer` may read these: its other methods see a stand-in."""

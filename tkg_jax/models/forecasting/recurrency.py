@@ -61,7 +61,7 @@ def recurrency_scores(
 ) -> Float[Array, "queries entities"]:
     """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times: at most `room`."""
     answers, times = occurrences
-    decay, alpha = params.decay[relation], params.alpha[relation]
+    decay, alpha = (jnp.asarray(values)[relation] for values in params)
 
     def add(scores: Float[Array, "queries entities"], entries: Entries) -> Float[Array, "queries entities"]:
         row, position, valid = entries

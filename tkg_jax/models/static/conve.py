@@ -5,7 +5,6 @@ f = relu(W vec(relu(conv([s; r])))) . o + b_o, with batch normalisation. A row h
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 
 from tkg_jax.errors import require
 from tkg_jax.models.maths import xavier
+from tkg_jax.models.norms import BatchNorm
 from tkg_jax.models.scoring import Ids, ProductModel, Rows
 from tkg_jax.settings import Count
 
@@ -32,14 +32,14 @@ class ConvE(ProductModel):
         )
         self.entity = self.param("entity", xavier, (self.sizes.entities, self.dim + 1))
         self.relation = self.param("relation", xavier, (2 * self.sizes.relations, self.dim))
-        normalise = partial(nn.BatchNorm, use_running_average=not self.is_training, momentum=0.9)
-        self.image_norm, self.map_norm, self.hidden_norm = normalise(), normalise(), normalise()
+        self.image_norm, self.map_norm, self.hidden_norm = BatchNorm(), BatchNorm(), BatchNorm()
         self.convolve = nn.Conv(self.filters, (3, 3), padding="VALID", use_bias=False)
         self.project = nn.Dense(self.dim, use_bias=False)
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
         image = jnp.hstack([subject[:, :-1], self.relation[relation]]).reshape(len(subject), 2 * self.height, -1, 1)
-        maps = nn.relu(self.map_norm(self.convolve(self.drop(self.image_norm(image)))))
+        batch = self.whole_batch(len(subject))
+        maps = nn.relu(self.map_norm(self.convolve(self.drop(self.image_norm(image, batch))), batch))
         maps *= self.drop(jnp.ones((len(maps), 1, 1, self.filters)))
-        hidden = nn.relu(self.hidden_norm(self.drop(self.project(maps.reshape(len(maps), -1)))))
+        hidden = nn.relu(self.hidden_norm(self.drop(self.project(maps.reshape(len(maps), -1))), batch))
         return jnp.hstack([hidden, jnp.ones((len(hidden), 1))])

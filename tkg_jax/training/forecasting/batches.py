@@ -27,12 +27,13 @@ class _Part(NamedTuple):
 class Batches:
     """The steps of an epoch over oriented or directed facts. Each device gets a share of each step's queries."""
 
-    def __init__(self, facts: Facts, model: Forecaster, index: Index, devices: int = 1) -> None:
+    def __init__(self, facts: Facts, model: Forecaster, index: Index, devices: int = 1, online: bool = False) -> None:
+        """`online` is for facts that come after training, and so all have a history."""
         self._model, self.index, self._devices = model, index, devices
         self._plan = model.batching()
-        if model.carries_state():
+        if model.carries_state() or online:
             self._plan = replace(self._plan, shuffle=False, stale_share=0)
-        if self._plan.skip_first:
+        if self._plan.skip_first and not online:
             facts = facts[facts[:, TIME] > facts[:, TIME].min()]
         parts = self._cut_facts(facts) if self._plan.cut == "facts" else self._deal_queries(facts)
         shares = [

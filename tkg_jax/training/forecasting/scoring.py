@@ -77,12 +77,12 @@ class Reader:
 
     def encoded(self, horizon: int) -> PyTree:
         if horizon != self._horizon:
-            state = self._state_at(horizon) if self._model.carries_state() else None
+            state = self.state_at(horizon) if self._model.carries_state() else None
             self._encoded = _encode(self._params, self._history.tables, np.int32(horizon), state, self._model)
             self._horizon = horizon
         return self._encoded
 
-    def _state_at(self, horizon: int) -> PyTree:
+    def state_at(self, horizon: int) -> PyTree:
         """Replay the snapshots: from the last state if it is no later, or else from the start."""
         times = self._history.times[self._history.times < horizon]
         if self._state is None or self._snapshots_in_state > len(times):

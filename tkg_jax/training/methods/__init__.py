@@ -3,6 +3,7 @@
 from tkg_jax.errors import require_choice
 from tkg_jax.models.forecasting.forecaster import Forecaster
 from tkg_jax.models.registry import FORECASTERS, SCORING_MODELS
+from tkg_jax.plugins import load_installed
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods.completion import CompletionMethod
@@ -13,6 +14,7 @@ DEFAULT_FORECASTER = "echo"
 
 
 def method_for(model: str) -> type[Method]:
+    load_installed()
     require_choice("model", model, [*FORECASTERS, *SCORING_MODELS])
     if model in SCORING_MODELS:
         return CompletionMethod
@@ -21,6 +23,7 @@ def method_for(model: str) -> type[Method]:
 
 def describe_models() -> list[dict[str, str]]:
     """Each model's name, task, use of time and default sampler."""
+    load_installed()
     rows = [(name, "forecasting", "reads the history", "") for name in FORECASTERS]
     for name, model in SCORING_MODELS.items():
         sampler = model.defaults.get("sampler", CompletionSettings.sampler)

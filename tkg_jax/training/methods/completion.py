@@ -14,6 +14,7 @@ from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
 from tkg_jax.errors import TkgWarning, require, require_choice
 from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.evaluation.times import TimeScorer
 from tkg_jax.models.generator import Follower, Generator
 from tkg_jax.models.registry import SCORING_MODELS
 from tkg_jax.models.scoring import ScoringModel, Sizes
@@ -21,10 +22,11 @@ from tkg_jax.progress import Report
 from tkg_jax.steps.completion_epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
 from tkg_jax.steps.completion_settings import CompletionSettings
 from tkg_jax.steps.constraints import constrain, share_at_bound, table_names
-from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.steps.optimizers import Pace, TrainState
+from tkg_jax.steps.registry import BACKBONES
 from tkg_jax.steps.sampled import critic_optimizer
-from tkg_jax.steps.wgan import WganState, generator_optimizer
-from tkg_jax.training import devices, health, recipes
+from tkg_jax.steps.wgan import WganState, optimizer_of_generator
+from tkg_jax.training import devices, health, model_settings, recipes
 from tkg_jax.training.checkpoints import named
 from tkg_jax.training.method import Method
 
@@ -41,9 +43,9 @@ class CompletionMethod(Method[CompletionSettings]):
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar)
         critic = SCORING_MODELS[model]
-        own = [field.name for field in recipes.model_fields(critic)]
+        own = {field: getattr(settings, setting) for field, setting in model_settings.names(critic).items()}
         with_edges = sizes.with_edges(self._examples) if critic.reads_graph else sizes
-        self.critic = critic(with_edges, **{name: getattr(settings, name) for name in own})
+        self.critic = critic(with_edges, **own)
         self._compiled_critic = self.critic.clone(dropout=settings.for_compiling().dropout)  # type: ignore[attr-defined]
         self.generator = _generator(self._compiled_critic, sizes, settings) if settings.sampler == "wgan" else None
 
@@ -51,7 +53,15 @@ class CompletionMethod(Method[CompletionSettings]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
         return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
 
+    @classmethod
+    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """In the first release, one value served a model's field and the trainer's setting of the same name."""
+        names = model_settings.names(SCORING_MODELS[model])
+        return {setting: saved[field] for field, setting in names.items() if field in saved} | dict(saved)
+
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
+        for message in model_settings.mix_ups(type(self.critic), changes):
+            warnings.warn(message, TkgWarning, stacklevel=1)
         for message in health.unread(self.settings, changes).values():
             warnings.warn(message, TkgWarning, stacklevel=1)
 
@@ -81,9 +91,10 @@ class CompletionMethod(Method[CompletionSettings]):
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         players = {name: TrainState(state.params[name], state.optimizer[name]) for name in state.params}
         example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
+        all_steps = self.settings.epochs * np.count_nonzero(weight.any(axis=-1))
         example, weight = devices.place([devices.split_last_axis(values) for values in (example, weight)])
         plan = Plan(example, weight, devices.replicate(seed))
-        data = self._training_set, plan, devices.replicate(self.settings.rates())
+        data = self._training_set, plan, devices.replicate(Pace(np.int32(all_steps), self.settings.rates()))
         static = dict(critic=self._compiled_critic, generator=self.generator, settings=self.settings.for_compiling())
         start = WganState(**players) if self.generator else players["critic"]
         return [devices.Steps(train_rounds, start, data, len(seed), static)]
@@ -119,6 +130,9 @@ class CompletionMethod(Method[CompletionSettings]):
             return _scores(variables, queries.subject, relation + offsets, times, self._compiled_critic)
 
         return score
+
+    def time_scorer(self, params: PyTree) -> TimeScorer:
+        return partial(self.scores_by_time, params) if self.critic.reads_time else super().time_scorer(params)
 
     def scores_by_time(self, params: PyTree, facts: Int[np.ndarray, "facts 3"]) -> Float[Array, "facts times"]:
         """Each triple's score at each of the model's times, as the mean of its two directions."""
@@ -185,7 +199,7 @@ def _share_at_bound(params: PyTree, rates: dict[str, float], settings: Completio
 def _generator(critic: ScoringModel, sizes: Sizes, settings: CompletionSettings) -> Generator:
     if settings.backbone == "critic":
         return Follower(critic, gain=1 / (settings.entropy_bonus or 1))
-    return Generator(SCORING_MODELS[settings.backbone](sizes, dim=settings.generator_dim))
+    return Generator(BACKBONES[settings.backbone](sizes, dim=settings.generator_dim))
 
 
 @partial(jax.jit, static_argnames=("critic", "generator", "settings"))
@@ -195,10 +209,10 @@ def _init(
     settings = settings.with_rates(**rates)
     (critic_key, generator_key), one = jax.random.split(key), jnp.zeros(1, int)
     params = {"critic": constrain(critic.init(critic_key, one, one, one, one[None]), settings)}
-    optimizer = {"critic": critic_optimizer(settings).init(params["critic"])}
+    optimizer = {"critic": critic_optimizer(settings, 1).init(params["critic"])}
     if generator:
         params["generator"] = generator.trained_part(generator.init(generator_key, one, one, one))
-        optimizer["generator"] = generator_optimizer(settings).init(params["generator"])
+        optimizer["generator"] = optimizer_of_generator(settings).init(params["generator"])
     return TrainState(params, optimizer)
 
 

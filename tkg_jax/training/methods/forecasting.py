@@ -16,10 +16,12 @@ from tkg_jax.history.view import Index, Shape, round_up
 from tkg_jax.models.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
 from tkg_jax.models.registry import FORECASTERS
 from tkg_jax.progress import Report, divide
-from tkg_jax.steps.forecast import Carry, Pace, advanced, train_steps
-from tkg_jax.steps.optimizers import TrainState
+from tkg_jax.steps.forecast import Carry, advanced, optimizer_of, train_steps
+from tkg_jax.steps.optimizers import OPTIMIZERS, Pace, TrainState
+from tkg_jax.steps.registry import SCHEDULES
 from tkg_jax.training import devices
 from tkg_jax.training.forecasting.batches import Batches
+from tkg_jax.training.forecasting.online import OnlineReader
 from tkg_jax.training.forecasting.scoring import History, Reader, start
 from tkg_jax.training.forecasting.spares import shapes_without_spares, with_spare_rows, without_spares
 from tkg_jax.training.method import Method
@@ -28,6 +30,8 @@ _MIN_SNAPSHOTS = 3
 _LOGIT_COPIES = 4
 """A step holds its logits, their softmax, and a gradient for each."""
 _FLOAT_BYTES = 4
+_ONLINE_SHARE = 0.1
+"""Of the run's learning rate."""
 
 
 class ForecasterMethod(Method[ForecasterSettings]):
@@ -50,7 +54,14 @@ class ForecasterMethod(Method[ForecasterSettings]):
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
         forecaster = _forecaster(model)
-        return forecaster.settings.updated(**{**forecaster.by_data.get(graph.name.lower(), {}), **changes})
+        settings = forecaster.settings.updated(**{**forecaster.by_data.get(graph.name.lower(), {}), **changes})
+        require_choice("optimizer", settings.optimizer, ["own", *OPTIMIZERS])
+        require_choice("schedule", settings.schedule, SCHEDULES)
+        require(
+            settings.optimizer != "own" or settings.schedule == "constant",
+            f"The optimizer of {model} has its own schedule. To use another, also set optimizer, such as adam.",
+        )
+        return settings
 
     @property
     def predicts_relations(self) -> bool:
@@ -94,10 +105,20 @@ class ForecasterMethod(Method[ForecasterSettings]):
         return _joined(states), {"loss": loss, "devices": jax.device_count()}
 
     def scorer(self, params: PyTree) -> Scorer:
-        return self._scorer(params, "log_probabilities")
+        return self._scorer(self._readers(params), "log_probabilities")
+
+    def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
+        rate = _ONLINE_SHARE * self.settings.learning_rate if rate is None else rate
+        last_trained, readers = int(self.graph.train[:, TIME].max()), {}
+        for side, module in self.modules.items():
+            # Without spare entities, which would take a share of the gradient.
+            facts = self._directed(self.graph.facts, side)
+            history = History(module, facts, self.graph.entities)
+            readers[side] = OnlineReader(module, _of(params, side), history, facts, last_trained, rate)
+        return self._scorer(readers, "log_probabilities")
 
     def copy_shares(self, params: PyTree) -> Scorer | None:
-        return self._scorer(params, "explain") if self._for_both_sides.defines("explain") else None
+        return self._scorer(self._readers(params), "explain") if self._for_both_sides.defines("explain") else None
 
     def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
         return self._for_both_sides.view().evidence(fact, meetings, self._times)
@@ -143,9 +164,10 @@ class ForecasterMethod(Method[ForecasterSettings]):
             f"{remedy}",
         )
 
-    def _scorer(self, params: PyTree, method: str) -> Scorer:
-        readers = {side: self._reader(params, side) for side in self.modules}
+    def _readers(self, params: PyTree) -> dict[Side | None, Reader]:
+        return {side: self._reader(params, side) for side in self.modules}
 
+    def _scorer(self, readers: Mapping[Side | None, Reader], method: str) -> Scorer:
         def score(queries: Queries) -> Float[Array, "queries answers"]:
             if None in readers:
                 reader, relation = readers[None], queries.directed(len(self.graph.relations))
@@ -153,7 +175,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
                 require_choice("side", queries.side, self._for_both_sides.sides())
                 reader, relation = readers[queries.side], queries.relation
             scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
-            if self._spares:
+            if scores.shape[1] > self.graph.sizes(queries.side)[2]:
                 real = without_spares(scores, len(self.graph.entities), normalise=method == "log_probabilities")
                 return cast(Array, real)
             return scores
@@ -234,4 +256,4 @@ def _init(key: Array, rates: dict[str, float], model: Forecaster) -> TrainState:
             model.checked("loss", model.loss(past, batch), ())
 
     params = model.init(key, view.read_shared(index.tables, 1), method=meet_weights)
-    return TrainState(params, Pace(1, rates).optimizer(model).init(params))
+    return TrainState(params, optimizer_of(model, Pace(1, rates)).init(params))

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.errors import require
 from tkg_jax.history.answers import HistoryColumns
+from tkg_jax.meshes import on_any_mesh
 from tkg_jax.models.forecasting.cygnet.network import Affine, CyGNet, CyGNetSettings, SnapshotQueries, copy_logit, mix
 
 
@@ -40,6 +41,7 @@ class SnapshotOutput(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="settings")
+@on_any_mesh
 def snapshot_step(
     params: PyTree,
     batch: SnapshotBatch,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Key, PyTree
 
 from tkg_jax.history.neighbours import Capacity, NeighbourTables, read_neighbours, read_roles
+from tkg_jax.meshes import on_any_mesh
 from tkg_jax.models.forecasting.echo.forecaster import Echo
 from tkg_jax.models.forecasting.forecaster import Batch
 
@@ -23,6 +24,7 @@ class EchoOutput(NamedTuple):
 
 
 @partial(jax.jit, static_argnames=("model", "capacity"))
+@on_any_mesh
 def echo_step(
     params: PyTree,
     batch: EchoBatch,

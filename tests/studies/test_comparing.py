@@ -1,0 +1,97 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import tkg_jax
+from tests.helpers import graph_of, random_facts
+from tkg_jax import TkgError, TkgWarning
+from tkg_jax.studies.intervals import over_seeds, over_snapshots
+
+NAMES = "=1+1", "a|b_$x$ & 5%", "[c]\n<d>"
+GRAPH = replace(graph_of(random_facts(0)), relations=NAMES)
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    def trained(model="distmult", graph=GRAPH, **changes):
+        small = dict(dim=4, epochs=1) if model == "distmult" else {}
+        return tkg_jax.train(graph, model, out=tmp_path_factory.mktemp("run"), progress=False, **small | changes).path
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def four(train):
+    return [train(seed=seed, learning_rate=rate) for seed in (0, 1) for rate in (0.1, 0.5)]
+
+
+@pytest.mark.parametrize("snapshots", [6, 30])
+def test_an_interval_covers_the_truth_19_times_in_20(snapshots):
+    """Snapshots differ in size and in difficulty. Resampling single facts would cover about half the time."""
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        time = np.repeat(np.arange(snapshots), rng.integers(20, 200, snapshots))
+        values = rng.random(len(time)) < rng.beta(4, 6, snapshots)[time]
+        low, high = over_snapshots(values.astype(float), time)
+        covered.append(low <= 0.4 <= high)
+    assert 0.915 < np.mean(covered) < 0.98
+
+
+def test_the_intervals_over_seeds_are_students_and_welchs():
+    scores, rivals = [0.4, 0.43, 0.41], [0.3, 0.39]
+    np.testing.assert_allclose(over_seeds(scores), stats.ttest_1samp(scores, 0).confidence_interval())
+    np.testing.assert_allclose(
+        over_seeds(scores, rivals), stats.ttest_ind(scores, rivals, equal_var=False).confidence_interval()
+    )
+    assert over_seeds([0.4]) is None and over_snapshots(np.ones(3), np.zeros(3, int)) is None
+
+
+def test_runs_are_grouped_by_all_but_their_seed(four, command):
+    status, printed, _ = command("compare", *four, "--json")
+    found, mrr = json.loads(printed), [tkg_jax.evaluate(run).metrics["mrr"] for run in four]
+    (slow, quick), (difference,) = found["groups"], found["differences"]
+    assert status == 0 and (slow["name"], slow["runs"]) == ("distmult learning_rate=0.1", list(map(str, four[::2])))
+    assert [slow["mrr"], quick["mrr"]] == pytest.approx([np.mean(mrr[::2]), np.mean(mrr[1::2])])
+    assert difference["mrr"] == pytest.approx(quick["mrr"] - slow["mrr"])
+    for entry in slow, difference:
+        assert entry["interval"][0] < entry["mrr"] < entry["interval"][1]
+        for parts in entry["by_relation"].values(), entry["by_answer"].values():
+            assert sum(part["queries"] * part["mrr"] for part in parts) == pytest.approx(
+                entry["queries"] * entry["mrr"]
+            )
+    assert "distmult" in command("compare", *four)[1]
+
+
+def test_differences_are_paired(four):
+    result = tkg_jax.evaluate(four[0])
+    comparison = tkg_jax.compare({"run": [four[0]], "result": [result]})
+    assert comparison.differences[0]["interval"] == [0, 0] and np.ptp(comparison.groups[0]["interval"]) > 0.01
+    with pytest.raises(TkgError, match="differ in their filter: run has raw, and result has time-aware"):
+        tkg_jax.compare({"run": [four[0]], "result": [result]}, filter="raw")
+    with pytest.warns(TkgWarning, match="counts once"):
+        assert tkg_jax.compare([four[0], four[0]]).groups[0]["seed_interval"] is None
+
+
+def test_names_stay_text_in_every_file(four, command, tmp_path):
+    outs = [flag for suffix in ("md", "tex", "csv", "svg") for flag in ("--out", tmp_path / f"table.{suffix}")]
+    assert command("compare", *four, "--by", "relation", *outs)[0] == 0
+    markdown, latex = ((tmp_path / f"table.{suffix}").read_text() for suffix in ("md", "tex"))
+    assert r"a\|b\_\$x\$ \& 5%" in markdown and r"\[c\] \<d\>" in markdown and markdown.count("\n") == 2 + 9
+    assert r"a\textbar{}b\_\$x\$ \& 5\%" in latex and r"95\% interval" in latex
+    assert set(pd.read_csv(tmp_path / "table.csv")["relation"]) == {"'=1+1", *NAMES[1:]}
+    assert "a|b_$x$" in (tmp_path / "table.svg").read_text().replace("\\", "")
+
+
+def test_other_data_and_other_protocols_are_refused_and_each_remedy_works(four, train, command):
+    for other, cause, remedy in [
+        (train(graph=replace(GRAPH, test=GRAPH.test[:, [2, 1, 0, 3]])), "different data", None),
+        (train(validation_filter="raw"), "validation_filter is time-aware in", ["--filter", "time-aware"]),
+        (train("recurrency"), "reads a history", ["--history", "train-only"]),
+    ]:
+        status, _, said = command("compare", four[0], other)
+        assert status == 2 and cause in said and str(other) in said
+        assert not remedy or (" ".join(remedy) in said and command("compare", four[0], other, *remedy)[0] == 0)

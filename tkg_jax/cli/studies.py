@@ -1,0 +1,142 @@
+"""The commands that work over many runs, or on another program's scores."""
+
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from typer import Argument, Option
+
+import tkg_jax
+from tkg_jax.cli import options
+from tkg_jax.cli.options import DATA_HELP, AsJson, changes_settings, given, reads_tables, settings_and_reading
+from tkg_jax.cli.output import (
+    PICTURE_SUFFIXES,
+    TABLE_SUFFIXES,
+    print_json,
+    printable,
+    require_new_file,
+    write_figure,
+    write_table,
+)
+from tkg_jax.errors import require, require_choice
+from tkg_jax.files import writing_whole
+
+Data = Annotated[list[str], Argument(help=DATA_HELP)]
+
+
+@reads_tables()
+@changes_settings
+def tune(
+    data: Data,
+    out: Annotated[Path, Option(help="The search's folder. A search that is already there goes on.")],
+    model: options.Model = None,
+    trials: Annotated[int, Option(help="Search until this many have ended.")] = 20,
+    space: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUES", help="In place of the default space: dim=32,64 or n3=1e-4:0.1:log. May be repeated."
+        ),
+    ] = None,
+    prune: Annotated[bool, Option(help="Stop a trial that falls below the median of the earlier ones.")] = True,
+    resume: Annotated[bool, Option("--resume", help="Accepted as in train. A search always resumes.")] = False,
+    tensorboard: options.Tensorboard = False,
+    as_json: AsJson = False,
+    **others: Any,
+) -> None:
+    """Search for settings by validation MRR. Settings that you give hold in all trials."""
+    settings, reading = settings_and_reading(others)
+    searched = dict(options.split_setting(text, "--space") for text in space or [])
+    require(not settings.keys() & {"trials", "space", "prune"}, "trials, space and prune are no settings. See --help.")
+    tkg_jax.use_compilation_cache()
+    search = tkg_jax.tune(
+        data,
+        model,
+        out=out,
+        trials=trials,
+        space=searched,
+        prune=prune,
+        reading=reading,
+        tensorboard=tensorboard,
+        **settings,
+    )
+    if as_json:
+        print_json(search.to_dict())
+        return
+    best = search.best
+    flags = " ".join(f"--set {name}={value}" for name, value in best["settings"].items())
+    print(
+        printable(
+            f"The best of {len(search.trials)} trials is {best['run']}, with validation MRR {100 * best['mrr']:.2f}."
+        )
+    )
+    print(printable(f"Its settings: {flags}"))
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The folders of runs.")],
+    split: options.Split = "test",
+    filter: Annotated[str | None, Option(help="time-aware (the default), static or raw.")] = None,
+    history: options.History = None,
+    exclude_self: options.ExcludeSelf = False,
+    by: Annotated[str | None, Option(help="Break the table down by relation, or by answer: seen or unseen.")] = None,
+    out: Annotated[
+        list[Path] | None, Option(help="A new Markdown, LaTeX, CSV, Parquet, PNG, SVG or PDF file. May be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Group runs that differ only in their seed, and give means and paired differences with 95% intervals."""
+    from tkg_jax.cli.tables import print_comparison
+    from tkg_jax.studies.comparison import BREAKDOWNS
+
+    require_choice("breakdown", by or BREAKDOWNS[0], BREAKDOWNS)
+    for path in out or []:
+        require_new_file(path, (".md", ".tex", *TABLE_SUFFIXES, *PICTURE_SUFFIXES))
+    tkg_jax.use_compilation_cache()
+    comparison = tkg_jax.compare(
+        runs, split=split, **given(dict(filter=filter, history=history, exclude_self=exclude_self))
+    )
+    for path in out or []:
+        suffix = path.suffix.lower()
+        if suffix in TABLE_SUFFIXES:
+            write_table(comparison.to_frame(by), path)
+        elif suffix in PICTURE_SUFFIXES:
+            write_figure(comparison.plot(by), path)
+        else:
+            with writing_whole(path) as partial:
+                partial.write_text(comparison.to_latex(by) if suffix == ".tex" else comparison.to_markdown(by), "utf-8")
+    if as_json:
+        print_json(comparison.to_dict())
+    else:
+        print_comparison(comparison.to_dict(), comparison.to_frame(by))
+
+
+@reads_tables()
+def facts(data: Data, out: Annotated[Path, Option(help="A new .npz file.")], **reading: Any) -> None:
+    """Write the splits and the names as NumPy arrays, with the ids that `score` expects."""
+    import numpy as np
+
+    require_new_file(out, (".npz",))
+    graph = tkg_jax.load(data, **given(reading))
+    parts: dict[str, Any] = {part: getattr(graph, part) for part in ("train", "valid", "test", "entities", "relations")}
+    with writing_whole(out) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **parts)
+    print(f"Wrote {len(graph.facts):,} facts to {out}.")
+
+
+@reads_tables()
+def score(
+    data: Data,
+    scores: Annotated[Path, Option(help="An .npz file with the matrices object and subject: facts by entities.")],
+    candidates: options.Candidates = None,
+    on: Annotated[str, Option(help="The split that was scored: valid or test.")] = "test",
+    filter: options.Filter = "time-aware",
+    history: Annotated[str | None, Option(help="What the program could read, as in evaluate. Default: none.")] = None,
+    exclude_self: options.ExcludeSelf = False,
+    as_json: AsJson = False,
+    **reading: Any,
+) -> None:
+    """Rank the answers by the scores of any other program."""
+    from tkg_jax.cli.tables import print_evaluation
+
+    protocol = cast(dict[str, Any], dict(split=on, filter=filter, history=history, exclude_self=exclude_self))
+    result = tkg_jax.evaluate_scores(tkg_jax.load(data, **given(reading)), scores, candidates=candidates, **protocol)
+    (print_json if as_json else print_evaluation)(result.to_dict())

@@ -1,0 +1,39 @@
+"""Ranking the time of a fact, among all times."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+from scipy import sparse
+
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.graph import TIME, Graph
+from tkg_jax.data.shapes import pad
+from tkg_jax.errors import require
+from tkg_jax.evaluation.protocol import Protocol
+from tkg_jax.evaluation.ranks import rank_answers
+
+TimeScorer = Callable[[Int[np.ndarray, "facts 3"]], Float[ArrayLike, "facts times"]]
+"""Scores each triple at each of the graph's times."""
+
+_BATCH = 256
+
+
+def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np.ndarray, " facts"]:
+    """Unless the filter is raw, the other times at which a triple holds are no rivals."""
+    require(
+        isinstance(graph.calendar, Calendar),
+        f"The times of {graph.name} are intervals, and only points in time can be ranked. Leave --times out.",
+    )
+    facts = graph.split(protocol.split)
+    known = np.vstack([facts, graph.facts])
+    _, triple = np.unique(known[:, :TIME], axis=0, return_inverse=True)
+    holds = sparse.csr_array((np.full(len(known), protocol.filter != "raw"), (triple, known[:, TIME])))
+
+    ranks, size = [], min(len(facts), _BATCH)
+    for first in range(0, len(facts), size):
+        rows = pad(np.arange(first, min(first + size, len(facts))), size)
+        ranks.append(rank_answers(scorer(facts[rows, :TIME]), facts[rows, TIME], holds[triple[rows]].toarray()))
+    all_ranks = np.concatenate(ranks)[: len(facts)]
+    require(np.isfinite(all_ranks).all(), "The model gave NaN or infinite scores to times. Train it more slowly.")
+    return all_ranks

@@ -1,0 +1,1 @@
+"""Work over many runs: searching for settings, and comparing results."""

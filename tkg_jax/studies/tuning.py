@@ -1,0 +1,132 @@
+"""Searching for a model's settings, by validation MRR."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from tkg_jax.data.loading import Data
+from tkg_jax.errors import TkgError, is_out_of_memory, require
+from tkg_jax.studies.spaces import Values, default_space, own_space
+from tkg_jax.studies.trials import RECORD, Search, Trial, folder_of, next_trial, read_trials, write_trials
+from tkg_jax.training.loop import OnEpoch, train
+from tkg_jax.training.passed import with_objects_named
+from tkg_jax.training.run_folder import DamagedRun, Log, RunFolder
+from tkg_jax.training.starting import new_method
+
+
+def tune(
+    data: Data,
+    model: str | None = None,
+    *,
+    out: str | os.PathLike[str],
+    trials: int = 20,
+    space: Mapping[str, Values] | None = None,
+    prune: bool = True,
+    reading: Mapping[str, Any] | None = None,
+    tensorboard: bool = False,
+    progress: bool = True,
+    on_epoch: OnEpoch | None = None,
+    **settings: Any,
+) -> Search:
+    """Train a run per trial, and find the one with the best validation MRR. No test fact is ever scored.
+
+    Args:
+        data: whatever `load` takes.
+        model: a name from `tkg-jax models`. By default, Echo.
+        out: the search's folder. A search that is already there goes on.
+        trials: search until this many have ended.
+        space: for each setting to search, a list, text such as `0.001:0.1:log`, or one of Optuna's distributions.
+            By default, the model's rates, each from a tenth to ten times its default.
+        prune: stop a trial that falls below the median of the earlier ones at the same epoch.
+        reading: keywords of `load`.
+        tensorboard: also write each trial's log for TensorBoard.
+        progress: print a line per epoch and per trial to standard error.
+        on_epoch: is called with each epoch's line of the log and its `trial`. Returning True prunes that trial.
+        **settings: as for `train`. They hold in all trials, and `seed` also seeds the search.
+    """
+    require(isinstance(trials, Integral) and trials >= 1, f"--trials must be at least 1, not {trials!r}.")
+    method = new_method(model, data, reading or {}, settings)
+    base, fixed = method.settings, with_objects_named(settings)
+    searched = own_space(space, base, settings) if space else default_space(base, settings)
+    require(searched, f"{method.model} has no rate left to search. Name the settings to search with --space.")
+    first = {} if space else {name: getattr(base, name) for name in searched}
+    plan = {"model": method.model, "data": method.graph.fingerprint, **asdict(base)}
+    plan["space"] = {name: repr(values) for name, values in searched.items()}
+
+    folder = RunFolder(Path(out).expanduser())
+    is_ours = folder.is_vacant or any(folder.path.glob(f"{RECORD}*"))
+    require(is_ours, f"{folder.path} already exists, and holds no search. Choose another --out.")
+    start = partial(
+        train, method.graph, method.model, resume=True, tensorboard=tensorboard, progress=progress, **settings
+    )
+    with folder.locked():
+        ended = read_trials(folder.path, plan)
+        write_trials(folder.path, plan, ended)
+        while len(ended) < trials:
+            with next_trial(searched, ended, base.seed, first) as advice:
+                referee = _Referee(advice, advice.params.get("epochs", base.epochs), prune, on_epoch)
+                ended.append(_run_trial(start, RunFolder(folder.path / folder_of(len(ended))), advice, referee))
+            write_trials(folder.path, plan, ended)
+            if progress:
+                print(_describe(ended[-1]), file=sys.stderr)
+    return Search(folder.path, fixed, ended)
+
+
+class _Referee:
+    """Follows a trial's epochs, and says when to stop it."""
+
+    def __init__(self, advice: optuna.Trial, epochs: int, prune: bool, on_epoch: OnEpoch | None) -> None:
+        self._advice, self._epochs, self._prune, self._on_epoch = advice, epochs, prune, on_epoch
+        self.curve: list[tuple[int, float]] = []
+        self.has_pruned = False
+
+    def replay(self, log: Log) -> None:
+        """The epochs that were trained before a kill."""
+        for entry in log:
+            self._judge(entry)
+
+    def __call__(self, entry: Mapping[str, Any]) -> bool:
+        self._judge(entry)
+        if self._on_epoch and self._on_epoch({"trial": self._advice.number, **entry}):
+            self.has_pruned = entry["epoch"] < self._epochs
+        return self.has_pruned
+
+    def _judge(self, entry: Mapping[str, Any]) -> None:
+        if "valid" in entry:
+            epoch, mrr = entry["epoch"], entry["valid"]["mrr"]
+            self.curve.append((epoch, mrr))
+            self._advice.report(mrr, epoch)
+            self.has_pruned |= self._prune and epoch < self._epochs and bool(self._advice.should_prune())
+
+
+def _run_trial(start: Callable[..., Any], folder: RunFolder, advice: optuna.Trial, referee: _Referee) -> Trial:
+    trial = partial(Trial, advice.number, settings=advice.params, curve=referee.curve)
+    referee.replay(folder.read_log() if folder.is_started else [])
+    try:
+        if not referee.has_pruned:
+            start(out=folder.path, on_epoch=referee, **advice.params)
+    except DamagedRun:
+        raise
+    except TkgError as error:
+        return trial("failed", error=str(error))
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return trial("failed", error="The memory ran out.")
+    return trial("pruned" if referee.has_pruned else "complete")
+
+
+def _describe(trial: Trial) -> str:
+    values = (
+        f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in trial.settings.items()
+    )
+    outcome = trial.error or f"validation MRR {100 * (trial.mrr or 0):.2f}"
+    return f"trial {trial.number} {trial.state} ({', '.join(values)}): {outcome}"
