@@ -15,13 +15,14 @@ from typing import Any
 
 import jax
 import workloads
-from h100 import WITHOUT_A_DEVICE, absent_h100, estimate_seconds
+from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100, estimate_seconds
 from launches import count_step
 from machine import describe_machine, in_own_process, isolate_measurements
 from programs import Program, ranking_program, training_program
 from rivals import against_pytorch
 from workloads import WORKLOADS, Workload
 
+from tkg_jax.hardware import ABSENT_BYTES
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
 Result = dict[str, Any]
@@ -55,6 +56,7 @@ def compile_step(program: Program, is_absent: bool) -> Result:
 
 
 def examine(workload: Workload, is_absent: bool) -> Result:
+    ABSENT_BYTES.set(MEMORY_BYTES if is_absent else None)
     method = workload.method()
     programs = {"training": training_program(method), "ranking": ranking_program(method)}
     result = {name: compile_step(program, is_absent) for name, program in programs.items() if program}

@@ -13,6 +13,7 @@ INSTALL = "pip install --no-deps jax-cuda12-plugin=={0} jax-cuda12-pjrt=={0} nvi
 WITHOUT_A_DEVICE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
 """Otherwise the compiler asks for a device, to try kernels on."""
 
+MEMORY_BYTES = 80 * 10**9
 _BYTES_PER_SECOND = 3.35e12
 _TF32_PER_SECOND, _FLOAT32_PER_SECOND = 494e12, 67e12
 """NVIDIA's peak rates for the SXM card."""
@@ -23,7 +24,7 @@ _CARD = dict(
     core_count=132,
     fpus_per_core=128,
     clock_rate_ghz=1.98,
-    device_memory_size=80 * 10**9,
+    device_memory_size=MEMORY_BYTES,
     memory_bandwidth=int(_BYTES_PER_SECOND),
     l2_cache_size=50 * 2**20,
     threads_per_warp=32,

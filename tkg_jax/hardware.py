@@ -1,6 +1,7 @@
 """What the work runs on."""
 
 import warnings
+from contextvars import ContextVar
 from pathlib import Path
 
 import jax
@@ -9,11 +10,14 @@ from tkg_jax.errors import TkgWarning
 
 _DEVICE_FILES = Path("/dev")
 
+ABSENT_BYTES: ContextVar[int | None] = ContextVar("absent_bytes", default=None)
+"""The memory of an accelerator that is compiled for without being there, so that batches get its shapes."""
+
 
 def accelerator_bytes() -> int | None:
     """The memory of one GPU or TPU, or None on a CPU."""
     stats = jax.local_devices()[0].memory_stats()
-    return stats["bytes_limit"] if stats else None
+    return stats["bytes_limit"] if stats else ABSENT_BYTES.get()
 
 
 def warn_of_idle_gpu() -> None:

@@ -59,11 +59,13 @@ class DecayedCounts(NamedTuple):
         start, times, running, strides = map(jnp.asarray, self)
         first, end = start[key], start[key + 1]
 
-        def skip_earlier(stop: Int[Array, " keys"], stride: Int[Array, ""]) -> tuple[Int[Array, " keys"], None]:
+        stop = first
+        for stride in strides:
             further = stop + stride
-            return jnp.where((further <= end) & (times[further - 1] < horizon), further, stop), None
-
-        stop, _ = jax.lax.scan(skip_earlier, first, strides)
+            # One kernel per halving. Without the barrier, XLA repeats all earlier halvings in each.
+            stop = jax.lax.optimization_barrier(
+                jnp.where((further <= end) & (times[further - 1] < horizon), further, stop)
+            )
         seen, last = stop > first, jnp.maximum(stop - 1, first)
         age, first_age = (jnp.where(seen, horizon - times[event], 1) for event in (last, first))
         counts = jnp.where(seen[:, None], running[last] * jnp.exp((1 - age)[:, None] / SCALES), 0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.history.counts import SCALES
 from tkg_jax.history.neighbours import Capacity, Edges, Neighbourhood, NeighbourQueries, Neighbours, Pairs, Roles
 from tkg_jax.models.forecasting.echo import network
@@ -73,7 +74,7 @@ class Echo(Forecaster):
             return Logits(generation, jnp.zeros(len(pairs.query)))
 
         evidence = [  # (13)
-            jnp.log1p(pairs.counts),
+            network.log_count(pairs.counts),
             jnp.sqrt(query.shares),
             world.activity[pairs.entity] / TYPICAL_LOG,
             generation[pairs.query, pairs.entity][:, None] / TYPICAL_LOGIT,
@@ -104,7 +105,8 @@ class Echo(Forecaster):
             max_edges=self.settings.max_edges,
             stale_share=self.settings.stale_share,
             max_staleness=self.settings.max_staleness,
-            max_shapes=4,
+            # On an accelerator, padding costs less than compiling a second shape.
+            max_shapes=1 if accelerator_bytes() else 4,
         )
 
     def held_floats(self, shape: Capacity, rows: int) -> int:

@@ -33,6 +33,11 @@ _RULE_WIDTH = 4
 _NO_WORD = 0
 
 
+def log_count(counts: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """`log1p` is more exact for tiny counts, which do not matter, and several times slower on a CPU."""
+    return jnp.log(1 + counts)
+
+
 class World(NamedTuple):
     """What all queries with one horizon share."""
 
@@ -72,7 +77,7 @@ class WorldEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, roles: Roles) -> World:
-        dim, log_counts = self.settings.dim, jnp.log1p(roles.counts)
+        dim, log_counts = self.settings.dim, log_count(roles.counts)
         activity = jnp.log1p(segment_sum(roles.counts, roles.entity, self.entities))  # (1)
 
         strengths = log_counts[:, _PROFILE_SCALES]
@@ -138,16 +143,17 @@ class NameOverlap(nn.Module):
         bag = bag.at[words[pairs.entity], pairs.query[:, None]].add(of_partner)
         importance = FIRST_IMPORTANCE + Table((WORD_IDS, 1), GAIN, name="importance")()
         bag *= importance.at[_NO_WORD].set(0)
-        return jnp.transpose(sum(bag[ids] for ids in words.T))
+        # Without the barrier, XLA merges the look-ups with the transposition, and reads the bag by columns.
+        return jax.lax.optimization_barrier(sum(bag[ids] for ids in words.T)).T
 
 
 def edge_features(edges: Edges, relation: Int[ArrayLike, " queries"], relations: int) -> Float[Array, "edges features"]:
     past, asked = edges.past, jnp.asarray(relation)[edges.query]
     is_same = edges.relation == asked
-    is_inverse = edges.relation == (asked + relations // 2) % relations
+    is_inverse = jnp.abs(edges.relation - asked) == relations // 2
     last, first, gap = (jnp.log(steps) / TYPICAL_LOG for steps in (past.age, past.first_age, 1 + past.gap))
     kinship = [is_same, is_same / past.age, is_inverse, is_inverse / past.age]
-    return jnp.column_stack([jnp.log1p(past.counts), last, 1 / past.age, first, gap, *kinship])
+    return jnp.column_stack([log_count(past.counts), last, 1 / past.age, first, gap, *kinship])
 
 
 class EdgeEncoder(nn.Module):
