@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from tkg_jax.evaluation.exchange import evaluate_scores
     from tkg_jax.plugins import load_plugin
     from tkg_jax.prediction.answers import predict
+    from tkg_jax.prediction.events.checking import evaluate_forecasts
+    from tkg_jax.prediction.events.forecasting import forecast
+    from tkg_jax.prediction.finishing import finish
     from tkg_jax.prediction.vectors import embeddings
     from tkg_jax.studies.comparing import compare
     from tkg_jax.studies.tuning import tune
@@ -28,7 +31,10 @@ __all__ = [
     "compare",
     "embeddings",
     "evaluate",
+    "evaluate_forecasts",
     "evaluate_scores",
+    "finish",
+    "forecast",
     "inspect",
     "load",
     "load_plugin",
@@ -55,6 +61,9 @@ _HOMES = {
     "open_run": "training.run",
     "observe": "training.observing",
     "predict": "prediction.answers",
+    "forecast": "prediction.events.forecasting",
+    "evaluate_forecasts": "prediction.events.checking",
+    "finish": "prediction.finishing",
     "embeddings": "prediction.vectors",
     "use_compilation_cache": "training.compilation_cache",
 }

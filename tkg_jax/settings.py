@@ -53,6 +53,8 @@ class Settings:
     validation_filter: Filter = "time-aware"
     validation_history: History = "single-step"
     validation_exclude_self: bool = False
+    train_on: Literal["train", "all"] = "train"
+    """With `all`, no fact is held out, and nothing is validated. `finish` sets it."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
 
@@ -80,7 +82,7 @@ class Settings:
 
     def for_compiling(self) -> Self:
         """What compiled code depends on. The loop's own settings are hidden, and the rates have a stand-in."""
-        return replace(self, **asdict(Settings()) | dict.fromkeys(self.rates(), _STAND_IN))
+        return self.updated(**asdict(Settings()), **dict.fromkeys(self.rates(), _STAND_IN))
 
     def with_rates(self, /, **rates: Any) -> Self:
         """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""

@@ -12,7 +12,7 @@ import tkg_jax
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
 from tkg_jax.cli.output import printable
 from tkg_jax.cli.studies import compare, facts, score, tune
-from tkg_jax.cli.using import export, observe, plot, predict
+from tkg_jax.cli.using import export, finish, forecast, observe, plot, predict
 from tkg_jax.errors import TkgError, is_out_of_memory
 
 app = typer.Typer(
@@ -20,7 +20,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in demo, inspect, models, train, evaluate, predict, observe, plot, export, tune, compare, facts, score:
+for command in (
+    demo,
+    inspect,
+    models,
+    train,
+    evaluate,
+    predict,
+    forecast,
+    observe,
+    finish,
+    plot,
+    export,
+    tune,
+    compare,
+    facts,
+    score,
+):
     app.command()(command)
 
 

@@ -9,7 +9,8 @@ from typer import Argument, Option
 import tkg_jax
 from tkg_jax.cli import options
 from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, changes_settings, given, reads_tables, settings_and_reading
-from tkg_jax.cli.output import print_json, printable, require_new_file, write_table
+from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, printable, require_new_file, write_figure, write_table
+from tkg_jax.errors import require
 
 _HOSTS = "Several hosts"
 
@@ -85,6 +86,11 @@ def evaluate(
     candidates: options.Candidates = None,
     tgb: Annotated[Path | None, Option(help="The folder of the run's TGB set, for its official score.")] = None,
     ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV or Parquet file.")] = None,
+    forecasts: Annotated[
+        bool, Option("--forecasts", help="Score the likeliest events of each period, and rank nothing.")
+    ] = False,
+    top: Annotated[int | None, Option(help="With --forecasts: events per period. Default: 10.")] = None,
+    plot: Annotated[Path | None, Option(help="With --forecasts: a new file for the reliability plot.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank the answers of a held-out split with the run's best epoch."""
@@ -92,8 +98,23 @@ def evaluate(
 
     require_new_file(ranks)
     tkg_jax.use_compilation_cache()
+    if forecasts:
+        of_ranking = history, exclude_self, online_rate, times, candidates, tgb, ranks, filter != "time-aware"
+        require(not any(of_ranking), "--forecasts ranks nothing. Leave out all but --split, --top, --plot and --json.")
+        return _check_forecasts(run, split, given({"top": top}), plot, as_json)
+    require(top is None and plot is None, "--top and --plot are for --forecasts. Add that, or leave them out.")
     protocol: dict[str, Any] = dict(split=split, filter=filter, history=history, exclude_self=exclude_self)
     result = tkg_jax.evaluate(run, **protocol, online_rate=online_rate, times=times, candidates=candidates, tgb=tgb)
     if ranks:
         write_table(result.to_frame(), ranks)
     (print_json if as_json else print_evaluation)(result.to_dict())
+
+
+def _check_forecasts(run: Path, split: str, top: dict[str, Any], plot: Path | None, as_json: bool) -> None:
+    from tkg_jax.cli.tables import print_forecast_check
+
+    require_new_file(plot, PICTURE_SUFFIXES)
+    check = tkg_jax.evaluate_forecasts(run, split=split, **top)
+    if plot:
+        write_figure(check.plot(), plot)
+    (print_json if as_json else print_forecast_check)(check.to_dict())

@@ -59,6 +59,8 @@ def print_answers(answers: pd.DataFrame) -> None:
     shown = answers.drop(columns=["evidence", "evidence_count"], errors="ignore")
     texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
     print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
+    if "probability" in answers:
+        print("These probabilities are conditional: they assume that such a fact happens. `forecast` does not.")
     if "evidence_count" not in answers:
         return
     for answer in answers.to_dict("records"):
@@ -72,6 +74,28 @@ def print_answers(answers: pd.DataFrame) -> None:
             print(printable("    {time}  {subject} | {relation} | {object}".format(**fact)))
         if count > len(facts):
             print(f"    and {count - len(facts):,} more")
+
+
+def print_events(events: pd.DataFrame) -> None:
+    first, last = events.attrs["time"], events.attrs["until"]
+    print("The chance that each event happens", f"in {first}:" if first == last else f"from {first} until {last}:")
+    shown = events.assign(probability=events["probability"].map("{:.1%}".format))
+    print_table(list(shown.columns), shown.itertuples(index=False))
+
+
+def print_forecast_check(check: Mapping[str, Any]) -> None:
+    print("{split} split, the top {top} of each of {periods} periods, data {fingerprint}".format(**check))
+    names = {"model": "the model", "frequency": "the most frequent past facts"}
+    rows = (
+        [
+            name,
+            f"{check[rival]['precision']:.1%}",
+            f"{check[rival]['mean_probability']:.1%}",
+            f"{check[rival]['brier']:.4f}",
+        ]
+        for rival, name in names.items()
+    )
+    print_table(["", "precision", "mean probability", "Brier score"], rows)
 
 
 def _split_column(figures: Mapping[str, Any]) -> dict[str, object]:

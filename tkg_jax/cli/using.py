@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import tkg_jax
 from tkg_jax.cli.options import AsJson, Relation, RunPath, Subject, Time, given, reads_tables
-from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, require_new_file, write_figure, write_table
+from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, printable, require_new_file, write_figure, write_table
 from tkg_jax.errors import require_choice
 from tkg_jax.reading import FIXED_BY_A_RUN
 
@@ -24,6 +24,7 @@ def predict(
     queries: Annotated[Path | None, Option(help="A table of queries, each with a blank for its answer.")] = None,
     top: Annotated[int, Option(help="Answers per query.")] = 10,
     explain: Annotated[bool, Option("--explain", help="Show the facts behind each answer.")] = False,
+    new: Annotated[bool, Option("--new", help="Leave out the answers that are known already.")] = False,
     out: Annotated[Path | None, Option(help="Write the answers to this new CSV or Parquet file.")] = None,
     as_json: AsJson = False,
     **reading: Any,
@@ -34,7 +35,7 @@ def predict(
     require_new_file(out)
     tkg_jax.use_compilation_cache()
     parts = dict(subject=subject, relation=relation, object=object, time=time)
-    answers = tkg_jax.predict(run, queries, top=top, explain=explain, **parts, **given(reading))
+    answers = tkg_jax.predict(run, queries, top=top, explain=explain, new=new, **parts, **given(reading))
     if "time" in answers.attrs:
         answers["time"] = answers.attrs["time"]
     if out:
@@ -45,6 +46,43 @@ def predict(
         print(f"Wrote {len(answers):,} answers to {out}.")
     else:
         print_answers(answers)
+
+
+def forecast(
+    run: RunPath,
+    time: Annotated[str | None, Option(help="A date after the history. Default: the next period.")] = None,
+    until: Annotated[str | None, Option(help="The last date of a range.")] = None,
+    entity: Annotated[str | None, Option(help="Only events with this subject or object.")] = None,
+    new: Annotated[bool, Option("--new", help="Only events that have never happened.")] = False,
+    top: Annotated[int, Option(help="How many events.")] = 10,
+    subject: Annotated[str | None, Option(help="With --relation and --object: ask about this one fact.")] = None,
+    relation: Relation = None,
+    object: Subject = None,
+    out: Annotated[Path | None, Option(help="Write the events to this new CSV or Parquet file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the likeliest events of a date or a range, each with the chance that it happens."""
+    from tkg_jax.cli.tables import print_events
+
+    require_new_file(out)
+    tkg_jax.use_compilation_cache()
+    fact = dict(subject=subject, relation=relation, object=object)
+    events = tkg_jax.forecast(run, time=time, until=until, entity=entity, new=new, top=top, **fact)
+    if out:
+        write_table(events, out)
+    if as_json:
+        print_json(events.to_dict("records"))
+    elif out:
+        print(f"Wrote {len(events):,} events to {out}.")
+    else:
+        print_events(events)
+
+
+def finish(run: RunPath, out: Annotated[Path, Option(help="The new run's folder.")]) -> None:
+    """Train a new run on all facts, with this run's settings and its best number of epochs."""
+    tkg_jax.use_compilation_cache()
+    final = tkg_jax.finish(run, out=out)
+    print(printable(f"Trained {final.model} on all {len(final.graph.facts):,} facts, into {out}."))
 
 
 @reads_tables(without=FIXED_BY_A_RUN)

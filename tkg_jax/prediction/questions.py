@@ -110,8 +110,8 @@ def understand(wording: Wording, method: Method) -> Questions:
     wording.refuse(~blank.any(axis=1), "The query asks for nothing. Leave out its subject, its object or its time.")
     asked = blank.argmax(axis=1)
     wording.refuse(
-        (asked == RELATION) & (not method.predicts_relations),
-        f"This run of {model} does not predict relations. Give one, or train cygnet with --set predict_relations=true.",
+        (asked == RELATION) & (not method.gives_log_probabilities),
+        f"This run of {model} does not predict relations. Give one, or train a forecaster such as echo.",
     )
     untimed = blank[:, TIME] & (asked != TIME)
     if isinstance(method, CompletionMethod):
@@ -145,7 +145,7 @@ def _ask_by_question_marks(wording: Wording, facts: Int[np.ndarray, "questions 4
 def _refuse_untrained(wording: Wording, facts: Int[np.ndarray, "questions 4"], method: CompletionMethod) -> None:
     graph, model = method.graph, method.model
     for column, trained in (SUBJECT, [SUBJECT, OBJECT]), (RELATION, [RELATION]), (OBJECT, [SUBJECT, OBJECT]):
-        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], graph.train[:, trained])
+        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], method.training_facts[:, trained])
         name = wording.texts[PARTS[column]].iloc[wrong.argmax()]
         wording.refuse(wrong, f"{model} has trained on no fact with {name!r}. Train on some, or use a forecaster.")
     if method.critic.reads_time:

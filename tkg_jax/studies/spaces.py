@@ -37,7 +37,10 @@ def own_space(wanted: Mapping[str, Values], settings: Settings, fixed: Mapping[s
     space: Space = {}
     for name, values in wanted.items():
         require(name not in fixed, f"{name} is both set and searched. Leave one of them out.")
-        require(name != "seed" and not name.startswith("validation_"), f"Trials must share {name}. Set it instead.")
+        require(
+            name not in ("seed", "train_on") and not name.startswith("validation_"),
+            f"Trials must share {name}. Set it instead.",
+        )
         is_whole = type(getattr(settings, name, None)) is int
         space[name] = _distribution(name, values, is_whole)
         for value in _extremes(space[name]):

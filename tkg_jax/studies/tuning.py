@@ -53,6 +53,7 @@ def tune(
     """
     require(isinstance(trials, Integral) and trials >= 1, f"--trials must be at least 1, not {trials!r}.")
     method = new_method(model, data, reading or {}, settings)
+    method.require_held_out()
     base, fixed = method.settings, with_objects_named(settings)
     searched = own_space(space, base, settings) if space else default_space(base, settings)
     require(searched, f"{method.model} has no rate left to search. Name the settings to search with --space.")

@@ -48,6 +48,7 @@ def evaluate(
     warn_of_idle_gpu()
     run = ready_to_answer(run)
     method = run._method
+    method.require_held_out()
     require(
         method.forecasts or history in (None, "single-step"),
         f"{run.model} is a completion model and reads no history. Leave the history option out.",

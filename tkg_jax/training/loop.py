@@ -167,6 +167,8 @@ def precision_of(settings: Settings) -> AbstractContextManager[Any]:
 
 
 def _is_validated(epoch: int, settings: Settings) -> bool:
+    if settings.train_on == "all":
+        return False
     return epoch == settings.epochs or (epoch >= settings.validate_from and epoch % settings.validate_every == 0)
 
 

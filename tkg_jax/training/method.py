@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.data.graph import Facts, Graph
-from tkg_jax.errors import TkgError
+from tkg_jax.errors import TkgError, require
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Scorer
 from tkg_jax.evaluation.times import TimeScorer
@@ -48,6 +48,16 @@ class Method(ABC, Generic[SettingsT]):
 
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
         """Called for a new run, with the settings that the user gave: warn of those that will have no effect."""
+
+    @property
+    def training_facts(self) -> Facts:
+        return self.graph.facts if self.settings.train_on == "all" else self.graph.train
+
+    def require_held_out(self) -> None:
+        require(
+            self.settings.train_on == "train",
+            "This run has trained on all facts, so none is held out. Use the run that it was finished from.",
+        )
 
     @property
     def predicts_relations(self) -> bool:

@@ -184,7 +184,7 @@ class CompletionMethod(Method[CompletionSettings]):
 
     @cached_property
     def _examples(self) -> Int[np.ndarray, "examples 4"]:
-        return with_inverses(self.points.of_facts(self.graph.train), self.points.relations)
+        return with_inverses(self.points.of_facts(self.training_facts), self.points.relations)
 
     @cached_property
     def _training_set(self) -> TrainingSet:

@@ -195,7 +195,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
     @cached_property
     def _training(self) -> dict[Side | None, tuple[Batches, PyTree]]:
         """Built from the training split alone."""
-        snapshots = len(np.unique(self.graph.train[:, TIME]))
+        snapshots = len(np.unique(self.training_facts[:, TIME]))
         require(
             snapshots >= _MIN_SNAPSHOTS or not self._for_both_sides.batching().skip_first,
             f"The training facts of {self.graph.name} lie at {snapshots} distinct times, too short a history: "
@@ -204,7 +204,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
         )
         training = {}
         for side, module in self.modules.items():
-            facts = self._directed(self.graph.train, side)
+            facts = self._directed(self.training_facts, side)
             index = module.view().index(facts, self.graph.entities)
             training[side] = Batches(facts, module, index, jax.device_count()), devices.replicate(index.tables)
         return training

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax.data.graph import RELATION, Graph, with_inverses
 from tkg_jax.data.shapes import pad
+from tkg_jax.errors import require
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.history.expand import room_for
 from tkg_jax.history.index import HistoryIndex, Timeline
@@ -31,6 +32,7 @@ class RecurrencyMethod(Method[Settings]):
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> Settings:
+        require(changes.get("train_on") != "all", "Recurrency is fitted on validation. Leave train_on out.")
         return Settings(epochs=1).updated(**changes).updated(epochs=1)
 
     def init(self) -> TrainState:

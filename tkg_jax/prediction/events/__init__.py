@@ -1,0 +1,1 @@
+"""What will happen: the chance of an event, with no condition. `docs/forecast.md` has the method."""

@@ -1,0 +1,37 @@
+"""Training once more with chosen settings, on all the facts."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from tkg_jax.errors import require
+from tkg_jax.prediction.events.chances import chances_of
+from tkg_jax.training.loop import train
+from tkg_jax.training.run import Run, ready_to_answer
+
+
+def finish(
+    run: Run | str | os.PathLike[str], *, out: str | os.PathLike[str], progress: bool = True, **settings: Any
+) -> Run:
+    """Train a new run on all of a run's facts, with its settings and as many epochs as were best for it.
+
+    The new run can forecast and predict, but has nothing left to be evaluated on.
+
+    Args:
+        run: a run with a validation split, or its folder. It stays as it is.
+        out: the new run's folder. A run that was stopped there goes on.
+        progress: print a line per epoch to standard error.
+        **settings: changes, as for `train`. An Optax object that the run was given must be passed again.
+    """
+    run = ready_to_answer(run)
+    run._method.require_held_out()
+    require(not run._method.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
+    # They can be fitted only while some facts are held out.
+    chances = chances_of(run) if run._method.gives_log_probabilities else None
+    own: dict[str, Any] = asdict(run.settings) | {"epochs": run.best_epoch, "train_on": "all"}
+    if "optimizer" in settings:
+        del own["learning_rate"], own["schedule"]
+    final = train(run.graph, run.model, out=out, resume=True, progress=progress, **own | settings)
+    if chances:
+        chances.save(final.path)
+    return final
