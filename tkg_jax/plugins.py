@@ -30,7 +30,7 @@ class Plugin(NamedTuple):
     source: str
     """The name of its file or module, as `--plugin` takes it. Empty if it was typed into a session."""
     fingerprint: str
-    """Of that file's code, without its comments and layout, and of the part's own if it stands elsewhere."""
+    """Of the code of the file that defines it, without comments and layout."""
 
 
 REGISTERED: dict[tuple[str, str], Plugin] = {}
@@ -63,16 +63,23 @@ def load_installed() -> None:
 def remember(kind: str, name: str, part: Any) -> None:
     """Its source is the module that registers it, since the part itself may come from a library such as Optax."""
     callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    scope = next(scope for scope in callers if scope.get("__name__", "").partition(".")[0] != __package__)
-    module, file = scope.get("__name__", ""), Path(scope.get("__file__") or "")
-    if file.suffix == ".py" and file.is_file():
-        is_loose = module == "__main__" or module.startswith(_OF_A_FILE)
-        source, code = file.name if is_loose else module, ast.unparse(ast.parse(file.read_bytes()))
-    else:
-        source, code = "", ""
-    if not source or getattr(part, "__module__", None) != module:
-        code += _code_of(part)
-    REGISTERED[kind, name] = Plugin(kind, name, source, hashlib.sha256(code.encode()).hexdigest()[:16])
+    caller = next(scope for scope in callers if scope.get("__name__", "").partition(".")[0] != __package__)
+    has_definition = inspect.isfunction(part) or inspect.isclass(part)
+    home = getattr(sys.modules.get(part.__module__), "__dict__", {}) if has_definition else caller
+    code = ast.unparse(ast.parse(file.read_bytes())) if (file := _file_of(home)) else _typed_code(part)
+    REGISTERED[kind, name] = Plugin(kind, name, _source_of(caller), hashlib.sha256(code.encode()).hexdigest()[:16])
+
+
+def _file_of(scope: Mapping[str, Any]) -> Path | None:
+    file = Path(scope.get("__file__") or "")
+    return file if file.suffix == ".py" and file.is_file() else None
+
+
+def _source_of(scope: Mapping[str, Any]) -> str:
+    if not (file := _file_of(scope)):
+        return ""
+    module = scope["__name__"]
+    return file.name if module == "__main__" or module.startswith(_OF_A_FILE) else module
 
 
 def used_by(model: str, settings: Mapping[str, Any]) -> list[Plugin]:
@@ -107,7 +114,7 @@ def _run_file(path: Path) -> None:
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
 
 
-def _code_of(part: Any) -> str:
+def _typed_code(part: Any) -> str:
     """A notebook keeps the text of its cells, and a plain session does not."""
     try:
         return inspect.getsource(part)

@@ -48,6 +48,7 @@ def test_the_official_score_ranks_among_the_listed_rivals(tmp_path, command):
     folder, out = write_set(tmp_path, "tkgl-wikidata"), tmp_path / "run"
     assert command("train", folder, "--tgb", "--model", "recurrency", "--out", out)[0] == 0
     assert command("train", folder, "--out", out, "--resume")[0] == 0
+    assert tkg_jax.train(read_tgb(folder).graph, out=out, resume=True).log
     assert "tkgl-wikidata_test_ns.pkl is missing" in command("evaluate", out, "--tgb", folder)[2]
     ((head, relation, tail, _),) = read_tgb(folder).graph.test
     negatives = {(np.int64(2009), head, relation): np.array([3, 5, 2]), (2009, tail, relation + 2): np.array([7])}

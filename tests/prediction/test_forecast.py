@@ -156,3 +156,9 @@ def test_a_far_date_warns_and_a_model_without_chances_names_one_with_them(habits
     for model in "recurrency", "distmult":
         with pytest.raises(TkgError, match=r"cannot give the chance.*echo"):
             tkg_jax.forecast(runs(model))
+
+
+@pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
+def test_a_completion_model_can_be_finished_too(runs, tmp_path):
+    final = tkg_jax.finish(runs("distmult"), out=tmp_path, progress=False)
+    assert len(final._method._examples) == 2 * len(final.graph.facts) and not (tmp_path / "chances.json").exists()

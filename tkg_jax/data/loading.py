@@ -71,6 +71,8 @@ def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, A
     """The graph of data that has its own splits, or None for tables."""
     first, *others = as_list(data)
     if reading.get("tgb"):
+        if isinstance(first, Graph) and first.reading == reading:
+            return first
         is_alone = isinstance(first, str | os.PathLike) and not others and len(reading) == 1
         require(is_alone, "--tgb takes the folder of one set, and fixes how it is read. Leave the other options out.")
         return read_tgb(Path(first).expanduser()).graph

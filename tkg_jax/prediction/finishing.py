@@ -1,8 +1,11 @@
 """Training once more with chosen settings, on all the facts."""
 
 import os
+import warnings
 from dataclasses import asdict
 from typing import Any
+
+import optax
 
 from tkg_jax.errors import require
 from tkg_jax.prediction.events.chances import chances_of
@@ -29,9 +32,11 @@ def finish(
     # They can be fitted only while some facts are held out.
     chances = chances_of(run) if run._method.gives_log_probabilities else None
     own: dict[str, Any] = asdict(run.settings) | {"epochs": run.best_epoch, "train_on": "all"}
-    if "optimizer" in settings:
+    if isinstance(settings.get("optimizer"), optax.GradientTransformation):
         del own["learning_rate"], own["schedule"]
-    final = train(run.graph, run.model, out=out, resume=True, progress=progress, **own | settings)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The setting .* has no effect")  # All are given, and not by the user.
+        final = train(run.graph, run.model, out=out, resume=True, progress=progress, **own | settings)
     if chances:
         chances.save(final.path)
     return final
