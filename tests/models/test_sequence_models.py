@@ -48,7 +48,7 @@ def step_at(method, params, time):
     schedule = batches.epoch(0, 1).batches
     batch = jax.tree.map(lambda stacked: stacked[0][schedule.queries.time[0] == time][0], schedule)
     last_time = past_of(time)[:, 3].max()
-    state = method._reader(params, None)._state_at(last_time) if module.carries_state() else None
+    state = method._reader(params, None).state_at(last_time) if module.carries_state() else None
     return forecast_step(params, batch, batches.index.tables, None, state, model=module, shape=batches.shapes[0].view)
 
 

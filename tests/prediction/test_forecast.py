@@ -73,11 +73,11 @@ def test_a_chance_is_how_often_the_subject_acts_and_not_whom_it_would_pick(habit
     assert np.abs(events["probability"] - truth).mean() < 0.15
     rare = dict(subject="e2", relation="r0")
     assert tkg_jax.predict(habits, **rare)["probability"][0] > 0.5
-    (one_day,), (three_days,) = (
-        tkg_jax.forecast(habits, **rare, object="e3", until=until)["probability"] for until in (None, "2020-06-01")
-    )
+    (one_day,) = tkg_jax.forecast(habits, **rare, object="e3")["probability"]
     assert one_day == pytest.approx(events.set_index("subject")["probability"]["e2"], rel=1e-4)
-    assert one_day < three_days == pytest.approx(1 - 0.8**3, abs=0.2)
+    in_three_days = tkg_jax.forecast(habits, until="2020-06-01", top=9)
+    truth = 1 - (1 - in_three_days["subject"].str[1].astype(int) / 10) ** 3
+    assert np.abs(in_three_days["probability"] - truth).mean() < 0.15
 
 
 def test_events_can_be_kept_to_an_entity_and_to_new_ones(habits, command):

@@ -77,7 +77,7 @@ class View(ABC):
 
     axis_of: ClassVar[Mapping[str, str]] = {}
     """For each vector of `Located` that has no entry per query, the field of `Shape` that gives its length."""
-    remedy: ClassVar[str] = "Lower --batch-size."
+    remedy: ClassVar[str] = "Lower --dim and --batch-size."
     """For a step that needs too much memory."""
 
     @abstractmethod

@@ -153,7 +153,8 @@ class ForecasterMethod(Method[ForecasterSettings]):
 
     def _require_memory_to_score(self, remedy: str) -> None:
         """Scoring makes room for the busiest entity or snapshot, however busy it has become."""
-        queries, available = default_batch_size(len(self.graph.entities)), devices.memory_bytes()
+        largest_snapshot = int(np.bincount(self.graph.facts[:, TIME]).max())
+        queries, available = min(default_batch_size(len(self.graph.entities)), largest_snapshot), devices.memory_bytes()
         needed = max(
             _step_bytes(self.modules[side], history.index, history.index.room(queries))
             for side, history in self._histories.items()
