@@ -19,6 +19,8 @@ CANDIDATES: dict[str, list[dict[str, Any]]] = {
     "boxte": [{}, {"learning_rate": 0.03}, {"smoothness": 1.0}],
 }
 """Changes to the recipe that each sampler may try, the likeliest first."""
+VALIDATIONS = 5
+"""Per run. More would cost more than training, and with one a generator that overfits early would seem to lose."""
 
 
 def make_wgan_parser(description: str | None, data: list[str], models: list[str]) -> argparse.ArgumentParser:
@@ -33,8 +35,7 @@ def make_wgan_parser(description: str | None, data: list[str], models: list[str]
 def run_with(arguments: argparse.Namespace, data: str, model: str, sampler: str, **changes: Any) -> tkg_jax.Run:
     settings = {"recipe": arguments.recipe, "dim": arguments.dim, "seed": 0, "sampler": sampler}
     if arguments.epochs:
-        # On a small budget, validation would otherwise cost more than training.
-        settings["validate_every"] = arguments.epochs
+        settings["validate_every"] = max(arguments.epochs // VALIDATIONS, 1)
     return trained(arguments, data, model, **settings | changes)
 
 
