@@ -5,16 +5,16 @@ python benchmarks/scaling.py
 
 import argparse
 import tempfile
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from generated import generate_graph
 from machine import describe_machine, in_own_process, peak_bytes, timed
 from workloads import time_epoch
 
 import tkg_jax
-from tkg_jax.data.graph import TIME, Graph, with_inverses
-from tkg_jax.history.neighbours import NeighbourIndex
+from tkg_jax.data.graph import Graph
+from tkg_jax.training.method import Method
 from tkg_jax.training.methods import method_for
 
 MODELS = {
@@ -26,9 +26,13 @@ MODELS = {
 
 
 def epoch_of(name: str, *sizes: int) -> dict[str, Any]:
-    (model, changes), graph = MODELS[name], generate_graph(*sizes)
+    return time_epoch(_method(name, generate_graph(*sizes)))
+
+
+def _method(name: str, graph: Graph) -> Method:
+    model, changes = MODELS[name]
     method = method_for(model)
-    return time_epoch(method(model, graph, method.choose_settings(model, graph, changes)))
+    return method(model, graph, method.choose_settings(model, graph, changes))
 
 
 def facts(names: list[str]) -> None:
@@ -38,17 +42,18 @@ def facts(names: list[str]) -> None:
         seconds = f"{small['seconds']:.2f} s, then {large['seconds']:.2f} s"
         ratios = large["facts"] / small["facts"], large["seconds"] / small["seconds"]
         print(f"{name}: {ratios[0]:.0f} x the facts take {ratios[1]:.1f} x as long ({seconds})", flush=True)
-    few, many = (_edges_read(generate_graph(250 * days, 2_000, 50, days)) for days in (50, 500))
-    print(f"echo's queries read {many / few:.0f} x the edges", flush=True)
 
 
-def _edges_read(graph: Graph) -> int:
-    facts, total = with_inverses(graph.train, len(graph.relations)), 0
-    index = NeighbourIndex(facts, graph.entities)
-    for time in np.unique(facts[:, TIME]):
-        subject, relation = np.unique(facts[facts[:, TIME] == time, :2], axis=0).T
-        total += np.sum(index.queries(subject, relation, time, time).edges.length)
-    return total
+def entities(names: list[str]) -> None:
+    """The same facts among 2,000 entities, and among fifty times as many, most of which then have none."""
+    for name in set(names) & {"echo"}:
+        few, many = (in_own_process(_epoch_among, name, count)["seconds"] for count in (2_000, 100_000))
+        print(f"{name}: 50 x the entities take {many / few:.1f} x as long ({few:.2f} s, then {many:.2f} s)", flush=True)
+
+
+def _epoch_among(name: str, entities: int) -> dict[str, Any]:
+    graph = generate_graph(25_000, 2_000, 50, 100)
+    return time_epoch(_method(name, replace(graph, entities=tuple(map(str, range(entities))))))
 
 
 def snapshots(names: list[str]) -> None:
@@ -79,7 +84,7 @@ def _million() -> str:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (facts, snapshots, million)}
+    studies = {study.__name__: study for study in (facts, entities, snapshots, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=studies, default=list(studies))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

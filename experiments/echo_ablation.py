@@ -6,7 +6,15 @@ import tkg_jax
 
 VARIANTS = {
     "whole": {},
-    **{f"no-{part}": {"without": part} for part in ("copy", "edges", "partners", "popularity", "embeddings", "names")},
+    **{
+        f"no-{part}": {"without": part}
+        for part in ("copy", "edges", "partners", "popularity", "embeddings", "names", "groups")
+    },
+    "one-hop": {"hops": 1},
+    "no-own-logit": {"own_logit": False},
+    "all-edges": {"edges_per_entity": 0},
+    "later-names": {"later_names": True},
+    "sampled": {"candidates": 2048},
     "no-stale-history": {"stale_share": 0.0},
     "no-shuffling": {"shuffle": False},
 }

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import random_facts
-from tkg_jax.history.neighbours import Capacity, NeighbourIndex, read_neighbours, read_roles
+from tkg_jax.history.neighbours import Capacity, NeighbourIndex, Neighbours, read_neighbours, read_roles
+from tkg_jax.history.roles import FEW_ROLES, OTHER_RELATIONS
 from tkg_jax.models.forecasting.echo.network import edge_features
 
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
@@ -66,3 +67,51 @@ def test_edges_and_pairs(setting):
     for found, expected in (found_edges, expected_edges), (found_pairs, expected_pairs):
         for key, values in expected.items():
             np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-7)
+
+
+def edges_before(facts, limit, horizon):
+    """Of subjects 0 to 5, each as a set of (relation, partner)."""
+    index = NeighbourIndex(facts, [""] * 40, Neighbours(edges_per_entity=limit))
+    queries = index.queries(np.arange(6), np.zeros(6, int), horizon, horizon)
+    edges, pairs = jax.device_get(read_neighbours(index.tables._replace(paths=None), queries, Capacity(6, 200, 200)))
+    found = [set() for _ in range(6)]
+    for i in np.flatnonzero(edges.pair < 200):
+        relation, partner = edges.relation[i], pairs.entity[edges.pair[i]]
+        times = facts[(facts[:, :3] == (edges.query[i], relation, partner)).all(axis=1), 3]
+        np.testing.assert_allclose(edges.past.counts[i], decayed(times[times < horizon], horizon), rtol=1e-5)
+        found[edges.query[i]].add((relation, partner))
+    assert sum(map(len, found)) == queries.edges.length.sum(), "no edge is listed twice"
+    return found
+
+
+@pytest.mark.parametrize(("seed", "limit"), [(0, 8), (1, 1), (2, 16)])
+def test_a_hub_keeps_its_strongest_edges_with_their_whole_counts(seed, limit):
+    facts = np.unique(random_facts(seed, 400, entities=6, relations=4, times=30), axis=0)
+    kept = [set() for _ in range(6)]
+    for time in range(30):
+        for subject in range(6):
+            own = facts[(facts[:, 0] == subject) & (facts[:, 3] <= time)]
+            kept[subject] |= {*map(tuple, own[own[:, 3] == time, 1:3])}
+            if len(kept[subject]) > limit:
+                times = {edge: own[(own[:, 1:3] == edge).all(axis=1), 3] for edge in kept[subject]}
+                rank = {edge: (-np.log1p(decayed(at, time + 1)).sum(), at.min(), edge) for edge, at in times.items()}
+                kept[subject] = set(sorted(rank, key=rank.get)[: max(limit * 3 // 4, 1)])
+        if time % 7 == 1:
+            assert edges_before(facts, limit, time + 1) == kept
+
+
+def test_one_snapshot_cannot_take_a_hub_past_its_limit():
+    facts = np.array([(0, 0, partner, 0) for partner in range(40)])
+    assert len(edges_before(facts, 8, 1)[0]) == 6
+
+
+def test_few_roles_keep_the_first_ones_and_all_the_activity():
+    facts = np.unique(random_facts(0, 300, entities=4, relations=12), axis=0)
+    tables, ids = NeighbourIndex(facts, [""] * 6, Neighbours(few_roles=True)).tables.roles, np.array([3, 5, 0])
+    roles = jax.device_get(tables.of_some(ids, 9))
+    for place, entity in enumerate(ids):
+        own, read = facts[(facts[:, 2] == entity) & (facts[:, 3] < 9)], (roles.entity == place) & roles.seen
+        first = list(dict.fromkeys(own[np.lexsort(own.T[[1, 0, 3]]), 1]))
+        assert roles.relation[read].tolist() == first[: FEW_ROLES - 1] + [OTHER_RELATIONS] * (len(first) >= FEW_ROLES)
+        np.testing.assert_allclose(roles.counts[roles.entity == place].sum(axis=0), decayed(own[:, 3], 9), rtol=1e-5)
+    assert OTHER_RELATIONS in roles.relation[roles.seen]

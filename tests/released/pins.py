@@ -35,7 +35,9 @@ def parameters_of(function):
 def leaves_of(model, graph, settings):
     """The keys and shapes of a checkpoint."""
     method = method_for(model)
-    state = jax.eval_shape(method(model, graph, method.choose_settings(model, graph, settings)).init)
+    state = jax.eval_shape(
+        method(model, graph, method.choose_settings(model, graph, method.saved_settings(model, settings))).init
+    )
     return {name: list(leaf.shape) for name, leaf in named(state).items()}
 
 

@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -7,12 +8,14 @@ import pytest
 
 import tkg_jax
 from tests.helpers import float64, graph_of, log_softmax, method_of, random_facts, randomised, weights_of
+from tkg_jax.cli.tables import print_answers
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.data.words import shared_words
 from tkg_jax.evaluation import Queries
 from tkg_jax.history import Capacity, NeighbourIndex
 from tkg_jax.models import Echo, EchoSettings
 from tkg_jax.steps import EchoBatch, echo_step
+from tkg_jax.steps.forecast import forecast_step
 from tkg_jax.training import devices
 from tkg_jax.training.forecasting.batches import Batches
 from tkg_jax.training.memory import state_bytes
@@ -23,7 +26,8 @@ NAMES = "Navy (Elm)", "Court (Elm)", "Elm", "Navy (Ash)", "Ash", "Court of Ash",
 GRAPH = replace(graph_of(random_facts(0, 150, entities=8)), entities=NAMES)
 WORDS = np.array([np.bincount(row[row > 0], minlength=4096) for row in shared_words(NAMES)])
 FACTS = np.unique(with_inverses(GRAPH.facts, R), axis=0)
-SMALL = dict(dim=4, edge_dim=3, copy_dim=5)
+SMALL = dict(dim=4, edge_dim=3, copy_dim=5, path_dim=3)
+GROUPS = "Elm", "Elm", "Elm", "Ash", "Ash", "Court of Ash", "Mayor", "Press", "Elm"
 
 
 def gelu(x):
@@ -34,6 +38,29 @@ def dense(layer, x):
     return x @ layer["kernel"] + layer.get("bias", 0)
 
 
+def words_before(past):
+    """Those of all names that two entities with a fact have. No name here has more than four."""
+    return WORDS * (WORDS[np.unique(past[:, 0])].sum(axis=0) > 1)
+
+
+def second_hop(p, past, s, r, horizon, pair, shares, context):
+    """Equations 17 to 19: the summed messages at each entity, and whether any path ends there."""
+    closeness = shares[:, [1, 3, 5, 9]].sum(axis=1)
+    partners = [c for c in np.argsort(-closeness)[:4] if closeness[c]]
+    sources = [[s], [e for e in range(N) if GROUPS[e] == GROUPS[s]], *([c] for c in partners)]
+    first_hops = [np.zeros(24), np.zeros(24), *(np.hstack([np.log1p(pair[c]), np.sqrt(shares[c])]) for c in partners)]
+    summed, reached = np.zeros((N, 3)), np.zeros(N, bool)
+    for k, (members, first_hop) in enumerate(zip(sources, first_hops, strict=True)):
+        of_source = dense(p["source"], context).reshape(6, 2, 3)[k] + dense(p["first_hop"], first_hop).reshape(2, 3)
+        facts = sorted((t, c, met, e) for e, met, c, t in past.tolist() if e in members)
+        for window, listed in enumerate([facts, [fact for fact in facts if fact[2] == r]]):
+            for t, c, met, _ in listed[-16:]:
+                x = np.array([np.log(horizon - t) / 3, 1 / (horizon - t), met == r, abs(met - r) == R])
+                summed[c] += np.maximum(of_source[window] + dense(p["fact"], x) + 3 * p["relation"]["rows"][met], 0)
+                reached[c] = True
+    return summed / np.sqrt(1 + summed), reached
+
+
 def reference_logits(p, s, r, time, horizon):
     """The equations of docs/echo.md for one query, over dense counts."""
     past = FACTS[FACTS[:, 3] < horizon]
@@ -41,8 +68,9 @@ def reference_logits(p, s, r, time, horizon):
     np.add.at(counts, tuple(past[:, :3].T), np.exp(-(horizon - past[:, 3:] - 1) / SCALES))
     roles, activity, world = np.log1p(counts.sum(axis=0)), np.log1p(counts.sum(axis=(0, 1))), p["describe"]
     hidden = np.einsum("rnk,rkd->nd", roles[..., 1::2], world["role"]["rows"]) + dense(world["Dense_0"], activity / 3)
-    hidden += 3 * WORDS @ world["word"]["rows"]
-    vectors = 0.3 * dense(world["Dense_1"], gelu(hidden)) + world["entity"]["rows"] * activity.any(axis=1)[:, None]
+    words, is_known = words_before(past), activity.any(axis=1)[:, None]
+    hidden += 3 * words @ world["word"]["rows"]
+    vectors = 0.3 * dense(world["Dense_1"], gelu(hidden)) + world["entity"]["rows"] * is_known
 
     pair = np.hstack([counts[s].sum(axis=0), counts[s, r]])
     shares, relation = pair / (pair.sum(axis=0) + 1e-6), 3 * p["ask"]["relation"]["rows"][r]
@@ -50,13 +78,24 @@ def reference_logits(p, s, r, time, horizon):
     inputs = np.hstack([vectors[s], situation, shares[:, 1] @ vectors, shares[:, 9] @ vectors])
     query = vectors[s] * relation + dense(p["ask"]["Dense_1"], gelu(dense(p["ask"]["Dense_0"], inputs)))
     context = np.hstack([situation, query / 10])
-    generation = vectors @ query + activity @ dense(p["activity_weights"], context)
+    generation = np.where(is_known, vectors, world["stranger"]["rows"]) @ query + activity @ dense(
+        p["activity_weights"], context
+    )
     generation += roles[r] @ (world["popularity"] + world["own_popularity"]["rows"][r])
     gates = 1 + dense(p["compare_names"]["Dense_0"], context)
-    bag = gates[0] * WORDS[s] + shares[:, [1, 5, 9]] @ gates[1:] @ WORDS
-    generation += WORDS @ (bag * (0.3 + 3 * p["compare_names"]["importance"]["rows"][:, 0]))
+    bag = gates[0] * words[s] + shares[:, [1, 5, 9]] @ gates[1:] @ words
+    generation += (words * is_known) @ (bag * (0.3 + 3 * p["compare_names"]["importance"]["rows"][:, 0]))
 
-    logits, edge, copy = generation.copy(), p["read_edges"], p["copy_mode"]
+    generation[s] += 3 * dense(p["own_logit"], context)[0]
+
+    hop = p["second_hop"]
+    paths, reached = second_hop(hop, past, s, r, horizon, pair, shares, context)
+    hidden = dense(hop["summed"], paths) + dense(hop["end"], np.column_stack([activity / 3, generation / 5]))
+    with_paths = (
+        generation + reached * dense(hop["logit"], np.maximum(hidden + dense(hop["context"], context), 0))[:, 0]
+    )
+
+    logits, edge, copy = with_paths.copy(), p["read_edges"], p["copy_mode"]
     for c in np.flatnonzero(pair.any(axis=1)):
         summed = 0
         for met in np.flatnonzero(counts[s, :, c].any(axis=1)):
@@ -75,11 +114,12 @@ def reference_logits(p, s, r, time, horizon):
             np.sqrt(shares[c]),
             activity[c] / 3,
             generation[c] / 5,
+            paths[c],
             summed / np.sqrt(1 + abs(summed)),
         )
         hidden = np.maximum(dense(copy["Dense_0"], np.hstack(evidence)) + dense(copy["Dense_1"], context), 0)
         logits[c] += dense(copy["Dense_3"], hidden + np.maximum(dense(copy["Dense_2"], hidden), 0))[0]
-    return logits, generation
+    return logits, with_paths
 
 
 def method_with(graph=GRAPH, **changes):
@@ -147,13 +187,82 @@ def test_only_words_that_names_share_count():
     assert not shared_words(["1", "2", "1 2"]).any(), "ids are no words"
 
 
-def test_the_max_edges_that_an_error_offers_is_enough():
-    with pytest.raises(tkg_jax.TkgError) as refusal:
-        method_with(max_edges=1).batch_bytes()
-    offered = int(re.search(r"max_edges=(\d+)", str(refusal.value))[1])
-    assert method_with(max_edges=offered).batch_bytes()[0] > 0
-    with pytest.raises(tkg_jax.TkgError):
-        method_with(max_edges=offered - 1).batch_bytes()
+def test_a_query_with_more_than_max_edges_gets_a_step_with_room_for_it():
+    index = NeighbourIndex(FACTS, NAMES)
+    batches = Batches(FACTS, Echo(N, 2 * R, EchoSettings(max_edges=1, stale_share=0)), index)
+    schedule = batches.epoch(0, 1)
+    edges = schedule.batches.queries.edges.length
+    assert edges.sum(axis=2).max() == edges.max() <= batches.shapes[0].view.edges
+    assert schedule.facts.sum() == (FACTS[:, 3] > 0).sum()
+
+
+@pytest.mark.parametrize("later_names", [False, True])
+def test_the_name_of_a_later_entity_changes_no_earlier_score(later_names):
+    """Entity 8 first occurs at time 11. Each of its names shares other words, and another group, with the rest."""
+    facts, ids = np.vstack([GRAPH.facts, (8, 0, 1, 11)]), np.arange(8)
+    params = weights_of(method_with(later_names=later_names))
+
+    def scores(name, time):
+        method = method_with(replace(graph_of(facts), entities=(*NAMES[:8], name)), later_names=later_names)
+        return method.scorer(params)(Queries("object", ids, ids % R, time, time))
+
+    for time, may_differ in (11, later_names), (12, True):
+        change = np.abs(scores("Press (Elm)", time) - scores("Mayor of Oak (Ash)", time)).max()
+        assert change > 1e-3 if may_differ else change < 1e-6
+
+
+def sampled_losses(candidates, keys):
+    """On a graph of 300 entities: the loss against all of them, and against a sample for each key."""
+    facts = with_inverses(random_facts(0, 900, entities=300, times=60), R)
+    model = Echo(300, 2 * R, EchoSettings(**SMALL, candidates=candidates, dropout=0.0))
+    index = model.view().index(facts, [f"Navy ({'Elm' if i % 9 else 'Ash'}) {i}" for i in range(300)])
+    subject, relation, answer, _ = facts[facts[:, 3] == 59][:6].T
+    batch = EchoBatch(index.queries(subject, relation, 59, 59), np.arange(6), answer, np.ones(6))
+    method = method_with(graph_of(facts[:900], entities=300, valid_from=50, test_from=55), candidates=candidates)
+    step = partial(
+        forecast_step, weights_of(method), batch, index.tables, model=model, shape=index.needs(batch.queries)
+    )
+    return float(step().loss), np.array([step(jax.random.key(key)).loss for key in range(keys)])
+
+
+def test_a_sample_that_holds_every_entity_gives_the_full_loss():
+    full, sampled = sampled_losses(600, 1)
+    np.testing.assert_allclose(sampled, full, rtol=1e-5)
+
+
+def test_a_small_sample_gives_about_the_full_loss():
+    full, sampled = sampled_losses(60, 50)
+    assert sampled.std() > 1e-3
+    assert sampled.mean() == pytest.approx(full, abs=0.1), "without weights it would be log(300 / 70) lower"
+
+
+def test_a_large_graph_trains_on_samples_and_has_no_array_of_relations_by_entities():
+    entities, relations = 30_011, 1_013
+    graph = replace(GRAPH, entities=tuple(map(str, range(entities))), relations=tuple(map(str, range(relations))))
+    method = method_with(graph)
+    batches, _ = method._training[None]
+    batch = jax.tree.map(lambda stacked: stacked[0, 0], batches.epoch(0, 1).batches)
+    arguments = method.shapes().params, batch, batches.index.tables, jax.random.key(0)
+    program = str(forecast_step.trace(*arguments, model=method.modules[None], shape=batches.shapes[0].view).jaxpr)
+    assert set(re.findall(rf"\[(\d+),{entities}\]|\[{entities},(\d+)\]", program)) <= {("", "1"), ("", "4")}
+
+
+def test_explain_shows_the_dated_path_to_an_answer_that_was_never_met(tmp_path, capsys):
+    names = "Ann (Elm)", "Bob", "Cy", "Di (Elm)", "Eve", "Fay", "Gus", "Hal", "Ivy"
+    facts = [(0, 0, 1, 2), (0, 1, 1, 4), (2, 2, 1, 3), (3, 1, 4, 5), *((5, 0, 6, time) for time in range(12))]
+    graph = replace(graph_of(np.array(facts)), entities=names)
+    run, relations = tkg_jax.train(graph, "echo", out=tmp_path, epochs=1, progress=False, **SMALL), graph.relations
+
+    def fact(subject, relation, object_, time):
+        parts = names[subject], relations[relation], names[object_], graph.calendar.label(time)
+        return dict(zip(("subject", "relation", "object", "time"), parts, strict=True))
+
+    for known in "subject", "object":
+        answers = tkg_jax.predict(run, **{known: names[0]}, relation=relations[0], top=9, explain=True)
+        found = {name: paths for name, paths in zip(answers.entity, answers.paths, strict=True) if paths}
+        assert found == {"Cy": [[fact(0, 1, 1, 4), fact(2, 2, 1, 3)]], "Eve": [[fact(3, 1, 4, 5)]]}
+    print_answers(answers)
+    assert f"by way of a partner:\n        {graph.calendar.label(4)}  Ann (Elm) | " in capsys.readouterr().out
 
 
 def test_a_growing_run_seldom_compiles_and_scores_as_if_it_had_no_spare_entities(compilations, monkeypatch):
@@ -187,8 +296,6 @@ def test_each_device_has_its_own_dropout_key():
 
 
 def test_refusals_name_the_setting(tmp_path, monkeypatch):
-    with pytest.raises(tkg_jax.TkgError, match="--set max_edges="):
-        tkg_jax.train(GRAPH, "echo", out=tmp_path, max_edges=3)
     with pytest.raises(tkg_jax.TkgError, match=r"too short a history.*--model recurrency"):
         tkg_jax.train(graph_of(GRAPH.facts, valid_from=2), "echo", out=tmp_path)
     monkeypatch.setattr(devices, "memory_bytes", lambda: 4_000_000)

@@ -56,7 +56,7 @@ def print_undone(counts: Mapping[str, Any]) -> None:
 
 def print_answers(answers: pd.DataFrame) -> None:
     formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
-    shown = answers.drop(columns=["evidence", "evidence_count"], errors="ignore")
+    shown = answers.drop(columns=["evidence", "evidence_count", "paths"], errors="ignore")
     texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
     print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
     if "probability" in answers:
@@ -71,9 +71,17 @@ def print_answers(answers: pd.DataFrame) -> None:
         )
         print(printable(f"{query}{answer['rank']}. {name}: {count or 'no'} earlier fact{'s' * (count != 1)}"))
         for fact in facts:
-            print(printable("    {time}  {subject} | {relation} | {object}".format(**fact)))
+            print(printable(f"    {_dated(fact)}"))
         if count > len(facts):
             print(f"    and {count - len(facts):,} more")
+        for *first, last in answer.get("paths", ()):
+            print("    by way of a partner:" if first else "    by way of the same group:")
+            for fact in *first, last:
+                print(printable(f"        {_dated(fact)}"))
+
+
+def _dated(fact: Mapping[str, str]) -> str:
+    return "{time}  {subject} | {relation} | {object}".format(**fact)
 
 
 def print_events(events: pd.DataFrame) -> None:

@@ -14,33 +14,42 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
-from tkg_jax.data.words import shared_words
 from tkg_jax.hardware import accelerator_bytes
-from tkg_jax.history.counts import DecayedCounts, Past
+from tkg_jax.history.counts import SCALES, DecayedCounts, Past
 from tkg_jax.history.expand import expand
+from tkg_jax.history.hubs import EdgeLists
 from tkg_jax.history.index import Ids, Slices, Timeline, first_occurrences, in_time_order
+from tkg_jax.history.paths import PATHS, Paths, PathTables, closest
+from tkg_jax.history.roles import Roles, RoleTables, UnreadRoles
 from tkg_jax.history.view import Index, View, lengthened, round_up
 
-_EDGE_COST, _PAIR_COST = 40, 100
+# Columns of `Pairs.counts`: the scales under any relation, and then under the query's own.
+ANY_RECENT, ANY_MONTH, ANY_EVER, OWN_MONTH = 1, 3, len(SCALES) - 1, len(SCALES) + 3
+_NO_COUNT = 1e-6
+"""Keeps the shares of a subject without history at zero."""
+
+_EDGE_COST, _PAIR_COST, _PATH_COST = 40, 100, 30
 """In logits."""
 _SCORED_ON_CPU = 64, 250_000
 """The queries and the edges that are scored at once, unless one entity has more edges."""
 _QUERIES_ON_ACCELERATOR = 1024
 _BYTES_PER_EDGE = 16_000
 """Of an accelerator's memory, most of which is left to training."""
+_SCORING_BYTES_ON_CPU, _BYTES_PER_LOGIT = 2**30, 64
+"""Among very many entities, fewer queries are scored at once."""
 
 
 class NeighbourTables(NamedTuple):
     """The part of the index that goes to the device."""
 
-    edge_relation: Int[ArrayLike, " edges"]
-    edge_pair: Int[ArrayLike, " edges"]
-    edge_counts: DecayedCounts
+    edge_id: Int[ArrayLike, " entries"]
+    """An entry per list and edge: see `EdgeLists`."""
+    edge_relation: Int[ArrayLike, " entries"]
+    edge_pair: Int[ArrayLike, " entries"]
     pair_entity: Int[ArrayLike, " pairs"]
-    role_relation: Int[ArrayLike, " roles"]
-    role_entity: Int[ArrayLike, " roles"]
-    role_counts: DecayedCounts
-    words: Int[ArrayLike, "entities words"]
+    edge_counts: DecayedCounts
+    roles: RoleTables
+    paths: PathTables | None
 
 
 class NeighbourQueries(NamedTuple):
@@ -69,35 +78,35 @@ class Capacity(NamedTuple):
 
 
 class NeighbourIndex(Index):
-    """Edges and pairs are sorted by subject and first time, so those before any horizon are a slice."""
+    """Edges and pairs stand in lists by first time, so a subject's before any horizon are a slice."""
 
-    def __init__(self, facts: Facts, names: Sequence[str]) -> None:
-        facts = in_time_order(facts, [SUBJECT])
+    def __init__(self, facts: Facts, names: Sequence[str], view: "Neighbours | None" = None) -> None:
+        """Without a view it keeps every edge and role, and has paths."""
+        view, facts = view or Neighbours(), in_time_order(facts, [SUBJECT])
         edges, edge_of = first_occurrences(facts, [SUBJECT, RELATION, OBJECT])
-        pairs, pair_of = first_occurrences(edges, [SUBJECT, OBJECT])
-        roles, role_of = first_occurrences(facts, [RELATION, OBJECT])
-        self._facts_of = np.unique(facts[:, SUBJECT], return_counts=True)[1]
-        # Under one relation, a timeline holds all of a subject's rows together.
-        self._edges, self._pairs = (Timeline(rows * np.array([1, 0, 1, 1])) for rows in (edges, pairs))
-        self.tables = NeighbourTables(
-            edges[:, RELATION],
-            pair_of,
-            DecayedCounts.build(edge_of, facts[:, TIME]),
-            pairs[:, OBJECT],
-            roles[:, RELATION],
-            roles[:, OBJECT],
-            DecayedCounts.build(role_of, facts[:, TIME]),
-            shared_words(names),
-        )
+        counts = DecayedCounts.build(edge_of, facts[:, TIME])
+        self._lists = lists = EdgeLists(facts, edges, edge_of, counts, view.edges_per_entity)
+        entries = np.column_stack([lists.list, edges[lists.edge, RELATION], edges[lists.edge, OBJECT], lists.time])
+        pairs, pair_of = first_occurrences(entries, [SUBJECT, OBJECT])
+        # Under one relation, a timeline holds all of a list's rows together.
+        self._edges, self._pairs = (Timeline(rows * np.array([1, 0, 1, 1], np.int32)) for rows in (entries, pairs))
+        facts_of_subject = np.bincount(facts[:, SUBJECT])
+        self._busyness = facts_of_subject[edges[lists.edge[np.unique(lists.list, return_index=True)[1]], SUBJECT]]
+        self._entities = len(names)
+        roles = RoleTables.build(facts, names, view.few_roles)
+        paths = PathTables.build(facts, names) if view.paths else None
+        listed = (np.ascontiguousarray(column) for column in (lists.edge, entries[:, RELATION]))
+        self.tables = NeighbourTables._make([*listed, pair_of, pairs[:, OBJECT].copy(), counts, roles, paths])
 
     def padded_tables(self) -> NeighbourTables:
-        *tables, words = self.tables
-        padded = (table.padded() if isinstance(table, DecayedCounts) else lengthened(table) for table in tables)
-        return NeighbourTables._make([*padded, words])
+        *columns, counts, roles, paths = self.tables
+        parts = counts.padded(), roles.padded(), paths and paths.padded()
+        return NeighbourTables._make([*map(lengthened, columns), *parts])
 
     def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> NeighbourQueries:
         horizon = min(horizon, time)
-        edges, pairs = (line.before(subject, np.zeros_like(subject), horizon) for line in (self._edges, self._pairs))
+        current = self._lists.current(subject, horizon)
+        edges, pairs = (line.before(current, np.zeros_like(subject), horizon) for line in (self._edges, self._pairs))
         return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(horizon))
 
     def needs(self, located: NeighbourQueries) -> Capacity:
@@ -107,27 +116,16 @@ class NeighbourIndex(Index):
         """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
         memory = accelerator_bytes()
         at_once, most = (_QUERIES_ON_ACCELERATOR, memory // _BYTES_PER_EDGE) if memory else _SCORED_ON_CPU
+        at_once = min(at_once, round_up((memory or _SCORING_BYTES_ON_CPU) // (_BYTES_PER_LOGIT * self._entities)))
 
         def size(lengths: Int[np.ndarray, " subjects"]) -> int:
-            typical = at_once * np.average(lengths, weights=self._facts_of)
+            typical = at_once * np.average(lengths, weights=self._busyness)
             return round_up(max(lengths.max(), min(typical, most)))
 
         return Capacity(at_once, size(self._edges.lengths()), size(self._pairs.lengths()))
 
     def edges_read(self, located: NeighbourQueries) -> Int[np.ndarray, " queries"]:
         return np.asarray(located.edges.length)
-
-
-class Roles(NamedTuple):
-    """How often and how lately each entity has been an object of each relation."""
-
-    relation: Int[Array, " roles"]
-    entity: Int[Array, " roles"]
-    counts: Float[Array, "roles scales"]
-    seen: Bool[Array, " roles"]
-    """False for a role that begins at the horizon or later."""
-    words: Int[Array, "entities words"]
-    """Of the entities' names: see `shared_words`."""
 
 
 class Edges(NamedTuple):
@@ -137,6 +135,8 @@ class Edges(NamedTuple):
     pair: Int[Array, " edges"]
     relation: Int[Array, " edges"]
     past: Past
+    paths: Paths | None = None
+    """Where they lead on to."""
 
 
 class Pairs(NamedTuple):
@@ -147,6 +147,15 @@ class Pairs(NamedTuple):
     valid: Bool[Array, " pairs"]
     counts: Float[Array, "pairs 2*scales"]
     """Under any relation, then under the query's own."""
+    weight: Float[ArrayLike, "*#pairs"] = 1.0
+    """What each counts in a sum over partners, where those are a sample."""
+
+    def shares(self, queries: int) -> Float[Array, "pairs 2*scales"]:
+        """Each partner's part of its subject's counts."""
+        return self.counts / (self.totals(queries)[self.query] + _NO_COUNT)
+
+    def totals(self, queries: int) -> Float[Array, "queries 2*scales"]:
+        return jax.ops.segment_sum(self.counts, self.query, queries)
 
 
 class Neighbourhood(NamedTuple):
@@ -168,25 +177,33 @@ class Neighbourhood(NamedTuple):
 class Neighbours(View):
     """Each subject's edges, with decayed counts. `encode` gets `Roles`, and `query` a `Neighbourhood`."""
 
+    edges_per_entity: int = 0
+    """The most that a query reads; 0 for all."""
+    paths: bool = True
+    """Whether the edges come with their `Paths`."""
+    few_roles: bool = False
+    """For a large graph: `encode` gets `UnreadRoles`, of which each entity has few."""
+
     remedy: ClassVar = "Lower --batch-size, or set a lower max_edges."
 
     def index(self, facts: Facts, names: Sequence[str]) -> NeighbourIndex:
-        return NeighbourIndex(facts, names)
+        return NeighbourIndex(facts, names, self)
 
-    def read_shared(self, tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:
-        return read_roles(tables, horizon)
+    def read_shared(self, tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles | UnreadRoles:
+        return UnreadRoles(tables.roles, horizon) if self.few_roles else read_roles(tables, horizon)
 
     def read(self, tables: NeighbourTables, located: NeighbourQueries, shape: Capacity) -> Neighbourhood:
         return Neighbourhood.of(located, *read_neighbours(tables, located, shape))
 
+    def paths_of(self, asked: Neighbourhood) -> Paths | None:
+        return asked.edges.paths
+
     def costs(self, answers: int) -> tuple[float, ...]:
-        return answers, _EDGE_COST, _PAIR_COST
+        return answers + self.paths * PATHS * _PATH_COST, _EDGE_COST, _PAIR_COST
 
 
 def read_roles(tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:
-    past = tables.role_counts.before(jnp.arange(jnp.size(tables.role_entity)), horizon)
-    relation, entity, words = map(jnp.asarray, (tables.role_relation, tables.role_entity, tables.words))
-    return Roles(relation, entity, past.counts, past.seen, words)
+    return tables.roles.of_all(horizon)
 
 
 def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:
@@ -194,9 +211,16 @@ def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity
     query, edge, valid = expand(queries.edges, capacity.edges)
     first_pair = jnp.cumsum(queries.pairs.length) - queries.pairs.length
     pair = jnp.where(valid, tables.edge_pair[edge] + (first_pair - queries.pairs.start)[query], capacity.pairs)
-    edges = Edges(query, pair, tables.edge_relation[edge], tables.edge_counts.before(edge, queries.horizon))
+    past = tables.edge_counts.before(tables.edge_id[edge], queries.horizon)
+    edges = Edges(query, pair, tables.edge_relation[edge], past)
 
     own = (edges.relation == queries.relation[query])[:, None]
     counts = jax.ops.segment_sum(jnp.hstack([edges.past.counts, own * edges.past.counts]), pair, capacity.pairs)
     query, position, valid = expand(queries.pairs, capacity.pairs)
-    return edges, Pairs(query, tables.pair_entity[position], valid, counts)
+    pairs = Pairs(query, tables.pair_entity[position], valid, counts)
+    if tables.paths is None:
+        return edges, pairs
+    closeness = pairs.shares(len(queries.subject))[:, [ANY_RECENT, ANY_MONTH, ANY_EVER, OWN_MONTH]].sum(axis=1)
+    via = closest(closeness, query, len(queries.subject))
+    paths = tables.paths.read(queries.subject, queries.relation, queries.horizon, via, pairs.entity)
+    return edges._replace(paths=paths), pairs

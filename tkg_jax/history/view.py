@@ -7,7 +7,7 @@ The view then reads that part on the device, in arrays of a fixed shape.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,9 @@ from jaxtyping import ArrayLike, Bool, Int, PyTree
 from tkg_jax.data.graph import Facts
 from tkg_jax.data.shapes import pad
 from tkg_jax.history.index import Ids
+
+if TYPE_CHECKING:
+    from tkg_jax.history.paths import Paths
 
 Located = Any
 """A named tuple with the fields of `Asked`, and with where these queries' past lies in the tables."""
@@ -101,6 +104,10 @@ class View(ABC):
     ) -> Bool[np.ndarray, " facts"]:
         """Which of the earlier facts between a forecast's two entities stand behind it."""
         return np.ones(len(meetings), bool)
+
+    def paths_of(self, asked: PyTree) -> "Paths | None":
+        """From what `read` gave: the facts of third entities that each query reads, for explanations."""
+        return None
 
     def resize(self, located: Located, shape: Shape) -> Located:
         """Cut each vector to its length in the shape, or pad it with zeros."""

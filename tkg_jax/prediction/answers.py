@@ -77,7 +77,7 @@ def predict(
         copy = best.pop("copy")
         best |= {"copy": copy, "generation": 1 - copy}
     if explain and run.forecasts:
-        best |= Meetings(run._method).explain(answered)
+        best |= Meetings(run._method).explain(answered, column)
     elif explain:
         best["evidence"] = [[] for _ in answer]
 

@@ -13,6 +13,7 @@ from tkg_jax.errors import TkgError, require
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Scorer
 from tkg_jax.evaluation.times import TimeScorer
+from tkg_jax.history.paths import Paths
 from tkg_jax.history.view import repeats
 from tkg_jax.progress import Report
 from tkg_jax.settings import Settings
@@ -104,6 +105,10 @@ class Method(ABC, Generic[SettingsT]):
     def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
         """Which of the earlier facts between a forecast's two entities stand behind it."""
         return repeats(fact, meetings)
+
+    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
+        """The facts of third entities that a query reads, where `relation` may be an inverse. None if it has none."""
+        return None
 
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         """As the model sees them at a time; None is the latest."""

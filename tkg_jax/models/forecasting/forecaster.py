@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from tkg_jax.data.graph import Side
+from tkg_jax.data.graph import Graph, Side
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.errors import require
 from tkg_jax.history.view import Shape, View
@@ -69,7 +69,9 @@ class Batching:
     skip_first: bool = True
     """Leave out the first snapshot, which has no history to learn from."""
     max_edges: float = math.inf
-    """The most edges that a step's queries read on their own."""
+    """The most edges that a step's queries read on their own, unless one query alone reads more."""
+    answers: int | None = None
+    """About how many logits a query has in training, if that is not all of them."""
     stale_share: float = 0
     """The share of steps whose history ends early, by up to `max_staleness` times."""
     max_staleness: int = 0
@@ -95,6 +97,8 @@ class Forecaster(nn.Module):
 
     by_data: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Changes to the default settings, by the name of a benchmark."""
+    older_runs: ClassVar[Mapping[str, Any]] = {}
+    """The values of settings in runs that were saved before the model had them, where those are not the defaults."""
     newcomers: ClassVar[Literal["mean", "constant"]] = "mean"
     """What the weights of an entity or relation start as when it is first observed: the others' mean, or zero."""
     ignores_spare_entities: ClassVar[bool] = False
@@ -102,6 +106,11 @@ class Forecaster(nn.Module):
 
     After `observe`, scoring then adds some, so that a few new names need no new compilation.
     """
+
+    @classmethod
+    def defaults_for(cls, graph: Graph) -> Mapping[str, Any]:
+        """Changes to the default settings for a new run on this graph."""
+        return cls.by_data.get(graph.name.lower(), {})
 
     def view(self) -> View:
         """The part of the history that the model reads."""

@@ -10,7 +10,6 @@ from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots, deal, pad
-from tkg_jax.errors import require
 from tkg_jax.history.view import Index, fits
 from tkg_jax.models.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.steps.forecast import Schedule, StepShape
@@ -31,6 +30,7 @@ class Batches:
         """`online` is for facts that come after training, and so all have a history."""
         self._model, self.index, self._devices = model, index, devices
         self._plan = model.batching()
+        self.answers = self._plan.answers or model.answers
         if model.carries_state() or online:
             self._plan = replace(self._plan, shuffle=False, stale_share=0)
         if self._plan.skip_first and not online:
@@ -73,15 +73,10 @@ class Batches:
 
     def _deal_queries(self, facts: Facts) -> Iterator[_Part]:
         """By their number of edges, so that a snapshot's batches are alike in size and in kind."""
-        snapshots, limit = [facts[rows] for rows in cut_snapshots(facts[:, TIME], len(facts))], self._plan.max_edges
+        snapshots = [facts[rows] for rows in cut_snapshots(facts[:, TIME], len(facts))]
         wholes = [self._batch(snapshot) for snapshot in snapshots]
         edges_read = [self.index.edges_read(whole.queries) for whole in wholes]
-        busiest = max(edges.max() for edges in edges_read)
-        require(
-            busiest <= limit,
-            f"One entity has {busiest:,} edges, but a batch has memory for {limit:,}. "
-            f"Train with --set max_edges={busiest} or more.",
-        )
+        limit = max(self._plan.max_edges, *(edges.max() for edges in edges_read))
         for snapshot, whole, edges in zip(snapshots, wholes, edges_read, strict=True):
             place = np.argsort(np.argsort(-edges, kind="stable"))
             count = int(np.ceil(max(len(edges) / self._model.settings.batch_size, edges.sum() / limit)))
@@ -99,7 +94,7 @@ class Batches:
 
     def _choose_shapes(self, batches: tuple[Batch, ...]) -> tuple[tuple[StepShape, ...], Int[np.ndarray, " batches"]]:
         needs = [self.index.needs(batch.queries) for batch in batches]
-        costs = self._model.view().costs(self._model.answers)
+        costs = self._model.view().costs(self.answers)
         sizes, shape_of = choose_shapes(np.array(needs), costs, self._plan.max_shapes, self._plan.compiling)
         facts = np.ones(len(sizes), int)
         np.maximum.at(facts, shape_of, [np.size(batch.row) for batch in batches])

@@ -12,6 +12,7 @@ from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
 from tkg_jax.errors import require, require_choice
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.history.paths import Paths
 from tkg_jax.history.view import Index, Shape, round_up
 from tkg_jax.models.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
 from tkg_jax.models.registry import FORECASTERS
@@ -54,7 +55,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
         forecaster = _forecaster(model)
-        settings = forecaster.settings.updated(**{**forecaster.by_data.get(graph.name.lower(), {}), **changes})
+        settings = forecaster.settings.updated(**{**forecaster.defaults_for(graph), **changes})
         require_choice("optimizer", settings.optimizer, ["own", *OPTIMIZERS])
         require_choice("schedule", settings.schedule, SCHEDULES)
         require(
@@ -62,6 +63,10 @@ class ForecasterMethod(Method[ForecasterSettings]):
             f"The optimizer of {model} has its own schedule. To use another, also set optimizer, such as adam.",
         )
         return settings
+
+    @classmethod
+    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**_forecaster(model).older_runs, **saved}
 
     @property
     def predicts_relations(self) -> bool:
@@ -123,6 +128,9 @@ class ForecasterMethod(Method[ForecasterSettings]):
     def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
         return self._for_both_sides.view().evidence(fact, meetings, self._times)
 
+    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
+        return self._histories[None].paths(subject, relation, time) if None in self.modules else None
+
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         side, module = next(iter(self.modules.items()))
         if not module.defines("entity_vectors"):
@@ -139,7 +147,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
 
     def batch_bytes(self) -> tuple[int, str]:
         largest = max(
-            _step_bytes(self.modules[side], batches.index, batches.shapes[0].view)
+            _step_bytes(self.modules[side], batches.index, batches.shapes[0].view, batches.answers)
             for side, (batches, _) in self._training.items()
         )
         return largest, self._for_both_sides.view().remedy
@@ -156,7 +164,7 @@ class ForecasterMethod(Method[ForecasterSettings]):
         largest_snapshot = int(np.bincount(self.graph.facts[:, TIME]).max())
         queries, available = min(default_batch_size(len(self.graph.entities)), largest_snapshot), devices.memory_bytes()
         needed = max(
-            _step_bytes(self.modules[side], history.index, history.index.room(queries))
+            _step_bytes(self.modules[side], history.index, history.index.room(queries), self.modules[side].answers)
             for side, history in self._histories.items()
         )
         require(
@@ -235,9 +243,9 @@ def _joined(states: dict[Side | None, TrainState]) -> TrainState:
     return TrainState(params, {side: state.optimizer for side, state in states.items()})
 
 
-def _step_bytes(model: Forecaster, index: Index, shape: Shape) -> int:
+def _step_bytes(model: Forecaster, index: Index, shape: Shape, answers: int) -> int:
     """Roughly the arrays that a step and its gradient hold at once."""
-    logits = _LOGIT_COPIES * shape.queries * model.answers
+    logits = _LOGIT_COPIES * shape.queries * answers
     return _FLOAT_BYTES * (logits + model.held_floats(shape, index.rows_read(shape)))
 
 

@@ -1,6 +1,7 @@
 """Echo, put together from its parts. Equation numbers are those of `docs/echo.md`."""
 
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -8,16 +9,23 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from tkg_jax.data.graph import Graph
 from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.history.counts import SCALES
-from tkg_jax.history.neighbours import Capacity, Edges, Neighbourhood, NeighbourQueries, Neighbours, Pairs, Roles
+from tkg_jax.history.neighbours import Capacity, Edges, Neighbourhood, NeighbourQueries, Neighbours, Pairs
+from tkg_jax.history.paths import PATHS
+from tkg_jax.history.roles import FEW_ROLES, Roles, UnreadRoles
 from tkg_jax.models.forecasting.echo import network
-from tkg_jax.models.forecasting.echo.network import TYPICAL_LOG, TYPICAL_LOGIT, Query, World
+from tkg_jax.models.forecasting.echo.cast import draw_cast
+from tkg_jax.models.forecasting.echo.hop import SecondHop
+from tkg_jax.models.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, Query, World
 from tkg_jax.models.forecasting.echo.settings import EchoSettings
-from tkg_jax.models.forecasting.forecaster import HELD_COPIES, Batching, Candidates, Forecaster
+from tkg_jax.models.forecasting.forecaster import ALL, HELD_COPIES, Batch, Batching, Candidates, Forecaster
 from tkg_jax.models.forecasting.optimizers import MAX_NORM, warm_cosine
 from tkg_jax.models.maths import against
 
+_LARGE_GRAPH, _CANDIDATES = 30_000, 2048
+"""Past this many entities, training samples candidates by default."""
 _HEADROOM = 4 / 3
 """The peak of memory has been seen to lie up to 30% over the arrays that are counted."""
 
@@ -40,22 +48,31 @@ class Logits(NamedTuple):
 class Echo(Forecaster):
     settings: EchoSettings = EchoSettings()
 
+    older_runs: ClassVar = dict(edges_per_entity=0, candidates=0, hops=1, own_logit=False, later_names=True)
     newcomers: ClassVar = "constant"
     ignores_spare_entities: ClassVar = True
+
+    @classmethod
+    def defaults_for(cls, graph: Graph) -> Mapping[str, Any]:
+        sampled = {"candidates": _CANDIDATES} if len(graph.entities) > _LARGE_GRAPH else {}
+        return {**sampled, **super().defaults_for(graph)}
 
     def setup(self) -> None:
         self.describe = network.WorldEncoder(self.entities, self.relations, self.settings)
         self.ask = network.QueryEncoder(self.relations, self.settings)
         self.read_edges = network.EdgeEncoder(self.relations, self.settings)
         self.compare_names = network.NameOverlap()
+        self.second_hop = SecondHop(self.relations, self.settings)
+        self.own_logit = nn.Dense(1, kernel_init=nn.initializers.zeros)
         self.copy_mode = network.CopyMode(self.settings)
         self.activity_weights = nn.Dense(len(SCALES), kernel_init=nn.initializers.zeros)
 
     def view(self) -> Neighbours:
-        return Neighbours()
+        settings = self.settings
+        return Neighbours(settings.edges_per_entity, paths=settings.hops == 2, few_roles=settings.candidates > 0)
 
-    def encode(self, past: Roles) -> World:
-        return self.world(past)
+    def encode(self, past: Roles | UnreadRoles) -> World:
+        return self.world(past if isinstance(past, Roles) else past.tables.of_all(past.horizon))
 
     def query(self, encoded: World, asked: Neighbourhood) -> Query:
         return self.ask(encoded, asked)
@@ -63,22 +80,40 @@ class Echo(Forecaster):
     def match(self, encoded: World, query: Query, candidates: Candidates) -> Float[Array, "queries candidates"]:
         return self._both_modes(encoded, query).combined(query.asked.pairs)[:, candidates]
 
-    def _both_modes(self, world: World, query: Query) -> Logits:
-        pairs = query.asked.pairs
-        weights = jnp.hstack([query.vector, self.activity_weights(query.context)])
-        generation = against(weights, jnp.hstack([world.vectors, world.activity]))  # (10)
-        generation += world.popularity[query.asked.relation]
-        if self.settings.without != "names":
-            generation += self.compare_names(world.words, query)
-        if self.settings.without == "copy":
-            return Logits(generation, jnp.zeros(len(pairs.query)))
+    def loss(self, past: Roles | UnreadRoles, batch: Batch) -> Float[Array, ""]:
+        if isinstance(past, Roles) or not self.has_rng("dropout"):
+            return super().loss(past, batch)
+        cast = draw_cast(self.make_rng("dropout"), batch, self.entities, self.settings.candidates)
+        world, batch = self.world(past.tables.of_some(cast.ids, past.horizon)), cast.renamed(batch)
+        return batch.cross_entropy(self.match(world, self.query(world, batch.queries), ALL) + cast.log_weight)
 
+    def _generation(self, world: World, query: Query) -> Float[Array, "queries entities"]:
+        """Equation 10."""
+        weights = jnp.hstack([query.vector, self.activity_weights(query.context)])
+        logits = against(weights, jnp.hstack([world.as_candidates().vectors, world.activity]))
+        if world.popularity is not None:
+            logits += world.popularity.rows(query.asked.relation, self.relations, len(world.vectors))
+        if self.settings.without != "names":
+            logits += self.compare_names(world, query)
+        if self.settings.own_logit:
+            is_subject = jnp.arange(len(world.vectors)) == jnp.asarray(query.asked.subject)[:, None]
+            logits += jnp.where(is_subject, GAIN * self.own_logit(query.context), 0)
+        return logits
+
+    def _both_modes(self, world: World, query: Query) -> Logits:
+        pairs, paths, generation = query.asked.pairs, query.asked.edges.paths, self._generation(world, query)
         evidence = [  # (13)
             network.log_count(pairs.counts),
             jnp.sqrt(query.shares),
             world.activity[pairs.entity] / TYPICAL_LOG,
             generation[pairs.query, pairs.entity][:, None] / TYPICAL_LOGIT,
         ]
+        if self.settings.hops == 2 and paths is not None:
+            reached = self.second_hop(world, query, paths, generation)
+            generation = generation.at[jnp.arange(len(generation))[:, None], reached.entity].add(reached.logit)
+            evidence.append(reached.of_pairs)
+        if self.settings.without == "copy":
+            return Logits(generation, jnp.zeros(len(pairs.query)))
         if self.settings.without != "edges":
             evidence.append(self.read_edges(query))
         return Logits(generation, self.copy_mode(jnp.hstack(evidence), query.context, pairs))
@@ -103,6 +138,7 @@ class Echo(Forecaster):
         return Batching(
             shuffle=self.settings.shuffle,
             max_edges=self.settings.max_edges,
+            answers=self._answers_in_training(),
             stale_share=self.settings.stale_share,
             max_staleness=self.settings.max_staleness,
             # On an accelerator, padding costs less than compiling a second shape.
@@ -110,10 +146,17 @@ class Echo(Forecaster):
         )
 
     def held_floats(self, shape: Capacity, rows: int) -> int:
-        popularity_and_its_gradient = 2 * self.relations * self.entities
-        of_history = shape.edges * self.settings.edge_dim + shape.pairs * self.settings.copy_dim
-        popularity_and_names_by_query = 2 * shape.queries * self.entities
-        return int(_HEADROOM * (popularity_and_its_gradient + popularity_and_names_by_query + HELD_COPIES * of_history))
+        settings, answers = self.settings, self._answers_in_training()
+        of_history = shape.edges * settings.edge_dim + shape.pairs * settings.copy_dim
+        of_paths = (settings.hops == 2) * shape.queries * PATHS * settings.path_dim
+        of_roles = 2 * FEW_ROLES * answers * settings.dim
+        popularity_names_and_paths = 4 * shape.queries * answers
+        return int(_HEADROOM * (of_roles + popularity_names_and_paths + HELD_COPIES * (of_history + of_paths)))
+
+    def _answers_in_training(self) -> int:
+        """Roughly: a sample is joined by the batch's subjects and answers."""
+        sampled = self.settings.candidates + 2 * self.settings.batch_size
+        return min(sampled, self.entities) if self.settings.candidates else self.entities
 
     def entity_vectors(self, encoded: World) -> Float[Array, "entities dim"]:
         return encoded.vectors

@@ -10,11 +10,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ops import segment_sum
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.words import WORD_IDS
 from tkg_jax.history.counts import SCALES
-from tkg_jax.history.neighbours import Edges, Neighbourhood, Pairs, Roles
+from tkg_jax.history.neighbours import ANY_EVER, ANY_RECENT, OWN_MONTH, Edges, Neighbourhood, Pairs
+from tkg_jax.history.roles import Roles
 from tkg_jax.models.forecasting.echo.settings import EchoSettings
 
 GAIN = 3
@@ -23,11 +24,7 @@ TYPICAL_LOG, TYPICAL_LOGIT, TYPICAL_QUERY = 3, 5, 10
 """Inputs are divided by their rough size: that of a log count or log age, of a logit, and of a query's entry."""
 PROFILE_WEIGHT, FIRST_POPULARITY, FIRST_IMPORTANCE = 0.3, 0.2, 0.3
 """Small, so that the first logits are mild."""
-NO_COUNT = 1e-6
-"""Keeps the shares of a subject without history at zero."""
 
-# Columns of `Pairs.counts`: the scales under any relation, and then under the query's own.
-_ANY_RECENT, _ANY_EVER, _OWN_MONTH = 1, len(SCALES) - 1, len(SCALES) + 3
 _PROFILE_SCALES = slice(1, None, 2)
 _RULE_WIDTH = 4
 _NO_WORD = 0
@@ -38,15 +35,39 @@ def log_count(counts: Float[Array, "*n"]) -> Float[Array, "*n"]:
     return jnp.log(1 + counts)
 
 
+class Popularity(NamedTuple):
+    """A logit for each role: for having been an object of the relation."""
+
+    relation: Int[Array, " roles"]
+    entity: Int[Array, " roles"]
+    logit: Float[Array, " roles"]
+
+    def rows(
+        self, asked: Int[ArrayLike, " queries"], relations: int, entities: int
+    ) -> Float[Array, "queries entities"]:
+        """Only the relations that are asked get a row."""
+        count = min(jnp.size(asked), relations)
+        is_asked = jnp.zeros(relations, bool).at[asked].set(True)
+        row_of = jnp.where(is_asked, jnp.cumsum(is_asked) - 1, count)
+        row = row_of.at[self.relation].get(mode="fill", fill_value=count)
+        return jnp.zeros((count, entities)).at[row, self.entity].add(self.logit, mode="drop")[row_of[asked]]
+
+
 class World(NamedTuple):
     """What all queries with one horizon share."""
 
     vectors: Float[Array, "entities dim"]
     activity: Float[Array, "entities scales"]
     """The log counts of each entity's facts."""
-    popularity: Float[Array, "relations entities"]
-    """A logit for having been an object of the relation."""
+    popularity: Popularity | None
     words: Int[Array, "entities words"]
+    is_stranger: Bool[Array, "entities 1"]
+    """It has no fact yet, so only a query that names it may read its name."""
+    stranger: Float[Array, "1 dim"]
+
+    def as_candidates(self) -> "World":
+        vectors = jnp.where(self.is_stranger, self.stranger, self.vectors)
+        return self._replace(vectors=vectors, words=jnp.where(self.is_stranger, _NO_WORD, self.words))
 
 
 class Query(NamedTuple):
@@ -77,30 +98,35 @@ class WorldEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, roles: Roles) -> World:
-        dim, log_counts = self.settings.dim, log_count(roles.counts)
-        activity = jnp.log1p(segment_sum(roles.counts, roles.entity, self.entities))  # (1)
+        settings, dim, count = self.settings, self.settings.dim, len(roles.words)
+        log_counts, words = log_count(roles.counts), roles.words if settings.later_names else roles.past_words
+        activity = jnp.log1p(segment_sum(roles.counts, roles.entity, count))  # (1)
+        is_known = segment_sum(roles.seen.astype(int), roles.entity, count)[:, None] > 0
 
+        # The role that stands for all of an entity's later ones counts only towards its activity.
+        log_counts = jnp.where(roles.relation[:, None] < self.relations, log_counts, 0)
         strengths = log_counts[:, _PROFILE_SCALES]
         scales = strengths.shape[1]
         role = Table((self.relations, scales, dim), name="role")()
         per_role = sum(strengths[:, k, None] * role[:, k][roles.relation] for k in range(scales))
-        profile = segment_sum(per_role, roles.entity, self.entities) + nn.Dense(dim)(activity / TYPICAL_LOG)  # (2)
-        if self.settings.without != "names":
+        profile = segment_sum(per_role, roles.entity, count) + nn.Dense(dim)(activity / TYPICAL_LOG)  # (2)
+        if settings.without != "names":
             word = _drop(self, Table((WORD_IDS, dim), GAIN, name="word")()).at[_NO_WORD].set(0)
-            profile += sum(word[ids] for ids in roles.words.T)
+            profile += sum(word[ids] for ids in words.T)
         vectors = PROFILE_WEIGHT * nn.Dense(dim, use_bias=False)(nn.gelu(profile))  # (3)
-        if self.settings.without != "embeddings":
+        if settings.without != "embeddings":
+            rows = Table((self.entities, dim), name="entity")()
             # An entity's row waits for its first fact, or it would learn that it is never the answer.
-            is_known = segment_sum(roles.seen.astype(int), roles.entity, self.entities) > 0
-            vectors += jnp.where(is_known[:, None], _drop(self, Table((self.entities, dim), name="entity")()), 0)
+            vectors += jnp.where(is_known, _drop(self, rows if roles.ids is None else rows[roles.ids]), 0)
 
-        popularity = jnp.zeros((self.relations, self.entities))
-        if self.settings.without != "popularity":
+        popularity = None
+        if settings.without != "popularity":
             shared = self.param("popularity", nn.initializers.constant(FIRST_POPULARITY), SCALES.shape)
             weights = shared + Table((self.relations, len(SCALES)), name="own_popularity")()
             of_role = jnp.sum(weights[roles.relation] * log_counts, axis=1)  # (4)
-            popularity = popularity.at[roles.relation, roles.entity].add(of_role)
-        return World(vectors, activity, popularity, roles.words)
+            popularity = Popularity(roles.relation, roles.entity, of_role)
+        stranger = jnp.zeros((1, dim)) if settings.later_names else Table((1, dim), name="stranger")()
+        return World(vectors, activity, popularity, words, ~(is_known | settings.later_names), stranger)
 
 
 class QueryEncoder(nn.Module):
@@ -111,17 +137,16 @@ class QueryEncoder(nn.Module):
     def __call__(self, world: World, asked: Neighbourhood) -> Query:
         dim, pairs = self.settings.dim, asked.pairs
         subject = world.vectors[asked.subject]
-        totals = segment_sum(pairs.counts, pairs.query, len(subject))
-        shares = pairs.counts / (totals[pairs.query] + NO_COUNT)  # (5)
+        totals, shares = pairs.totals(len(subject)), pairs.shares(len(subject))  # (5)
 
         relation = Table((self.relations, dim), GAIN, name="relation")()[asked.relation]
         staleness = jnp.log1p(jnp.subtract(asked.time, asked.horizon).clip(max=self.settings.max_staleness))
         situation = [relation, jnp.log1p(totals) / TYPICAL_LOG, jnp.full((len(subject), 1), staleness)]  # (6)
         inputs = [subject, *situation]
         if self.settings.without != "partners":
-            partners = world.vectors[pairs.entity]
+            partners = world.vectors[pairs.entity] * jnp.asarray(pairs.weight)[..., None]
             inputs += [
-                segment_sum(shares[:, k, None] * partners, pairs.query, len(subject)) for k in (_ANY_RECENT, _OWN_MONTH)
+                segment_sum(shares[:, k, None] * partners, pairs.query, len(subject)) for k in (ANY_RECENT, OWN_MONTH)
             ]
         hidden = _drop(self, nn.gelu(nn.Dense(2 * dim)(jnp.hstack(inputs))))
         vector = subject * relation + nn.Dense(dim)(hidden)  # (7)
@@ -131,20 +156,20 @@ class QueryEncoder(nn.Module):
 
 class NameOverlap(nn.Module):
     @nn.compact
-    def __call__(self, words: Int[Array, "entities words"], query: Query) -> Float[Array, "queries entities"]:
+    def __call__(self, world: World, query: Query) -> Float[Array, "queries entities"]:
         """Equation 9: a logit for each word that a candidate shares with the subject or with its partners."""
-        pairs, queries = query.asked.pairs, len(query.context)
-        shares = query.shares[:, [_ANY_RECENT, _ANY_EVER, _OWN_MONTH]]
+        words, pairs, queries = world.words, query.asked.pairs, len(query.context)
+        shares = query.shares[:, [ANY_RECENT, ANY_EVER, OWN_MONTH]]
         gates = 1 + nn.Dense(1 + shares.shape[1], kernel_init=nn.initializers.zeros)(query.context)
         of_subject = gates[:, :1]
-        of_partner = jnp.sum(gates[pairs.query, 1:] * shares, axis=1, keepdims=True)
+        of_partner = jnp.sum(gates[pairs.query, 1:] * shares, axis=1) * pairs.weight
         bag = jnp.zeros((WORD_IDS, queries))
         bag = bag.at[words[query.asked.subject], jnp.arange(queries)[:, None]].add(of_subject)
-        bag = bag.at[words[pairs.entity], pairs.query[:, None]].add(of_partner)
+        bag = bag.at[words[pairs.entity], pairs.query[:, None]].add(of_partner[:, None])
         importance = FIRST_IMPORTANCE + Table((WORD_IDS, 1), GAIN, name="importance")()
         bag *= importance.at[_NO_WORD].set(0)
         # Without the barrier, XLA merges the look-ups with the transposition, and reads the bag by columns.
-        return jax.lax.optimization_barrier(sum(bag[ids] for ids in words.T)).T
+        return jax.lax.optimization_barrier(sum(bag[ids] for ids in world.as_candidates().words.T)).T
 
 
 def edge_features(edges: Edges, relation: Int[ArrayLike, " queries"], relations: int) -> Float[Array, "edges features"]:

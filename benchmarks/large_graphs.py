@@ -1,0 +1,51 @@
+"""Echo's time and memory in training, on generated graphs with hubs and with the sizes of TGB's large sets.
+
+    python benchmarks/large_graphs.py polecat [--steps 200]
+
+With `--steps` it prepares the whole epoch but takes only its first steps, and the epoch's time is an extrapolation.
+"""
+
+import argparse
+
+import jax
+import numpy as np
+from generated import generate_graph
+from machine import describe_machine, peak_bytes, timed
+
+from tkg_jax.data.graph import SUBJECT
+from tkg_jax.evaluation import Protocol
+from tkg_jax.progress import ignore_progress
+from tkg_jax.training import devices
+from tkg_jax.training.memory import require_memory
+from tkg_jax.training.methods import method_for
+
+SIZES = {
+    "polecat": dict(facts=1_779_610, entities=150_931, relations=16, times=1_826),
+    "wikidata": dict(facts=9_856_203, entities=1_226_440, relations=596, times=2_025),
+}
+TGB_HELD_OUT = 0.15
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("size", choices=SIZES)
+parser.add_argument("--steps", type=int, help="default: the whole epoch")
+arguments = parser.parse_args()
+
+graph, kind = generate_graph(**SIZES[arguments.size], held_out=TGB_HELD_OUT), method_for("echo")
+method = kind("echo", graph, kind.choose_settings("echo", graph, {}))
+print(f"{describe_machine()}: the busiest subject has {np.bincount(graph.train[:, SUBJECT]).max():,} training facts")
+_, preparing = timed(lambda: (require_memory(method), method.prepare()))
+(epoch,) = method.steps(method.init(), 1)
+print(f"preparing {epoch.count:,} steps and the history for validation: {preparing:.0f} s", flush=True)
+
+(carry, _), compiling = timed(lambda: devices.run_steps(epoch._replace(count=1), ignore_progress))
+count = min(arguments.steps or epoch.count, epoch.count)
+(carry, _), seconds = timed(lambda: devices.run_steps(epoch._replace(state=carry, count=count), ignore_progress))
+print(f"compiling and one step: {compiling:.0f} s; {count:,} steps: {seconds:.0f} s")
+print(
+    f"an epoch{', extrapolated' * (count < epoch.count)}: {seconds / count * epoch.count / 60:.1f} minutes", flush=True
+)
+
+validation = method.evaluator(Protocol("valid", history="single-step")).batches["object"]
+queries = next(iter(validation)).queries
+jax.block_until_ready(method.scorer(carry.trained.params)(queries))
+print(f"{peak_bytes() / 1e9:.1f} GB at the peak, with one batch of validation")
