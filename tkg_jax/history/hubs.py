@@ -40,7 +40,8 @@ class EdgeLists:
         degree = np.bincount(edges[:, SUBJECT])
         is_hub = degree > (limit or np.inf)
         small = np.flatnonzero(~is_hub[edges[:, SUBJECT]])
-        entries, later = [np.column_stack([edges[small, SUBJECT], small, edges[small, TIME]])], []
+        entries = [np.column_stack([edges[small, SUBJECT], small, edges[small, TIME]])]
+        later: list[tuple[int, int, int, int]] = []
         strengths, bounds = _Strengths(counts), np.append(0, np.cumsum(np.bincount(facts[:, SUBJECT])))
         for hub in np.flatnonzero(is_hub):
             own = slice(bounds[hub], bounds[hub + 1])

@@ -52,7 +52,8 @@ class PathTables(NamedTuple):
     def build(cls, facts: Facts, names: Sequence[str]) -> "PathTables":
         """The facts are distinct, and include their inverses."""
         facts = facts[np.lexsort(facts.T[[SUBJECT, RELATION, OBJECT, TIME]])].astype(np.int32)
-        _, label, members = np.unique(name_parts(names).part[:, 1], return_inverse=True, return_counts=True)
+        qualifiers = np.asarray(name_parts(names).part)[:, 1]
+        _, label, members = np.unique(qualifiers, return_inverse=True, return_counts=True)
         group = np.where(members[label] > 1, len(names) + label, np.arange(len(names))).astype(np.int32)
         in_groups = np.flatnonzero(group[facts[:, SUBJECT]] >= len(names))
         fact = np.append(np.arange(len(facts)), in_groups).astype(np.int32)

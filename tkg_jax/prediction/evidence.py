@@ -57,7 +57,8 @@ class Meetings:
         ends = np.asarray(paths.fact)
         by_a_third = ~np.isin(ends[..., SUBJECT], (subject, answer))
         leads_there = paths.valid & by_a_third & (ends[..., OBJECT] == answer) & (answer != subject)
-        steps = sorted(zip(np.nonzero(leads_there)[0], ends[leads_there], strict=True), key=_latest_partner_first)
+        sources = np.nonzero(leads_there)[0].tolist()
+        steps = sorted(zip(sources, ends[leads_there], strict=True), key=_latest_partner_first)
         by_third: dict[int, Facts] = {}
         for source, (third, met, _, when) in steps:
             if third not in by_third and len(by_third) < LISTED_PATHS:
@@ -67,7 +68,7 @@ class Meetings:
                 by_third[third] = np.array([*first, last])
         return list(by_third.values())
 
-    def _named(self, facts: Facts) -> list[dict[str, str]]:
+    def _named(self, facts: Facts) -> list[dict[str, str | int]]:
         entities, relations = self._graph.entities, self._graph.relations
         return [
             {"subject": entities[s], "relation": relations[r], "object": entities[o], "time": self._label(t)}

@@ -59,7 +59,8 @@ def draw_cast(key: Key[Array, ""], batch: Batch, entities: int, candidates: int)
 
 def _closeness(asked: Neighbourhood, entities: int) -> Float[Array, " entities"]:
     """Each query spreads about 1 over its partners, and at most 1 over the ends of its paths."""
-    closeness = jax.ops.segment_sum(asked.pairs.shares(len(asked.subject)).mean(axis=1), asked.pairs.entity, entities)
+    shares = asked.pairs.shares(jnp.size(asked.subject)).mean(axis=1)
+    closeness = jax.ops.segment_sum(shares, asked.pairs.entity, entities)
     if (paths := asked.edges.paths) is not None:
         closeness = closeness.at[paths.fact[..., OBJECT]].add(paths.valid / PATHS)
     return closeness
