@@ -17,12 +17,12 @@ import jax
 import workloads
 from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100, estimate_seconds
 from launches import count_step
-from machine import describe_machine, in_own_process, isolate_measurements
+from machine import in_own_process, isolate_measurements
 from programs import Program, ranking_program, training_program
 from rivals import against_pytorch
 from workloads import WORKLOADS, Workload
 
-from tkg_jax.hardware import ABSENT_BYTES
+from tkg_jax.hardware import ABSENT_BYTES, describe_machine
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
 Result = dict[str, Any]

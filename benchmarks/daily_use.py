@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 import psutil
 from generated import generate_facts
-from machine import compilations, describe_machine
+from machine import compilations
 from tables import named
 
 import tkg_jax
+from tkg_jax.hardware import describe_machine
 
 TRAINED_DAYS, QUARTER_DAYS, FACTS_PER_DAY = 30, 91, 40
 

@@ -10,10 +10,11 @@ import argparse
 import jax
 import numpy as np
 from generated import generate_graph
-from machine import describe_machine, peak_bytes, timed
+from machine import peak_bytes, timed
 
 from tkg_jax.data.graph import SUBJECT
 from tkg_jax.evaluation import Protocol
+from tkg_jax.hardware import describe_machine
 from tkg_jax.progress import ignore_progress
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory

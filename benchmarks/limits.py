@@ -14,12 +14,13 @@ from pathlib import Path
 
 import pandas as pd
 from generated import generate_graph
-from machine import describe_machine, peak_host_bytes
+from machine import peak_host_bytes
 
 import tkg_jax
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
 from tkg_jax.data.tables.formats import MAX_CELL
 from tkg_jax.data.tables.sources import UNPACKED_BYTES
+from tkg_jax.hardware import describe_machine
 
 CAP = 6_000_000_000
 """Of the address space, as `ulimit -v` sets it."""

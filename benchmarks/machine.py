@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,11 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-
-
-def describe_machine() -> str:
-    device = jax.devices()[0].device_kind
-    return f"{platform.machine()}, {os.cpu_count()} cores, {jax.device_count()} x {device}, jax {jax.__version__}"
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from generated import generate_graph
-from machine import describe_machine, in_own_process, peak_bytes, timed
+from machine import in_own_process, peak_bytes, timed
 from workloads import time_epoch
 
 import tkg_jax
 from tkg_jax.data.graph import Graph
+from tkg_jax.hardware import describe_machine
 from tkg_jax.training.method import Method
 from tkg_jax.training.methods import method_for
 

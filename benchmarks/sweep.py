@@ -9,10 +9,11 @@ from functools import partial
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from machine import compilations, describe_machine, timed, typical_seconds
+from machine import compilations, timed, typical_seconds
 
 import tkg_jax
 from tkg_jax.data import with_inverses
+from tkg_jax.hardware import describe_machine
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, TrainState, adagrad, sampled_step
 

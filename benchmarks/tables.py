@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from generated import generate_facts, generate_graph
-from machine import describe_machine, in_own_process, peak_host_bytes, timed
+from machine import in_own_process, peak_host_bytes, timed
 
 import tkg_jax
 from tkg_jax.data.graph import Facts
+from tkg_jax.hardware import describe_machine
 
 
 def named(facts: Facts, entity: str = "{}", relation: str = "{}") -> pd.DataFrame:

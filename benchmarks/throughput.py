@@ -12,10 +12,12 @@ from typing import Any
 
 import jax
 import workloads
-from machine import describe_machine, in_own_process, isolate_measurements, measure_limits
+from machine import in_own_process, isolate_measurements, measure_limits
 from matplotlib.figure import Figure
 from rivals import MODES, against_pytorch
 from workloads import WORKLOADS, Workload
+
+from tkg_jax.hardware import describe_machine
 
 Result = dict[str, Any]
 

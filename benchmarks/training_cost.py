@@ -6,7 +6,9 @@ python benchmarks/training_cost.py icews18 --model cygnet --epochs 1 --out runs/
 import os
 import sys
 
-from machine import describe_machine, in_own_process, peak_host_bytes, timed
+from machine import in_own_process, peak_host_bytes, timed
+
+from tkg_jax.hardware import describe_machine
 
 
 def train(arguments: list[str]) -> int:

@@ -1,14 +1,21 @@
-"""What every experiment shares: its budget flags, and runs that are trained once and then reused."""
+"""What every experiment shares: its budget flags, runs that are trained once, and scores that are measured once."""
 
 import argparse
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from report import Report, origin
+
 import tkg_jax
+from tkg_jax.files import writing_whole
 from tkg_jax.training.methods import method_for
 from tkg_jax.training.run_folder import RunFolder
+
+Figures = dict[str, float]
 
 
 def make_parser(description: str | None, data: list[str], models: list[str] | None = None) -> argparse.ArgumentParser:
@@ -18,30 +25,66 @@ def make_parser(description: str | None, data: list[str], models: list[str] | No
         parser.add_argument("--models", nargs="+", default=models, help=f"default: {' '.join(models)}")
     parser.add_argument("--changes", type=json.loads, default={}, help="to every run's settings, as JSON")
     parser.add_argument("--epochs", type=int, help="train at most this many; default: the full budget")
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where runs and figures are kept")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where runs, tables and figures are kept")
     return parser
 
 
-def trained(arguments: argparse.Namespace, data: str, model: str, *, label: str = "", **settings: Any) -> tkg_jax.Run:
-    """Train into a folder named after the label, or else the settings. A stopped experiment goes on where it was."""
-    tkg_jax.use_compilation_cache()
-    named = arguments.changes if label else settings | arguments.changes
-    if arguments.epochs:
-        named = named | {"epochs": arguments.epochs}
-    parts = [Path(data).name, model, label, *(f"{key}={value}" for key, value in sorted(named.items()))]
-    out, graph, settings = arguments.runs / "-".join(filter(None, parts)), tkg_jax.load(data), settings | named
-    if RunFolder(out).is_started:
-        # Spelling every setting out makes `train` refuse a run that was made under other defaults.
-        settings = asdict(method_for(model).choose_settings(model, graph, settings))
-    return tkg_jax.train(graph, model, out=out, resume=True, **settings)
+class Experiment:
+    """One script at work. Started again after a stop, it repeats nothing that was finished."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self.arguments = parser.parse_args()
+        self.report = Report(self.arguments.runs / f"{Path(parser.prog).stem}.md", parser.description or "")
+        self.graphs: dict[str, tkg_jax.Graph] = {}
+        tkg_jax.use_compilation_cache()
+
+    def data_sets(self) -> Iterator[str]:
+        """Those that can be had. The report gives the reason for each of the others."""
+        for data in self.arguments.data:
+            try:
+                self.graphs = {data: tkg_jax.load(data)}
+            except (tkg_jax.TkgError, OSError) as error:
+                self.report.table([data, "result"], [["every cell", f"not run: {error}"]])
+            else:
+                yield data
+
+    def trained(self, data: str, model: str, *, label: str = "", **settings: Any) -> tkg_jax.Run:
+        """Train into a folder that is named after the label, or else after the settings."""
+        arguments, graph = self.arguments, self.graphs[data]
+        named = arguments.changes if label else settings | arguments.changes
+        if arguments.epochs:
+            named = named | {"epochs": arguments.epochs}
+        parts = [Path(data).name, model, label, *(f"{key}={value}" for key, value in sorted(named.items()))]
+        out, settings = arguments.runs / "-".join(filter(None, parts)), settings | named
+        if RunFolder(out).is_started:
+            # Spelling every setting out makes `train` refuse a run that was made under other defaults.
+            settings = asdict(method_for(model).choose_settings(model, graph, settings))
+        run = tkg_jax.train(graph, model, out=out, resume=True, **settings)
+        self.report.cite(run, kept(run, "origin", origin))
+        return run
 
 
-def percent(metrics: dict[str, float], names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")) -> list[str]:
+def kept(run: tkg_jax.Run, name: str, measure: Callable[[], Any]) -> Any:
+    """A result that stays in the run's folder until the run trains on. Ranking can take longer than training."""
+    path, key = run.path / "measured.json", f"{name}, after epoch {len(run.log)}"
+    results = json.loads(path.read_bytes()) if path.exists() else {}
+    if key not in results:
+        results[key] = measure()
+        with writing_whole(path) as partial:
+            partial.write_text(json.dumps(results, indent=1))
+    return results[key]
+
+
+def evaluated(run: tkg_jax.Run, **protocol: Any) -> dict[str, Any]:
+    """What `tkg-jax evaluate --json` prints."""
+    return kept(run, f"evaluate {sorted(protocol.items())}", lambda: tkg_jax.evaluate(run, **protocol).to_dict())
+
+
+def mean_of(results: list[dict[str, Any]]) -> Figures:
+    """Of each figure that is a number."""
+    names = [name for name, value in results[0].items() if isinstance(value, float)]
+    return {name: fmean(result[name] for result in results) for name in names}
+
+
+def percent(metrics: Figures, names: tuple[str, ...] = ("mrr", "hits@1", "hits@3", "hits@10")) -> list[str]:
     return [f"{100 * metrics[name]:.2f}" for name in names]
-
-
-def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    """As Markdown."""
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join("" if cell is None else str(cell) for cell in row) + " |")
-    print(flush=True)

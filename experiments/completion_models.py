@@ -1,9 +1,8 @@
 """Scoring models under their default recipes, beside published scores and beside ranking by frequency."""
 
-from common import make_parser, percent, print_table, trained
+from common import Experiment, evaluated, make_parser, percent
 from frequency import by_frequency
 
-import tkg_jax
 from tkg_jax.models import SCORING_MODELS
 
 PUBLISHED_ON_ICEWS14 = {
@@ -22,12 +21,15 @@ PUBLISHED_ON_ICEWS14 = {
 }
 
 parser = make_parser(__doc__, ["icews14"], list(SCORING_MODELS))
-arguments = parser.parse_args()
-for data in arguments.data:
-    rows = [["entity frequency", *percent(by_frequency(tkg_jax.load(data))), None, None]]
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
+    rows = [["entity frequency", *percent(by_frequency(experiment.graphs[data])), None, None]]
     for model in arguments.models:
-        run = trained(arguments, data, model)
+        run = experiment.trained(data, model)
         curve = ", ".join(f"{e['epoch']}: {100 * e['valid']['mrr']:.1f}" for e in run.log if "valid" in e)
         published = PUBLISHED_ON_ICEWS14.get(model) if data == "icews14" else None
-        rows.append([model, *percent(tkg_jax.evaluate(run).metrics), published, curve])
-    print_table([data, "MRR", "Hits@1", "Hits@3", "Hits@10", "published MRR", "validation MRR by epoch"], rows)
+        rows.append([model, *percent(evaluated(run)), published, curve])
+    experiment.report.table(
+        [data, "MRR", "Hits@1", "Hits@3", "Hits@10", "published MRR", "validation MRR by epoch"], rows
+    )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from common import make_parser, print_table, trained
+from common import Experiment, make_parser
 from cygnet_protocol import HEADER, PAPER, comparison
 from matplotlib.figure import Figure
 
@@ -11,13 +11,14 @@ PUBLISHED_MRR = {0.0: 34.58, 0.8: 46.69, 1.0: 42.60}
 
 parser = make_parser(__doc__, ["icews18"])
 parser.add_argument("--alphas", nargs="+", type=float, default=[step / 10 for step in range(11)])
-arguments = parser.parse_args()
-for data in arguments.data:
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
     published, rows = PUBLISHED_MRR if data == "icews18" else {}, []
     for alpha in arguments.alphas:
-        rows += comparison(str(alpha), trained(arguments, data, "cygnet", alpha=alpha), None)
+        rows += comparison(str(alpha), experiment.trained(data, "cygnet", alpha=alpha), None)
     table = [[*row, published.get(float(row[0])) if row[1] == PAPER else None] for row in rows]
-    print_table(["alpha", *HEADER[1:], "published MRR"], table)
+    experiment.report.table(["alpha", *HEADER[1:], "published MRR"], table)
 
     figure = Figure(layout="constrained")
     axes = figure.add_subplot(xlabel="alpha", ylabel="test MRR (%)", title=Path(data).name)
@@ -26,5 +27,4 @@ for data in arguments.data:
     if published:
         axes.plot(list(published), list(published.values()), "k*", label="published")
     axes.legend()
-    figure.savefig(path := arguments.runs / f"cygnet-figure5-{Path(data).name}.png", dpi=150)
-    print(f"Wrote {path}")
+    experiment.report.figure(figure, f"cygnet-figure5-{Path(data).name}")

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from common import percent
+from common import Figures, evaluated, kept, mean_of, percent
 from jaxtyping import Float
 
 import tkg_jax
@@ -45,10 +45,13 @@ def comparison(
     label: str, run: tkg_jax.Run, published: Sequence[float | None] | None, sides: Sequence[Side] = ENTITY_SIDES
 ) -> list[list]:
     """Rows of a table: the published figures, ours under the same protocol, and ours under correct ones."""
-    ranks = {PAPER: [faulty_ranks(run.score, run.graph, side) for side in sides]}
+    by_side = {PAPER: {side: _faulty_metrics(run, side) for side in sides}}
     protocols = [("static", "train-only"), ("time-aware", "multi-step"), ("time-aware", "single-step")]
     for filter, history in protocols if run.forecasts else [("static", None), ("time-aware", None)]:
-        result = tkg_jax.evaluate(run, filter=filter, history=history)
-        ranks[f"{filter}, {history or 'no history'}"] = [result.ranks[side] for side in sides]
+        by_side[f"{filter}, {history or 'no history'}"] = evaluated(run, filter=filter, history=history)["by_side"]
     rows = [[f"{label}, published", PAPER, *published]] if published else []
-    return rows + [[label, name, *percent(metrics_of(np.concatenate(r)))] for name, r in ranks.items()]
+    return rows + [[label, name, *percent(mean_of([of[side] for side in sides]))] for name, of in by_side.items()]
+
+
+def _faulty_metrics(run: tkg_jax.Run, side: Side) -> Figures:
+    return kept(run, f"the faulty filter, {side}s", lambda: metrics_of(faulty_ranks(run.score, run.graph, side)))

@@ -3,7 +3,7 @@
 `--data icews14s` repeats a published rerun of CyGNet with alpha 0.5.
 """
 
-from common import make_parser, print_table, trained
+from common import Experiment, make_parser
 from cygnet_protocol import HEADER, comparison
 
 DATA = ["icews18", "icews14-renet", "gdelt"]
@@ -20,10 +20,13 @@ PUBLISHED = {
     "ta-distmult": [(28.53, 20.30, 31.57, 44.96), (20.78, 13.43, 22.80, 35.26), (29.35, 22.11, 31.56, 41.39)],
 }
 
-arguments = make_parser(__doc__, DATA, ["cygnet"]).parse_args()
-for data in arguments.data:
+experiment = Experiment(make_parser(__doc__, DATA, ["cygnet"]))
+arguments = experiment.arguments
+for data in experiment.data_sets():
     for model in arguments.models:
         settings, published = {}, dict(zip(DATA, PUBLISHED.get(model, []), strict=False)).get(data)
         if (model, data) == ("cygnet", "icews14s"):
             settings, published = {"alpha": 0.5}, (49.12, None, None, None)
-        print_table(HEADER, comparison(f"{model} on {data}", trained(arguments, data, model, **settings), published))
+        experiment.report.table(
+            HEADER, comparison(f"{model} on {data}", experiment.trained(data, model, **settings), published)
+        )

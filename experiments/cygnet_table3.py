@@ -1,6 +1,6 @@
 """CyGNet's Table 3: WIKI and YAGO. `--models` takes any list of models."""
 
-from common import make_parser, print_table, trained
+from common import Experiment, make_parser
 from cygnet_protocol import HEADER, comparison
 
 PUBLISHED = {
@@ -16,8 +16,9 @@ PUBLISHED = {
     "ta-distmult": {"wiki": (48.09, None, 49.51, 51.70), "yago": (61.72, None, 65.32, 67.19)},
 }
 
-arguments = make_parser(__doc__, ["wiki", "yago"], ["cygnet"]).parse_args()
-for data in arguments.data:
+experiment = Experiment(make_parser(__doc__, ["wiki", "yago"], ["cygnet"]))
+arguments = experiment.arguments
+for data in experiment.data_sets():
     for model in arguments.models:
         published = PUBLISHED.get(model, {}).get(data)
-        print_table(HEADER, comparison(f"{model} on {data}", trained(arguments, data, model), published))
+        experiment.report.table(HEADER, comparison(f"{model} on {data}", experiment.trained(data, model), published))

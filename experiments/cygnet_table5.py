@@ -1,6 +1,6 @@
 """CyGNet's Table 5: the ablations, each trained on its own."""
 
-from common import make_parser, print_table, trained
+from common import Experiment, make_parser
 from cygnet_protocol import HEADER, comparison
 
 VARIANTS = {
@@ -10,10 +10,10 @@ VARIANTS = {
     "CyGNet": ({}, (46.69, 40.58, 49.82, 57.14)),
 }
 
-arguments = make_parser(__doc__, ["icews18"]).parse_args()
-for data in arguments.data:
+experiment = Experiment(make_parser(__doc__, ["icews18"]))
+for data in experiment.data_sets():
     rows = []
     for name, (settings, published) in VARIANTS.items():
-        run = trained(arguments, data, "cygnet", **settings)
+        run = experiment.trained(data, "cygnet", **settings)
         rows += comparison(f"{data} {name}", run, published if data == "icews18" else None)
-    print_table(HEADER, rows)
+    experiment.report.table(HEADER, rows)

@@ -1,8 +1,6 @@
 """Echo without each of its parts: validation MRR, time-aware filter."""
 
-from common import make_parser, percent, print_table, trained
-
-import tkg_jax
+from common import Experiment, evaluated, make_parser, percent
 
 VARIANTS = {
     "whole": {},
@@ -22,11 +20,12 @@ HISTORIES = ["single-step", "multi-step"]
 
 parser = make_parser(__doc__, ["icews14s"])
 parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS)
-arguments = parser.parse_args()
-for data in arguments.data:
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
     rows = []
     for name in arguments.variants:
-        run = trained(arguments, data, "echo", **VARIANTS[name])
-        results = [tkg_jax.evaluate(run, split="valid", history=history) for history in HISTORIES]
-        rows.append([name, *(percent(result.metrics)[0] for result in results)])
-    print_table([f"Echo on {data}", *HISTORIES], rows)
+        run = experiment.trained(data, "echo", **VARIANTS[name])
+        results = [evaluated(run, split="valid", history=history) for history in HISTORIES]
+        rows.append([name, *(percent(result)[0] for result in results)])
+    experiment.report.table([f"Echo on {data}", *HISTORIES], rows)

@@ -1,17 +1,20 @@
 """The daily top ten of a forecaster beside the ten most frequent past facts, on the test split."""
 
-from common import make_parser, print_table, trained
+from pathlib import Path
+
+from common import Experiment, make_parser
 
 import tkg_jax
 
-arguments = make_parser(__doc__, ["icews14s"], ["echo"]).parse_args()
-for data in arguments.data:
+experiment = Experiment(make_parser(__doc__, ["icews14s"], ["echo"]))
+arguments = experiment.arguments
+for data in experiment.data_sets():
     for model in arguments.models:
-        check = tkg_jax.evaluate_forecasts(trained(arguments, data, model))
+        check = tkg_jax.evaluate_forecasts(experiment.trained(data, model))
         rows = [
             [rival, f"{figures['precision']:.1%}", f"{figures['mean_probability']:.1%}", f"{figures['brier']:.3f}"]
             for rival, figures in check.to_dict().items()
             if rival in ("model", "frequency")
         ]
-        print_table([f"{model} on {data}", "precision", "mean probability", "Brier score"], rows)
-        check.plot().savefig(arguments.runs / f"reliability-{model}.png", dpi=100)
+        experiment.report.table([f"{model} on {data}", "precision", "mean probability", "Brier score"], rows)
+        experiment.report.figure(check.plot(), f"reliability-{Path(data).name}-{model}")

@@ -1,9 +1,7 @@
 """The three forecasters beside published scores: test MRR, time-aware filter."""
 
 import numpy as np
-from common import make_parser, print_table, trained
-
-import tkg_jax
+from common import Experiment, evaluated, make_parser
 
 DATA = ["yago", "wiki", "icews14s", "icews18", "gdelt"]
 PUBLISHED = {
@@ -17,17 +15,18 @@ PUBLISHED = {
 
 parser = make_parser(__doc__, DATA, ["recurrency", "cygnet", "echo"])
 parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
-arguments = parser.parse_args()
-for data in arguments.data:
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
     rows = []
     for model in arguments.models:
         seeds = [] if model == "recurrency" else range(1, arguments.seeds)
-        runs = [trained(arguments, data, model), *(trained(arguments, data, model, seed=seed) for seed in seeds)]
+        runs = [experiment.trained(data, model), *(experiment.trained(data, model, seed=seed) for seed in seeds)]
         for history in "single-step", "multi-step":
-            scores = [100 * tkg_jax.evaluate(run, history=history).metrics["mrr"] for run in runs]
+            scores = [100 * evaluated(run, history=history)["mrr"] for run in runs]
             rows.append([model, history, f"{np.mean(scores):.2f}", " ".join(f"{score:.2f}" for score in scores)])
     if data in DATA:
         rows += [
             [f"{name}, published", history, mrr[DATA.index(data)], None] for (name, history), mrr in PUBLISHED.items()
         ]
-    print_table([data, "history", "MRR", "by seed"], sorted(rows, key=lambda row: row[1], reverse=True))
+    experiment.report.table([data, "history", "MRR", "by seed"], sorted(rows, key=lambda row: row[1], reverse=True))

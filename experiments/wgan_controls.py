@@ -3,12 +3,10 @@
 It prints a row per critic and arm, and then the generator's mean gain over uniform negatives.
 """
 
-import argparse
-import json
 from typing import Any
 
 import numpy as np
-from common import make_parser, percent, print_table, trained
+from common import Experiment, evaluated, make_parser, mean_of, percent
 from wgan_pairs import CRITICS
 
 import tkg_jax
@@ -65,15 +63,15 @@ def changes_for(arm: str, model: str, data: str) -> Changes:
     }[arm]
 
 
-def run_of(arguments: argparse.Namespace, data: str, model: str, arm: str, seed: int) -> tkg_jax.Run:
+def run_of(experiment: Experiment, data: str, model: str, arm: str, seed: int) -> tkg_jax.Run:
     short = arm.removesuffix("-long")
     changes = changes_for(short, model, data) | {"seed": seed, "validation_exclude_self": True}
     if arm != short:
-        rival, own = (run_of(arguments, data, model, name, 0) for name in ("generator", short))
+        rival, own = (run_of(experiment, data, model, name, 0) for name in ("generator", short))
         epochs = max(round(training_seconds(rival) / epoch_seconds(own)), 1)
         validations = rival.settings.epochs // rival.settings.validate_every or 1
         changes |= {"epochs": epochs, "validate_every": epochs // validations or 1, "patience": epochs}
-    return trained(arguments, data, model, label=f"{arm}-{seed}", **changes)
+    return experiment.trained(data, model, label=f"{arm}-{seed}", **changes)
 
 
 def epoch_seconds(run: tkg_jax.Run) -> float:
@@ -86,19 +84,12 @@ def training_seconds(run: tkg_jax.Run) -> float:
 
 
 def figures_of(run: tkg_jax.Run) -> dict[str, float]:
-    """The test scores are kept beside the run, since ranking can take longer than training."""
-    kept = run.path.with_name(f"{run.path.name}-{len(run.log)}.json")
-    if not kept.exists():
-        result = tkg_jax.evaluate(run, exclude_self=True)
-        partial = kept.with_suffix(".partial")
-        partial.write_text(json.dumps(result.metrics | {"self_first": result.self_first}))
-        partial.replace(kept)
     curve = [entry["valid"]["mrr"] for entry in run.log if "valid" in entry]
-    return json.loads(kept.read_text()) | {"fall": max(curve) - curve[-1], "seconds": training_seconds(run)}
+    return evaluated(run, exclude_self=True) | {"fall": max(curve) - curve[-1], "seconds": training_seconds(run)}
 
 
 def row_of(seeds: list[dict[str, float]]) -> list[Any]:
-    mean = {name: float(np.mean([figures[name] for figures in seeds])) for name in seeds[0]}
+    mean = mean_of(seeds)
     by_seed = ", ".join(f"{100 * figures['mrr']:.1f}" for figures in seeds) if len(seeds) > 1 else None
     fall = f"{100 * max(figures['fall'] for figures in seeds):.1f}"
     own_first = f"{mean['self_first']:.0%}"
@@ -108,17 +99,18 @@ def row_of(seeds: list[dict[str, float]]) -> list[Any]:
 parser = make_parser(__doc__, ["icews14"], ["tcomplex", "tntcomplex", *CRITICS])
 parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=list(ARMS), metavar="ARM", help=" ".join(ARMS))
 parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
-arguments = parser.parse_args()
-for data in arguments.data:
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
     rows, mrr = [], {}
     for model in arguments.models:
         for arm in arguments.arms:
-            seeds = [figures_of(run_of(arguments, data, model, arm, seed)) for seed in range(arguments.seeds)]
+            seeds = [figures_of(run_of(experiment, data, model, arm, seed)) for seed in range(arguments.seeds)]
             mrr[model, arm] = np.mean([figures["mrr"] for figures in seeds])
             rows.append([model, ARMS[arm], *row_of(seeds)])
     scores = ["MRR", "Hits@1", "Hits@3", "Hits@10", "MR", "MRR by seed"]
-    print_table([data, "loss and negatives", *scores, "self first", "fall", "seconds"], rows)
+    experiment.report.table([data, "loss and negatives", *scores, "self first", "fall", "seconds"], rows)
     paired = [model for model in CRITICS if {(model, "generator"), (model, "uniform")} <= mrr.keys()]
     if paired:
         gain = np.mean([mrr[model, "generator"] - mrr[model, "uniform"] for model in paired])
-        print(f"The generator gains {100 * gain:+.1f} points over uniform negatives, on {', '.join(paired)}.\n")
+        experiment.report.say(f"The generator gains {100 * gain:+.1f} points over uniform, on {', '.join(paired)}.")

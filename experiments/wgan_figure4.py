@@ -2,25 +2,23 @@
 
 from pathlib import Path
 
-from common import print_table
+from common import Experiment, evaluated
 from matplotlib.figure import Figure
 from wgan_pairs import CRITICS, make_wgan_parser, run_with
-
-import tkg_jax
 
 parser = make_wgan_parser(__doc__, ["icews14"], CRITICS[:3])
 parser.add_argument("--dims", nargs="+", type=int, default=[25, 50, 100, 200, 400])
 parser.set_defaults(epochs=100)
-arguments = parser.parse_args()
-for data in arguments.data:
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
     figure, rows = Figure(layout="constrained"), []
     axes = figure.add_subplot(xlabel="dimension", ylabel="test MRR (%)", title=Path(data).name)
     for model in arguments.models:
-        runs = [run_with(arguments, data, model, "wgan", dim=dim) for dim in arguments.dims]
-        scores = [round(100 * tkg_jax.evaluate(run).metrics["mrr"], 2) for run in runs]
+        runs = [run_with(experiment, data, model, "wgan", dim=dim) for dim in arguments.dims]
+        scores = [round(100 * evaluated(run)["mrr"], 2) for run in runs]
         axes.plot(arguments.dims, scores, ".-", label=model)
         rows.append([model, *scores])
-    print_table([f"MRR on {data}", *map(str, arguments.dims)], rows)
+    experiment.report.table([f"MRR on {data}", *map(str, arguments.dims)], rows)
     axes.legend()
-    figure.savefig(path := arguments.runs / f"wgan-figure4-{Path(data).name}.png", dpi=150)
-    print(f"Wrote {path}")
+    experiment.report.figure(figure, f"wgan-figure4-{Path(data).name}")

@@ -6,6 +6,7 @@ The top row shows both entities; the bottom row the first alone, coloured by mon
 from pathlib import Path
 
 import numpy as np
+from common import Experiment
 from jaxtyping import Float
 from matplotlib.figure import Figure
 from wgan_pairs import make_wgan_parser, run_with
@@ -39,13 +40,13 @@ def scatter(figure: Figure, row: int, vectors: Float[np.ndarray, "days dim"], la
 
 parser = make_wgan_parser(__doc__, ["icews14"], ["de-simple"])
 parser.add_argument("--entities", nargs=2, default=["China", "Japan"])
-arguments = parser.parse_args()
-for data in arguments.data:
+experiment = Experiment(parser)
+arguments = experiment.arguments
+for data in experiment.data_sets():
     for model in arguments.models:
-        run = run_with(arguments, data, model, "wgan")
+        run = run_with(experiment, data, model, "wgan")
         (first, months), (second, _) = (path_through_time(run, name) for name in arguments.entities)
         figure = Figure(figsize=(11, 9), layout="constrained")
         scatter(figure, 0, np.vstack([first, second]), np.repeat(arguments.entities, [len(first), len(second)]), model)
         scatter(figure, 1, first, months, f"{arguments.entities[0]} by month")
-        figure.savefig(path := arguments.runs / f"wgan-figure5-{Path(data).name}-{model}.png", dpi=150)
-        print(f"Wrote {path}")
+        experiment.report.figure(figure, f"wgan-figure5-{Path(data).name}-{model}")

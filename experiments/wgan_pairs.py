@@ -3,8 +3,7 @@
 import argparse
 from typing import Any
 
-import numpy as np
-from common import make_parser, percent, print_table, trained
+from common import Experiment, evaluated, make_parser, mean_of, percent
 
 import tkg_jax
 
@@ -32,38 +31,41 @@ def make_wgan_parser(description: str | None, data: list[str], models: list[str]
     return parser
 
 
-def run_with(arguments: argparse.Namespace, data: str, model: str, sampler: str, **changes: Any) -> tkg_jax.Run:
+def run_with(experiment: Experiment, data: str, model: str, sampler: str, **changes: Any) -> tkg_jax.Run:
+    arguments = experiment.arguments
     settings = {"recipe": arguments.recipe, "dim": arguments.dim, "seed": 0, "sampler": sampler}
     if arguments.epochs:
         settings["validate_every"] = max(arguments.epochs // VALIDATIONS, 1)
-    return trained(arguments, data, model, **settings | changes)
+    return experiment.trained(data, model, **settings | changes)
 
 
 def valid_mrr(run: tkg_jax.Run) -> float:
     return run.log[run.best_epoch - 1]["valid"]["mrr"]
 
 
-def tuned_runs(arguments: argparse.Namespace, data: str, model: str, sampler: str) -> tuple[dict, list[tkg_jax.Run]]:
+def tuned_runs(experiment: Experiment, data: str, model: str, sampler: str) -> tuple[dict, list[tkg_jax.Run]]:
     """The candidate that validates best with seed 0, and its run for every seed."""
+    arguments = experiment.arguments
     candidates = CANDIDATES.get(model, [{}])[: arguments.candidates] if arguments.recipe == "wgan" else [{}]
-    best = max(candidates, key=lambda changes: valid_mrr(run_with(arguments, data, model, sampler, **changes)))
-    return best, [run_with(arguments, data, model, sampler, **best, seed=seed) for seed in range(arguments.seeds)]
+    best = max(candidates, key=lambda changes: valid_mrr(run_with(experiment, data, model, sampler, **changes)))
+    return best, [run_with(experiment, data, model, sampler, **best, seed=seed) for seed in range(arguments.seeds)]
 
 
-def compare_samplers(arguments: argparse.Namespace, published: dict[str, dict[str, float]]) -> None:
+def compare_samplers(experiment: Experiment, published: dict[str, dict[str, float]]) -> None:
     """Print a table for each data set: means over the seeds, and the gain over the first sampler."""
-    for data in arguments.data:
+    arguments = experiment.arguments
+    for data in experiment.data_sets():
         rows = []
         for model in arguments.models:
             baseline = None
             for sampler in arguments.samplers:
-                changes, runs = tuned_runs(arguments, data, model, sampler)
-                results = [tkg_jax.evaluate(run).metrics for run in runs]
-                mean = {name: np.mean([result[name] for result in results]) for name in results[0]}
+                changes, runs = tuned_runs(experiment, data, model, sampler)
+                results = [evaluated(run) for run in runs]
+                mean = mean_of(results)
                 baseline = baseline or mean["mrr"]
                 by_seed = " ".join(percent(result, ("mrr",))[0] for result in results)
                 gain = f"{100 * (mean['mrr'] - baseline):+.2f}"
                 reference = published.get(data, {}).get(model)
                 rows.append([model, sampler, changes, *percent(mean), by_seed, gain, reference])
         header = [data, "sampler", "chosen", "MRR", "Hits@1", "Hits@3", "Hits@10", "MRR by seed", "gain"]
-        print_table([*header, "the model's published MRR"], rows)
+        experiment.report.table([*header, "the model's published MRR"], rows)

@@ -3,6 +3,7 @@
 The paper claims mean gains of 2.3, 2.0 and 1.3 points. The published scores are those of each model's own recipe.
 """
 
+from common import Experiment
 from wgan_pairs import CRITICS, compare_samplers, make_wgan_parser
 
 PUBLISHED = {
@@ -13,4 +14,4 @@ PUBLISHED = {
 
 parser = make_wgan_parser(__doc__, list(PUBLISHED), CRITICS)
 parser.add_argument("--samplers", nargs="+", default=["uniform", "wgan"], help="also: self-adversarial, none")
-compare_samplers(parser.parse_args(), PUBLISHED)
+compare_samplers(Experiment(parser), PUBLISHED)

@@ -1,16 +1,17 @@
 """The Wasserstein paper's Table V: uniform and generated negatives for a few training facts, by name."""
 
 import numpy as np
-from common import print_table
+from common import Experiment
 from wgan_pairs import make_wgan_parser, run_with
 
 from tkg_jax.data import with_inverses
 from tkg_jax.training.methods.completion import CompletionMethod
 
-arguments = make_wgan_parser(__doc__, ["icews14"], ["ttranse"]).parse_args()
-for data in arguments.data:
+experiment = Experiment(make_wgan_parser(__doc__, ["icews14"], ["ttranse"]))
+arguments = experiment.arguments
+for data in experiment.data_sets():
     for model in arguments.models:
-        run, rng, rows = run_with(arguments, data, model, "wgan"), np.random.default_rng(0), []
+        run, rng, rows = run_with(experiment, data, model, "wgan"), np.random.default_rng(0), []
         method, names = CompletionMethod(model, run.graph, run.settings), np.array(run.graph.entities)
         known = with_inverses(method.points.of_facts(run.graph.train), method.points.relations)
         generator = method.generator.facing(run.params["generator"], run.params["critic"])
@@ -24,4 +25,4 @@ for data in arguments.data:
                 scores[known[(known[:, [0, 1, 3]] == example[[0, 1, 3]]).all(axis=1), 2]] = -np.inf
                 generated = np.argsort(-scores - rng.gumbel(size=len(names)))[:3]
                 rows.append([text, names[example[2]], "; ".join(rng.choice(names, 3)), "; ".join(names[generated])])
-        print_table([f"fact ({model})", "replaced", "uniform", "generated"], rows)
+        experiment.report.table([f"fact ({model})", "replaced", "uniform", "generated"], rows)

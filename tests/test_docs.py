@@ -1,3 +1,4 @@
+import inspect
 import re
 from importlib import import_module
 from pathlib import Path
@@ -26,3 +27,16 @@ def test_the_documented_names_are_the_exported_ones():
     for module, names in documented.items():
         assert set(import_module(module).__all__) - documented["tkg_jax"] == names - documented["tkg_jax"]
         assert all(hasattr(import_module(module), name) for name in names)
+
+
+@pytest.mark.parametrize("part", ["", ".data", ".evaluation", ".history", ".models", ".plots", ".steps"])
+def test_every_public_function_explains_each_argument(part):
+    module = import_module(f"tkg_jax{part}")
+    exported = (inspect.unwrap(getattr(module, name)) for name in module.__all__)
+    unexplained = [
+        f"{function.__name__}({argument})"
+        for function in filter(inspect.isfunction, exported)
+        for argument in inspect.signature(function).parameters
+        if f" {argument}: " not in (function.__doc__ or "")
+    ]
+    assert unexplained == []

@@ -1,5 +1,7 @@
 """What the work runs on."""
 
+import os
+import platform
 import warnings
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,6 +14,11 @@ _DEVICE_FILES = Path("/dev")
 
 ABSENT_BYTES: ContextVar[int | None] = ContextVar("absent_bytes", default=None)
 """The memory of an accelerator that is compiled for without being there, so that batches get its shapes."""
+
+
+def describe_machine() -> str:
+    device = jax.devices()[0].device_kind
+    return f"{platform.machine()}, {os.cpu_count()} cores, {jax.device_count()} x {device}, jax {jax.__version__}"
 
 
 def accelerator_bytes() -> int | None:

@@ -29,7 +29,11 @@ _SLANT = 30
 
 
 def learning_curves(run: Run | str | os.PathLike[str]) -> Figure:
-    """The loss and the validation MRR by epoch, with the best epoch marked."""
+    """The loss and the validation MRR by epoch, with the best epoch marked.
+
+    Args:
+        run: a run, or its folder.
+    """
     run = as_run(run)
     figure = _figure(Lettering(run.graph.name), f"{run.model} on {shortened(run.graph.name)}")
     validated = [entry for entry in run.log if "valid" in entry]
@@ -44,7 +48,12 @@ def learning_curves(run: Run | str | os.PathLike[str]) -> Figure:
 
 
 def activity(data: Run | Data, **reading: Any) -> Figure:
-    """Facts over time, by split, for a run or for anything that `load` takes."""
+    """Facts over time, by split.
+
+    Args:
+        data: a run, or anything that `load` takes.
+        reading: the keywords of `load`.
+    """
     graph = data.graph if isinstance(data, Run) else load(data, **reading)
     points, parts = Points(graph), [part for part in (*SPLITS, "observed") if len(getattr(graph, part))]
     width = -(-points.times // _BINS)
@@ -62,7 +71,15 @@ def activity(data: Run | Data, **reading: Any) -> Figure:
 def evidence_timeline(
     run: Run | str | os.PathLike[str], *, subject: Any, relation: Any, object: Any, time: Any = None
 ) -> Figure:
-    """When the facts behind one forecast happened. The time defaults to the next period."""
+    """When the facts behind one forecast happened.
+
+    Args:
+        run: a forecaster's run, or its folder.
+        subject: the forecast fact's subject, by name.
+        relation: its relation.
+        object: its object.
+        time: its date. By default, the next period.
+    """
     run = as_run(run)
     require(run.forecasts, f"{run.model} is a completion model, and has no evidence to show. Use a forecaster.")
     graph = run.graph
@@ -93,7 +110,12 @@ def evidence_timeline(
 
 
 def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
-    """How entities' embeddings move through time, on their first two principal components."""
+    """How entities' embeddings move through time, on their first two principal components.
+
+    Args:
+        run: a run, or its folder.
+        entities: one or more names.
+    """
     run = ready_to_answer(run)
     graph, askable = run.graph, Points(run.graph).askable
     ids = [Wording.of(subject=entity).ids(graph)[0, SUBJECT] for entity in entities]

@@ -231,9 +231,10 @@ def test_a_sample_that_holds_every_entity_gives_the_full_loss():
 
 
 def test_a_small_sample_gives_about_the_full_loss():
-    full, sampled = sampled_losses(60, 50)
+    """The softmax's sum has no bias, and its logarithm has, so the mean is taken before the logarithm."""
+    full, sampled = sampled_losses(60, 400)
     assert sampled.std() > 1e-3
-    assert sampled.mean() == pytest.approx(full, abs=0.1), "without weights it would be log(300 / 70) lower"
+    assert np.log(np.exp(sampled).mean()) == pytest.approx(full, abs=0.15), "unweighted, it is far lower"
 
 
 def test_a_large_graph_trains_on_samples_and_has_no_array_of_relations_by_entities():

@@ -79,7 +79,7 @@ def test_a_host_that_dies_leaves_a_run_that_resumes(tmp_path):
 def test_a_forecaster_on_two_hosts_agrees_with_one(model, tmp_path):
     data, out = write_folder(tmp_path / "data", graph_of(random_facts(0, 50))), tmp_path / "two"
     # Not the width of `train_under_sgd`, whose compiled step this process may still hold.
-    settings = {"dim": 6, "epochs": 2} | ({"dropout": 0.0} if model == "echo" else {})
+    settings = {"dim": 6, "epochs": 2} | ({"dropout": 0.0, "hops": 1} if model == "echo" else {})
     with two_hosts(data, "--model", model, "--out", out, *(f"--set={k}={v}" for k, v in settings.items())) as hosts:
         alone = tkg_jax.train(data, model, out=tmp_path / "one", progress=False, **settings)
         assert [host.wait(400) for host in hosts] == [0, 0]

@@ -39,6 +39,10 @@ def orient(facts: Facts, side: Side) -> Facts:
     """Reorder the columns so that `side` stands in the object's place.
 
     Code that answers (subject, relation, ?, time) then serves all three sides.
+
+    Args:
+        facts: rows of ids: (subject, relation, object, time).
+        side: what is asked for: object, subject or relation.
     """
     require_choice("side", side, get_args(Side))
     return facts[:, _COLUMN_ORDER[side]]
@@ -142,5 +146,10 @@ def hold_out(facts: Facts, share: float, *, latest: bool) -> tuple[Facts, Facts]
 
 
 def with_inverses(facts: Facts, relations: int) -> Facts:
-    """The facts, then each as (object, relation + `relations`, subject, time)."""
+    """The facts, then each as (object, relation + `relations`, subject, time).
+
+    Args:
+        facts: rows of ids: (subject, relation, object, time).
+        relations: how many relations the graph has, without their inverses.
+    """
     return np.concatenate([facts, orient(facts, "subject") + np.array([0, relations, 0, 0], np.int32)])

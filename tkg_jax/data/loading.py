@@ -24,9 +24,11 @@ Data = Graph | TableData | Sequence[TableData]
 
 
 def load(data: Data, **reading: Any) -> Graph:
-    """Load a benchmark by its name or its folder, or one or a list of tables: files, folders or DataFrames.
+    """Read facts into a graph, and split them for training, validation and testing.
 
-    The keywords say how to read a table, as the command's options do: `period="week"`, `time_column="when"`.
+    Args:
+        data: a benchmark's name or folder; a table, as a file, a folder or a DataFrame; or a list of tables.
+        reading: how to read a table, as the command's options say it: `period="week"`, `time_column="when"`.
     """
     return load_with_defaults(data, reading, {})
 
@@ -39,7 +41,12 @@ def load_with_defaults(data: Data, reading: Mapping[str, Any], defaults: Mapping
 
 
 def inspect(data: Data, **reading: Any) -> dict[str, Any]:
-    """What `tkg-jax inspect --json` prints. It also describes a table that is too small to split."""
+    """What `tkg-jax inspect --json` prints. It also describes a table that is too small to split.
+
+    Args:
+        data: anything that `load` takes.
+        reading: the keywords of `load`.
+    """
     if graph := _ready_made(data, reading, {}):
         return summarise(graph)
     events = _events(data, reading)

@@ -17,6 +17,11 @@ def sample_graph(*, days: int = 100, facts_per_day: int = 80, seed: int = 0) -> 
 
     For each relation a region has a current partner, which changes now and then, and an old ally.
     One event in ten goes to a random region instead.
+
+    Args:
+        days: the number of snapshots.
+        facts_per_day: how many are drawn for each. Repeats within a day fall together.
+        seed: of the draws.
     """
     rng = np.random.default_rng(seed)
     entities = tuple(map(" ".join, itertools.product(_PLACES, _KINDS)))

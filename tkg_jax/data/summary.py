@@ -25,7 +25,11 @@ from tkg_jax.data.tables.events import Events
 
 
 def summarise(graph: Graph) -> dict[str, Any]:
-    """Sizes, splits, unseen entities and repeated answers: what `tkg-jax inspect --json` prints."""
+    """Sizes, splits, unseen entities and repeated answers: what `tkg-jax inspect --json` prints.
+
+    Args:
+        graph: as `load` returns it.
+    """
     calendar = graph.calendar
     repeated = _is_repeated(graph.facts)
     parts = np.split(repeated, np.cumsum([len(graph.split(split)) for split in SPLITS]))

@@ -14,7 +14,11 @@ from tkg_jax.evaluation.protocol import Protocol
 
 
 def metrics_of(ranks: Float[np.ndarray, " queries"]) -> dict[str, float]:
-    """The query count, MRR, MR and Hits@1/3/10. Shares are fractions."""
+    """The query count, MRR, MR and Hits@1/3/10. Shares are fractions.
+
+    Args:
+        ranks: each query's rank of its answer, where 1 is best.
+    """
     ranks = ranks.astype(np.float64)
     values = {"mrr": 1 / ranks, "mr": ranks, **{f"hits@{k}": ranks <= k for k in (1, 3, 10)}}
     return {"queries": len(ranks), **{name: float(value.mean()) for name, value in values.items()}}

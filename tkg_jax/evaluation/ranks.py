@@ -43,7 +43,10 @@ def rank_answers(
 ) -> Float[Array, " queries"]:
     """1 + the rivals that score higher + half of those that tie. NaN where a row has a non-finite score.
 
-    The rivals are all candidates but the answer and those `removed`.
+    Args:
+        scores: of every candidate. Higher is better.
+        answer: each query's true column.
+        removed: the candidates that are no rivals, such as other true answers. The answer itself is never one.
     """
     with unrounded(scores) as scores:
         return _rank_rows(scores, answer, removed)

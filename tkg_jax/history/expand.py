@@ -71,5 +71,11 @@ def fill_entries(
 
 @partial(jax.jit, static_argnames="width")
 def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) -> Bool[Array, "queries width"]:
-    """A multi-hot row per query."""
+    """A multi-hot row per query.
+
+    Args:
+        answers: the answers of all queries, end to end, as a history's index holds them.
+        slices: where each query's answers start, and how many it has.
+        width: the number of possible answers.
+    """
     return fill_entries(jnp.zeros((jnp.size(slices.length), width), bool), answers, slices, True)

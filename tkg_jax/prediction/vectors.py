@@ -15,7 +15,13 @@ from tkg_jax.training.run import Run, ready_to_answer
 def embeddings(
     run: Run | str | os.PathLike[str], of: Literal["entities", "relations"] = "entities", *, time: Any = None
 ) -> pd.DataFrame:
-    """A row for each name. Entities are as the model sees them at `time`, by default the latest."""
+    """A row of numbers for each name.
+
+    Args:
+        run: a run, or its folder.
+        of: entities or relations.
+        time: the date at which the model sees the entities. By default, the latest.
+    """
     require_choice("kind of embedding", of, ("entities", "relations"))
     require(of == "entities" or time is None, "Relations are exported without time. Leave the time out.")
     run = ready_to_answer(run)

@@ -35,6 +35,11 @@ class Plan(NamedTuple):
 
 
 def training_set(examples: Facts) -> TrainingSet:
+    """The examples, and each one's known answers: those that a generator may be kept from proposing.
+
+    Args:
+        examples: rows of (subject, relation, answer, time). To train both sides, use `with_inverses`.
+    """
     index, (subject, relation, _, time) = HistoryIndex(examples), examples.T
     same_time = index.occurrences.between(subject, relation, time, time + 1)
     any_time = index.vocabulary.before(subject, relation, FOREVER)

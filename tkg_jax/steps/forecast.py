@@ -38,8 +38,14 @@ def forecast_step(
 ) -> Outcome:
     """A forecaster's loss on a batch from one snapshot.
 
-    `batch.queries` and `tables` come from the index of the model's view, and the queries must have been resized to
-    `shape`. A carried `state` is the one before the last snapshot of the batch's history.
+    Args:
+        params: the model's variables, as `init` returns them.
+        batch: queries of one time from the index of the model's view, resized to `shape`, with their answers.
+        tables: that index's `tables`.
+        dropout_key: turns dropout on.
+        state: of a model that carries one: the state before the last snapshot of the batch's history.
+        model: any forecaster.
+        shape: the padded sizes: at least `index.needs(batch.queries)`.
     """
     view = model.view()
     past = view.read_shared(tables, batch.queries.horizon)

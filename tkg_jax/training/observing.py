@@ -30,10 +30,14 @@ def observe(
     undo: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Add tables of events to a run's history, all or nothing. Facts that it has are skipped. Returns the counts.
+    """Add events to a run's history, all or nothing. Facts that it has are skipped. Returns the counts.
 
-    A date far beyond the history is refused without `force`. `undo` takes back the last call that added facts.
-    The other keywords are those of `load`. Columns, the date format and mirroring default to the run's own.
+    Args:
+        run: a run, or its folder.
+        data: tables of events, as `load` takes them.
+        force: accept a date that lies far beyond the history.
+        undo: add nothing, and take back the last call that added facts.
+        reading: the keywords of `load`. Columns, the date format and mirroring default to the run's own.
     """
     for name in set(reading) & set(FIXED_BY_A_RUN):
         raise TkgError(f"The run has its own periods and splits. Leave {flag(name)} out.")

@@ -102,7 +102,11 @@ def restore(folder: RunFolder, method: Method, epoch: int, part: str) -> PyTree:
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Open a run folder. It needs no other file."""
+    """Open a run folder. It needs no other file.
+
+    Args:
+        path: the folder that `train` was given as `out`.
+    """
     folder = RunFolder(Path(path).expanduser())
     return Run(folder, _saved_method(folder))
 

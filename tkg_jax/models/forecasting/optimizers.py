@@ -39,6 +39,12 @@ def amsgrad(
     """PyTorch's AMSGrad, which corrects the bias after taking the maximum.
 
     `optax.amsgrad` corrects it before, which makes its later steps several times shorter than PyTorch's.
+
+    Args:
+        learning_rate: a number, or a schedule.
+        b1: the decay of the gradient's running mean.
+        b2: the decay of its running square.
+        eps: added to the root of that square, against a division by zero.
     """
 
     def init(params: PyTree) -> AmsgradState:

@@ -52,6 +52,12 @@ def snapshot_step(
     """Both modes' logits, and the mean negative log probability of the batch's facts plus the penalty.
 
     A caller that uses only the loss, under `jit`, pays only for what the loss needs.
+
+    Args:
+        params: the model's variables, as `init` returns them.
+        batch: the distinct queries of one snapshot, and its facts.
+        history: the dense matrix H: true where an entity has answered the query before.
+        settings: alpha, the penalty's weight and the ablations.
     """
     model = CyGNet.of(params, settings).bind(params)
     copy_logits, generation_logits = model(batch.queries, history)

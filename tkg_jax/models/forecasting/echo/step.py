@@ -34,7 +34,16 @@ def echo_step(
     model: Echo,
     capacity: Capacity,
 ) -> EchoOutput:
-    """The logits and their cross-entropy. `capacity` must be at least `Capacity.of(batch.queries)`."""
+    """Echo's logits and their cross-entropy.
+
+    Args:
+        params: the model's variables, as `init` returns them.
+        batch: queries of one time from a `NeighbourIndex`, with their answers.
+        history: that index's `tables`.
+        dropout_key: turns dropout on.
+        model: it holds the sizes and the settings.
+        capacity: the padded sizes: at least `Capacity.of(batch.queries)`, or the loss is NaN.
+    """
     edges, pairs = read_neighbours(history, batch.queries, capacity)
     bound = model.bind(params, rngs={} if dropout_key is None else {"dropout": dropout_key})
     parts = bound(read_roles(history, batch.queries.horizon), batch.queries, edges, pairs)

@@ -1,0 +1,89 @@
+"""Every script, on a tiny graph. They share one folder of runs, as they do in use."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import tkg_jax
+from tests.helpers import graph_of, random_facts, write_folder
+
+FOLDER = Path(__file__).parents[2] / "experiments"
+CRITIC = "--models ttranse"
+PAIR = f"{CRITIC} --seeds 1 --candidates 1"
+SMALLEST = {
+    "completion_models": "--models distmult",
+    "cygnet_figure5": "--alphas 0.5",
+    "cygnet_table2": "",
+    "cygnet_table3": "",
+    "cygnet_table4": "",
+    "cygnet_table5": "",
+    "echo_ablation": "--variants whole",
+    "events": "--models cygnet",
+    "forecasters": "--models cygnet --seeds 2",
+    "online": "--models cygnet --rates 0.001",
+    "sequence_models": "--models cygnet",
+    "wgan_controls": f"{CRITIC} --arms generator uniform --seeds 1",
+    "wgan_figure4": f"{CRITIC} --dims 4",
+    "wgan_figure5": f"{CRITIC} --entities e0 e1",
+    "wgan_table2": PAIR,
+    "wgan_table3": PAIR,
+    "wgan_table4": CRITIC,
+    "wgan_table5": CRITIC,
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("experiments") / "tiny", graph_of(random_facts(0)))
+
+
+@pytest.fixture
+def report_of(data, monkeypatch):
+    def run(script, *more_data, runs=data.parent):
+        path, budget = str(FOLDER / f"{script}.py"), ["--epochs", "1", "--changes", '{"dim": 4}', "--runs", str(runs)]
+        monkeypatch.setattr(sys, "argv", [path, "--data", *more_data, str(data), *budget, *SMALLEST[script].split()])
+        runpy.run_path(path, run_name="__main__")
+        return (runs / f"{script}.md").read_text("utf-8")
+
+    return run
+
+
+def test_no_script_is_left_out():
+    scripts = {path.stem for path in FOLDER.glob("*.py") if "Experiment(" in path.read_text("utf-8")}
+    assert scripts == set(SMALLEST)
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+@pytest.mark.parametrize("script", SMALLEST)
+def test_a_script_writes_its_results_with_their_origin(script, report_of, data):
+    results, runs = report_of(script).split("## Runs")
+    figures = re.findall(r"!\[.*\]\((.*)\)", results)
+    assert figures or "| --- |" in results
+    assert all((data.parent / figure).read_bytes().startswith(b"\x89PNG") for figure in figures)
+    assert "nan" not in results.split("Written at")[1]
+    assert re.search(r'\| tiny-.* \| 0 \| 1 \| 1 \| commit \S+ .* cores, .*"dim": 4', runs)
+
+
+def test_data_that_cannot_be_had_is_marked_and_the_rest_is_written(report_of):
+    report = report_of("cygnet_table3", "no/such/folder")
+    assert re.search(r"\| every cell \| not run: .*no/such/folder", report)
+    assert re.search(r"time-aware, single-step \| \d+\.\d\d \|", report)
+
+
+def test_a_stopped_script_measures_only_the_cells_that_are_left(report_of, tmp_path, monkeypatch):
+    evaluate, asked = tkg_jax.evaluate, []
+
+    def stopping_once(run, **protocol):
+        asked.append(protocol["history"])
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return evaluate(run, **protocol)
+
+    monkeypatch.setattr(tkg_jax, "evaluate", stopping_once)
+    with pytest.raises(KeyboardInterrupt):
+        report_of("cygnet_table3", runs=tmp_path)
+    assert report_of("cygnet_table3", runs=tmp_path) == report_of("cygnet_table3", runs=tmp_path)
+    assert asked == ["train-only", "multi-step", "multi-step", "single-step"]
