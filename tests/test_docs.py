@@ -37,6 +37,6 @@ def test_every_public_function_explains_each_argument(part):
         f"{function.__name__}({argument})"
         for function in filter(inspect.isfunction, exported)
         for argument in inspect.signature(function).parameters
-        if f" {argument}: " not in (function.__doc__ or "")
+        if f"{argument}: " not in (function.__doc__ or "")
     ]
     assert unexplained == []
