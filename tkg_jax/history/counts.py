@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from tkg_jax.history.search import end_of_run, strides_over
 from tkg_jax.history.view import lengthened
 
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000], np.float32)
@@ -31,7 +31,7 @@ class DecayedCounts(NamedTuple):
     times: Int[ArrayLike, " events"]
     running: Float[ArrayLike, "events scales"]
     strides: Int[ArrayLike, " halvings"]
-    """Falling powers of two that together span the longest key: a binary search whose length is known."""
+    """They span the longest key."""
 
     @classmethod
     def build(cls, key: Int[np.ndarray, " events"], time: Int[np.ndarray, " events"]) -> "DecayedCounts":
@@ -46,8 +46,7 @@ class DecayedCounts(NamedTuple):
             event, end = event[more], end[more]
             running[event] += running[event - 1] * np.exp((time[event - 1] - time[event])[:, None] / SCALES)
             event += 1
-        halvings = int(np.diff(start).max()).bit_length()
-        strides = 2 ** np.arange(halvings, dtype=np.int32)[::-1]
+        strides = strides_over(np.diff(start).max())
         return cls(start.astype(np.int32), time.astype(np.int32), running.astype(np.float32), strides)
 
     def padded(self) -> "DecayedCounts":
@@ -58,14 +57,7 @@ class DecayedCounts(NamedTuple):
     def before(self, key: Int[Array, " keys"], horizon: Int[ArrayLike, ""]) -> Past:
         start, times, running, strides = map(jnp.asarray, self)
         first, end = start[key], start[key + 1]
-
-        stop = first
-        for stride in strides:
-            further = stop + stride
-            # One kernel per halving. Without the barrier, XLA repeats all earlier halvings in each.
-            stop = jax.lax.optimization_barrier(
-                jnp.where((further <= end) & (times[further - 1] < horizon), further, stop)
-            )
+        stop = end_of_run(lambda event: times[event] < horizon, first, end, strides)
         seen, last = stop > first, jnp.maximum(stop - 1, first)
         age, first_age = (jnp.where(seen, horizon - times[event], 1) for event in (last, first))
         counts = jnp.where(seen[:, None], running[last] * jnp.exp((1 - age)[:, None] / SCALES), 0)

@@ -14,8 +14,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.history.index import pack
 from tkg_jax.history.qualifiers import name_parts
+from tkg_jax.history.search import end_of_run, strides_over
 from tkg_jax.history.view import lengthened
 
 ITSELF, GROUP, FIRST_PARTNER = range(3)
@@ -46,7 +48,7 @@ class PathTables(NamedTuple):
     group: Int[ArrayLike, " entities"]
     """The node of each entity's group. One that is alone in it is its own."""
     strides: Int[ArrayLike, " halvings"]
-    """Falling powers of two that together span the longest node."""
+    """They span the longest node."""
 
     @classmethod
     def build(cls, facts: Facts, names: Sequence[str]) -> "PathTables":
@@ -60,7 +62,7 @@ class PathTables(NamedTuple):
         node = np.append(facts[:, SUBJECT], group[facts[in_groups, SUBJECT]])
         orders = (np.argsort(key, kind="stable") for key in (node, pack(node, facts[fact, RELATION])))
         lengths = np.bincount(node, minlength=2 * len(names))
-        strides = 2 ** np.arange(int(lengths.max()).bit_length(), dtype=np.int32)[::-1]
+        strides = strides_over(lengths.max())
         start = np.append(0, np.cumsum(lengths)).astype(np.int32)
         return cls(facts, np.column_stack([fact[order] for order in orders]), start, group, strides)
 
@@ -86,12 +88,11 @@ class PathTables(NamedTuple):
             fact = facts[listed[entry, window]]
             return fact, window * (fact[..., RELATION] - relation[:, None, None, None])
 
-        def halve(stop: Int[Array, "*n"], stride: Int[Array, ""]) -> tuple[Int[Array, "*n"], None]:
-            fact, past_relation = fact_at(stop + stride - 1)
-            is_before = (past_relation < 0) | ((past_relation == 0) & (fact[..., TIME] < horizon))
-            return jnp.where((stop + stride <= end) & is_before, stop + stride, stop), None
+        def is_before(entry: Int[Array, "*n"]) -> Bool[Array, "*n"]:
+            fact, past_relation = fact_at(entry)
+            return (past_relation < 0) | ((past_relation == 0) & (fact[..., TIME] < horizon))
 
-        stop, _ = jax.lax.scan(halve, jnp.repeat(first, WINDOWS, axis=2), strides)
+        stop = end_of_run(is_before, jnp.repeat(first, WINDOWS, axis=2), end, strides)
         entry = stop - 1 - jnp.arange(WINDOW)
         fact, past_relation = fact_at(entry)
         valid = exists & (entry >= first) & (past_relation == 0)
@@ -109,4 +110,4 @@ def closest(
         best = jnp.full(queries, len(query)).at[query].min(jnp.where(is_best, position, len(query)))
         return left.at[best].set(0, mode="drop"), best
 
-    return jax.lax.scan(take_best, closeness, length=PARTNERS)[1].T
+    return jax.lax.scan(take_best, closeness, length=PARTNERS, unroll=bool(accelerator_bytes()))[1].T
