@@ -115,7 +115,10 @@ def main() -> None:
             print(f"{name}: not measured, for want of time. Ask for it alone with --workloads.")
             continue
         result = in_own_process(examine, workload, is_absent)
-        if report["backend"] == "gpu" and not arguments.no_pytorch:
+        wants_pytorch = report["backend"] == "gpu" and not arguments.no_pytorch
+        if wants_pytorch and time.monotonic() > deadline:
+            print(f"{name}: PyTorch not measured, for want of time. Ask for it alone with --workloads.")
+        elif wants_pytorch:
             result["pytorch"] = against_pytorch(workload, result["training"]["measured"], ("eager", "graphs"))
         keep(name, workload, result)
 

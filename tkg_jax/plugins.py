@@ -30,7 +30,7 @@ class Plugin(NamedTuple):
     source: str
     """The name of its file or module, as `--plugin` takes it. Empty if it was typed into a session."""
     fingerprint: str
-    """Of the code of the file that defines it, without comments and layout."""
+    """Of its name and the code of the file that defines it, without comments and layout."""
 
 
 REGISTERED: dict[tuple[str, str], Plugin] = {}
@@ -65,14 +65,21 @@ def remember(kind: str, name: str, part: Any) -> None:
     callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next(scope for scope in callers if scope.get("__name__", "").partition(".")[0] != __package__)
     has_definition = inspect.isfunction(part) or inspect.isclass(part)
-    home = getattr(sys.modules.get(part.__module__), "__dict__", {}) if has_definition else caller
-    code = ast.unparse(ast.parse(file.read_bytes())) if (file := _file_of(home)) else _typed_code(part)
-    REGISTERED[kind, name] = Plugin(kind, name, _source_of(caller), hashlib.sha256(code.encode()).hexdigest()[:16])
+    file = defining_file(part) if has_definition else _file_of(caller)
+    code = ast.unparse(ast.parse(file.read_bytes())) if file else _typed_code(part)
+    which = part.__qualname__ if has_definition else ""
+    fingerprint = hashlib.sha256(f"{which}\n{code}".encode()).hexdigest()[:16]
+    REGISTERED[kind, name] = Plugin(kind, name, _source_of(caller), fingerprint)
+
+
+def defining_file(part: Any) -> Path | None:
+    """Of a function or a class. None if it was typed into a session."""
+    return _file_of(getattr(sys.modules.get(part.__module__), "__dict__", {}))
 
 
 def _file_of(scope: Mapping[str, Any]) -> Path | None:
     file = Path(scope.get("__file__") or "")
-    return file if file.suffix == ".py" and file.is_file() else None
+    return file.resolve() if file.suffix == ".py" and file.is_file() else None
 
 
 def _source_of(scope: Mapping[str, Any]) -> str:

@@ -36,8 +36,10 @@ def test_scores_match_the_formula(time, horizon, table_fits, monkeypatch):
 @pytest.mark.parametrize(
     ("filter", "history"), [("time-aware", "single-step"), ("static", "multi-step"), ("raw", "single-step")]
 )
-def test_the_search_ranks_as_the_evaluator_does(filter, history):
-    graph, protocol = graph_of(random_facts(1, 150), entities=11, relations=4), Protocol("valid", filter, history)
+@pytest.mark.parametrize("exclude_self", [False, True])
+def test_the_search_ranks_as_the_evaluator_does(filter, history, exclude_self):
+    graph = graph_of(random_facts(1, 150), entities=11, relations=4)
+    protocol = Protocol("valid", filter, history, exclude_self=exclude_self)
     rng, method = np.random.default_rng(0), RecurrencyMethod("recurrency", graph, Settings())
     trials = [Recurrency(*np.float32([rng.choice(DECAYS, 8), rng.choice([0, 0.1, 0.9, 1], 8)])) for _ in range(6)]
     for trial, found in zip(trials, rank_validation(graph, protocol, trials), strict=True):

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from scipy import stats
@@ -95,3 +96,10 @@ def test_other_data_and_other_protocols_are_refused_and_each_remedy_works(four, 
         status, _, said = command("compare", four[0], other)
         assert status == 2 and cause in said and str(other) in said
         assert not remedy or (" ".join(remedy) in said and command("compare", four[0], other, *remedy)[0] == 0)
+
+
+def test_runs_with_passed_objects_are_not_taken_for_one_group(train):
+    runs = [train(optimizer=optax.sgd(0.1), seed=seed) for seed in (0, 1)]
+    with pytest.warns(TkgWarning, match="a group of its own"):
+        assert len(tkg_jax.compare(runs, progress=False).groups) == 2
+    assert len(tkg_jax.compare({"sgd": runs}, progress=False).groups) == 1

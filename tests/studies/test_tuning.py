@@ -2,6 +2,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import optax
 import pytest
 
 import tkg_jax
@@ -97,3 +98,14 @@ def test_a_wrong_plan_is_refused_and_changes_nothing(search, tmp_path, changes, 
     with pytest.raises(TkgError, match=cause):
         tkg_jax.tune(GRAPH, "distmult", out=tmp_path, **SMALL | changes)
     assert (tmp_path / "search.json").read_bytes() == (search.path / "search.json").read_bytes()
+
+
+def test_the_rate_of_a_ready_made_optimizer_is_not_searched(tmp_path):
+    search = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=1, optimizer=optax.sgd(0.1), **SMALL)
+    assert search.trials[0].state == "complete" and "learning_rate" not in search.trials[0].settings
+
+
+def test_a_search_whose_trials_were_all_pruned_says_so(tmp_path):
+    search = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=1, on_epoch=lambda entry: True, **SMALL)
+    with pytest.raises(TkgError, match="No trial ran to its end: 1 of 1 were pruned"):
+        search.to_dict()

@@ -6,13 +6,14 @@ import sys
 from importlib import metadata
 
 import chex
+import flax.linen as nn
 import numpy as np
 import optax
 import pytest
 
 import tkg_jax
 from tests.helpers import graph_of, method_of, random_facts, write_folder
-from tkg_jax import TkgError, TkgWarning, plugins, steps
+from tkg_jax import TkgError, TkgWarning, models, plugins, steps
 from tkg_jax.progress import ignore_progress
 from tkg_jax.training.checkpoints import named
 
@@ -184,3 +185,35 @@ def test_a_forecaster_takes_another_optimizer():
     assert any("peak" in name for name in own) and not any("peak" in name for name in other)
     with pytest.raises(TkgError, match="also set optimizer"):
         method_of("echo", GRAPH, schedule="cosine")
+
+
+def test_two_functions_of_one_file_have_different_fingerprints():
+    fingerprints = set()
+    for optimizer in optax.lion, optax.adam, first_epoch, graph_of, random_facts:
+        steps.register_optimizer("mine", optimizer)
+        fingerprints.add(plugins.REGISTERED["optimizer", "mine"].fingerprint)
+    assert len(fingerprints) == 5
+
+
+def test_a_class_of_the_same_name_in_another_file_cannot_take_a_models_name(plugin, tmp_path):
+    (other := tmp_path / "other.py").write_text(PLUGIN)
+    tkg_jax.load_plugin(plugin)
+    with pytest.raises(TkgError, match=r"'mine' is taken by Mine in random\.py"):
+        tkg_jax.load_plugin(other)
+
+
+@pytest.mark.parametrize("sampler", ["uniform", "none"])
+def test_a_scoring_model_with_a_wrong_shape_is_named(sampler):
+    class Flat(models.ScoringModel):
+        def setup(self):
+            self.entity = self.param("entity", nn.initializers.ones, (self.sizes.entities, self.dim))
+
+        def query(self, subject, relation, time):
+            return subject
+
+        def match(self, query, objects):
+            return (query * objects).sum(axis=(1, 2))
+
+    models.register("flat", Flat)
+    with pytest.raises(TkgError, match=r"Flat.match must return shape \(\d+, \d+\), not \(\d+,\)"):
+        first_epoch("flat", sampler=sampler)

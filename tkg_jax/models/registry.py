@@ -22,7 +22,7 @@ from tkg_jax.models.temporal import (
     tntcomplex,
     ttranse,
 )
-from tkg_jax.plugins import remember
+from tkg_jax.plugins import defining_file, remember
 
 FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
     "echo": Echo,
@@ -74,9 +74,10 @@ def register(name: str, model: type[ScoringModel] | type[Forecaster]) -> None:
     )
     require(name not in _BUILT_IN, f"The name {name!r} belongs to a built-in model. Choose another.")
     holder = FORECASTERS.get(name) or SCORING_MODELS.get(name) or model
+    file = defining_file(holder)
     require(
-        holder.__qualname__ == model.__qualname__,
-        f"The name {name!r} is taken by {holder.__qualname__}. Choose another.",
+        (holder.__qualname__, file) == (model.__qualname__, defining_file(model)),
+        f"The name {name!r} is taken by {holder.__qualname__}{f' in {file.name}' if file else ''}. Choose another.",
     )
     missing = _missing_parts(model)
     require(not missing, f"{model.__name__} lacks {', '.join(missing)}. Add that to register it as {name!r}.")

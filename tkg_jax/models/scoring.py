@@ -90,12 +90,19 @@ class ScoringModel(nn.Module):
         return entities @ table if jnp.issubdtype(entities.dtype, jnp.floating) else table[entities]
 
     def score(self, subject: Rows, relation: Ids, time: Ids, objects: Candidates) -> Scores:
-        return self.match(_widen(self.query(subject, relation, time)), objects)
+        return self._checked_match(_widen(self.query(subject, relation, time)), objects)
 
     def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
         """Against every entity. A scalar time says that the batch shares it."""
         query = _widen(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)))
-        return in_chunks(lambda rows: self.match(query, rows[None]), self.entity_table(), len(subject))
+        return in_chunks(lambda rows: self._checked_match(query, rows[None]), self.entity_table(), len(subject))
+
+    def _checked_match(self, query: PyTree, objects: Candidates) -> Scores:
+        scores = self.match(query, objects)
+        expected = max(len(rows) for rows in [objects, *jax.tree.leaves(query)]), objects.shape[1]
+        found = jnp.shape(scores)
+        require(found == expected, f"{type(self).__name__}.match must return shape {expected}, not {found}.")
+        return scores
 
     def rank_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
         """The scores by which answers are ranked. A model that overrides this always gets a scalar time."""

@@ -9,6 +9,7 @@ from tkg_jax.errors import require, warn_of
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory
 from tkg_jax.settings import Filter
+from tkg_jax.steps.registry import PASSED
 from tkg_jax.studies.comparison import Comparison, Group
 from tkg_jax.training.evaluating import evaluate
 from tkg_jax.training.run import Run, as_run
@@ -16,6 +17,10 @@ from tkg_jax.training.run import Run, as_run
 AnyRun = Run | str | os.PathLike[str]
 
 _SETTINGS_IN_A_NAME = 3
+_UNKNOWN_OBJECT = (
+    "{run} does not record the Optax object that it was passed, so it is a group of its own. "
+    "To group such runs, name the groups: `compare({{'mine': [RUN, ...]}})`."
+)
 
 
 def compare(
@@ -87,6 +92,9 @@ def _identity(run: Run) -> dict[str, Any]:
     """All that sets a group apart: the model, the settings but the seed, and the code of any plug-ins."""
     code = " ".join(plugin.fingerprint for plugin in run._folder.read_manifest().used_plugins())
     settings = {name: value for name, value in asdict(run.settings).items() if name != "seed"}
+    if PASSED in (settings.get("optimizer"), settings.get("schedule")):
+        code = str(run.path)
+        warn_of([_UNKNOWN_OBJECT.format(run=run.path)])
     return {"model": run.model, **settings, "code": code}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import optax
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from tkg_jax.errors import TkgError, require
@@ -24,6 +25,8 @@ def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
     """The rates that this model and recipe read. Compiled code takes them as arguments, so trials share it."""
     rates = settings.rates()
     unread = health.unread(settings, rates) if isinstance(settings, CompletionSettings) else {}
+    if isinstance(fixed.get("optimizer"), optax.GradientTransformation):
+        rates.pop("learning_rate")  # That optimizer holds its own.
     space: Space = {}
     for name, default in rates.items():
         if name == "dropout":

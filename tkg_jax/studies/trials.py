@@ -54,6 +54,11 @@ class Search:
     def best(self) -> dict[str, Any]:
         """The `run`, validation `mrr` and `settings` of the best trial that ran to its end."""
         complete = [trial for trial in self.trials if trial.state == "complete"]
+        pruned = sum(trial.state == "pruned" for trial in self.trials)
+        require(
+            complete or not pruned,
+            f"No trial ran to its end: {pruned} of {len(self.trials)} were pruned. Let more trials run.",
+        )
         require(complete, f"All {len(self.trials)} trials failed. The first said: {self.trials[0].error}")
         return self._describe(max(complete, key=lambda trial: trial.mrr or 0))
 

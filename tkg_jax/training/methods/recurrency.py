@@ -42,7 +42,12 @@ class RecurrencyMethod(Method[Settings]):
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
         settings, relations = self.settings, 2 * len(self.graph.relations)
-        protocol = Protocol("valid", settings.validation_filter, settings.validation_history)
+        protocol = Protocol(
+            "valid",
+            settings.validation_filter,
+            settings.validation_history,
+            exclude_self=settings.validation_exclude_self,
+        )
         relation = with_inverses(self.graph.valid, len(self.graph.relations))[:, RELATION]
         params = Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))
         for (name, grid), report_grid in divide(report, [("decay", DECAYS), ("alpha", ALPHAS)]):

@@ -90,15 +90,18 @@ def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
         query_of_past, of_past = _listed(past.before(subject, relation, horizon))
         query_of_true, of_true = _listed(true.between(subject, relation, *protocol.filtered_span(facts[0, TIME])))
 
+        struck = pack(query_of_true, true.answers[of_true])
+        if protocol.exclude_self:
+            struck = np.append(struck, pack(np.arange(len(queries)), subject))
         parts = [
             pack(query_of_fact, facts[:, OBJECT]),
             pack(query_of_past, past.answers[of_past]),
-            pack(query_of_true, true.answers[of_true]),
+            struck,
         ]
         keys = np.unique(np.concatenate(parts))
-        cell_of_fact, cell_of_past, cell_of_true = (np.searchsorted(keys, part) for part in parts)
+        cell_of_fact, cell_of_past, cell_of_struck = (np.searchsorted(keys, part) for part in parts)
         query, entity = unpack(keys)
-        is_rival = np.bincount(cell_of_true, minlength=len(keys)) == 0
+        is_rival = np.bincount(cell_of_struck, minlength=len(keys)) == 0
 
         popularity.advance(horizon)
         cells = _Cells(query, relation[query], popularity.share(relation[query], entity), is_rival)
@@ -122,8 +125,9 @@ class _Popularity:
         self._counted = stop
 
     def share(self, relation: Int[np.ndarray, " n"], entity: Int[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
-        """Of pairs that occur."""
-        counts = self._counts[np.searchsorted(self._pairs, pack(relation, entity))]
+        wanted = pack(relation, entity)
+        place = np.searchsorted(self._pairs, wanted).clip(max=len(self._pairs) - 1)
+        counts = np.where(self._pairs[place] == wanted, self._counts[place], 0)
         return counts.astype(np.float32) / self._totals[relation]
 
     def levels(self) -> _Levels:
