@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jaxtyping import PyTree
 
 from tkg_jax.evaluation import Protocol
 from tkg_jax.training.devices import AXIS
+from tkg_jax.training.forecasting.scoring import Reader, start
 from tkg_jax.training.method import Method
 
 
@@ -54,7 +56,9 @@ def ranking_program(method: Method) -> Program:
     number = int(np.argmax([len(batch.queries.subject) for batch in batches]))
     params = _zeros(method).params
     method.scorer(params)  # Its tables are built on first use, which must not be under a trace.
-    traced = jax.make_jaxpr(lambda params: evaluator.rank_batch(method.scorer(params), "object", number))(params)
+    # A carried state is replayed once for the whole validation, and so is no part of a step.
+    with mock.patch.object(Reader, "state_at", lambda reader, _: start(reader._params, reader._model)):
+        traced = jax.make_jaxpr(lambda params: evaluator.rank_batch(method.scorer(params), "object", number))(params)
 
     def step(tables: list[jax.Array], weights: list[jax.Array]) -> Any:
         """The tables are arguments, or the compiler would fold them into the program."""

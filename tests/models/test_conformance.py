@@ -52,7 +52,7 @@ def name(request):
 
 
 def test_single_soft_and_all_entity_scores_equal_the_formula(name, monkeypatch):
-    monkeypatch.setattr(scoring, "_CHUNK_VALUES", 100)
+    monkeypatch.setattr(scoring, "_CHUNK_VALUES_ON_CPU", 100)
     model, params = build(name)
 
     def scores(m):

@@ -5,6 +5,7 @@ import warnings
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +14,10 @@ from tests.helpers import SMALL_CYGNET, graph_of, method_of, random_facts
 from tkg_jax import TkgWarning, hardware
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.evaluation.batches import default_batch_size
+from tkg_jax.hardware import ABSENT_BYTES
 from tkg_jax.history import NeighbourIndex
+from tkg_jax.models import Batching
+from tkg_jax.models.scoring import in_chunks
 from tkg_jax.progress import ignore_progress
 from tkg_jax.steps import Examples, TrainState, sampled_step
 from tkg_jax.steps.completion_epoch import plan_epoch
@@ -121,3 +125,14 @@ def test_a_gpu_that_jax_does_not_see_is_named(cygnet_run, tmp_path, monkeypatch)
     monkeypatch.setattr(hardware, "_is_platform_chosen", lambda: True)
     with warnings.catch_warnings(action="error"):
         hardware.warn_of_idle_gpu()
+
+
+@pytest.mark.parametrize(("memory", "shapes", "chunks"), [(None, 3, 96), (80 * 10**9, 1, 2)])
+def test_an_accelerator_gets_one_shape_and_large_chunks(memory, shapes, chunks):
+    token = ABSENT_BYTES.set(memory)
+    try:
+        program = jax.make_jaxpr(lambda table: in_chunks(lambda rows: rows[:, :1] + jnp.ones(512), table, 512))
+        assert Batching().max_shapes == shapes
+        assert f"length={chunks}\n" in str(program(jax.ShapeDtypeStruct((7680, 102), "float32")))
+    finally:
+        ABSENT_BYTES.reset(token)

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax.errors import require
+from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.models.maths import against, cubed
 from tkg_jax.models.norms import WholeBatch
 from tkg_jax.settings import Count, Range, is_zero
@@ -27,7 +28,9 @@ Scores = Float[Array, "batch candidates"]
 EXACT_GENERATOR: Mapping[str, Any] = dict(generator_gradient="exact", correct_proposal=True)
 """The generator's best settings, for a critic that scores all entities cheaply."""
 
-_CHUNK_VALUES = 2**22
+_CHUNK_VALUES_ON_CPU = 2**22
+_BYTES_PER_CHUNK_VALUE = 256
+"""Of an accelerator's memory. Its chunks are large, since each costs launches."""
 
 
 @dataclass(frozen=True)
@@ -188,7 +191,9 @@ def in_chunks(
     score: Callable[[Float[Array, "chunk width"]], Scores], table: Float[Array, "entities width"], batch: int
 ) -> Scores:
     """Score a table piece by piece, so that [batch, entities, width] never exists, not even for gradients."""
-    chunks = -(-batch * table.size // _CHUNK_VALUES)
+    memory = accelerator_bytes()
+    at_once = memory // _BYTES_PER_CHUNK_VALUE if memory else _CHUNK_VALUES_ON_CPU
+    chunks = -(-batch * table.size // at_once)
     size = -(-len(table) // chunks)
     padded = jnp.pad(table, ((0, -len(table) % size), (0, 0)))
     scores = jax.lax.map(jax.checkpoint(score), padded.reshape(-1, size, table.shape[1]))

@@ -5,7 +5,7 @@ The library does the rest: batches, shapes, devices, the horizon, precision, mem
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from tkg_jax.data.graph import Graph, Side
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.errors import require
+from tkg_jax.hardware import accelerator_bytes
 from tkg_jax.history.view import Shape, View
 from tkg_jax.settings import Count, Positive, Settings
 
@@ -75,7 +76,8 @@ class Batching:
     stale_share: float = 0
     """The share of steps whose history ends early, by up to `max_staleness` times."""
     max_staleness: int = 0
-    max_shapes: int = 3
+    max_shapes: int = field(default_factory=lambda: 1 if accelerator_bytes() else 3)
+    """On an accelerator, choosing between steps that hold a loop would make the host wait."""
     compiling: float = 5 * COMPILING_A_STEP
     """The work of compiling the step for one more shape, in logits."""
 
