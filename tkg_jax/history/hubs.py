@@ -43,7 +43,7 @@ class EdgeLists:
         entries = [np.column_stack([edges[small, SUBJECT], small, edges[small, TIME]])]
         later: list[tuple[int, int, int, int]] = []
         strengths, bounds = _Strengths(counts), np.append(0, np.cumsum(np.bincount(facts[:, SUBJECT])))
-        for hub in np.flatnonzero(is_hub):
+        for hub in np.flatnonzero(is_hub).tolist():
             own = slice(bounds[hub], bounds[hub + 1])
             times = np.ascontiguousarray(facts[own, TIME])
             for number, stretch in enumerate(_stretches(edge_of[own], times, strengths, limit)):
