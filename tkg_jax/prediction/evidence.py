@@ -52,7 +52,7 @@ class Meetings:
         relations = len(self._graph.relations)
         if asked == SUBJECT:
             subject, relation, answer = answer, relation + relations, subject
-        if (paths := self._paths(subject, relation, time)) is None or asked == RELATION:
+        if asked == RELATION or (paths := self._paths(subject, relation, time)) is None:
             return []
         ends = np.asarray(paths.fact)
         by_a_third = ~np.isin(ends[..., SUBJECT], (subject, answer))

@@ -16,7 +16,6 @@ from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
 from tkg_jax.errors import import_extra, require
-from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.hardware import warn_of_idle_gpu
 from tkg_jax.progress import Report, progress_bar
 from tkg_jax.settings import Settings
@@ -118,9 +117,7 @@ def _train_epochs(
     devices.from_every_host(0)  # No host is still reading when the first begins to write.
     if leads:
         folder.replace_graph(method.graph, settings)
-        history = settings.validation_history if method.forecasts else None
-        protocol = Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
-        validate = method.evaluator(protocol)
+        validate = method.evaluator(method.validation_protocol())
 
     def save(log: Log, state: TrainState) -> None:
         folder.commit(log, state, best_epoch(log))

@@ -106,6 +106,11 @@ class Method(ABC, Generic[SettingsT]):
         """Which of the earlier facts between a forecast's two entities stand behind it."""
         return repeats(fact, meetings)
 
+    def validation_protocol(self) -> Protocol:
+        settings = self.settings
+        history = settings.validation_history if self.forecasts else None
+        return Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
+
     def paths(self, subject: int, relation: int, time: int) -> Paths | None:
         """The facts of third entities that a query reads, where `relation` may be an inverse. None if it has none."""
         return None

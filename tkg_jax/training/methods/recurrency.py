@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from tkg_jax.data.graph import RELATION, Graph, with_inverses
 from tkg_jax.data.shapes import pad
 from tkg_jax.errors import require
-from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.history.expand import room_for
 from tkg_jax.history.index import HistoryIndex, Timeline
 from tkg_jax.models.forecasting.recurrency import ALPHAS, DECAYS, Recurrency, object_shares, recurrency_scores
@@ -41,13 +41,7 @@ class RecurrencyMethod(Method[Settings]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
-        settings, relations = self.settings, 2 * len(self.graph.relations)
-        protocol = Protocol(
-            "valid",
-            settings.validation_filter,
-            settings.validation_history,
-            exclude_self=settings.validation_exclude_self,
-        )
+        protocol, relations = self.validation_protocol(), 2 * len(self.graph.relations)
         relation = with_inverses(self.graph.valid, len(self.graph.relations))[:, RELATION]
         params = Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))
         for (name, grid), report_grid in divide(report, [("decay", DECAYS), ("alpha", ALPHAS)]):
