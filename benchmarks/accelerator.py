@@ -22,7 +22,7 @@ from programs import Program, ranking_program, training_program
 from rivals import against_pytorch
 from workloads import WORKLOADS, Workload
 
-from tkg_jax.hardware import ABSENT_BYTES, describe_machine
+from tkg_jax._util.hardware import ABSENT_BYTES, describe_machine
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
 Result = dict[str, Any]

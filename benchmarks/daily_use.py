@@ -14,7 +14,7 @@ from machine import compilations
 from tables import named
 
 import tkg_jax
-from tkg_jax.hardware import describe_machine
+from tkg_jax._util.hardware import describe_machine
 
 TRAINED_DAYS, QUARTER_DAYS, FACTS_PER_DAY = 30, 91, 40
 

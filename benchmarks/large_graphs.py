@@ -12,13 +12,13 @@ import numpy as np
 from generated import generate_graph
 from machine import peak_bytes, timed
 
+from tkg_jax._util.hardware import describe_machine
+from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data.graph import SUBJECT
 from tkg_jax.evaluation import Protocol
-from tkg_jax.hardware import describe_machine
-from tkg_jax.progress import ignore_progress
+from tkg_jax.runs.trainers import method_for
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory
-from tkg_jax.training.methods import method_for
 
 SIZES = {
     "polecat": dict(facts=1_779_610, entities=150_931, relations=16, times=1_826),

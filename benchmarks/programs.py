@@ -13,9 +13,9 @@ from jax.stages import Traced
 from jaxtyping import PyTree
 
 from tkg_jax.evaluation import Protocol
+from tkg_jax.forecasting.scoring import Reader, start
 from tkg_jax.training.devices import AXIS
-from tkg_jax.training.forecasting.scoring import Reader, start
-from tkg_jax.training.method import Method
+from tkg_jax.training.trainer import Method
 
 
 class Program(NamedTuple):

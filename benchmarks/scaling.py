@@ -13,10 +13,10 @@ from machine import in_own_process, peak_bytes, timed
 from workloads import time_epoch
 
 import tkg_jax
+from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data.graph import Graph
-from tkg_jax.hardware import describe_machine
-from tkg_jax.training.method import Method
-from tkg_jax.training.methods import method_for
+from tkg_jax.runs.trainers import method_for
+from tkg_jax.training.trainer import Method
 
 MODELS = {
     "cygnet": ("cygnet", {"dim": 64}),

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 from machine import compilations, timed, typical_seconds
 
 import tkg_jax
+from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data import with_inverses
-from tkg_jax.hardware import describe_machine
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, TrainState, adagrad, sampled_step
 

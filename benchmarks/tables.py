@@ -14,8 +14,8 @@ from generated import generate_facts, generate_graph
 from machine import in_own_process, peak_host_bytes, timed
 
 import tkg_jax
+from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data.graph import Facts
-from tkg_jax.hardware import describe_machine
 
 
 def named(facts: Facts, entity: str = "{}", relation: str = "{}") -> pd.DataFrame:

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from rivals import MODES, against_pytorch
 from workloads import WORKLOADS, Workload
 
-from tkg_jax.hardware import describe_machine
+from tkg_jax._util.hardware import describe_machine
 
 Result = dict[str, Any]
 

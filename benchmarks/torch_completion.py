@@ -15,12 +15,12 @@ from torch.nn.functional import cross_entropy, embedding, linear
 from torch_cygnet import coordinates
 from torch_epoch import DEVICE, Baseline, descend, parameter
 
+from tkg_jax.completion.epoch import plan_epoch
+from tkg_jax.completion.proposals import MASKED
+from tkg_jax.completion.settings import CompletionSettings
+from tkg_jax.completion.trainer import CompletionMethod
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.history import HistoryIndex
-from tkg_jax.steps.completion_epoch import plan_epoch
-from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.steps.proposals import MASKED
-from tkg_jax.training.methods.completion import CompletionMethod
 
 Rows = Float[Tensor, "batch width"]
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch_epoch import DEVICE, Baseline, descend, parameter
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.data.index import HistoryIndex, Slices
 from tkg_jax.data.shapes import cut_snapshots
-from tkg_jax.history.index import HistoryIndex, Slices
-from tkg_jax.models.forecasting.cygnet.network import OUTSIDE, CyGNetSettings
-from tkg_jax.training.method import Method
+from tkg_jax.forecasting.cygnet.network import OUTSIDE, CyGNetSettings
+from tkg_jax.training.trainer import Method
 
 BLOCKS = "subject", "relation", "time"
 

@@ -8,7 +8,7 @@ import sys
 
 from machine import in_own_process, peak_host_bytes, timed
 
-from tkg_jax.hardware import describe_machine
+from tkg_jax._util.hardware import describe_machine
 
 
 def train(arguments: list[str]) -> int:

@@ -13,15 +13,15 @@ from generated import generate_graph
 from machine import compilations, peak_bytes, timed, typical_seconds
 
 import tkg_jax
+from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows, with_inverses
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.evaluation import Protocol
+from tkg_jax.forecasting.history.counts import SCALES
 from tkg_jax.history import HistoryIndex
-from tkg_jax.history.counts import SCALES
-from tkg_jax.progress import ignore_progress
-from tkg_jax.training.loop import train_epoch
-from tkg_jax.training.method import Method
-from tkg_jax.training.methods import method_for
+from tkg_jax.runs.loop import train_epoch
+from tkg_jax.runs.trainers import method_for
+from tkg_jax.training.trainer import Method
 
 _TRAINED_PRODUCT = 6
 """Operations per term of a matrix product with both its gradients: three products, each a multiply and an add."""

@@ -11,9 +11,9 @@ from typing import Any
 from report import Report, origin
 
 import tkg_jax
-from tkg_jax.files import writing_whole
-from tkg_jax.training.methods import method_for
-from tkg_jax.training.run_folder import RunFolder
+from tkg_jax._util.files import writing_whole
+from tkg_jax.runs.folder import RunFolder
+from tkg_jax.runs.trainers import method_for
 
 Figures = dict[str, float]
 

@@ -11,7 +11,7 @@ from common import Experiment, make_parser
 import tkg_jax
 from tkg_jax.data.graph import ENTITY_SIDES, RELATION, SUBJECT, TIME, Facts, orient
 from tkg_jax.evaluation import Queries, Scorer
-from tkg_jax.training.methods import method_for
+from tkg_jax.runs.trainers import method_for
 
 QUERIES = 256
 

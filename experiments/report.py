@@ -13,8 +13,8 @@ from urllib.parse import quote
 from matplotlib.figure import Figure
 
 import tkg_jax
-from tkg_jax.files import writing_whole
-from tkg_jax.hardware import describe_machine
+from tkg_jax._util.files import writing_whole
+from tkg_jax._util.hardware import describe_machine
 
 _DOTS_PER_INCH = 150
 

@@ -10,8 +10,8 @@ from common import Experiment, evaluated, make_parser, mean_of, percent
 from wgan_pairs import CRITICS
 
 import tkg_jax
+from tkg_jax.completion.recipes import choose_settings
 from tkg_jax.models import SCORING_MODELS
-from tkg_jax.training.recipes import choose_settings
 
 Changes = dict[str, Any]
 

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from wgan_pairs import make_wgan_parser, run_with
 
 import tkg_jax
-from tkg_jax.errors import require, require_choice
+from tkg_jax._util.errors import require, require_choice
+from tkg_jax.completion.trainer import CompletionMethod
 from tkg_jax.plots import principal_components
-from tkg_jax.training.methods.completion import CompletionMethod
 
 
 def path_through_time(run: tkg_jax.Run, name: str) -> tuple[Float[np.ndarray, "days dim"], np.ndarray]:

@@ -4,8 +4,8 @@ import numpy as np
 from common import Experiment
 from wgan_pairs import make_wgan_parser, run_with
 
+from tkg_jax.completion.trainer import CompletionMethod
 from tkg_jax.data import with_inverses
-from tkg_jax.training.methods.completion import CompletionMethod
 
 experiment = Experiment(make_wgan_parser(__doc__, ["icews14"], ["ttranse"]))
 arguments = experiment.arguments

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from tkg_jax.data import Calendar, Graph
-from tkg_jax.training import checkpoints
-from tkg_jax.training.methods import method_for
+from tkg_jax.runs import checkpoints
+from tkg_jax.runs.trainers import method_for
 
 SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
 

@@ -3,25 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tkg_jax.errors import TkgError, TkgWarning
-from tkg_jax.version import __version__ as __version__
+from tkg_jax._util.errors import TkgError, TkgWarning
+from tkg_jax._util.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from tkg_jax._util.plugins import load_plugin
     from tkg_jax.data import Graph, inspect, load
     from tkg_jax.evaluation.exchange import evaluate_scores
-    from tkg_jax.plugins import load_plugin
     from tkg_jax.prediction.answers import predict
     from tkg_jax.prediction.events.checking import evaluate_forecasts
     from tkg_jax.prediction.events.forecasting import forecast
     from tkg_jax.prediction.finishing import finish
     from tkg_jax.prediction.vectors import embeddings
+    from tkg_jax.runs.evaluating import evaluate
+    from tkg_jax.runs.loop import train
+    from tkg_jax.runs.observing import observe
+    from tkg_jax.runs.run import Run, open_run
     from tkg_jax.studies.comparing import compare
     from tkg_jax.studies.tuning import tune
     from tkg_jax.training.compilation_cache import use_compilation_cache
-    from tkg_jax.training.evaluating import evaluate
-    from tkg_jax.training.loop import train
-    from tkg_jax.training.observing import observe
-    from tkg_jax.training.run import Run, open_run
 
 __all__ = [
     "Graph",
@@ -51,15 +51,15 @@ _HOMES = {
     "Graph": "data",
     "inspect": "data",
     "load": "data",
-    "train": "training.loop",
-    "Run": "training.run",
-    "evaluate": "training.evaluating",
+    "train": "runs.loop",
+    "Run": "runs.run",
+    "evaluate": "runs.evaluating",
     "evaluate_scores": "evaluation.exchange",
-    "load_plugin": "plugins",
+    "load_plugin": "_util.plugins",
     "compare": "studies.comparing",
     "tune": "studies.tuning",
-    "open_run": "training.run",
-    "observe": "training.observing",
+    "open_run": "runs.run",
+    "observe": "runs.observing",
     "predict": "prediction.answers",
     "forecast": "prediction.events.forecasting",
     "evaluate_forecasts": "prediction.events.checking",

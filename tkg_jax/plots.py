@@ -9,14 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from tkg_jax._util.errors import require
+from tkg_jax._util.fonts import Lettering, shortened
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
 from tkg_jax.data.loading import Data, load
 from tkg_jax.data.points import Points
-from tkg_jax.errors import require
-from tkg_jax.lettering import Lettering, shortened
 from tkg_jax.prediction.evidence import Meetings
 from tkg_jax.prediction.questions import BLANK, Wording
-from tkg_jax.training.run import Run, as_run, ready_to_answer
+from tkg_jax.runs.run import Run, as_run, ready_to_answer
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
 

@@ -12,8 +12,8 @@ import pytest
 import tkg_jax
 from tests.helpers import Killed, files_in, full_disk, gdelt_row, kill_at, named_facts, write_rows
 from tkg_jax import TkgError
+from tkg_jax.forecasting import spares
 from tkg_jax.training import devices
-from tkg_jax.training.forecasting import spares
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import tkg_jax
 from tkg_jax.evaluation import Queries
-from tkg_jax.training.checkpoints import named
-from tkg_jax.training.methods import method_for
+from tkg_jax.runs.checkpoints import named
+from tkg_jax.runs.trainers import method_for
 
 _ADDED_BY_FLAX = "parent", "name"
 

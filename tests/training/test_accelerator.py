@@ -11,18 +11,19 @@ import pytest
 
 import tkg_jax
 from tests.helpers import SMALL_CYGNET, graph_of, method_of, random_facts
-from tkg_jax import TkgWarning, hardware
+from tkg_jax import TkgWarning
+from tkg_jax._util import hardware
+from tkg_jax._util.hardware import ABSENT_BYTES
+from tkg_jax._util.progress import ignore_progress
+from tkg_jax.completion.epoch import plan_epoch
+from tkg_jax.completion.scoring import in_chunks
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.evaluation.batches import default_batch_size
-from tkg_jax.hardware import ABSENT_BYTES
 from tkg_jax.history import NeighbourIndex
 from tkg_jax.models import Batching
-from tkg_jax.models.scoring import in_chunks
-from tkg_jax.progress import ignore_progress
+from tkg_jax.runs import loop
+from tkg_jax.runs.folder import RunFolder
 from tkg_jax.steps import Examples, TrainState, sampled_step
-from tkg_jax.steps.completion_epoch import plan_epoch
-from tkg_jax.training import loop
-from tkg_jax.training.run_folder import RunFolder
 
 GRAPH = graph_of(random_facts(0))
 
@@ -106,7 +107,7 @@ def test_training_keeps_the_users_precision():
 def test_batches_for_ranking_grow_with_the_device(monkeypatch):
     index, sizes = NeighbourIndex(with_inverses(GRAPH.train, 3), GRAPH.entities), []
     for memory in None, 8e9, 80e9:
-        for module in "evaluation.batches", "history.neighbours":
+        for module in "evaluation.batches", "forecasting.echo.neighbours":
             monkeypatch.setattr(f"tkg_jax.{module}.accelerator_bytes", lambda memory=memory: memory and int(memory))
         sizes.append((default_batch_size(50_000), index.room(100).queries))
     assert sizes == [(56, 64), (624, 1024), (6248, 1024)]

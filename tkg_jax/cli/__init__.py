@@ -9,11 +9,11 @@ from typing import Annotated, NoReturn
 import typer
 
 import tkg_jax
+from tkg_jax._util.errors import TkgError, is_out_of_memory
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
 from tkg_jax.cli.output import printable
 from tkg_jax.cli.studies import compare, facts, score, tune
 from tkg_jax.cli.using import export, finish, forecast, observe, plot, predict
-from tkg_jax.errors import TkgError, is_out_of_memory
 
 app = typer.Typer(
     help="Forecasting and completion on temporal knowledge graphs.",

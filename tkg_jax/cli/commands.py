@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tkg_jax
+from tkg_jax._util.errors import counted, require
 from tkg_jax.cli import options
 from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, changes_settings, given, reads_tables, settings_and_reading
 from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, printable, require_new_file, write_figure, write_table
-from tkg_jax.errors import counted, require
 
 _HOSTS = "Several hosts"
 
@@ -33,7 +33,7 @@ def inspect(data: Annotated[list[str], Argument(help=DATA_HELP)], as_json: AsJso
 def models(as_json: AsJson = False) -> None:
     """List the models."""
     from tkg_jax.cli.tables import print_table
-    from tkg_jax.training.methods import describe_models
+    from tkg_jax.runs.trainers import describe_models
 
     rows = describe_models()
     if as_json:

@@ -6,8 +6,8 @@ from tkg_jax.cli.tables import print_answers, print_evaluation
 from tkg_jax.data.graph import RELATION, SUBJECT
 from tkg_jax.data.sample import sample_graph
 from tkg_jax.prediction.answers import predict
-from tkg_jax.training.evaluating import evaluate
-from tkg_jax.training.loop import train
+from tkg_jax.runs.evaluating import evaluate
+from tkg_jax.runs.loop import train
 
 
 def run_demo() -> None:

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tkg_jax.errors import import_extra, require
-from tkg_jax.files import writing_whole
+from tkg_jax._util.errors import import_extra, require
+from tkg_jax._util.files import writing_whole
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,6 +6,8 @@ from typing import Annotated, Any, cast
 from typer import Argument, Option
 
 import tkg_jax
+from tkg_jax._util.errors import require, require_choice
+from tkg_jax._util.files import writing_whole
 from tkg_jax.cli import options
 from tkg_jax.cli.options import DATA_HELP, AsJson, changes_settings, given, reads_tables, settings_and_reading
 from tkg_jax.cli.output import (
@@ -17,8 +19,6 @@ from tkg_jax.cli.output import (
     write_figure,
     write_table,
 )
-from tkg_jax.errors import require, require_choice
-from tkg_jax.files import writing_whole
 
 Data = Annotated[list[str], Argument(help=DATA_HELP)]
 

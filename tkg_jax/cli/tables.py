@@ -8,11 +8,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from tkg_jax._util.errors import counted
 from tkg_jax.cli.output import printable
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.summary import describe_notes
 from tkg_jax.data.tables.account import describe_rows
-from tkg_jax.errors import counted
 
 _FACTS_SHOWN = 5
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tkg_jax
+from tkg_jax._util.errors import require_choice
+from tkg_jax._util.reading import FIXED_BY_A_RUN
 from tkg_jax.cli.options import AsJson, Relation, RunPath, Subject, Time, given, reads_tables
 from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, printable, require_new_file, write_figure, write_table
-from tkg_jax.errors import require_choice
-from tkg_jax.reading import FIXED_BY_A_RUN
 
 _OF_EVENTS = "start_column", "end_column", "mirror", "first_date", "last_date", "keep_one_sided"
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Int
 
-from tkg_jax.errors import TkgError, require, require_choice
+from tkg_jax._util.errors import TkgError, require, require_choice
 
 Unit = Literal["step", "minute", "day", "month", "year"]
 NUMPY_UNITS = {"minute": "m", "day": "D", "month": "M", "year": "Y"}

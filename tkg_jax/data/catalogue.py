@@ -11,9 +11,9 @@ from pathlib import Path
 
 import platformdirs
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.files import writing_whole
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.errors import TkgError, require
-from tkg_jax.files import writing_whole
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tkg_jax.errors import TkgError, require
+from tkg_jax._util.errors import TkgError, require
 
 _MAX_COLUMNS = 8
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
@@ -15,7 +16,6 @@ from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
 from tkg_jax.data.named_times import Times, with_named_times
 from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import require_names
-from tkg_jax.errors import require, warn_of
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _VALID_SHARE = 0.1

@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.errors import TkgError, require, require_choice
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
-from tkg_jax.errors import TkgError, require, require_choice
 
 Facts = Int[np.ndarray, "facts 4"]
 """Rows of (subject, relation, object, time)."""

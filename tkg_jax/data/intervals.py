@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.errors import require
 from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.data.cells import Cells
-from tkg_jax.errors import require
 
 PARTIAL_DATE = re.compile(r"(-?[0-9#]{1,4})-([0-9#]+)-([0-9#]+)")
 BUCKET_THRESHOLD = 100

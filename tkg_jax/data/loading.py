@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from tkg_jax._util.errors import require, warn_of
+from tkg_jax._util.reading import SPLITTING, Reading, flag
 from tkg_jax.data.catalogue import CATALOGUE, fetch
 from tkg_jax.data.folder import is_benchmark, read_folder
 from tkg_jax.data.graph import Graph
@@ -17,8 +19,6 @@ from tkg_jax.data.tables.formats import TableData
 from tkg_jax.data.tables.splits import TooLittleToSplit, split_anew, split_events
 from tkg_jax.data.tables.suspects import doubts_about_spellings
 from tkg_jax.data.tgb import read_tgb
-from tkg_jax.errors import require, warn_of
-from tkg_jax.reading import SPLITTING, Reading, flag
 
 Data = Graph | TableData | Sequence[TableData]
 

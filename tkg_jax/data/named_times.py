@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
 from tkg_jax.data.graph import MAX_IDS
 from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, STEP, UNKNOWN, parse_times
 from tkg_jax.data.tables.suspects import SERIAL_DAYS
-from tkg_jax.errors import require, warn_of
 
 Times = Sequence[Int[np.ndarray, " facts"]]
 """Each file's steps."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tkg_jax.errors import TkgError
+from tkg_jax._util.errors import TkgError
 
 _NUMPY = re.compile(r"numpy(\._?core\.(multiarray|numeric))?")
 

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, TIME, Graph, Side, orient
 from tkg_jax.data.pickles import read_arrays
-from tkg_jax.errors import TkgError, require
 
 _ENDING = "_edgelist.csv"
 _COLUMNS = "time", "head", "tail", "relation"

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Side
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.hardware import accelerator_bytes
 
 _MAX_SHAPES = 3
 _FACTS_PER_ROW = 16

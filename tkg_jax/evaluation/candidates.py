@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Int
 
+from tkg_jax._util.errors import require, require_choice
 from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Graph, Side, orient
-from tkg_jax.errors import require, require_choice
 from tkg_jax.evaluation.protocol import Protocol
 
 Candidates = Mapping[Side, Int[ArrayLike, "facts listed"]]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.settings import Filter
 from tkg_jax.data.graph import ENTITY_SIDES, Side
 from tkg_jax.data.loading import Data, load
-from tkg_jax.errors import TkgError, require
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory, Protocol
-from tkg_jax.settings import Filter
 
 BySide = Mapping[Side, ArrayLike] | str | os.PathLike[str]
 """An array for `object`, `subject` or both, or the path of an `.npz` file that holds them."""

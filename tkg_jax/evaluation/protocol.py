@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
+from tkg_jax._util.errors import require, require_choice
+from tkg_jax._util.settings import Filter, History
 from tkg_jax.data.graph import ENTITY_SIDES, TIME, Graph, Side
-from tkg_jax.errors import require, require_choice
-from tkg_jax.history.index import FOREVER, HistoryIndex, Ids, Timeline
-from tkg_jax.settings import Filter, History
+from tkg_jax.data.index import FOREVER, HistoryIndex, Ids, Timeline
 
 AnyHistory = Literal[History, "online"]
 """Under `online`, a model has the single-step history, and has also learned from it."""

@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 from scipy import sparse
 
+from tkg_jax._util.errors import require
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import TIME, Graph
 from tkg_jax.data.shapes import pad
-from tkg_jax.errors import require
 from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.evaluation.ranks import rank_answers
 

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from tkg_jax._util.errors import TkgWarning, require
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph
 from tkg_jax.data.tables.formats import TableData
-from tkg_jax.errors import TkgWarning, require
 from tkg_jax.prediction.best import best_answers
 from tkg_jax.prediction.evidence import Meetings
 from tkg_jax.prediction.questions import BLANK, PARTS, Wording, understand
-from tkg_jax.training.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, ready_to_answer
 
 MAX_ANSWERS = 100_000_000
 """The limit on the rows of one result."""

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from tkg_jax._util.errors import require
+from tkg_jax.completion.trainer import CompletionMethod
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Side, orient
+from tkg_jax.data.index import FOREVER, Timeline
 from tkg_jax.data.shapes import pad
-from tkg_jax.errors import require
 from tkg_jax.evaluation.batches import default_batch_size, make_batches
-from tkg_jax.history.index import FOREVER, Timeline
 from tkg_jax.prediction.events.activity import among
 from tkg_jax.prediction.events.chances import Span, chances_of
 from tkg_jax.prediction.events.forecasting import chance_of
 from tkg_jax.prediction.events.outlook import Outlook
 from tkg_jax.prediction.known import strike_answers
-from tkg_jax.training.methods.completion import CompletionMethod
-from tkg_jax.training.run import Run
+from tkg_jax.runs.run import Run
 
 _SIDES: dict[int, Side] = {SUBJECT: "subject", RELATION: "relation", OBJECT: "object"}
 _WHEN_BATCH = 256

@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
-from tkg_jax.history.index import Timeline
-from tkg_jax.history.paths import FIRST_PARTNER
-from tkg_jax.history.view import repeats
-from tkg_jax.training.method import Method
+from tkg_jax.data.index import Timeline
+from tkg_jax.forecasting.echo.paths import FIRST_PARTNER
+from tkg_jax.forecasting.history.view import repeats
+from tkg_jax.training.trainer import Method
 
 LISTED, LISTED_PATHS = 20, 3
 """An answer lists at most this many facts, and this many paths."""

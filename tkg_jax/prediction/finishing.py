@@ -7,10 +7,10 @@ from typing import Any
 
 import optax
 
-from tkg_jax.errors import require
+from tkg_jax._util.errors import require
 from tkg_jax.prediction.events.chances import chances_of
-from tkg_jax.training.loop import train
-from tkg_jax.training.run import Run, ready_to_answer
+from tkg_jax.runs.loop import train
+from tkg_jax.runs.run import Run, ready_to_answer
 
 
 def finish(

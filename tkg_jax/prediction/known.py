@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from tkg_jax.history.index import Slices, Timeline
+from tkg_jax.data.index import Slices, Timeline
 
 
 def strike_answers(scores: Float[np.ndarray, "queries answers"], known: Timeline, slices: Slices) -> None:

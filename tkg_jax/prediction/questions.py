@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
+from tkg_jax._util.errors import TkgError, require, suggest
+from tkg_jax._util.reading import Reading
+from tkg_jax.completion.trainer import CompletionMethod
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph
 from tkg_jax.data.growth import ids_of
@@ -16,10 +19,7 @@ from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
 from tkg_jax.data.tables.formats import TableData, TableReader
 from tkg_jax.data.tables.periods import parse_for, steps_of
-from tkg_jax.errors import TkgError, require, suggest
-from tkg_jax.reading import Reading
-from tkg_jax.training.method import Method
-from tkg_jax.training.methods.completion import CompletionMethod
+from tkg_jax.training.trainer import Method
 
 PARTS = "subject", "relation", "object", "time"
 BLANK = -1

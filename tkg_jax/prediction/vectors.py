@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from tkg_jax._util.errors import require, require_choice
 from tkg_jax.data.graph import TIME
-from tkg_jax.errors import require, require_choice
 from tkg_jax.prediction.questions import BLANK, Wording
-from tkg_jax.training.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, ready_to_answer
 
 
 def embeddings(

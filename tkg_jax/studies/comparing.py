@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tkg_jax.errors import require, warn_of
+from tkg_jax._util.errors import require, warn_of
+from tkg_jax._util.settings import Filter
+from tkg_jax.completion.registry import PASSED
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory
-from tkg_jax.settings import Filter
-from tkg_jax.steps.registry import PASSED
+from tkg_jax.runs.evaluating import evaluate
+from tkg_jax.runs.run import Run, as_run
 from tkg_jax.studies.comparison import Comparison, Group
-from tkg_jax.training.evaluating import evaluate
-from tkg_jax.training.run import Run, as_run
 
 AnyRun = Run | str | os.PathLike[str]
 

@@ -11,8 +11,8 @@ import pandas as pd
 from jaxtyping import Bool, Float
 from matplotlib.figure import Figure
 
+from tkg_jax._util.errors import require, require_choice
 from tkg_jax.data.graph import ENTITY_SIDES, RELATION, TIME
-from tkg_jax.errors import require, require_choice
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.studies import reports
 from tkg_jax.studies.intervals import over_seeds, over_snapshots

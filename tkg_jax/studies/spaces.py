@@ -6,10 +6,10 @@ from typing import Any
 import optax
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tkg_jax.errors import TkgError, require
-from tkg_jax.settings import Settings, parse_value
-from tkg_jax.steps.completion_settings import CompletionSettings
-from tkg_jax.training import health
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.settings import Settings, parse_value
+from tkg_jax.completion import health
+from tkg_jax.completion.settings import CompletionSettings
 
 Space = dict[str, BaseDistribution]
 Values = BaseDistribution | str | Sequence[Any]

@@ -11,8 +11,8 @@ import numpy as np
 import optuna
 from optuna.trial import TrialState
 
-from tkg_jax.errors import TkgError, require
-from tkg_jax.files import writing_whole
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.files import writing_whole
 from tkg_jax.studies.spaces import Space
 
 RECORD = "search.json"

@@ -11,14 +11,14 @@ from typing import Any
 
 import optuna
 
+from tkg_jax._util.errors import TkgError, is_out_of_memory, require
 from tkg_jax.data.loading import Data
-from tkg_jax.errors import TkgError, is_out_of_memory, require
+from tkg_jax.runs.folder import DamagedRun, Log, RunFolder
+from tkg_jax.runs.loop import OnEpoch, train
+from tkg_jax.runs.passed import with_objects_named
+from tkg_jax.runs.starting import new_method
 from tkg_jax.studies.spaces import Values, default_space, own_space
 from tkg_jax.studies.trials import RECORD, Search, Trial, folder_of, next_trial, read_trials, write_trials
-from tkg_jax.training.loop import OnEpoch, train
-from tkg_jax.training.passed import with_objects_named
-from tkg_jax.training.run_folder import DamagedRun, Log, RunFolder
-from tkg_jax.training.starting import new_method
 
 
 def tune(

@@ -1,1 +1,1 @@
-"""Host loops, device placement and run folders."""
+"""What the trainers of both tasks build on: their interface, optimizers, devices and memory."""

@@ -13,9 +13,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from tkg_jax.errors import TkgError, require
-from tkg_jax.hardware import accelerator_bytes
-from tkg_jax.progress import Report, in_parts
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.hardware import accelerator_bytes
+from tkg_jax._util.progress import Report, in_parts
 from tkg_jax.training.host_memory import host_bytes
 
 AXIS = "devices"

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import PyTree
 
-from tkg_jax.errors import require
+from tkg_jax._util.errors import require
 
 Newcomers = Literal["mean", "constant"]
 """What a new row starts as: the mean of the old rows, or zero."""

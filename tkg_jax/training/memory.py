@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import jax
 
-from tkg_jax.errors import TkgError, require
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax.training import devices
-from tkg_jax.training.method import Method
+from tkg_jax.training.trainer import Method
 
 _STATE_SHARE = 0.5
 """A remedy leaves the rest of the memory to the batches."""

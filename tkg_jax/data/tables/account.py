@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tkg_jax.errors import counted
-from tkg_jax.reading import Reading
+from tkg_jax._util.errors import counted
+from tkg_jax._util.reading import Reading
 
 Account = Mapping[str, Any]
 """`read`, `kept`, and `dropped` by reason."""

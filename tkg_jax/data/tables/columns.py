@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from tkg_jax._util.errors import require
+from tkg_jax._util.reading import Reading
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
 from tkg_jax.data.tables.header import Header
-from tkg_jax.errors import require
-from tkg_jax.reading import Reading
 
 
 class Table(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.reading import ROLES, Reading
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import Table
@@ -14,7 +15,6 @@ from tkg_jax.data.tables.layouts import normal
 from tkg_jax.data.tables.periods import end_of
 from tkg_jax.data.tables.suspects import SERIAL_DAYS
 from tkg_jax.data.tables.times import Dated, place_of
-from tkg_jax.reading import ROLES, Reading
 
 _ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start|when)|(date|time|day|month)\b")
 

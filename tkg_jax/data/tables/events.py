@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.reading import NOBODY, ROLES, Reading
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import Facts, Graph, distinct_rows, orient
@@ -22,8 +24,6 @@ from tkg_jax.data.tables.layouts import Layout
 from tkg_jax.data.tables.periods import Period, parse_period
 from tkg_jax.data.tables.suspects import doubts_about_names
 from tkg_jax.data.tables.times import Dated, choose_calendar, place_of
-from tkg_jax.errors import TkgError, require
-from tkg_jax.reading import NOBODY, ROLES, Reading
 
 MAX_EXPANDED = 50_000_000
 """The limit on the facts that intervals become."""

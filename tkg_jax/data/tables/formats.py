@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from tkg_jax._util.errors import TkgError, import_extra, require, require_choice
+from tkg_jax._util.reading import Reading
 from tkg_jax.data.tables.columns import Columns, Table, is_unquoted, require_rows, text_of
 from tkg_jax.data.tables.header import Candidate, Header, find_header
 from tkg_jax.data.tables.sources import Source, open_sources, unpacking
-from tkg_jax.errors import TkgError, import_extra, require, require_choice
-from tkg_jax.reading import Reading
 
 TableData = str | os.PathLike[str] | pd.DataFrame
 

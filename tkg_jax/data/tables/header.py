@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.reading import ROLES, Reading
 from tkg_jax.data.tables.dates import is_time
 from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normal
-from tkg_jax.errors import TkgError, require
-from tkg_jax.reading import ROLES, Reading
 
 _Found = dict[str, list[int]]
 """For each role, the columns that could serve it."""

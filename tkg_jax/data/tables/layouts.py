@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tkg_jax.reading import ROLES
+from tkg_jax._util.reading import ROLES
 
 
 @dataclass(frozen=True)

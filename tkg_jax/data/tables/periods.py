@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar, Unit
 from tkg_jax.data.graph import MAX_IDS
 from tkg_jax.data.tables.dates import PRECISIONS, STEP, UNKNOWN, BadDate, Moments, parse_times
-from tkg_jax.errors import TkgError, require
 
 
 class Period(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, NamedTuple, cast
 
-from tkg_jax.errors import TkgError, require, warn_of
+from tkg_jax._util.errors import TkgError, require, warn_of
 
 UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
 """An archive may unpack to this size, or to this many times its own, whichever is more."""

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.reading import Reading
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.tables.events import Events
 from tkg_jax.data.tables.layouts import USUAL, Layout
 from tkg_jax.data.tables.periods import step_at
-from tkg_jax.errors import TkgError, require
-from tkg_jax.reading import Reading
 
 
 class TooLittleToSplit(TkgError):

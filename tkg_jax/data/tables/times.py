@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.reading import Reading, flag
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
 from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
 from tkg_jax.data.tables.columns import Table
 from tkg_jax.data.tables.date_advice import advise
 from tkg_jax.data.tables.dates import DAY, PRECISIONS, STEP, UNKNOWN, BadDate, Moments, at_nearest_midnight, parse_times
 from tkg_jax.data.tables.periods import Period, calendar_from, steps_of
-from tkg_jax.errors import TkgError, require
-from tkg_jax.reading import Reading, flag
 
 _EVER = np.iinfo(np.int64).max
 

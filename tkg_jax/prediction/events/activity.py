@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph, distinct_rows
-from tkg_jax.history.counts import SCALES
-from tkg_jax.history.index import pack
+from tkg_jax.data.index import pack
+from tkg_jax.forecasting.history.counts import SCALES
 
 Triples = Int[np.ndarray, "facts 3"]
 

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import expit
 
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.files import writing_whole
 from tkg_jax.data.graph import TIME
-from tkg_jax.errors import TkgError, require
-from tkg_jax.files import writing_whole
 from tkg_jax.prediction.events.activity import among
 from tkg_jax.prediction.events.outlook import Outlook
-from tkg_jax.training.run import Run
+from tkg_jax.runs.run import Run
 
 SAVED = "chances.json"
 BUSY_QUERIES, ANSWERS = 192, 16

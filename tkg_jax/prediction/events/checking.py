@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from tkg_jax._util.progress import progress_bar
 from tkg_jax.data.graph import TIME
 from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.prediction.events.activity import among
 from tkg_jax.prediction.events.chances import Chances, chances_of
 from tkg_jax.prediction.events.forecasting import chance_of, likeliest, require_top
 from tkg_jax.prediction.events.outlook import Outlook
-from tkg_jax.progress import progress_bar
-from tkg_jax.training.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, ready_to_answer
 
 _RIVALS = "model", "frequency"
 _BINS = np.linspace(0, 1, 11)

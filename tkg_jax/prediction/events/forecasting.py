@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph, distinct_rows
-from tkg_jax.errors import require, warn_of
 from tkg_jax.prediction.events.activity import Triples
 from tkg_jax.prediction.events.chances import ANSWERS, BUSY_QUERIES, NEXT, Chances, Span, chances_of, require_chances
 from tkg_jax.prediction.events.outlook import Outlook
 from tkg_jax.prediction.questions import BLANK, Wording
-from tkg_jax.training.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, ready_to_answer
 
 MAX_EVENTS = 10_000
 _QUERIES_PER_EVENT = 4

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
+from tkg_jax._util.errors import require
 from tkg_jax.data.graph import OBJECT, Side, orient
-from tkg_jax.errors import require
+from tkg_jax.data.index import Timeline
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.history.index import Timeline
 from tkg_jax.prediction.events.activity import Activity, Triples
 from tkg_jax.prediction.known import strike_answers
-from tkg_jax.training.run import Run
+from tkg_jax.runs.run import Run
 
 Pairs = Int[np.ndarray, "queries 2"]
 """Rows of (entity, relation)."""

@@ -1,0 +1,165 @@
+from dataclasses import replace
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import tkg_jax
+from tests.completion.formulas import ttranse
+from tests.data.test_intervals import interval_folder
+from tests.helpers import float64, graph_of, method_of, random_facts, weights_of
+from tkg_jax import Graph, TkgError, TkgWarning
+from tkg_jax.completion.health import unread
+from tkg_jax.completion.recipes import choose_settings
+from tkg_jax.data.catalogue import CATALOGUE
+from tkg_jax.evaluation import Evaluator, Protocol, Queries
+from tkg_jax.models import SCORING_MODELS, ProductModel, register
+
+FACTS = random_facts(0, 60, entities=30, times=4)
+GRAPH = Graph(tuple(map(str, range(30))), tuple("rst"), FACTS, FACTS[:20], FACTS[20:40])
+
+
+def train(graph, out, model="ttranse", **changes):
+    return tkg_jax.train(graph, model, out=out, progress=False, **dict(dim=4, epochs=1, batch_size=32) | changes)
+
+
+def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):
+    graph = tkg_jax.load(interval_folder(tmp_path))
+    train(graph, tmp_path / "run")
+    run, time = tkg_jax.open_run(tmp_path / "run"), graph.valid[0, 3]
+    assert run.graph.calendar == graph.calendar
+    p = float64(run.params["critic"]["params"])
+    for side, facts in ("object", [(0, c) for c in range(3)]), ("subject", [(c, 0) for c in range(3)]):
+        expected = [ttranse(p, s, 0, o, 0) + ttranse(p, s, 1, o, 1) for s, o in facts]
+        np.testing.assert_allclose(
+            run.score(Queries(side, np.array([0]), np.array([0]), time, time))[0], expected, rtol=1e-4
+        )
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+@pytest.mark.parametrize(("model", "mixes"), [("ttranse", True), ("boxte", True), ("hyte", False), ("tero", False)])
+def test_times_are_ranked_together_where_that_is_quicker(tmp_path, model, mixes):
+    for graph in GRAPH, *[tkg_jax.load(interval_folder(tmp_path))] * (model == "ttranse"):
+        method, protocol = method_of(model, graph, dim=4), Protocol("valid", history=None)
+        scorer, evaluator = method.scorer(weights_of(method)), method.evaluator(protocol)
+        assert np.ndim(evaluator.batches["object"][0].queries.time) == mixes
+        if mixes:
+            assert evaluator(scorer).to_dict() == Evaluator(graph, protocol)(scorer).to_dict()
+
+
+def test_nothing_is_clamped(tmp_path):
+    with pytest.warns(TkgWarning, match="4 of the 12 have no training fact"):
+        run = train(graph_of(random_facts(0)), tmp_path)
+    one = np.array([1])
+    with pytest.raises(TkgError, match=r"never saw time 12: .*2020-01-12"):
+        run.score(Queries("object", one, one, 12, 12))
+    with pytest.raises(TkgError, match=r"subject ids \[9\] are out of range"):
+        run.score(Queries("object", 9 * one, one, 1, 1))
+    with pytest.raises(TkgError, match="one whole number per query"):
+        run.score(Queries("object", [1.0], [1], 1, 1))
+    assert run.score(Queries("object", [1], [1], 1, 1)).shape == (1, 9)
+    with pytest.raises(TkgError, match="reads no history"):
+        tkg_jax.evaluate(run, history="multi-step")
+
+
+def test_a_collapse_is_reported(tmp_path):
+    with pytest.warns(TkgWarning, match="collapsed"):
+        train(GRAPH, tmp_path, sampler="wgan", entropy_bonus=0, generator_learning_rate=5, epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "de-simple"}, "reads calendar dates"),
+        ({"model": "de-simpel"}, "Did you mean de-simple"),
+        ({"model": "conve", "dim": 7}, "dim"),
+        ({"loss": "wasserstein"}, "Set constraint"),
+        ({"alpha": 0.5}, "Unknown setting 'alpha'"),
+        ({"dropout": 1.0}, "dropout must be a number from 0"),
+        ({"recipe": "published"}, "TTransE has no published recipe.*de-simple"),
+        ({"recipe": "papre"}, "Did you mean paper"),
+        ({"graph": graph_of(random_facts(0)), "model": "ta-distmult", "smoothness": 1}, "no table of times"),
+        ({"graph": replace(GRAPH, train=FACTS[:1]), "negatives": 0}, "negatives must be a whole number"),
+    ],
+)
+def test_impossible_settings_are_refused_before_anything_is_written(tmp_path, changes, message):
+    with pytest.raises(TkgError, match=message):
+        train(**{"graph": GRAPH, "out": tmp_path / "run"} | changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_user_beats_the_recipe_and_the_recipe_beats_the_model():
+    model = SCORING_MODELS["tntcomplex"]
+    assert choose_settings(model, "icews14", {}).dim == 156
+    paper = choose_settings(model, "icews14", {"recipe": "paper", "epochs": 7})
+    assert (paper.dim, paper.epochs, paper.loss, paper.critic_steps, paper.learning_rate) == (
+        100,
+        7,
+        "wasserstein",
+        5,
+        1e-4,
+    )
+    assert choose_settings(model, "gdelt500", {"recipe": "paper"}).learning_rate == 1e-3
+    assert choose_settings(model, "icews14", {"sampler": "wgan"}).recipe == "wgan"
+
+
+def test_the_published_recipe_follows_the_data_and_takes_nothing_from_our_defaults(monkeypatch):
+    model, published = SCORING_MODELS["tntcomplex"], {"recipe": "published"}
+    monkeypatch.setattr(model, "defaults", {"dropout": 0.3})
+    settings = choose_settings(model, "icews05-15", published | {"epochs": 7})
+    assert (settings.dim, settings.n3, settings.smoothness, settings.dropout, settings.epochs) == (128, 1e-3, 1, 0, 7)
+    assert choose_settings(model, "mine", published).dim == 156
+
+
+def test_published_settings_for_other_data_warn_only_at_the_start(tmp_path, recwarn):
+    train(GRAPH, tmp_path, "tntcomplex", recipe="published")
+    tkg_jax.open_run(tmp_path)
+    assert sum("so it gets those for icews14" in str(warning.message) for warning in recwarn) == 1
+
+
+@pytest.mark.parametrize("name", [name for name, model in SCORING_MODELS.items() if model.published])
+def test_every_published_setting_has_an_effect_on_a_known_benchmark(name):
+    model = SCORING_MODELS[name]
+    assert set(model.published) <= set(CATALOGUE)
+    for data, given in model.published.items():
+        assert unread(choose_settings(model, data, {"recipe": "published"}), given) == {}
+
+
+def test_a_users_own_model_needs_no_change_to_the_library(tmp_path, monkeypatch):
+    class Diagonal(ProductModel):
+        scales: tuple = (1.0,)
+
+        def setup(self):
+            self.entity = self.param("entity", nn.initializers.normal(0.1), (self.sizes.entities, self.dim))
+            self.relation = self.param("relation", nn.initializers.ones, (2 * self.sizes.relations, self.dim))
+            self.norm = nn.BatchNorm(momentum=0.5)
+
+        def query(self, subject, relation, time):
+            return (
+                self.scales[0] * self.norm(subject, use_running_average=not self.is_training) * self.relation[relation]
+            )
+
+    monkeypatch.setitem(SCORING_MODELS, "diagonal", Diagonal)  # so that it is removed afterwards
+    register("diagonal", Diagonal)
+    train(GRAPH, tmp_path, "diagonal", dim=16, scales=(2.0,), epochs=30)
+    run = tkg_jax.train(GRAPH, out=tmp_path, resume=True, scales=(2.0,))
+    assert run.settings.scales == (2.0,)
+    assert run.params["critic"]["batch_stats"]["norm"]["mean"].any()
+    assert tkg_jax.evaluate(tmp_path).metrics["mrr"] > 0.7, "it should memorise its training facts"
+    for name in "tero", "echo":
+        with pytest.raises(TkgError, match="built-in"):
+            register(name, Diagonal)
+
+
+@pytest.mark.parametrize("model", ["conve", "rgcn"])
+@pytest.mark.parametrize("sampler", ["uniform", "self-adversarial", "none"])
+def test_the_models_with_statistics_or_a_graph_learn_under_every_sampler(tmp_path, model, sampler):
+    log = train(GRAPH, tmp_path, model, sampler=sampler, dim=6, epochs=8).log
+    assert log[-1]["loss"] < log[0]["loss"]
+
+
+def test_a_static_model_answers_alike_at_any_time_of_a_forecasting_split(tmp_path):
+    run, one = train(graph_of(random_facts(0)), tmp_path, "distmult"), np.array([1])
+    early, unseen = (run.score(Queries("object", one, one, time, time)) for time in (0, 99))
+    np.testing.assert_array_equal(early, unseen)
+    assert tkg_jax.evaluate(run, filter="static").metrics["mrr"] > tkg_jax.evaluate(run, filter="raw").metrics["mrr"]

@@ -1,0 +1,234 @@
+import subprocess
+import sys
+from functools import cache, partial
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import tkg_jax
+from tests.completion.formulas import DATES, FORMULAS, R
+from tests.helpers import float64, log_softmax, random_facts, randomised
+from tkg_jax.completion.proposals import generate
+from tkg_jax.completion.step import critic_optimizer
+from tkg_jax.completion.wgan.generator import Follower
+from tkg_jax.completion.wgan.round import optimizer_of_generator
+from tkg_jax.data import Graph
+from tkg_jax.data.graph import with_inverses
+from tkg_jax.models import SCORING_MODELS, Generator, Sizes
+from tkg_jax.steps import CompletionSettings, Examples, TrainState, WganState, sampled_step, training_set, wgan_round
+
+N = 9
+SIZES = Sizes(N, R, 4, DATES)
+CRITIC, GENERATOR = (SCORING_MODELS["tcomplex"](SIZES, dim=3), Generator(SCORING_MODELS["ttranse"](SIZES, dim=2)))
+EXAMPLES = with_inverses(random_facts(0, 60, times=4), R)
+ROWS = np.arange(0, 120, 3).reshape(5, 8)
+BATCHES = Examples(*EXAMPLES[ROWS].transpose(2, 0, 1), np.ones((5, 8), np.float32))
+KNOWN = training_set(EXAMPLES).known.of(ROWS)
+FIRST = jax.tree.map(lambda values: values[0], BATCHES)
+KEY = jax.random.key(0)
+SETTINGS = CompletionSettings(
+    sampler="wgan", loss="wasserstein", negatives=2, constraint="clip", bound=0.4, optimizer="adam"
+)
+
+
+def initial(settings=SETTINGS):
+    query = FIRST.subject, FIRST.relation, FIRST.time
+    critic = randomised(jax.eval_shape(CRITIC.init, KEY, *query, FIRST.answer[:, None]))
+    generator = randomised(jax.eval_shape(GENERATOR.init, KEY, *query), seed=1)
+    return WganState(
+        TrainState(critic, critic_optimizer(settings).init(critic)),
+        TrainState(generator, optimizer_of_generator(settings).init(generator)),
+    )
+
+
+@cache
+def compiled(settings, generator=GENERATOR):
+    return jax.jit(partial(wgan_round, critic=CRITIC, generator=generator, settings=settings))
+
+
+def play(settings=SETTINGS, batches=BATCHES):
+    return compiled(settings)(initial(settings), KEY, batches, KNOWN)
+
+
+def generator_logits(params):
+    p = float64(params)["params"]
+    tables = p["backbone"]
+    rows = tables["entity"][FIRST.subject], tables["relation"][FIRST.relation % R], tables["time"][FIRST.time]
+    return np.column_stack([*rows, FIRST.relation >= R]) @ p["weight"].T + p["bias"]
+
+
+def true_answers(any_time):
+    same = (EXAMPLES[:, 0] == FIRST.subject[:, None]) & (EXAMPLES[:, 1] == FIRST.relation[:, None])
+    return (same & (any_time | (EXAMPLES[:, 3] == FIRST.time[:, None]))) @ np.eye(N)[EXAMPLES[:, 2]] > 0
+
+
+@pytest.mark.parametrize("real_batches", [5, 2])
+def test_update_counts(real_batches):
+    state, sums = play(
+        batches=BATCHES._replace(weight=BATCHES.weight * (np.arange(5) < real_batches)[:, None].astype("f"))
+    )
+    assert (state.critic.optimizer[0].count, state.generator.optimizer[0].count) == (real_batches, 1)
+    assert sums["queries"] == 8 * real_batches
+
+
+def test_the_constraint_holds():
+    assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(play()[0].critic.params)) == np.float32(0.4)
+    leaves = jax.tree.leaves(play(SETTINGS.updated(constraint="norm"))[0].critic.params)
+    assert max(np.linalg.norm(leaf, axis=1).max() for leaf in leaves) == pytest.approx(0.4)
+
+
+def critic_scores(params):
+    """Of every entity, for the first batch."""
+    p = float64(params)["params"]
+    return np.array(
+        [[FORMULAS["tcomplex"](p, s, r, c, t) for c in range(N)] for s, r, _, t, _ in zip(*FIRST, strict=True)]
+    )
+
+
+FOLLOWING = SETTINGS.updated(
+    backbone="critic", relaxation="drawn", mask="none", entropy_bonus=0.5, optimizer="sgd", bound=9, temperature=2
+)
+FOLLOWER = Follower(CRITIC, gain=2)
+ONE_BATCH = jax.tree.map(lambda values: values[:1], BATCHES)
+
+
+def follow(weight, settings):
+    """One round of one batch, from a layer whose last column meets the flag for the side."""
+    params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
+    start = WganState(initial(settings).critic, TrainState(params, optimizer_of_generator(settings).init(params)))
+    return start, *compiled(settings, FOLLOWER)(start, KEY, ONE_BATCH, KNOWN.of(np.arange(1)))
+
+
+def test_the_generator_rests_just_at_the_critics_softmax():
+    settings = FOLLOWING.updated(learning_rate=1e-20, generator_learning_rate=1, negatives=200)
+    table = initial().critic.params["params"]["entity"]
+    start, state, sums = follow(table, settings)
+    chex.assert_trees_all_close(state.generator.params, start.generator.params, atol=1e-6)
+
+    # From the uniform distribution, it climbs the mean score as a float64 Gumbel-Softmax over all entities does.
+    moved = []
+    start, state, sums = follow(0 * table, settings)
+    assert sums["entropy"] / sums["queries"] == pytest.approx(np.log(N))
+    for seed in range(300):
+        state, _ = compiled(settings, FOLLOWER)(start, jax.random.key(seed), ONE_BATCH, KNOWN.of(np.arange(1)))
+        moved.append(state.generator.params["params"]["bias"])
+    soft = np.exp(log_softmax(np.random.default_rng(0).gumbel(size=(20_000, 8, N)) / 2))
+    scores = critic_scores(start.critic.params)
+    expected = np.mean(soft * (scores - np.sum(soft * scores, axis=2, keepdims=True)) / 2, axis=(0, 1))
+    np.testing.assert_allclose(np.mean(moved, axis=0), expected, atol=0.1 * np.abs(expected).max())
+
+
+def test_the_critic_descends_the_wasserstein_loss_as_its_control_does():
+    settings = FOLLOWING.updated(negatives=5)
+    start, state, sums = follow(initial().critic.params["params"]["entity"], settings)
+    draw_key = jax.random.split(jax.random.fold_in(jax.random.split(KEY)[0], 0))[0]
+    generator = FOLLOWER.facing(start.generator.params, start.critic.params)
+    negatives = generate(generator, draw_key, FIRST, KNOWN.of(0), settings, None).negatives
+
+    scores = critic_scores(start.critic.params)
+    loss = np.take_along_axis(scores, np.array(negatives.entities), 1).mean() - scores[range(8), FIRST.answer].mean()
+    assert sums["loss"] / sums["queries"] == pytest.approx(loss, rel=1e-4)
+    step = jax.jit(partial(sampled_step, model=CRITIC, settings=settings.updated(sampler="uniform")))
+    chex.assert_trees_all_close(step(start.critic, KEY, FIRST, negatives)[0], state.critic, atol=1e-6)
+
+
+@pytest.mark.parametrize(("constraint", "order"), [("clip", np.inf), ("norm", 2)])
+def test_each_tables_bound_holds_after_every_step(constraint, order):
+    settings = SETTINGS.updated(constraint=constraint, bounds="time:0.1, relation:0.7", learning_rate=0.5)
+    state = initial(settings)
+    for step in range(5):
+        one = np.array([step])
+        batch = jax.tree.map(lambda values, one=one: values[one], BATCHES)
+        state, _ = compiled(settings)(state, jax.random.key(step), batch, KNOWN.of(one))
+        sizes = {
+            name: np.linalg.norm(table, order, axis=1).max() for name, table in state.critic.params["params"].items()
+        }
+        assert sizes == pytest.approx({"entity": 0.4, "relation": 0.7, "time": 0.1})
+
+
+def test_no_gradient_crosses_between_the_players():
+    settings = SETTINGS.updated(optimizer="sgd", generator_gradient="exact", entropy_bonus=0.5, mask="any-time")
+    (state, sums), start = play(settings), initial(settings).generator.params
+
+    # The generator's objective does not move the critic ...
+    other = play(settings.updated(generator_gradient="straight-through", entropy_bonus=0, generator_learning_rate=9))[0]
+    chex.assert_trees_all_close(other.critic, state.critic, atol=1e-7)
+    assert not np.allclose(other.generator.params["params"]["bias"], start["params"]["bias"])
+
+    # ... and the generator moves by the gradient of its own objective alone.
+    scores = critic_scores(state.critic.params)
+    log_chances = log_softmax(np.where(true_answers(any_time=True), -1e4, generator_logits(start)))
+    chances, gain = np.exp(log_chances), scores - 0.5 * log_chances
+    gradient = chances * (gain - np.sum(chances * gain, axis=1, keepdims=True))
+    moved = state.generator.params["params"]["bias"] - start["params"]["bias"]
+    np.testing.assert_allclose(moved, 0.1 * gradient.mean(axis=0), atol=1e-6)
+    assert sums["entropy"] / sums["queries"] == pytest.approx(-np.sum(chances * log_chances, axis=1).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("mask", "share"), [("none", 0), ("same-time", 0), ("any-time", 0.25)])
+def test_samples_follow_the_masked_softmax(mask, share):
+    settings = SETTINGS.updated(mask=mask, uniform_share=share, negatives=20_000, loss="softmax", correct_proposal=True)
+    params = initial().generator.params
+    fakes = jax.jit(lambda params: generate(GENERATOR.bind(params), KEY, FIRST, KNOWN.of(0), settings, None))(params)
+    negatives, false_share = fakes.negatives, KNOWN.of(0).true_share(fakes.negatives.entities)
+    logits, is_answer = generator_logits(params), np.eye(N)[FIRST.answer]
+    allowed = np.exp(logits) * ((mask == "none") | ~true_answers(mask == "any-time"))
+    expected = (1 - share) * allowed / allowed.sum(axis=1, keepdims=True) + share * (1 - is_answer) / (N - 1)
+    found = np.eye(N)[negatives.entities].mean(axis=1)
+    np.testing.assert_allclose(found, expected, atol=0.015)
+    np.testing.assert_allclose(false_share, np.sum(found * true_answers(any_time=False), axis=1), atol=1e-4)
+
+    of_drawn = np.take_along_axis(allowed / allowed.sum(axis=1, keepdims=True), np.array(fakes.drawn), 1)
+    np.testing.assert_allclose(np.exp(fakes.log_chance), of_drawn, rtol=1e-4)
+
+    chance = (1 - share) * np.exp(logits) / allowed.sum(axis=1, keepdims=True) + share / N
+    weights = np.sum(chance * is_answer, axis=1, keepdims=True) / np.take_along_axis(
+        chance, np.array(negatives.entities), 1
+    )
+    np.testing.assert_allclose(negatives.weight, weights, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ta-distmult", "de-simple"])
+def test_other_backbones_see_entity_relation_side_and_time(name):
+    generator = Generator(SCORING_MODELS[name](SIZES, dim=4))
+    query = np.array([0, 1, 0, 0, 0]), np.array([0, 0, 1, R, 0]), np.array([0, 0, 0, 0, 1])
+    logits = jax.jit(generator.apply)(randomised(jax.eval_shape(generator.init, KEY, *query)), *query)
+    assert (np.abs(logits[1:] - logits[0]).max(axis=1) > 1e-3).all()
+
+
+ON_FOUR_DEVICES = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 4)
+import pytest, tkg_jax
+from tests.completion.wgan.test_round import UNDER_SGD, train_under_sgd
+for name in UNDER_SGD:
+    run = train_under_sgd(f"{sys.argv[1]}/{name}", name)
+with pytest.raises(tkg_jax.TkgError, match="batch of 30 does not divide over 4 devices. Use --batch-size 32"):
+    tkg_jax.train(run.graph, "ttranse", out=sys.argv[1] + "-odd", batch_size=30)
+"""
+
+UNDER_SGD = {
+    "wgan": dict(sampler="wgan", generator_gradient="straight-through"),
+    "wasserstein": dict(recipe="wasserstein", generator_optimizer="sgd"),
+    "frequency": dict(sampler="frequency", negatives=4),
+}
+
+
+def train_under_sgd(out, name):
+    """An adaptive optimizer would hide a gradient that is too large by the number of devices."""
+    facts = random_facts(0, 100, times=4)
+    graph = Graph(tuple("abcdefghi"), tuple("rst"), facts, facts[:9], facts[:9])
+    settings = UNDER_SGD[name] | dict(optimizer="sgd", smoothness=0.5, dim=4, epochs=2, batch_size=16)
+    return tkg_jax.train(graph, "ttranse", out=out, progress=False, **settings)
+
+
+def test_four_devices_agree_with_one(tmp_path, request):
+    subprocess.run([sys.executable, "-c", ON_FOUR_DEVICES, tmp_path / "four"], check=True, cwd=request.config.rootpath)
+    for name in UNDER_SGD:
+        one, four = train_under_sgd(tmp_path / name, name), tkg_jax.open_run(tmp_path / "four" / name)
+        assert (one.log[-1]["devices"], four.log[-1]["devices"]) == (1, 4)
+        chex.assert_trees_all_close(four.params, one.params, atol=1e-5)
+        for figure in "loss", "wasserstein", *("entropy", "false_negatives") * (name != "frequency"):
+            assert four.log[-1][figure] == pytest.approx(one.log[-1][figure], rel=1e-4)

@@ -1,0 +1,136 @@
+import json
+import warnings
+from dataclasses import asdict
+
+import jax
+import numpy as np
+import pytest
+
+import tkg_jax
+from tkg_jax import Graph, TkgError, TkgWarning
+from tkg_jax.completion.constraints import share_at_bound
+from tkg_jax.completion.health import unread
+from tkg_jax.completion.recipes import choose_settings
+from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.data import Calendar, orient
+from tkg_jax.evaluation import Evaluator, Protocol
+from tkg_jax.models import SCORING_MODELS
+from tkg_jax.steps import CompletionSettings
+
+pytestmark = pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
+
+TUNED = "ttranse", "ta-distmult", "de-simple", "tero", "telm", "boxte", "tcomplex", "tntcomplex"
+
+
+def clubs():
+    """Entities meet only within clubs of five, which no table of frequencies can know."""
+    rng, count = np.random.default_rng(0), 2000
+    subject = rng.integers(40, size=count)
+    partner = subject // 5 * 5 + (subject + rng.integers(1, 5, count)) % 5
+    facts = np.column_stack([subject, rng.integers(2, size=count), partner, rng.integers(6, size=count)])
+    facts = rng.permutation(np.unique(facts, axis=0)).astype(np.int32)
+    names = tuple(f"e{i}" for i in range(40))
+    return Graph(names, ("a", "b"), facts[200:], facts[:100], facts[100:200], Calendar("2014-01-01", "day"))
+
+
+GRAPH = clubs()
+
+
+def train(out, model="ttranse", **changes):
+    settings = dict(recipe="wasserstein", dim=8, batch_size=64) | changes
+    return tkg_jax.train(GRAPH, model, out=out, progress=False, **settings)
+
+
+def by_frequency(queries):
+    counts = np.bincount(orient(GRAPH.train, queries.side)[:, 2], minlength=40)
+    return np.tile(counts.astype(np.float32), (len(queries.subject), 1))
+
+
+@pytest.mark.parametrize("model", ["tcomplex", "ttranse"])
+def test_the_recipe_beats_frequency(tmp_path, command, model):
+    run = train(tmp_path, model, epochs=12, validate_every=12)
+    frequency = Evaluator(GRAPH, Protocol(history=None, exclude_self=True))(by_frequency).metrics["mrr"]
+    status, output, _ = command("evaluate", tmp_path, "--exclude-self", "--json")
+    result = json.loads(output)
+    assert (status, result["protocol"]["exclude_self"]) == (0, True)
+    assert result["mrr"] > 3 * frequency
+    assert sorted(run.params["generator"]["params"]) == ["bias", "weight"], "the critic's tables are kept once"
+    if model == "ttranse":
+        assert result["self_first"] > 0.2
+        assert tkg_jax.evaluate(run).metrics["mrr"] < result["mrr"]
+        assert f"{result['self_first']:.1%} of the queries score their own" in command("evaluate", tmp_path)[1]
+
+
+@pytest.mark.parametrize("model", TUNED)
+def test_the_recipe_is_the_papers_objective_and_its_control_differs_only_in_the_sampler(model):
+    settings = choose_settings(SCORING_MODELS[model], "icews14", {"recipe": "wasserstein"})
+    assert (settings.sampler, settings.loss, settings.generator_gradient) == ("wgan", "wasserstein", "straight-through")
+    assert settings.constraint != "none"
+    control = choose_settings(SCORING_MODELS[model], "icews14", {"recipe": "wasserstein", "sampler": "uniform"})
+    assert asdict(control) == asdict(settings) | {"sampler": "uniform"}
+    CompletionMethod(model, GRAPH, settings).prepare()
+
+
+def test_validation_can_strike_the_own_entity(tmp_path):
+    run = train(tmp_path, sampler="uniform", epochs=1, validation_exclude_self=True)
+    assert run.log[0]["valid"] == tkg_jax.evaluate(run, split="valid", exclude_self=True).metrics
+    assert run.log[0]["valid"] != tkg_jax.evaluate(run, split="valid").metrics
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "distmult"}, f"DistMult has no wasserstein recipe.* choose from {', '.join(TUNED)}.$"),
+        ({"bounds": "tme:1"}, "Did you mean time"),
+        ({"bounds": "time"}, "as in time:0.1"),
+        ({"bounds": "time:-1"}, "numbers above 0"),
+        ({"bounds": 0.5}, "as in time:0.1"),
+        ({"negatives": 1}, "Raise negatives"),
+    ],
+)
+def test_refusals(tmp_path, changes, message):
+    with pytest.raises(TkgError, match=message):
+        train(tmp_path / "run", **changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_weights_stuck_at_the_bound_are_reported_and_the_remedy_works(tmp_path):
+    clipped = dict(model="tcomplex", sampler="uniform", negatives=4, epochs=3, dropout=0, n3=0, smoothness=0)
+    with pytest.warns(TkgWarning, match="sit at the bound.* Raise bound"):
+        train(tmp_path / "tight", bound=0.001, **clipped)
+    assert train(tmp_path / "raised", bound=2, **clipped).log[-1]["at_bound"] < 0.5
+
+
+def test_the_share_at_the_bound_on_paper():
+    params = {"params": {"entity": np.array([[1, -1], [0.6, 0.8], [0, 0.5]]), "time": np.array([[0.5, 0]])}}
+    share = jax.jit(share_at_bound, static_argnums=1)
+    assert share(params, CompletionSettings(constraint="clip", bounds="time:0.5")) == 3 / 8
+    assert share(params, CompletionSettings(constraint="norm")) == 4 / 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "cure"),
+    [
+        (dict(sampler="uniform", temperature=1.0), "temperature", dict(sampler="wgan")),
+        (dict(margin=2.0), "margin", dict(loss="margin")),
+        (dict(negatives=3), "negatives", dict(sampler="uniform")),
+        (dict(sampler="wgan", adversarial_scale=2.0), "adversarial_scale", dict(sampler="self-adversarial")),
+        (dict(bound=2.0), "bound", dict(constraint="clip")),
+        (dict(sampler="frequency", loss="logistic", correct_proposal=True), "correct_proposal", dict(loss="softmax")),
+        (dict(sampler="wgan", backbone="critic", generator_dim=4), "generator_dim", dict(backbone="ttranse")),
+    ],
+)
+def test_a_setting_that_nothing_reads_is_named_with_a_remedy_that_works(changes, name, cure):
+    settings = CompletionSettings(**changes)
+    ((switch, value),) = cure.items()
+    assert list(unread(settings, changes)) == [name]
+    assert value in unread(settings, changes)[name].partition(f"set {switch} to")[2]
+    assert not unread(settings.updated(**cure), changes)
+
+
+def test_only_settings_given_to_a_new_run_are_warned_of(tmp_path):
+    with pytest.warns(TkgWarning, match="margin has no effect while loss is wasserstein"):
+        train(tmp_path, sampler="uniform", epochs=1, margin=1.0)
+    with warnings.catch_warnings(action="error", category=TkgWarning):
+        assert len(tkg_jax.train(None, out=tmp_path, resume=True, epochs=2, progress=False).log) == 2
+        tkg_jax.open_run(tmp_path)

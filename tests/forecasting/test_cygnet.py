@@ -1,0 +1,146 @@
+import chex
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import float64, graph_of, log_softmax, method_of, numerical_gradient, random_facts, randomised
+from tkg_jax import TkgError
+from tkg_jax._util.progress import ignore_progress
+from tkg_jax.forecasting.batches import Batches
+from tkg_jax.forecasting.cygnet import forecaster, step
+from tkg_jax.forecasting.history.answers import AnswerIndex
+from tkg_jax.forecasting.step import Carry, Pace, forecast_step, train_steps
+from tkg_jax.models import CyGNet, CyGNetSettings
+from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
+from tkg_jax.training.optimizers import TrainState, descend
+
+N, R = 9, 3
+FACTS = random_facts(0, 120, times=5)
+VARIANTS = [{}, {"alpha": 0.8, "train_time": True}, {"alpha": 1.0}, {"alpha": 0.0}, {"generation_new": True}]
+
+
+def history_of(facts):
+    rows = np.zeros((len(facts), N), bool)
+    for row, (s, r, _, t) in zip(rows, facts, strict=True):
+        row[FACTS[(FACTS[:, 0] == s) & (FACTS[:, 1] == r) & (FACTS[:, 3] < t), 2]] = True
+    return rows
+
+
+def initial_params(entities=N, dim=3):
+    queries = SnapshotBatch.from_facts(FACTS[:1]).queries
+    model = CyGNet((entities, R, entities), CyGNetSettings(dim=dim))
+    return jax.jit(model.init)(jax.random.key(0), queries, np.zeros((1, entities)))
+
+
+def batches_of(facts, entities=N, **changes):
+    model = forecaster.CyGNetForecaster(entities, R, CyGNetSettings(dim=3, **changes), "object")
+    return model, Batches(facts, model, AnswerIndex(facts))
+
+
+@pytest.fixture(scope="module")
+def params():
+    return randomised(initial_params())
+
+
+def paper(params, facts, history, settings, time_unit):
+    """Equations 2 to 9 as they are written."""
+    p, (s, r, o, t) = params["params"], facts.T
+    time = (t[:, None] + 1) * (p["time_unit"] if settings.train_time else time_unit)
+    inputs = np.hstack([p["entity"][s], p["relation"][r], time])
+    copy, generation = (
+        inputs @ np.hstack([p[mode][block] for block in ("subject", "relation", "time")]).T + p[mode]["bias"]
+        for mode in ("copy_mode", "generation_mode")
+    )
+    copy = np.tanh(copy) - 100 * ~history
+    generation = generation - 100 * history * settings.generation_new
+    mixture = settings.alpha * np.exp(log_softmax(copy)) + (1 - settings.alpha) * np.exp(log_softmax(generation))
+    penalty = 0.01 * sum(np.mean(p[table] ** 2) for table in ("entity", "relation", "time_unit"))
+    return copy, generation, -np.log(mixture[np.arange(len(o)), o]).mean() + penalty
+
+
+@pytest.mark.parametrize("changes", VARIANTS, ids=str)
+def test_dense_and_sparse_steps_match_numpy(params, changes):
+    settings, facts = CyGNetSettings(**changes), FACTS[FACTS[:, 3] == 2]
+    history, time_unit = history_of(facts), float64(params)["params"]["time_unit"]
+    assert {*history.any(axis=1)} == {*history[np.arange(len(facts)), facts[:, 2]]} == {True, False}
+    expected = paper(float64(params), facts, history, settings, time_unit)
+    gradient = numerical_gradient(lambda p: paper(p, facts, history, settings, time_unit)[2], params)
+
+    model, batches = batches_of(FACTS, **changes)
+    third, shape = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches), batches.shapes[0].view
+    padded = shape._replace(empty_rows=shape.empty_rows + 5, ones=shape.ones + 7)
+    dense = SnapshotBatch.from_facts(facts), history
+
+    chex.assert_trees_all_close(tuple(snapshot_step(params, *dense, settings=settings)), expected, rtol=1e-5, atol=1e-5)
+    for loss_of in (
+        lambda p: snapshot_step(p, *dense, settings=settings).loss,
+        lambda p: forecast_step(p, third, batches.index.tables, model=model, shape=padded).loss,
+    ):
+        loss, found = jax.jit(jax.value_and_grad(loss_of))(params)
+        np.testing.assert_allclose(loss, expected[2], rtol=1e-5)
+        chex.assert_trees_all_close(found, gradient, atol=2e-5)
+
+
+def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
+    settings = CyGNetSettings(batch_size=16, learning_rate=0.01)
+    optimizer = amsgrad(settings.learning_rate)
+
+    @jax.jit
+    def update(state, batch, history):
+        return descend(optimizer, state, jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params))
+
+    expected = TrainState(params, optimizer.init(params))
+    for time in range(5):
+        snapshot = FACTS[FACTS[:, 3] == time]
+        for facts in np.split(snapshot, range(16, len(snapshot), 16)):
+            filled = np.resize(facts, (16, 4))
+            batch = SnapshotBatch.from_facts(filled)._replace(weight=1.0 * (np.arange(16) < len(facts)))
+            expected = update(expected, batch, history_of(filled))
+
+    monkeypatch.setattr(forecaster, "COMPILING_A_STEP", 0)
+    model, batches = batches_of(FACTS, batch_size=16, learning_rate=0.01)
+    schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), batches.epoch(0, 1))
+    start = Carry(TrainState(jax.device_put(params), optimizer.init(params)), None)
+    found, _ = train_steps(
+        start, schedule, batches.index.tables, Pace(0, {}), (0, batches.steps), model=model, shapes=batches.shapes
+    )
+    assert len(batches.shapes) > 1
+    chex.assert_trees_all_close(found.trained.params, expected.params, atol=1e-4)
+
+
+def test_dense_history_trains_through_the_dense_step_to_the_same_loss(monkeypatch):
+    def epoch(**changes):
+        method = method_of("cygnet", graph_of(random_facts(0)), dim=3, learning_rate=0.01, **changes)
+        return method.train_epoch(method.init(), 1, ignore_progress)
+
+    sparse_state, sparse = epoch()
+    monkeypatch.delattr(step, "_sparse_log_copy")
+    dense_state, dense = epoch(dense_history=True)
+    assert dense["loss"] == pytest.approx(sparse["loss"], rel=1e-5)
+    chex.assert_trees_all_close(dense_state.params, sparse_state.params, atol=1e-4)
+
+
+def test_snapshots_of_any_size_need_few_shapes():
+    facts = random_facts(0, 20_000, entities=500, times=300)
+    facts[:, 3] = facts[:, 3] ** 2 // 300
+    facts[:, 3] = np.minimum(facts[:, 3], np.roll(facts[:, 3], 1))
+    assert len(set(np.bincount(facts[:, 3]))) > 50
+    batches = batches_of(facts, entities=50_000)[1]
+    schedule = batches.epoch(0, 1)
+    assert 1 < len(batches.shapes) <= 6
+    padded = np.array([shape.view.queries for shape in batches.shapes])[schedule.shape_of]
+    assert padded.sum() < 1.5 * schedule.facts.sum()
+
+
+def test_initial_weights_have_the_authors_ranges():
+    weights = initial_params(entities=500, dim=40)["params"]
+    assert np.abs(weights["entity"]).max() == pytest.approx(np.sqrt(2 * 6 / 540), rel=0.01)
+    for values in jax.tree.leaves([weights["copy_mode"], weights["generation_mode"]]):
+        assert np.abs(values).max() == pytest.approx(1 / np.sqrt(120), rel=0.02)
+
+
+def test_mismatched_arguments_are_refused(params):
+    with pytest.raises(TkgError, match="one snapshot"):
+        SnapshotBatch.from_facts(FACTS)
+    with pytest.raises(TkgError, match=r"history must be \(1, 9\)"):
+        snapshot_step(params, SnapshotBatch.from_facts(FACTS[:1]), np.zeros((1, 1)))

@@ -1,0 +1,150 @@
+"""What every forecaster must do. A new entry in `FORECASTERS` inherits it."""
+
+import shutil
+from dataclasses import replace
+
+import chex
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import tkg_jax
+from tests.helpers import graph_of, method_of, random_facts, weights_of
+from tkg_jax._util.progress import ignore_progress
+from tkg_jax.data import Graph, sample_graph
+from tkg_jax.evaluation import Queries
+from tkg_jax.forecasting import step as forecast
+from tkg_jax.forecasting.batches import Batches
+from tkg_jax.runs.registry import FORECASTERS
+
+FACTS = random_facts(0, 250, entities=8, relations=2)
+SUBJECTS, RELATIONS = np.divmod(np.arange(27), 3)
+"""Entity 8 and relation 2 never occur."""
+LEARNED = [name for name in FORECASTERS if name != "recurrency"]
+
+SAMPLE = sample_graph(days=30, facts_per_day=40)
+COPYING = "echo", "cygnet", "recurrency"
+"""These learn the sample at once. The others must learn it by heart, which takes longer and ends lower."""
+BY_HEART = dict(dim=16, learning_rate=0.03, epochs=12, validate_from=12)
+OWN = {
+    "echo": dict(dim=16, edge_dim=8, copy_dim=16, path_dim=4, learning_rate=0.01),
+    "regcn": dict(window=1, layers=1, dim=32, filters=16, dropout=0.0, angle_weight=0.0, learning_rate=0.01),
+    "renet": dict(window=3),
+    "rgcrn": dict(window=3),
+}
+"""Less to compile, and quicker to learn."""
+
+
+def bind(model, facts):
+    return method_of(model, graph_of(facts), **OWN.get(model, {}) | ({"dim": 4} if model in LEARNED else {}))
+
+
+@pytest.fixture(scope="module", params=FORECASTERS)
+def model(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def score(model):
+    params = weights_of(bind(model, FACTS))
+
+    def scores(facts, side, time, horizon, rows=slice(None)):
+        return np.array(
+            bind(model, facts).scorer(params)(Queries(side, SUBJECTS[rows], RELATIONS[rows], time, horizon))
+        )
+
+    return scores
+
+
+@pytest.mark.parametrize(("time", "horizon"), [(9, 9), (11, 9)])
+def test_no_score_depends_on_facts_at_the_horizon_or_later(score, time, horizon):
+    other = random_facts(1, 250)
+    rewritten = np.concatenate([FACTS[FACTS[:, 3] < horizon], other[other[:, 3] >= horizon]])
+    for side in "object", "subject":
+        before = score(FACTS, side, time, horizon)
+        assert np.isfinite(before).all()
+        np.testing.assert_allclose(score(rewritten, side, time, horizon), before, rtol=1e-5, atol=1e-5)
+        assert np.abs(score(FACTS, side, time, horizon - 1) - before).max() > 1e-3, "the past must matter"
+
+
+def test_a_horizon_past_the_query_reveals_nothing(score):
+    np.testing.assert_array_equal(score(FACTS, "object", 9, 12), score(FACTS, "object", 9, 9))
+
+
+def test_no_score_depends_on_its_batch_or_padding(score):
+    together = score(FACTS, "object", 10, 10)
+    rows = np.resize([7, 4, 4, 4, 0], len(SUBJECTS))
+    np.testing.assert_allclose(score(FACTS, "object", 10, 10, rows), together[rows], rtol=1e-5, atol=1e-5)
+
+
+def test_no_score_depends_on_what_was_asked_before(model, score):
+    method = bind(model, FACTS)
+    scorer = method.scorer(weights_of(method))
+    for time in 5, 11, 0, 7:
+        found = scorer(Queries("object", SUBJECTS, RELATIONS, time, time))
+        np.testing.assert_array_equal(found, score(FACTS, "object", time, time))
+        assert np.isfinite(found).all()
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_no_step_reads_its_own_snapshot_or_loops_for_an_unknown_time(name):
+    """The loss of a step at time 5, with other facts in the tables from then on."""
+    method = bind(name, FACTS)
+    side, module = next(iter(method.modules.items()))
+    params = weights_of(method)[side] if side else weights_of(method)
+    facts = method._directed(FACTS, side)
+    changed = np.where(facts[:, 3:] < 5, facts, facts[:, [2, 1, 0, 3]])
+    losses = []
+    for history in facts, changed:
+        batches = Batches(facts[facts[:, 3] <= 5], module, module.view().index(history, method.graph.entities))
+        schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(0, 1))
+        batch = jax.tree.map(lambda rows, at=schedule.batches.queries.time.argmax(): rows[at], schedule.batches)
+        arguments = params, batch, batches.index.tables, None, module.bind(params).start()
+        losses.append(forecast.forecast_step(*arguments, model=module, shape=batches.shapes[0].view).loss)
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+    traced = forecast.forecast_step.trace(*arguments, model=module, shape=batches.shapes[0].view)
+    assert "while[" not in str(traced.jaxpr)
+
+
+def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monkeypatch):
+    traces, step = [], forecast.forecast_step
+    monkeypatch.setattr(forecast, "forecast_step", lambda *args, **kwargs: traces.append(1) or step(*args, **kwargs))
+    settings = ({"epochs": 2} if model in COPYING else BY_HEART) | OWN.get(model, {})
+    with compilations() as compiled:
+        run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
+    assert len(traces) == (len(run._method.modules) if model in LEARNED else 0), "one shape for each side"
+    assert 0 < len(compiled) < 40
+    for history in "single-step", "multi-step", "train-only":
+        result = tkg_jax.evaluate(run, history=history)
+        assert result.metrics["mrr"] > (0.35 if model in COPYING else 0.2), "chance is 0.08"
+    reloaded = tkg_jax.evaluate(run.path, history=history)
+    np.testing.assert_array_equal(reloaded.ranks["object"], result.ranks["object"])
+
+    # Another seed, patience, length and test split compile nothing.
+    method = run._method
+    if model in LEARNED:
+        other = method_of(model, SAMPLE, **vars(method.settings) | {"seed": 5, "patience": 9, "epochs": 7})
+        with compilations() as compiled:
+            other.train_epoch(other.init(), 1, ignore_progress)
+        assert compiled == []
+        swapped = type(method)(model, replace(SAMPLE, test=SAMPLE.test[:, [2, 1, 0, 3]]), method.settings)
+        chex.assert_trees_all_equal(*(each.train_epoch(each.init(), 1, ignore_progress) for each in (method, swapped)))
+        longer = shutil.copytree(run.path, tmp_path / "longer")
+        log = tkg_jax.train(None, out=longer, resume=True, epochs=len(run.log) + 1, progress=False).log
+        assert log[-1]["loss"] < log[0]["loss"]
+
+    news = pd.DataFrame(
+        [("Elm Bay", "admires", "Newland", "2024-01-31")], columns=["subject", "relation", "object", "time"]
+    )
+    tkg_jax.observe(run, news)
+    answers = tkg_jax.predict(run, subject="Elm Bay", relation="admires", top=61, explain=True).set_index("entity")
+    assert answers.loc["Newland", "evidence"] == news.to_dict("records")
+    assert ("copy" in answers) == (model not in LEARNED or FORECASTERS[model].defines("explain"))
+
+
+def test_a_random_split_is_refused_before_anything_is_written(model, tmp_path):
+    graph = Graph(tuple("abcdefgh"), ("r", "s"), FACTS[:150], FACTS[150:200], FACTS[200:])
+    with pytest.raises(tkg_jax.TkgError, match="overlap in time"):
+        tkg_jax.train(graph, model, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,81 @@
+"""Turning slices of the index into arrays, on the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+
+from tkg_jax.data.index import Slices
+
+_SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**20
+
+
+class Entries(NamedTuple):
+    """Slices laid end to end. Padding has `valid` false, and points at the last row and position 0."""
+
+    row: Int[Array, " entries"]
+    position: Int[Array, " entries"]
+    valid: Bool[Array, " entries"]
+
+
+def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries:
+    """List `size` entries of the slices, after the first `skip`."""
+    start, count = jnp.asarray(slices.start), jnp.asarray(slices.length)
+    end = jnp.cumsum(count)
+    entry = skip + jnp.arange(size)
+    # Each slice's end moves all later entries one row on.
+    row = jnp.cumsum(jnp.zeros(size, int).at[(end[:-1] - skip).clip(min=0)].add(1, mode="drop"))
+    valid = entry < end[-1]
+    return Entries(row, jnp.where(valid, entry + (start + count - end)[row], 0), valid)
+
+
+def room_for(slices: Slices) -> int:
+    """A number of entries that holds these slices, which are on the host. It takes few values, to compile seldom."""
+    return 1 << (max(int(np.sum(slices.length)), _SMALL_CHUNK) - 1).bit_length()
+
+
+def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], initial: Array, room: int | None) -> Array:
+    """Visit the entries in chunks, to bound the memory.
+
+    Without `room`, one compilation serves slices of any length, but an accelerator's host waits for each chunk.
+    """
+    size = _SMALL_CHUNK if room is None else min(room, _LARGE_CHUNK)
+    entries = jnp.sum(slices.length) if room is None else room
+
+    def visit(chunk: Int[Array, ""], result: Array) -> Array:
+        return update(result, expand(slices, size, chunk * size))
+
+    return jax.lax.fori_loop(0, -(-entries // size), visit, initial)
+
+
+def fill_entries(
+    rows: Shaped[Array, "queries width"],
+    answers: Int[ArrayLike, " index"],
+    slices: Slices,
+    value: float,
+    room: int | None = None,
+) -> Shaped[Array, "queries width"]:
+    """Write `value` at each query's answers."""
+
+    def fill(rows: Array, entries: Entries) -> Array:
+        # Padding must point past the end: a scatter would read -1 as the last column.
+        column = jnp.where(entries.valid, jnp.asarray(answers)[entries.position], rows.shape[1])
+        return rows.at[entries.row, column].set(value, mode="drop")
+
+    return fold_entries(slices, fill, rows, room)
+
+
+@partial(jax.jit, static_argnames="width")
+def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) -> Bool[Array, "queries width"]:
+    """A multi-hot row per query.
+
+    Args:
+        answers: the answers of all queries, end to end, as a history's index holds them.
+        slices: where each query's answers start, and how many it has.
+        width: the number of possible answers.
+    """
+    return fill_entries(jnp.zeros((jnp.size(slices.length), width), bool), answers, slices, True)

@@ -1,0 +1,93 @@
+"""What a user may say about a table. It stands outside `data`, so that `--help` need not import pandas."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tkg_jax._util.errors import require, require_choice
+
+ROLES = ("subject", "relation", "object", "time", "start", "end")
+SPLITTING = "split", "valid_share", "test_share", "valid_from", "test_from"
+"""The options that apply to a benchmark too."""
+FIXED_BY_A_RUN = "period", "tgb", *SPLITTING
+NOBODY = "(nobody)"
+
+
+def _option(explanation: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": explanation})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    subject_column: str | None = _option("The subjects' column, by name or by number from 1.")
+    relation_column: str | None = _option("The relations' column.")
+    object_column: str | None = _option("The objects' column.")
+    time_column: str | None = _option("The column of times, for facts at a point in time.")
+    start_column: str | None = _option("The column of starts, for facts that hold over an interval.")
+    end_column: str | None = _option("The column of ends.")
+    implied_relation: str | None = _option("For a table without a relation column: the relation of every fact.")
+    no_header: bool = _option("The first row is data. Give the columns by number.", False)
+    sheet: str | None = _option("The sheet of an Excel workbook.")
+    encoding: str | None = _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.")
+    date_format: str | None = _option("Such as %d/%m/%Y, or one of step, year, excel, unix and unix-ms.")
+    first_date: str | None = _option("Drop the rows before this date.")
+    last_date: str | None = _option("Drop the rows after this date.")
+    missing: list[str] | None = _option("A text that stands for a blank cell, such as NA. May be repeated.")  # noqa: RUF009
+    keep_one_sided: bool = _option(f"Keep events with one actor. The other becomes {NOBODY}.", False)
+    mirror: bool = _option("Also add each fact with its subject and object swapped.", False)
+    period: str | None = _option("Such as 15min, 6h, day, week, month or year. Default: the dates' own precision.")
+    split: str | None = _option("time or random. Default: time, but random to train a completion model.")
+    valid_share: float | None = _option("The share of the facts that validates. Default: 0.1.")
+    test_share: float | None = _option("The share of the facts that tests. Default: 0.1.")
+    valid_from: str | None = _option("The date at which validation begins, in place of a share.")
+    test_from: str | None = _option("The date at which the test begins, in place of a share.")
+    tgb: bool = _option("The data is the folder of a TGB set. Use TGB's own ids, times and split.", False)
+
+    def __post_init__(self) -> None:
+        require_choice("split", self.split or "time", ("time", "random"))
+        for name in "implied_relation", "encoding", "date_format":
+            text = getattr(self, name)
+            require(not text or isinstance(text, str), f"{flag(name)} must be text, not {text!r}.")
+        for name in "valid_share", "test_share":
+            share = getattr(self, name)
+            is_share = share is None or (isinstance(share, float) and 0 < share < 1)
+            require(is_share, f"{flag(name)} must lie between 0 and 1, not {share!r}.")
+        require(
+            self.split != "random" or (self.valid_from is None and self.test_from is None),
+            "A random split has no dates. Leave --valid-from and --test-from out, or use --split time.",
+        )
+        require(
+            not (self.time_column and (self.start_column or self.end_column)),
+            "Facts are points or intervals. Give either --time-column, or --start-column and --end-column.",
+        )
+        require(
+            not (self.relation_column and self.implied_relation),
+            "Give either --relation-column or --implied-relation, not both.",
+        )
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Reading":
+        for name in options:
+            require_choice("reading option", name, [option.name for option in fields(cls)])
+        return cls(**options)
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The options that were given, fit for JSON."""
+        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        plain = {name: value if isinstance(value, bool | float) else str(value) for name, value in given.items()}
+        return plain | {"missing": self.markers} if "missing" in given else plain
+
+    @property
+    def markers(self) -> list[str]:
+        """The texts of `missing`, which may also be given one alone."""
+        texts = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
+        return sorted({str(text).strip() for text in texts if text is not None})
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {role: self.changes[f"{role}_column"] for role in ROLES if f"{role}_column" in self.changes}
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,127 @@
+"""Settings: frozen dataclasses that check themselves against their annotations."""
+
+import copy
+import math
+from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+
+from tkg_jax._util.errors import require, require_choice
+
+Filter = Literal["time-aware", "static", "raw"]
+History = Literal["single-step", "multi-step", "train-only"]
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+    exclusive: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        inside = self.low < value < self.high if self.exclusive else self.low <= value <= self.high
+        return inside and math.isfinite(value)
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"above {self.low}" if self.exclusive else f"of at least {self.low}"
+        return f"between {self.low} and {self.high}" if self.exclusive else f"from {self.low} to {self.high}"
+
+
+Count = Annotated[int, Range(1)]
+CountOrZero = Annotated[int, Range(0)]
+Positive = Annotated[float, Range(0, exclusive=True)]
+Weight = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+Dropout = Annotated[float, Range(0, 0.99)]
+
+_STAND_IN = 0.5
+"""It lies within the range of every rate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the training loop needs of every model."""
+
+    epochs: Count = 30
+    seed: Annotated[int, Range(0, 2**31 - 1)] = 0
+    validate_from: Count = 1
+    """The first epoch that is validated. The last epoch always is."""
+    validate_every: Count = 1
+    patience: Count = 4
+    """Stop after this many validations without a better MRR."""
+    validation_filter: Filter = "time-aware"
+    validation_history: History = "single-step"
+    validation_exclude_self: bool = False
+    train_on: Literal["train", "all"] = "train"
+    """With `all`, no fact is held out, and nothing is validated. `finish` sets it."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
+
+    traced: ClassVar[tuple[str, ...]] = ()
+    """The numbers that compiled code takes as arguments, so that another value compiles nothing."""
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(type(self), include_extras=True)
+        for name in (field.name for field in fields(self)):
+            object.__setattr__(self, name, _checked(name, getattr(self, name), hints[name]))
+
+    def updated(self, /, **changes: Any) -> Self:
+        for name in changes:
+            require_choice("setting", name, [field.name for field in fields(self)])
+        return replace(self, **changes)
+
+    def require_fitting(self, name: str, value: Any) -> None:
+        """Check one value on its own, whatever the other settings are."""
+        require_choice("setting", name, [field.name for field in fields(self)])
+        _checked(name, value, get_type_hints(type(self), include_extras=True)[name])
+
+    def rates(self) -> dict[str, float]:
+        """The `traced` settings, but for those that are 0: there, compiled code leaves their term out."""
+        return {name: getattr(self, name) for name in self.traced if getattr(self, name)}
+
+    def for_compiling(self) -> Self:
+        """What compiled code depends on. The loop's own settings are hidden, and the rates have a stand-in."""
+        return self.updated(**asdict(Settings()), **dict.fromkeys(self.rates(), _STAND_IN))
+
+    def with_rates(self, /, **rates: Any) -> Self:
+        """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""
+        changed = copy.copy(self)
+        for name, value in rates.items():
+            require_choice("traced setting", name, self.traced)
+            object.__setattr__(changed, name, value)
+        return changed
+
+
+def is_zero(rate: Any) -> bool:
+    """False for a tracer, whose term must be computed whatever its value."""
+    return isinstance(rate, Real) and rate == 0
+
+
+def _checked(name: str, value: Any, hint: Any) -> Any:
+    if get_origin(hint) is Literal:
+        require_choice(name, value, get_args(hint))
+    elif hint is bool:
+        require(isinstance(value, bool), f"The setting {name} must be true or false, not {value!r}.")
+    elif get_origin(hint) is Annotated:
+        kind, allowed = get_args(hint)
+        is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+        noun = "a whole number" if kind is int else "a number"
+        require(is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}.")
+        return kind(value)
+    return frozen(value)
+
+
+def parse_value(text: str) -> Any:
+    """A setting's value, as it is typed on the command line."""
+    for parse in (int, float, {"true": True, "false": False}.__getitem__):
+        try:
+            return parse(text.strip().lower())
+        except (ValueError, KeyError):
+            continue
+    return text.strip()
+
+
+def frozen(value: Any) -> Any:
+    """JSON turns tuples into lists, but compiled code needs settings that can be hashed."""
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""Completing missing facts: scoring models, and how they are trained."""

@@ -1,0 +1,98 @@
+"""BoxTE: Messner, Abboud and Ceylan, "Temporal Knowledge Graph Completion using Box Embeddings", 2022.
+
+Each entity is a point, bumped by the other entity and by time. f is minus the distances of the two points
+from the relation's head and tail boxes.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tkg_jax._util.maths import mean_step, root, uniform
+from tkg_jax._util.settings import Count
+from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel
+
+_PUBLISHED = dict(
+    epochs=1200,
+    validate_every=100,
+    sampler="uniform",
+    negatives=75,
+    both_sides=False,
+    optimizer="adam",
+    learning_rate=0.001,
+)
+_ADVERSARIAL = dict(smoothness=0.1, dropout=0.0, time_vectors=2)
+
+
+class Box(NamedTuple):
+    middle: Rows
+    width: Rows
+    """The side length plus 1."""
+
+    def distance(self, point: Candidates) -> Scores:
+        """Grows slowly inside the box and quickly outside."""
+        offset, width = jnp.abs(point - self.middle), self.width
+        outside = offset * width - (width - 1) * (width - 1 / width) / 2
+        return root(jnp.square(jnp.where(offset <= (width - 1) / 2, offset * (1 / width), outside)).sum(axis=-1))
+
+
+class BoxTE(ScoringModel):
+    time_vectors: Count = 2
+
+    defaults: ClassVar[Mapping[str, Any]] = dict(
+        epochs=45, sampler="frequency", negatives=32, learning_rate=0.25, smoothness=10.0, dropout=0.2, time_vectors=4
+    )
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(_ADVERSARIAL, epochs=50)
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        _ADVERSARIAL, entropy_bonus=0.3, learning_rate=0.05, negatives=8, validate_every=4
+    )
+    published: ClassVar = {
+        "icews14": dict(_PUBLISHED, dim=1000, time_vectors=2, batch_size=256, smoothness=0.1),
+        "icews05-15": dict(_PUBLISHED, dim=1500, time_vectors=5, batch_size=512, smoothness=0.1),
+        "gdelt500": dict(_PUBLISHED, dim=1500, time_vectors=5, batch_size=256, epochs=500),
+    }
+
+    def setup(self) -> None:
+        init, boxes = uniform(0.5 / math.sqrt(self.dim)), 2 * self.sizes.relations
+        self.entity = self.param("entity", init, (self.sizes.entities, 2 * self.dim))
+        # Head boxes, then tail boxes: an inverse relation's head box is the relation's tail box.
+        self.centre = self.param("centre", init, (boxes, self.dim))
+        self.shape = self.param("shape", init, (boxes, self.dim))
+        self.size = self.param("size", uniform(1), (boxes, 1))
+        self.time = self.param("time", init, (self.sizes.times, self.time_vectors, self.dim))
+        self.mixing = self.param(
+            "mixing", lambda *args: 1 + 0.1 * jax.random.normal(*args), (self.sizes.relations, self.time_vectors)
+        )
+
+    def box(self, index: Ids) -> Box:
+        sides = jnp.abs(self.shape[index])
+        half = sides / jnp.exp(jnp.log(sides + 1e-8).mean(axis=1, keepdims=True)) * (nn.elu(self.size[index]) + 1)
+        low, high = jnp.tanh(self.centre[index] - half), jnp.tanh(self.centre[index] + half)
+        return Box((low + high) / 2, high - low + 1)
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> tuple[Rows, Rows, Box, Box]:
+        time_bump = jnp.sum(self.mixing[self.direction(relation)[0], :, None] * self.time[time], axis=1)
+        base, bump = jnp.split(self.drop(subject), 2, axis=1)
+        inverse = (relation + self.sizes.relations) % len(self.centre)
+        return base + time_bump, bump + time_bump, self.box(relation), self.box(inverse)
+
+    def match(self, query: tuple[Array, Array, Box, Box], objects: Candidates) -> Scores:
+        subject_base, subject_bump, subject_box, object_box = query
+        base, bump = jnp.split(objects, 2, axis=-1)
+        return -subject_box.distance(jnp.tanh(subject_base + bump)) - object_box.distance(jnp.tanh(base + subject_bump))
+
+    def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        """Roughly the row of an object that puts both points in the middle of their boxes."""
+        subject_base, subject_bump, subject_box, object_box = self.query(subject, relation, time)
+        return jnp.hstack([object_box.middle - subject_bump, subject_box.middle - subject_base])
+
+    def embed(self, rows: Rows, time: Ids) -> Rows:
+        return rows[:, : self.dim] + self.time[time].sum(axis=1)
+
+    def roughness(self) -> Float[Array, ""]:
+        return mean_step(jnp.sum(jnp.diff(self.time, axis=0) ** 4, axis=2).mean(axis=1))

@@ -1,0 +1,40 @@
+"""DE-SimplE, from the paper of diachronic entities.
+
+f = sum(z(s) * r * z'(o) + z(o) * r' * z'(s)) / 2, where z and z' depend on the date.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from tkg_jax._util.maths import xavier
+from tkg_jax._util.settings import Share
+from tkg_jax.completion.models.diachronic import DiachronicModel
+from tkg_jax.completion.models.simple import simple_query
+from tkg_jax.completion.scoring import Ids, Rows
+
+
+class DESimplE(DiachronicModel):
+    static_share: Share = 0.68
+
+    encoders: ClassVar[int] = 2
+    defaults: ClassVar[Mapping[str, Any]] = dict(DiachronicModel.defaults, epochs=28)
+    # The generator's layer ignores the date, so it follows only the static part of an entity.
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        static_share=0.9,
+        relative_years=False,
+        entropy_bonus=0.3,
+        learning_rate=0.05,
+        generator_learning_rate=0.05,
+        n3=0.001,
+        validate_every=4,
+    )
+
+    def setup(self) -> None:
+        super().setup()
+        self.inverse = self.param("inverse", xavier, self.relation.shape)
+
+    def target(self, subject: Rows, relation: Ids) -> Rows:
+        directed = jnp.vstack([self.relation, self.inverse])
+        return simple_query(subject, directed[relation], directed[self.inverse_of(relation)])

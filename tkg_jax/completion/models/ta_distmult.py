@@ -1,0 +1,94 @@
+"""TA-DistMult: García-Durán, Dumančić and Niepert, "Learning Sequence Encoders for Temporal Knowledge Graph
+Completion", 2018.
+
+f = sum(s * p * o), where an LSTM makes p from the relation and the digits of the date.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tkg_jax._util.maths import uniform, unit_rows
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
+
+PUBLISHED = dict(
+    dim=100,
+    dropout=0.4,
+    epochs=500,
+    validate_every=20,
+    sampler="uniform",
+    negatives=500,
+    optimizer="adam",
+    learning_rate=0.001,
+    batch_size=2 * 512,  # Both ends of each fact.
+)
+
+DEFAULTS = dict(
+    sampler="frequency",
+    optimizer="adam",
+    learning_rate=0.01,
+    # At this rate the LSTM, which has no tanh, blows up within ten epochs unless its recurrent weights stay small.
+    constraint="clip",
+    bound=3.0,
+    bounds="recurrent:0.03",
+)
+UNBOUNDED = dict(constraint="none", bound=1.0, bounds="")
+
+
+def date_tokens(date: Int[Array, "batch 3"]) -> Int[Array, "7 batch"]:
+    """Year digits are tokens 0 to 9, months 10 to 21 and day digits 22 to 31."""
+    year, month, day = date.T
+    return jnp.stack([*(year // 10**power % 10 for power in (3, 2, 1, 0)), 9 + month, 22 + day // 10, 22 + day % 10])
+
+
+class TimeAwareRelation(nn.Module):
+    """The last state of an LSTM that has no tanh."""
+
+    relations: int
+    dim: int
+
+    @nn.compact
+    def __call__(self, relation: Ids, date: Int[Array, "batch 3"]) -> Rows:
+        relations = self.param("relation", unit_rows, (self.relations, self.dim))
+        tokens = self.param("token", unit_rows, (32, self.dim))
+        init = uniform(1 / math.sqrt(self.dim))
+        w, u = (self.param(name, init, (4 * self.dim, self.dim)) for name in ("input", "recurrent"))
+        bias = self.param("bias", init, (4 * self.dim,))
+
+        def gated(cell: Rows, gates: Float[Array, "batch 4*dim"]) -> tuple[Rows, Rows]:
+            write, keep, read, value = jnp.split(gates + bias, 4, axis=1)
+            cell = nn.sigmoid(keep) * cell + nn.sigmoid(write) * value
+            return cell, nn.sigmoid(read) * cell
+
+        def read_token(state: tuple[Rows, Rows], inputs: Array) -> tuple[tuple[Rows, Rows], None]:
+            return gated(state[0], inputs + state[1] @ u.T), None
+
+        first = gated(jnp.zeros((len(relation), self.dim)), relations[relation] @ w.T)
+        (_, hidden), _ = jax.lax.scan(read_token, first, (tokens @ w.T)[date_tokens(date)])
+        return hidden
+
+
+class TADistMult(ProductModel):
+    defaults: ClassVar[Mapping[str, Any]] = dict(DEFAULTS, epochs=30, dropout=0.2, n3=0.003)
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, **UNBOUNDED, epochs=50, n3=0.001)
+    # An LSTM without tanh grows exponentially along its tokens, unless its layers are bounded tightly.
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        bound=1.0, bounds="recurrent:0.01,input:0.1,token:0.05", optimizer="adam", learning_rate=0.0005, n3=0.001
+    )
+    published: ClassVar = dict.fromkeys(["icews14", "icews05-15"], PUBLISHED)
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
+        self.predicate = TimeAwareRelation(self.sizes.relations, self.dim)
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        subject, predicate = self.features(subject, relation, time)
+        return self.drop(subject) * self.drop(predicate)
+
+    def features(self, subject: Rows, relation: Ids, time: Ids) -> list[Rows]:
+        return [subject, self.predicate(self.direction(relation)[0], self.date(time))]

@@ -1,0 +1,26 @@
+"""TA-TransE, from the paper of TA-DistMult.
+
+f = -||s + p - o||, where an LSTM makes p from the relation and the digits of the date.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from tkg_jax._util.maths import unit_rows
+from tkg_jax.completion.models.distance import DistanceModel
+from tkg_jax.completion.models.ta_distmult import DEFAULTS, PUBLISHED, UNBOUNDED, TimeAwareRelation
+from tkg_jax.completion.scoring import Ids, Rows
+
+
+class TATransE(DistanceModel):
+    defaults: ClassVar[Mapping[str, Any]] = dict(DEFAULTS, epochs=20, negatives=32)
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(DistanceModel.wgan_defaults, **UNBOUNDED)
+    published: ClassVar = dict.fromkeys(["icews14", "icews05-15"], PUBLISHED)
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
+        self.predicate = TimeAwareRelation(self.sizes.relations, self.dim)
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        relation, sign = self.signed(relation)
+        return self.drop(subject) + sign * self.drop(self.predicate(relation, self.date(time)))

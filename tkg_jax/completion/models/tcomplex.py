@@ -1,0 +1,44 @@
+"""TComplEx: Lacroix, Obozinski and Usunier, "Tensor Decompositions for Temporal Knowledge Base
+Completion", 2020.
+
+f = Re sum(s * r * t * conj(o)). A row holds the real parts, then the imaginary parts.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tkg_jax._util.maths import cubed_moduli, mean_step, multiply, small
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
+
+
+class TComplEx(ProductModel):
+    defaults: ClassVar[Mapping[str, Any]] = dict(
+        dim=156, epochs=15, validate_every=3, batch_size=1000, n3=0.005, smoothness=0.1, dropout=0.1
+    )
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(
+        EXACT_GENERATOR, epochs=50, validate_every=5, n3=0.002, smoothness=1.0, dropout=0.3
+    )
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(negatives=32, n3=0.002, smoothness=1.0, dropout=0.3)
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))
+        self.relation = self.param("relation", small, (2 * self.sizes.relations, 2 * self.dim))
+        self.time = self.param("time", small, (self.sizes.times, 2 * self.dim))
+
+    def timed_relation(self, relation: Ids, time: Ids) -> Rows:
+        return multiply(self.relation[relation], self.time[time])
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        return self.drop(multiply(subject, self.timed_relation(relation, time)))
+
+    def embed(self, rows: Rows, time: Ids) -> Rows:
+        return multiply(rows, self.time[time])
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        return cubed_moduli(subject) + cubed_moduli(self.timed_relation(relation, time)) + cubed_moduli(answer)
+
+    def roughness(self) -> Float[Array, ""]:
+        return mean_step(cubed_moduli(jnp.diff(self.time, axis=0)))

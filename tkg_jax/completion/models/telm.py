@@ -1,0 +1,81 @@
+"""TeLM: Xu, Chen, Nayyeri and Lehmann, "Temporal Knowledge Graph Completion using a Linear Temporal
+Regularizer and Multivector Embeddings", 2021.
+
+f is the scalar part of s r t conj(o) under the geometric product. A row holds the scalar, e1, e2 and e1e2 parts.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tkg_jax._util.maths import cubed, mean_step
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
+
+_init = nn.initializers.normal(0.01)
+_PUBLISHED = dict(dim=2000, epochs=200, patience=10, batch_size=1000, optimizer="adagrad", learning_rate=0.1)
+
+
+def _parts(rows: Rows) -> list[Array]:
+    return jnp.split(rows, 4, axis=-1)
+
+
+def geometric_product(a: Rows, b: Rows) -> Rows:
+    (a0, a1, a2, a3), (b0, b1, b2, b3) = _parts(a), _parts(b)
+    return jnp.hstack(
+        [
+            a0 * b0 + a1 * b1 + a2 * b2 - a3 * b3,
+            a0 * b1 + a1 * b0 - a2 * b3 + a3 * b2,
+            a0 * b2 + a2 * b0 + a1 * b3 - a3 * b1,
+            a0 * b3 + a3 * b0 + a1 * b2 - a2 * b1,
+        ]
+    )
+
+
+def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
+    """Without e1 and e2 parts, a multivector is a complex number."""
+    return _init(key, shape) * jnp.repeat(jnp.array([1, 0, 0, 1]), shape[1] // 4)
+
+
+class TeLM(ProductModel):
+    defaults: ClassVar[Mapping[str, Any]] = dict(
+        dim=250, epochs=15, validate_every=3, batch_size=1000, n3=0.005, smoothness=0.1, dropout=0.1
+    )
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(
+        EXACT_GENERATOR, dim=100, epochs=50, validate_every=5, n3=0.002, smoothness=1.0, dropout=0.3
+    )
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        dim=25, negatives=32, n3=0.002, smoothness=1.0, dropout=0.3
+    )
+    published: ClassVar = {
+        "icews14": dict(_PUBLISHED, n3=0.0075, smoothness=0.01),
+        "icews05-15": dict(_PUBLISHED, n3=0.0025, smoothness=0.1),
+        "yago11k": dict(_PUBLISHED, n3=0.025, smoothness=0.001),
+        "wikidata12k": dict(_PUBLISHED, n3=0.025, smoothness=0.0025),
+    }
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", _complex_init, (self.sizes.entities, 4 * self.dim))
+        self.relation = self.param("relation", _init, (2 * self.sizes.relations, 4 * self.dim))
+        self.time = self.param("time", _init, (self.sizes.times, 4 * self.dim))
+        self.drift = self.param("drift", nn.initializers.zeros, (4 * self.dim,))
+
+    def timed_relation(self, relation: Ids, time: Ids) -> Rows:
+        return geometric_product(self.relation[relation], self.time[time])
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        q0, q1, q2, q3 = _parts(geometric_product(subject, self.timed_relation(relation, time)))
+        return self.drop(jnp.hstack([q0, -q1, -q2, q3]))
+
+    def embed(self, rows: Rows, time: Ids) -> Rows:
+        return geometric_product(rows, self.time[time])
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        return cubed(*_parts(subject)) + cubed(*_parts(self.timed_relation(relation, time))) + cubed(*_parts(answer))
+
+    def roughness(self) -> Float[Array, ""]:
+        """Time may drift at a learned pace for free. The parts are paired as in the authors' code."""
+        d0, d1, d2, d3 = _parts(jnp.diff(self.time, axis=0) - self.drift)
+        return mean_step(cubed(d0, d2) + cubed(d1, d3))

@@ -1,0 +1,103 @@
+"""TeRo: Xu, Nayyeri, Alkhoury, Yazdi and Lehmann, "A Time-aware Knowledge Graph Embedding via Temporal
+Rotation", 2020.
+
+f = -|s e^(i t) + r - conj(o e^(i t))|, summed over real and imaginary parts.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial, reduce
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tkg_jax._util.maths import cubed, mean_step, uniform
+from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel, in_chunks
+
+_PUBLISHED = dict(dim=500, epochs=5000, validate_every=250, patience=4, negatives=10, optimizer="adagrad")
+_LOGISTIC = dict(_PUBLISHED, sampler="self-adversarial", adversarial_scale=0.5, loss="logistic")
+_ADVERSARIAL = dict(trains_inverse=False, dropout=0.0)
+
+
+def rotate(rows: Float[Array, "*n 2*dim"], cos: Array, sin: Array) -> Float[Array, "*n 2*dim"]:
+    real, imaginary = jnp.split(rows, 2, axis=-1)
+    return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=-1)
+
+
+def conjugate(rows: Float[Array, "*n 2*dim"]) -> Float[Array, "*n 2*dim"]:
+    return rows * jnp.repeat(jnp.array([1.0, -1.0]), rows.shape[-1] // 2)
+
+
+def _closeness(targets: list[Float[Array, "batch 1 2*dim"]], rotated_objects: Candidates) -> Scores:
+    return -reduce(jnp.add, (jnp.abs(target - rotated_objects) for target in targets)).sum(axis=-1)
+
+
+class TeRo(ScoringModel):
+    trains_inverse: bool = False
+    """Whether a training score also counts the distance of the inverse fact, as ranking always does."""
+
+    defaults: ClassVar[Mapping[str, Any]] = dict(
+        dim=50,
+        epochs=60,
+        sampler="frequency",
+        negatives=32,
+        smoothness=1.0,
+        dropout=0.1,
+        trains_inverse=True,
+        # The bound also cuts down the authors' large initial weights.
+        constraint="clip",
+        bound=0.3,
+        # For a user who chooses the authors' loss or sampler.
+        margin=30.0,
+        adversarial_scale=0.5,
+    )
+    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(
+        _ADVERSARIAL, dim=100, epochs=50, learning_rate=0.3, smoothness=0.1, constraint="none", bound=1.0
+    )
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        _ADVERSARIAL, bound=0.1, entropy_bonus=0.7, learning_rate=0.03, smoothness=10.0, negatives=8, validate_every=4
+    )
+    published: ClassVar = {
+        "icews14": dict(_LOGISTIC, learning_rate=0.1, margin=110.0),
+        "icews05-15": dict(_LOGISTIC, learning_rate=0.1, margin=120.0),
+        "yago11k": dict(
+            _PUBLISHED, sampler="uniform", loss="margin", learning_rate=0.1, margin=50.0, validate_every=50
+        ),
+        "wikidata12k": dict(_LOGISTIC, learning_rate=0.3, margin=20.0, validate_every=50),
+    }
+
+    def setup(self) -> None:
+        init = uniform(6 / math.sqrt(self.dim))
+        self.entity = self.param("entity", init, (self.sizes.entities, 2 * self.dim))
+        self.relation = self.param("relation", init, (2 * self.sizes.relations, 2 * self.dim))
+        self.angle = self.param("angle", init, (self.sizes.times, self.dim))
+
+    def embed(self, rows: Rows, time: Ids | Int[Array, ""]) -> Rows:
+        return rotate(rows, jnp.cos(self.angle[time]), jnp.sin(self.angle[time]))
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> tuple[list[Rows], Array, Array]:
+        targets = self._targets(self.embed(self.drop(subject), time), relation)
+        return targets if self.trains_inverse else targets[:1], jnp.cos(self.angle[time]), jnp.sin(self.angle[time])
+
+    def match(self, query: tuple[list[Array], Array, Array], objects: Candidates) -> Scores:
+        targets, cos, sin = query
+        return _closeness(targets, rotate(objects, cos, sin))
+
+    def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        """The row of an object at distance 0."""
+        targets, cos, sin = self.query(subject, relation, time)
+        return rotate(targets[0], cos, -sin)
+
+    def rank_all(self, subject: Rows, relation: Ids, time: Int[Array, ""]) -> Scores:
+        """As in the authors' code, the distance of the inverse fact is added."""
+        targets = [target[:, None] for target in self._targets(self.embed(subject, time), relation)]
+        return in_chunks(partial(_closeness, targets), self.embed(self.entity, time), len(subject))
+
+    def _targets(self, rotated_subject: Rows, relation: Ids) -> list[Rows]:
+        """Where the rotated object should lie: according to the fact, and according to its inverse."""
+        forward = conjugate(rotated_subject + self.relation[relation])
+        return [forward, conjugate(rotated_subject) - self.relation[self.inverse_of(relation)]]
+
+    def roughness(self) -> Float[Array, ""]:
+        return mean_step(cubed(jnp.diff(self.angle, axis=0)))

@@ -1,0 +1,34 @@
+"""TNTComplEx, from the paper of TComplEx: each relation also has a part that ignores time.
+
+f = Re sum(s * (r * t + r') * conj(o))
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from jaxtyping import Array, Float
+
+from tkg_jax._util.maths import cubed_moduli, multiply, small
+from tkg_jax.completion.models.tcomplex import TComplEx
+from tkg_jax.completion.scoring import Ids, Rows
+
+_PUBLISHED = dict(epochs=50, batch_size=1000, optimizer="adagrad", learning_rate=0.1)
+
+
+class TNTComplEx(TComplEx):
+    defaults: ClassVar[Mapping[str, Any]] = dict(dim=156, batch_size=1000, n3=0.01, smoothness=0.01)
+    published: ClassVar = {
+        "icews14": dict(_PUBLISHED, dim=156, n3=0.01, smoothness=0.01),
+        "icews05-15": dict(_PUBLISHED, dim=128, n3=0.001, smoothness=1.0),
+    }
+
+    def setup(self) -> None:
+        super().setup()
+        self.static_relation = self.param("static_relation", small, self.relation.shape)
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        return self.drop(multiply(subject, self.timed_relation(relation, time) + self.static_relation[relation]))
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        static = cubed_moduli(subject) + cubed_moduli(self.static_relation[relation]) + cubed_moduli(answer)
+        return super().n3(subject, relation, time, answer) + static

@@ -1,0 +1,25 @@
+"""TransE: Bordes, Usunier, García-Durán, Weston and Yakhnenko, "Translating Embeddings for Modeling
+Multi-relational Data", 2013.
+
+f = -||s + r - o||
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from tkg_jax._util.maths import unit_rows
+from tkg_jax.completion.models.distance import DistanceModel
+from tkg_jax.completion.scoring import Ids, Rows
+
+
+class TransE(DistanceModel):
+    reads_time: ClassVar[bool] = False
+    defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20, learning_rate=0.3)
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
+        self.relation = self.param("relation", unit_rows, (self.sizes.relations, self.dim))
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        relation, sign = self.signed(relation)
+        return self.drop(subject) + sign * self.relation[relation]

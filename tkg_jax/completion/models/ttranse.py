@@ -1,0 +1,42 @@
+"""TTransE: Leblay and Chekol, "Deriving Validity Time in Knowledge Graph", 2018.
+
+f = -||s + r + t - o||
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tkg_jax._util.maths import cubed, mean_step, unit_rows
+from tkg_jax.completion.models.distance import DistanceModel
+from tkg_jax.completion.scoring import Ids, Rows
+
+
+class TTransE(DistanceModel):
+    defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20, smoothness=1.0)
+    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+        constraint="norm", entropy_bonus=0.1, learning_rate=0.05, generator_learning_rate=0.05, smoothness=10.0
+    )
+
+    def setup(self) -> None:
+        self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
+        self.relation = self.param("relation", unit_rows, (self.sizes.relations, self.dim))
+        self.time = self.param("time", unit_rows, (self.sizes.times, self.dim))
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
+        relation, sign = self.signed(relation)
+        return self.drop(subject) + sign * (self.relation[relation] + self.time[time])
+
+    def embed(self, rows: Rows, time: Ids) -> Rows:
+        return rows + self.time[time]
+
+    def features(self, subject: Rows, relation: Ids, time: Ids) -> list[Rows]:
+        return [subject, self.relation[self.direction(relation)[0]], self.time[time]]
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        return cubed(jnp.hstack([*self.features(subject, relation, time), answer]))
+
+    def roughness(self) -> Float[Array, ""]:
+        return mean_step(cubed(jnp.diff(self.time, axis=0)))

@@ -1,0 +1,206 @@
+"""The interface of a scoring model: look rows up, then score them.
+
+A model only ever answers (subject, relation, ?, time). A query for the subject comes as one for the object
+under the inverse relation, whose id is `relation + sizes.relations`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from tkg_jax._util.errors import require
+from tkg_jax._util.hardware import accelerator_bytes
+from tkg_jax._util.maths import against, cubed
+from tkg_jax._util.norms import WholeBatch
+from tkg_jax._util.settings import Count, Range, is_zero
+
+Rows = Float[Array, "batch width"]
+Ids = Int[Array, " batch"]
+Candidates = Float[Array, "#batch candidates width"]
+Scores = Float[Array, "batch candidates"]
+
+EXACT_GENERATOR: Mapping[str, Any] = dict(generator_gradient="exact", correct_proposal=True)
+"""The generator's best settings, for a critic that scores all entities cheaply."""
+
+_CHUNK_VALUES_ON_CPU = 2**22
+_BYTES_PER_CHUNK_VALUE = 256
+"""Of an accelerator's memory. Its chunks are large, since each costs launches."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    entities: int
+    relations: int
+    times: int
+    dates: tuple[tuple[int, int, int], ...] | None = None
+    """The year, month and day of each time, where the data has a calendar."""
+    packed_edges: bytes = field(default=b"", repr=False)
+    """`edges`, in a form that compiled code can hash."""
+
+    @property
+    def edges(self) -> Int[np.ndarray, "edges 3"]:
+        """The distinct training triples and their inverses, for a model that `reads_graph`."""
+        return np.frombuffer(self.packed_edges, np.int32).reshape(-1, 3)
+
+    def with_edges(self, facts: Int[np.ndarray, "facts columns"]) -> "Sizes":
+        return replace(self, packed_edges=np.unique(facts[:, :3], axis=0).astype(np.int32).tobytes())
+
+
+class ScoringModel(nn.Module):
+    """A subclass makes `self.entity`, a row per entity, in `setup`, and defines `query` and `match`.
+
+    Its own fields become settings. Parameters with a row per entity belong in `self.entity`.
+    """
+
+    sizes: Sizes
+    dim: Count = 100
+    dropout: Annotated[float, Range(0, 0.99)] = 0.0
+
+    reads_time: ClassVar[bool] = True
+    """A static model gives the same answer at every time, seen or not."""
+    reads_graph: ClassVar[bool] = False
+    """Whether `setup` computes `self.entity` from `sizes.edges`. Ranking then does so only once."""
+    moves_entities: ClassVar[bool] = False
+    """Whether `score_all` is far quicker for a batch of one time, as the entities' table is then embedded once."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The model's default recipe: changes to `CompletionSettings`."""
+    wgan_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The model's changes to the wgan recipe."""
+    wasserstein_defaults: ClassVar[Mapping[str, Any] | None] = None
+    """The model's changes to the wasserstein recipe. Its bounds need tuning per model, so None refuses the recipe."""
+    published: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """The settings that the model's authors give, by the name of a benchmark. Other data gets the first."""
+
+    def query(self, subject: Rows, relation: Ids, time: Ids) -> PyTree:
+        """Everything that does not depend on the candidate. Each array has the batch as its first axis."""
+        raise NotImplementedError
+
+    def match(self, query: PyTree, objects: Candidates) -> Scores:
+        """Higher is better. The query's arrays come with a second axis of length 1, to broadcast."""
+        raise NotImplementedError
+
+    def entity_table(self) -> Float[Array, "entities width"]:
+        """All look-ups go through here. The variable `encoded/entity`, if given, stands in for the model's rows."""
+        return self.get_variable("encoded", "entity", self.entity)
+
+    def lookup(self, entities: Int[Array, "*n"] | Float[Array, "*n entities"]) -> Float[Array, "*n width"]:
+        """Rows by id, or mixtures of rows by soft one-hot weights."""
+        table = self.entity_table()
+        return entities @ table if jnp.issubdtype(entities.dtype, jnp.floating) else table[entities]
+
+    def score(self, subject: Rows, relation: Ids, time: Ids, objects: Candidates) -> Scores:
+        return self._checked_match(_widen(self.query(subject, relation, time)), objects)
+
+    def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
+        """Against every entity. A scalar time says that the batch shares it."""
+        query = _widen(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)))
+        return in_chunks(lambda rows: self._checked_match(query, rows[None]), self.entity_table(), len(subject))
+
+    def _checked_match(self, query: PyTree, objects: Candidates) -> Scores:
+        scores = self.match(query, objects)
+        expected = max(len(rows) for rows in [objects, *jax.tree.leaves(query)]), objects.shape[1]
+        found = jnp.shape(scores)
+        require(found == expected, f"{type(self).__name__}.match must return shape {expected}, not {found}.")
+        return scores
+
+    def rank_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
+        """The scores by which answers are ranked. A model that overrides this always gets a scalar time."""
+        return self.score_all(subject, relation, time)
+
+    @classmethod
+    def ranks_mixed_times(cls) -> bool:
+        """Whether queries of different times are ranked in one batch."""
+        return not cls.moves_entities and cls.rank_all is ScoringModel.rank_all
+
+    def embed(self, rows: Rows, time: Ids) -> Float[Array, "batch features"]:
+        """Entities as the model sees them at these times."""
+        return rows
+
+    def features(self, subject: Rows, relation: Ids, time: Ids) -> list[Float[Array, "batch _"]]:
+        """The embeddings that a generator with this backbone concatenates."""
+        raise NotImplementedError
+
+    def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Float[Array, "batch _"]:
+        """What a generator that follows this critic reads: by default, the first array of `query`."""
+        return jax.tree.leaves(self.query(subject, relation, time))[0]
+
+    def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
+        """The N3 regulariser of each fact. By default, the cubes of its entities' embeddings."""
+        return cubed(self.embed(subject, time)) + cubed(self.embed(answer, time))
+
+    def roughness(self) -> Float[Array, ""] | None:
+        """How much neighbouring times differ; None if there is no table of times to smooth."""
+        return None
+
+    def __call__(self, subject: Ids, relation: Ids, time: Ids, objects: Int[Array, "batch candidates"]) -> Scores:
+        return self.score(self.lookup(subject), relation, time, self.lookup(objects))
+
+    def direction(self, relation: Ids) -> tuple[Ids, Bool[Array, "batch 1"]]:
+        """The relation without its direction, and whether it is the inverse."""
+        return relation % self.sizes.relations, (relation >= self.sizes.relations)[:, None]
+
+    def signed(self, relation: Ids) -> tuple[Ids, Int[Array, "batch 1"]]:
+        """The relation without its direction, and -1 for the inverse, else 1."""
+        relation, inverse = self.direction(relation)
+        return relation, jnp.where(inverse, -1, 1)
+
+    def inverse_of(self, relation: Ids) -> Ids:
+        return (relation + self.sizes.relations) % (2 * self.sizes.relations)
+
+    def date(self, time: Int[Array, "*n"]) -> Int[Array, "*n 3"]:
+        require(
+            self.sizes.dates,
+            f"{type(self).__name__} reads calendar dates, and this data has only step numbers. "
+            f"Write its times as YYYY-MM-DD, or choose another model.",
+        )
+        return jnp.array(self.sizes.dates)[time]
+
+    @property
+    def is_training(self) -> bool:
+        """True in the model's own update, which brings a dropout key and lets `batch_stats` change."""
+        return self.has_rng("dropout")
+
+    def whole_batch(self, size: int) -> WholeBatch | None:
+        """What `BatchNorm` needs for a batch of this size. None outside training."""
+        return self.get_variable("step", "batch", WholeBatch(jnp.ones(size), None)) if self.is_training else None
+
+    def drop(self, values: Float[Array, "*n"]) -> Float[Array, "*n"]:
+        if is_zero(self.dropout) or not self.is_training:
+            return values
+        keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.dropout, values.shape)
+        return jnp.where(keep, values / (1 - self.dropout), 0)
+
+
+class ProductModel(ScoringModel):
+    """A model whose score is the dot product of its query vector with the object's row."""
+
+    wgan_defaults: ClassVar[Mapping[str, Any]] = EXACT_GENERATOR
+
+    def match(self, query: Float[Array, "batch 1 width"], objects: Candidates) -> Scores:
+        return jnp.sum(query * objects, axis=-1)
+
+    def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
+        return against(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)), self.entity_table())
+
+
+def in_chunks(
+    score: Callable[[Float[Array, "chunk width"]], Scores], table: Float[Array, "entities width"], batch: int
+) -> Scores:
+    """Score a table piece by piece, so that [batch, entities, width] never exists, not even for gradients."""
+    memory = accelerator_bytes()
+    at_once = memory // _BYTES_PER_CHUNK_VALUE if memory else _CHUNK_VALUES_ON_CPU
+    chunks = -(-batch * table.size // at_once)
+    size = -(-len(table) // chunks)
+    padded = jnp.pad(table, ((0, -len(table) % size), (0, 0)))
+    scores = jax.lax.map(jax.checkpoint(score), padded.reshape(-1, size, table.shape[1]))
+    return scores.swapaxes(0, 1).reshape(batch, -1)[:, : len(table)]
+
+
+def _widen(query: PyTree) -> PyTree:
+    return jax.tree.map(lambda values: values[:, None], query)

@@ -1,0 +1,1 @@
+"""Wasserstein adversarial training: a generator of negatives, against any scoring model as its critic."""

@@ -1,0 +1,1 @@
+"""Recurrency, and the sequence models."""

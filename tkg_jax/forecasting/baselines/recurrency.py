@@ -1,0 +1,71 @@
+"""The Recurrency baseline: Gastinger, Meilicke, Errica, Sztyler, Schuelke and Stuckenschmidt, "History
+Repeats Itself", IJCAI 2024. It counts, and learns only two numbers per relation."""
+
+import math
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from tkg_jax._util.expand import Entries, fold_entries
+from tkg_jax.data.graph import OBJECT, RELATION, TIME
+from tkg_jax.data.index import Slices
+
+DECAYS = 0, 0.0001, 0.0005, 0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.5, 0.9, 1.0001
+ALPHAS = 0, 0.00001, 0.0001, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999, 1
+
+
+class Recurrency(NamedTuple):
+    """A value for each relation and each inverse relation."""
+
+    decay: Float[Array | np.ndarray, " relations"]
+    alpha: Float[Array | np.ndarray, " relations"]
+
+
+@partial(jax.jit, static_argnames="entities")
+def object_shares(
+    facts: Int[Array, "facts 4"], relations: Int[ArrayLike, " rows"], horizon: int, entities: int
+) -> Float[Array, "rows entities"]:
+    """xi: each entity's share of the objects of each of these relations, before the horizon. They must be sorted."""
+    relations = jnp.asarray(relations)
+    row = jnp.searchsorted(relations, facts[:, RELATION]).clip(max=len(relations) - 1)
+    counted = (relations[row] == facts[:, RELATION]) & (facts[:, TIME] < horizon)
+    counts = jnp.zeros((len(relations), entities)).at[row, facts[:, OBJECT]].add(counted)
+    return counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+
+
+def recency_weights(decay: Any, time: Any, horizon: Any, xp: ModuleType = jnp) -> Any:
+    """What an occurrence at `time` adds to psi, in the arrays of `xp`: JAX's or NumPy's.
+
+    psi is a ratio, so ages may count from the horizon instead of the query's time.
+    """
+    rate, steps = decay * xp.float32(math.log(2)), xp.maximum(horizon, 1).astype(xp.float32)
+    every_step = xp.where(rate > 0, xp.expm1(-rate * steps) / xp.expm1(-xp.where(rate > 0, rate, 1)), steps)
+    return xp.exp(-rate * (horizon - 1 - time).astype(xp.float32)) / every_step
+
+
+@partial(jax.jit, static_argnames="room")
+def recurrency_scores(
+    params: Recurrency,
+    shares: Float[Array, "rows entities"],
+    share_row: Int[ArrayLike, " queries"],
+    occurrences: tuple[Int[Array, " index"], Int[Array, " index"]],
+    past: Slices,
+    relation: Int[ArrayLike, " queries"],
+    horizon: int,
+    room: int,
+) -> Float[Array, "queries entities"]:
+    """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times: at most `room`."""
+    answers, times = occurrences
+    decay, alpha = (jnp.asarray(values)[relation] for values in params)
+
+    def add(scores: Float[Array, "queries entities"], entries: Entries) -> Float[Array, "queries entities"]:
+        row, position, valid = entries
+        psi = recency_weights(decay[row], times[position], horizon)
+        return scores.at[row, answers[position]].add(jnp.where(valid, alpha[row] * psi, 0))
+
+    return fold_entries(past, add, (1 - alpha[:, None]) * shares[share_row], room)

@@ -1,0 +1,1 @@
+"""The views of the history that several forecasters share."""

@@ -1,0 +1,64 @@
+"""How often and how lately things happened, readable on the device for any time."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from tkg_jax.forecasting.history.search import end_of_run, strides_over
+from tkg_jax.forecasting.history.view import lengthened
+
+SCALES = np.array([0.5, 2, 7, 30, 120, 10_000], np.float32)
+"""An event of a given age counts exp(-(age - 1) / scale), so yesterday's counts 1 at every scale."""
+
+
+class Past(NamedTuple):
+    """Ages are steps back from the horizon. Where nothing has happened, counts are 0 and ages mean nothing."""
+
+    seen: Bool[Array, " keys"]
+    counts: Float[Array, "keys scales"]
+    age: Int[Array, " keys"]
+    first_age: Int[Array, " keys"]
+    gap: Int[Array, " keys"]
+    """Between the last two times; 0 if there was only one."""
+
+
+class DecayedCounts(NamedTuple):
+    """Each key's times in order, with its counts as they stood just after each. There is no cursor."""
+
+    start: Int[ArrayLike, " keys+1"]
+    times: Int[ArrayLike, " events"]
+    running: Float[ArrayLike, "events scales"]
+    strides: Int[ArrayLike, " halvings"]
+    """They span the longest key."""
+
+    @classmethod
+    def build(cls, key: Int[np.ndarray, " events"], time: Int[np.ndarray, " events"]) -> "DecayedCounts":
+        """The keys must be 0, 1, 2 and so on, without a gap."""
+        packed, repeats = np.unique(key.astype(np.int64) << 32 | time, return_counts=True)
+        key, time = packed >> 32, packed & 0xFFFFFFFF
+        start = np.searchsorted(key, np.arange(key[-1] + 2))
+        running = np.repeat(repeats[:, None].astype(float), len(SCALES), axis=1)
+        # Advance all keys together, one event at a time.
+        event, end = start[:-1] + 1, start[1:]
+        while (more := event < end).any():
+            event, end = event[more], end[more]
+            running[event] += running[event - 1] * np.exp((time[event - 1] - time[event])[:, None] / SCALES)
+            event += 1
+        strides = strides_over(np.diff(start).max())
+        return cls(start.astype(np.int32), time.astype(np.int32), running.astype(np.float32), strides)
+
+    def padded(self) -> "DecayedCounts":
+        """The added keys have no events."""
+        start = lengthened(self.start, fill=np.size(self.times))
+        return DecayedCounts(start, lengthened(self.times), lengthened(self.running), self.strides)
+
+    def before(self, key: Int[Array, " keys"], horizon: Int[ArrayLike, ""]) -> Past:
+        start, times, running, strides = map(jnp.asarray, self)
+        first, end = start[key], start[key + 1]
+        stop = end_of_run(lambda event: times[event] < horizon, first, end, strides)
+        seen, last = stop > first, jnp.maximum(stop - 1, first)
+        age, first_age = (jnp.where(seen, horizon - times[event], 1) for event in (last, first))
+        counts = jnp.where(seen[:, None], running[last] * jnp.exp((1 - age)[:, None] / SCALES), 0)
+        return Past(seen, counts, age, first_age, times[last] - times[jnp.maximum(last - 1, first)])

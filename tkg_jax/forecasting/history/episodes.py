@@ -1,0 +1,179 @@
+"""The view of a subject's own last few snapshots, each with all that lies within two hops of it there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from tkg_jax._util.expand import expand
+from tkg_jax.data.graph import Facts, distinct_rows
+from tkg_jax.data.index import Ids, Slices, Timeline
+from tkg_jax.forecasting.history.snapshots import SnapshotGraphs
+from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, View, lengthened, round_up
+
+_NODE_COST, _EDGE_COST = 100, 20
+"""In logits."""
+_SCORED_AT_ONCE = 64
+
+
+class EpisodeTables(NamedTuple):
+    source: Int[ArrayLike, " edges"]
+    """An entity."""
+    relation: Int[ArrayLike, " edges"]
+
+
+class EpisodeQueries(NamedTuple):
+    """A centre is a subject in one of its snapshots. The ring holds the centres and their neighbours, each once."""
+
+    subject: Int[ArrayLike, " queries"]
+    relation: Int[ArrayLike, " queries"]
+    time: Int[ArrayLike, ""]
+    horizon: Int[ArrayLike, ""]
+    centre: Int[ArrayLike, "queries length"]
+    exists: Bool[ArrayLike, "queries length"]
+    ring_entity: Int[ArrayLike, " ring"]
+    ring_edges: Slices
+    centre_in_ring: Int[ArrayLike, " centres"]
+    centre_edges: Slices
+    source_in_ring: Int[ArrayLike, " inner_edges"]
+    """Of each edge into a centre."""
+
+
+class EpisodeShape(NamedTuple):
+    queries: int
+    centres: int
+    ring: int
+    inner_edges: int
+    outer_edges: int
+
+
+class Hop(NamedTuple):
+    """Edges from one list of rows into a shorter list. Padding has weight 0."""
+
+    own: Int[Array, " targets"]
+    """Each target's own place among the sources."""
+    source: Int[Array, " edges"]
+    target: Int[Array, " edges"]
+    relation: Int[Array, " edges"]
+    weight: Float[Array, " edges"]
+    """1 over the target's number of edges."""
+
+
+class OwnPast(NamedTuple):
+    """What the view `Episodes` reads."""
+
+    subject: Int[Array, " queries"]
+    relation: Int[Array, " queries"]
+    outer: Hop
+    """From the entities into the ring."""
+    inner: Hop
+    """From the ring into the centres."""
+    centre: Int[Array, "queries length"]
+    """Oldest first."""
+    exists: Bool[Array, "queries length"]
+
+
+class EpisodeIndex(Index):
+    def __init__(self, facts: Facts, view: "Episodes") -> None:
+        self._graphs = graphs = SnapshotGraphs(facts)
+        self._length, self._forward = view.length, view.relations // 2
+        side = graphs.relation // self._forward
+        edge = distinct_rows(np.column_stack([graphs.source, side]))
+        node = graphs.source[edge]
+        time = graphs.times[graphs.node_snapshot[node]]
+        # A timeline of (entity, side, node, time), whose answers are the nodes.
+        self._episodes = Timeline(np.column_stack([graphs.entity[node], side[edge], node, time]))
+        self.tables = EpisodeTables(graphs.entity[graphs.source], graphs.relation)
+
+    def padded_tables(self) -> EpisodeTables:
+        return jax.tree.map(lengthened, self.tables)
+
+    def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> EpisodeQueries:
+        graphs, horizon = self._graphs, min(horizon, time)
+        start, count = map(np.asarray, self._episodes.before(subject, relation // self._forward, horizon))
+        position = (start + count - self._length)[:, None] + np.arange(self._length)
+        exists = position >= start[:, None]
+        node = self._episodes.answers[np.where(exists, position, 0)]
+        centres = np.unique(node[exists])
+        centre = np.where(exists, np.searchsorted(centres, node), 0)
+        centre_edges = graphs.edges_into(centres)
+        neighbours = graphs.source[_positions(centre_edges)]
+        ring = np.union1d(centres, neighbours)
+        return EpisodeQueries(
+            subject,
+            relation,
+            np.int32(time),
+            np.int32(horizon),
+            centre,
+            exists,
+            graphs.entity[ring].astype(np.int32),
+            graphs.edges_into(ring),
+            np.searchsorted(ring, centres).astype(np.int32),
+            centre_edges,
+            np.searchsorted(ring, neighbours).astype(np.int32),
+        )
+
+    def needs(self, located: EpisodeQueries) -> EpisodeShape:
+        vectors = located.subject, located.centre_in_ring, located.ring_entity, located.source_in_ring
+        sizes = [*map(np.size, vectors), np.sum(located.ring_edges.length)]
+        return EpisodeShape._make(max(int(size), 1) for size in sizes)
+
+    def room(self, queries: int) -> EpisodeShape:
+        """One query reads no more than the largest snapshots hold."""
+        nodes, edges = (
+            round_up(np.sort(np.bincount(snapshot))[-self._length :].sum())
+            for snapshot in (self._graphs.node_snapshot, self._graphs.edge_snapshot)
+        )
+        return EpisodeShape(_SCORED_AT_ONCE, _SCORED_AT_ONCE * self._length, nodes, edges, edges)
+
+
+def _positions(slices: Slices) -> Int[np.ndarray, " entries"]:
+    start, length = map(np.asarray, slices)
+    return np.repeat(start - (np.cumsum(length) - length), length) + np.arange(length.sum())
+
+
+@dataclass(frozen=True)
+class Episodes(View):
+    """The last `length` snapshots in which the subject stood on the query's side. `query` gets `OwnPast`."""
+
+    relations: int
+    """With their inverses."""
+    length: int
+
+    remedy: ClassVar = WHOLE_SNAPSHOTS
+    axis_of: ClassVar = {
+        "ring_entity": "ring",
+        "ring_edges": "ring",
+        "centre_in_ring": "centres",
+        "centre_edges": "centres",
+        "source_in_ring": "inner_edges",
+    }
+
+    def index(self, facts: Facts, names: Sequence[str]) -> EpisodeIndex:
+        return EpisodeIndex(facts, self)
+
+    def read(self, tables: EpisodeTables, located: EpisodeQueries, shape: EpisodeShape) -> OwnPast:
+        tables, located = jax.tree.map(jnp.asarray, (tables, located))
+
+        def hop(own: ArrayLike, edges: Slices, size: int) -> Hop:
+            target, edge, valid = expand(edges, size)
+            weight = jnp.where(valid, 1 / jnp.asarray(edges.length).clip(min=1)[target], 0)
+            return Hop(
+                jnp.asarray(own), jnp.asarray(tables.source)[edge], target, jnp.asarray(tables.relation)[edge], weight
+            )
+
+        subject, relation, centre, exists = map(
+            jnp.asarray, (located.subject, located.relation, located.centre, located.exists)
+        )
+        outer = hop(located.ring_entity, located.ring_edges, shape.outer_edges)
+        inner = hop(located.centre_in_ring, located.centre_edges, shape.inner_edges)
+        return OwnPast(
+            subject, relation, outer, inner._replace(source=jnp.asarray(located.source_in_ring)), centre, exists
+        )
+
+    def costs(self, answers: int) -> tuple[float, ...]:
+        return answers, _NODE_COST, _NODE_COST, _EDGE_COST, _EDGE_COST

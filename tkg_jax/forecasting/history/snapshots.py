@@ -1,0 +1,61 @@
+"""The history as one graph per snapshot. The facts here include their inverses."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
+from tkg_jax.data.index import FOREVER, Ids, Slices
+from tkg_jax.forecasting.history.view import lengthened, round_up
+
+NOBODY = MAX_IDS
+"""The entity of padding. It is past all others, so a scatter drops it and sorted ids stay sorted."""
+
+
+class SnapshotGraphs:
+    """A node is an entity at a time at which it has a fact. An edge leads from a fact's subject to its object.
+
+    Nodes are sorted by time and entity, and edges by their target, so those of a snapshot or of a node are a slice.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        edges = facts[distinct_rows(facts[:, [TIME, OBJECT, SUBJECT, RELATION]])]
+        self.times, snapshot = np.unique(edges[:, TIME], return_inverse=True)
+        keys, self.target = np.unique(snapshot * MAX_IDS + edges[:, OBJECT], return_inverse=True)
+        self.source = np.searchsorted(keys, snapshot * MAX_IDS + edges[:, SUBJECT])
+        self.relation, self.edge_snapshot = edges[:, RELATION], snapshot
+        self.node_snapshot, self.entity = np.divmod(keys, MAX_IDS)
+        self.degree = np.bincount(self.target)
+        self._first_edge = np.cumsum(self.degree) - self.degree
+
+    def edges_into(self, nodes: Ids) -> Slices:
+        return Slices(self._first_edge[nodes].astype(np.int32), self.degree[nodes].astype(np.int32))
+
+
+class Spans(NamedTuple):
+    """Where each snapshot's rows lie in a table that is sorted by time."""
+
+    times: Int[ArrayLike, " snapshots"]
+    start: Int[ArrayLike, " snapshots+1"]
+    slots: Int[ArrayLike, " widest"]
+    """0, 1, 2 and so on. Its length tells compiled code how many rows to read."""
+
+    @classmethod
+    def of(cls, times: Int[np.ndarray, " snapshots"], snapshot: Int[np.ndarray, " rows"]) -> "Spans":
+        start = np.searchsorted(snapshot, np.arange(len(times) + 1))
+        return cls(times, start, np.arange(np.diff(start).max()))
+
+    def padded(self) -> "Spans":
+        return Spans(lengthened(self.times, FOREVER), lengthened(self.start), np.arange(round_up(np.size(self.slots))))
+
+    def last(
+        self, count: int, horizon: Int[ArrayLike, ""]
+    ) -> tuple[Int[Array, "count widest"], Bool[Array, "count widest"]]:
+        """The rows of the last snapshots before the horizon, oldest first, and which of them are real."""
+        times, start, slots = map(jnp.asarray, self)
+        snapshot = jnp.sum(times < horizon) - count + jnp.arange(count)[:, None]
+        rows = start[snapshot.clip(min=0)] + slots
+        is_real = (snapshot >= 0) & (rows < start[snapshot + 1])
+        return jnp.where(is_real, rows, 0), is_real

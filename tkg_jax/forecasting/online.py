@@ -1,0 +1,47 @@
+"""Online evaluation: a forecaster learns from each snapshot after it has been scored on it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from tkg_jax.data.graph import TIME, Facts
+from tkg_jax.data.index import Ids
+from tkg_jax.forecasting.batches import Batches
+from tkg_jax.forecasting.forecaster import Forecaster
+from tkg_jax.forecasting.scoring import History, Reader
+from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
+from tkg_jax.training.optimizers import Pace, TrainState
+
+_train_steps = jax.jit(train_steps, static_argnames=("model", "shapes"))
+
+
+class OnlineReader(Reader):
+    """It makes one pass of Adam, at a steady rate, over the snapshots after `last_trained`. The given weights stay."""
+
+    def __init__(
+        self, model: Forecaster, params: PyTree, history: History, facts: Facts, last_trained: int, rate: float
+    ) -> None:
+        super().__init__(model, params, history)
+        self._learner = model.clone(settings=model.settings.updated(optimizer="adam", schedule="constant"))
+        batches = Batches(facts[facts[:, TIME] > last_trained], model, history.index, online=True)
+        self._shapes, self._pace = batches.shapes, Pace(np.int32(batches.steps), {"learning_rate": rate})
+        schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(seed=0, number=0))
+        self._times, self._schedule = schedule.batches.queries.time, jax.device_put(schedule)
+
+        state = self.state_at(last_trained) if model.carries_state() else None
+        trained = TrainState(params, optimizer_of(self._learner, self._pace).init(params))
+        # A copy, since scoring consumes its own state.
+        self._carry = Carry(trained, jax.tree.map(jnp.copy, state))
+        self._steps_taken = 0
+
+    def read(
+        self, method: str, subject: Ids, relation: Ids, time: int, horizon: int
+    ) -> Float[Array, "queries answers"]:
+        due = int(np.searchsorted(self._times, min(horizon, time)))
+        assert due >= self._steps_taken, "an earlier query would be scored by weights that know its answer"
+        if due > self._steps_taken:
+            arguments = self._schedule, self._history.tables, self._pace, np.array([self._steps_taken, due], np.int32)
+            self._carry, _ = _train_steps(self._carry, *arguments, model=self._learner, shapes=self._shapes)
+            self._params, self._steps_taken = self._carry.trained.params, due
+        return super().read(method, subject, relation, time, horizon)

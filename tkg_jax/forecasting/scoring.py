@@ -1,0 +1,142 @@
+"""Scoring with a trained forecaster: in few shapes, at full precision, and never past the horizon."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from tkg_jax.data.graph import TIME, Facts
+from tkg_jax.data.index import Ids
+from tkg_jax.forecasting.echo.paths import Paths
+from tkg_jax.forecasting.forecaster import Forecaster
+from tkg_jax.forecasting.history.view import Located, Shape, View, fits
+from tkg_jax.forecasting.step import advanced
+
+
+class History:
+    """All the facts that a model may read, as its view holds them."""
+
+    def __init__(self, model: Forecaster, facts: Facts, names: tuple[str, ...]) -> None:
+        self._view = model.view()
+        self.index = self._view.index(facts, names)
+        padded = self.index.padded_tables()
+        self.index.release_tables()
+        self.tables = jax.device_put(padded)
+        self.times = np.unique(facts[:, TIME])
+
+    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
+        """Those that one query reads, on the host and without the axis of queries."""
+        located, shape = self.index.queries(np.array([subject]), np.array([relation]), time, time), self.index.room(1)
+        paths = _paths(self.tables, self._view.resize(located, shape), self._view, shape)
+        return jax.tree.map(lambda rows: np.asarray(rows)[0], paths)
+
+
+class Reader:
+    """A model with its weights and history. It keeps the latest horizon's encoding, as batches come in time order."""
+
+    def __init__(self, model: Forecaster, params: PyTree, history: History) -> None:
+        self._model, self._params, self._history = model, params, history
+        self._horizon: int | None = None
+        self._encoded: PyTree = None
+        self._state: PyTree = None
+        self._snapshots_in_state = 0
+
+    def read(
+        self, method: str, subject: Ids, relation: Ids, time: int, horizon: int
+    ) -> Float[Array, "queries answers"]:
+        """`method` is the model's `log_probabilities` or `explain`."""
+        index, horizon = self._history.index, min(horizon, time)
+        shape, encoded = index.room(len(subject)), self.encoded(horizon)
+
+        def scores_of(located: Located) -> Float[Array, "queries answers"]:
+            padded = self._model.view().resize(located, shape)
+            return _read(self._params, encoded, self._history.tables, padded, self._model, shape, method)
+
+        if shape.queries == len(subject):
+            whole = index.queries(subject, relation, time, horizon)
+            if fits(index.needs(whole), shape):
+                return scores_of(whole)
+        distinct, row = np.unique(np.column_stack([subject, relation]), axis=0, return_inverse=True)
+        scores = jnp.zeros((len(row), self._model.answers))
+        for first, part in self._parts(distinct, time, horizon, shape):
+            scores = _fill(scores, scores_of(part), row - first)
+        return scores
+
+    def _parts(
+        self, queries: Int[np.ndarray, "queries 2"], time: int, horizon: int, shape: Shape
+    ) -> Iterator[tuple[int, Located]]:
+        """Consecutive queries, as many at a time as fit; each part with the position of its first."""
+        index, first = self._history.index, 0
+
+        def up_to(stop: int) -> Located:
+            return index.queries(queries[first:stop, 0], queries[first:stop, 1], time, horizon)
+
+        def overflows(stop: int) -> bool:
+            return not fits(index.needs(up_to(stop)), shape)
+
+        while first < len(queries):
+            stop = min(first + shape.queries, len(queries))
+            if overflows(stop):
+                stop = bisect_left(range(stop), True, first + 2, key=overflows) - 1
+            yield first, up_to(stop)
+            first = stop
+
+    def encoded(self, horizon: int) -> PyTree:
+        if horizon != self._horizon:
+            state = self.state_at(horizon) if self._model.carries_state() else None
+            self._encoded = _encode(self._params, self._history.tables, np.int32(horizon), state, self._model)
+            self._horizon = horizon
+        return self._encoded
+
+    def state_at(self, horizon: int) -> PyTree:
+        """Replay the snapshots: from the last state if it is no later, or else from the start."""
+        times = self._history.times[self._history.times < horizon]
+        if self._state is None or self._snapshots_in_state > len(times):
+            self._state, self._snapshots_in_state = start(self._params, self._model), 0
+        for time in times[self._snapshots_in_state :]:
+            self._state = _advance(self._params, self._history.tables, np.int32(time + 1), self._state, self._model)
+            self._snapshots_in_state += 1
+        return self._state
+
+
+@partial(jax.jit, static_argnames="model")
+def start(params: PyTree, model: Forecaster) -> PyTree:
+    return model.bind(params).start()
+
+
+@partial(jax.jit, static_argnames="model", donate_argnames="state")
+def _advance(params: PyTree, tables: PyTree, horizon: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
+    with jax.default_matmul_precision("highest"):
+        return advanced(model.bind(params), state, model.view().read_shared(tables, horizon))
+
+
+@partial(jax.jit, static_argnames="model")
+def _encode(params: PyTree, tables: PyTree, horizon: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
+    with jax.default_matmul_precision("highest"):
+        return model.bind(params).encode(state if model.carries_state() else model.view().read_shared(tables, horizon))
+
+
+@partial(jax.jit, static_argnames=("model", "shape", "method"))
+def _read(
+    params: PyTree, encoded: PyTree, tables: PyTree, located: Located, model: Forecaster, shape: Shape, method: str
+) -> Float[Array, "queries answers"]:
+    with jax.default_matmul_precision("highest"):
+        scores = getattr(model.bind(params), method)(encoded, model.view().read(tables, located, shape))
+    return model.checked(method, scores, (shape.queries, model.answers))
+
+
+@partial(jax.jit, static_argnames=("view", "shape"))
+def _paths(tables: PyTree, located: Located, view: View, shape: Shape) -> Paths | None:
+    return view.paths_of(view.read(tables, located, shape))
+
+
+@partial(jax.jit, donate_argnames="scores")
+def _fill(
+    scores: Float[Array, "queries answers"], part: Float[Array, "part answers"], row: Int[np.ndarray, " queries"]
+) -> Float[Array, "queries answers"]:
+    """Rows of later parts get padding here, which their own part then overwrites."""
+    return jnp.where((row >= 0)[:, None], part[row.clip(0, len(part) - 1)], scores)

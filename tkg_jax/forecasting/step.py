@@ -1,0 +1,138 @@
+"""The training step of every forecaster, and many such steps in one compiled loop."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
+
+from tkg_jax._util.meshes import on_any_mesh
+from tkg_jax.completion.registry import SCHEDULES
+from tkg_jax.forecasting.forecaster import Batch, Forecaster
+from tkg_jax.forecasting.history.view import Shape
+from tkg_jax.training.optimizers import OPTIMIZERS, Pace, TrainState, descend, total
+
+
+class Outcome(NamedTuple):
+    loss: Float[Array, ""]
+    statistics: PyTree
+    """The collection "batch_stats" after this batch, to merge into the parameters. Empty if the model has none."""
+    state: PyTree
+    """Of a model that carries one: the state at the batch's horizon."""
+
+
+@partial(jax.jit, static_argnames=("model", "shape"))
+@on_any_mesh
+def forecast_step(
+    params: PyTree,
+    batch: Batch,
+    tables: PyTree,
+    dropout_key: Key[Array, ""] | None = None,
+    state: PyTree = None,
+    *,
+    model: Forecaster,
+    shape: Shape,
+) -> Outcome:
+    """A forecaster's loss on a batch from one snapshot.
+
+    Args:
+        params: the model's variables, as `init` returns them.
+        batch: queries of one time from the index of the model's view, resized to `shape`, with their answers.
+        tables: that index's `tables`.
+        dropout_key: turns dropout on.
+        state: of a model that carries one: the state before the last snapshot of the batch's history.
+        model: any forecaster.
+        shape: the padded sizes: at least `index.needs(batch.queries)`.
+    """
+    view = model.view()
+    past = view.read_shared(tables, batch.queries.horizon)
+    batch = batch._replace(queries=view.read(tables, batch.queries, shape))
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    (loss, state), statistics = model.apply(params, past, batch, state, method=_loss, rngs=rngs, mutable="batch_stats")
+    return Outcome(loss, statistics, state)
+
+
+def _loss(model: Forecaster, past: PyTree, batch: Batch, state: PyTree) -> tuple[Float[Array, ""], PyTree]:
+    if model.carries_state():
+        past = state = advanced(model, state, past)
+    return model.checked("loss", model.loss(past, batch), ()), state
+
+
+def advanced(model: Forecaster, state: PyTree, past: PyTree) -> PyTree:
+    return model.checked("advance", model.advance(state, past), jax.tree.map(jnp.shape, state))
+
+
+class StepShape(NamedTuple):
+    view: Shape
+    facts: int
+
+
+class Schedule(NamedTuple):
+    """Each device's share of each step, padded to the largest. On a device, the first axis is gone."""
+
+    batches: Batch
+    shape_of: Int[ArrayLike, "devices steps"]
+    """Which shape the padded batch is cut to."""
+    facts: Float[ArrayLike, "devices steps"]
+    seed: Int[ArrayLike, "devices steps"]
+    """For dropout."""
+    ends_snapshot: Bool[ArrayLike, "devices steps"]
+    """A carried state moves on only after the last of a snapshot's steps."""
+
+
+class Carry(NamedTuple):
+    trained: TrainState
+    state: PyTree
+    """What the model carries through time. No gradient flows from one step to the next."""
+
+
+def optimizer_of(model: Forecaster, pace: Pace) -> optax.GradientTransformation:
+    settings = model.settings.with_rates(**pace.rates)
+    if settings.optimizer == "own":
+        return model.clone(settings=settings).optimizer(pace.all_steps)
+    return OPTIMIZERS[settings.optimizer](SCHEDULES[settings.schedule](settings.learning_rate, pace.all_steps))
+
+
+def train_steps(
+    carry: Carry,
+    schedule: Schedule,
+    tables: PyTree,
+    pace: Pace,
+    span: Int[Array, " 2"],
+    *,
+    model: Forecaster,
+    shapes: Sequence[StepShape],
+    axis_name: str | None = None,
+) -> tuple[Carry, Float[Array, ""]]:
+    """Descend on the steps from `span[0]` to `span[1]`, on one device. Also returns the loss summed over facts.
+
+    The update stays outside the switch, so that the weights are changed in place and devices may differ in shape.
+    """
+
+    def weighted(params: PyTree, state: PyTree, step: Schedule, share: Array, shape: StepShape) -> tuple[Array, PyTree]:
+        queries, *facts = step.batches
+        batch = Batch(
+            model.view().resize(queries, shape.view), *(jnp.asarray(column)[: shape.facts] for column in facts)
+        )
+        outcome = forecast_step(params, batch, tables, jax.random.key(step.seed), state, model=model, shape=shape.view)
+        return share * outcome.loss, (jax.tree.map(lambda mean: share * mean, outcome.statistics), outcome.state)
+
+    by_shape = [jax.value_and_grad(partial(weighted, shape=shape), has_aux=True) for shape in shapes]
+    optimizer = optimizer_of(model, pace)
+
+    def update(i: Int[Array, ""], so_far: tuple[Carry, Array]) -> tuple[Carry, Array]:
+        (trained, state), summed = so_far
+        step = jax.tree.map(lambda stacked: stacked[i], schedule)
+        facts = total(step.facts, axis_name)
+        arguments = trained.params, state, step, step.facts / facts
+        (loss, (statistics, later)), gradients = jax.lax.switch(step.shape_of, by_shape, *arguments)
+        loss, statistics, gradients = total((loss, statistics, gradients), axis_name)
+        trained = descend(optimizer, trained, gradients)
+        trained = trained._replace(params=trained.params | statistics)
+        state = jax.tree.map(partial(jnp.where, step.ends_snapshot), later, state)
+        return Carry(trained, state), summed + loss * facts
+
+    return jax.lax.fori_loop(span[0], span[1], update, (carry, jnp.zeros(())))

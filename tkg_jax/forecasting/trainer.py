@@ -1,0 +1,269 @@
+"""The host side of every `Forecaster`."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from tkg_jax._util.errors import require, require_choice
+from tkg_jax._util.progress import Report, divide
+from tkg_jax.completion.registry import SCHEDULES
+from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
+from tkg_jax.evaluation.batches import default_batch_size
+from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.forecasting.batches import Batches
+from tkg_jax.forecasting.echo.paths import Paths
+from tkg_jax.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
+from tkg_jax.forecasting.history.view import Index, Shape, round_up
+from tkg_jax.forecasting.online import OnlineReader
+from tkg_jax.forecasting.scoring import History, Reader, start
+from tkg_jax.forecasting.spares import shapes_without_spares, with_spare_rows, without_spares
+from tkg_jax.forecasting.step import Carry, advanced, optimizer_of, train_steps
+from tkg_jax.runs.registry import FORECASTERS
+from tkg_jax.training import devices
+from tkg_jax.training.optimizers import OPTIMIZERS, Pace, TrainState
+from tkg_jax.training.trainer import Method
+
+_MIN_SNAPSHOTS = 3
+_LOGIT_COPIES = 4
+"""A step holds its logits, their softmax, and a gradient for each."""
+_FLOAT_BYTES = 4
+_ONLINE_SHARE = 0.1
+"""Of the run's learning rate."""
+
+
+class ForecasterMethod(Method[ForecasterSettings]):
+    """If the model has `sides`, its parameters and optimizer states are dictionaries by side."""
+
+    gives_log_probabilities = True
+
+    def __init__(self, model: str, graph: Graph, settings: ForecasterSettings) -> None:
+        super().__init__(model, graph, settings)
+        entities, relations = len(graph.entities), len(graph.relations)
+        self._for_both_sides = both = _forecaster(model)(entities, 2 * relations, settings.for_compiling())
+        by_side: dict[Side | None, Forecaster] = {
+            side: both.clone(relations=relations, side=side) for side in both.sides()
+        }
+        self.modules = by_side or {None: both}
+        self.newcomers = both.newcomers
+        is_growing = len(graph.observed) > 0
+        self._spares = round_up(entities) - entities if is_growing and both.ignores_spare_entities else 0
+
+    @classmethod
+    def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
+        forecaster = _forecaster(model)
+        settings = forecaster.settings.updated(**{**forecaster.defaults_for(graph), **changes})
+        require_choice("optimizer", settings.optimizer, ["own", *OPTIMIZERS])
+        require_choice("schedule", settings.schedule, SCHEDULES)
+        require(
+            settings.optimizer != "own" or settings.schedule == "constant",
+            f"The optimizer of {model} has its own schedule. To use another, also set optimizer, such as adam.",
+        )
+        return settings
+
+    @classmethod
+    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**_forecaster(model).older_runs, **saved}
+
+    @property
+    def predicts_relations(self) -> bool:
+        return "relation" in self.modules
+
+    def init(self) -> TrainState:
+        key, states = jax.random.key(self.settings.seed), {}
+        for number, (side, module) in enumerate(self.modules.items()):
+            states[side] = _init(jax.random.fold_in(key, number) if side else key, self.settings.rates(), module)
+        return _joined(states)
+
+    def shapes(self) -> TrainState:
+        """Tracing the model for each new number of entities would take most of an `observe`, and stay in memory."""
+        if not self._spares:
+            return super().shapes()
+        return shapes_without_spares(self._shapes_with(self._spares), self._shapes_with(self._spares + 1), self._spares)
+
+    def _shapes_with(self, spares: int) -> TrainState:
+        roomy = {side: module.clone(entities=module.entities + spares) for side, module in self.modules.items()}
+        arguments = jax.random.key(0), self.settings.rates()
+        return _joined(
+            {side: jax.eval_shape(partial(_init, model=module), *arguments) for side, module in roomy.items()}
+        )
+
+    def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
+        loops = []
+        for side, module in self.modules.items():
+            batches, tables = self._training[side]
+            own = TrainState(_of(state.params, side), _of(state.optimizer, side))
+            carry = Carry(own, start(own.params, module) if module.carries_state() else None)
+            schedule = devices.place(batches.epoch(self.settings.seed, epoch))
+            pace = devices.replicate(Pace(np.int32(self.settings.epochs * batches.steps), self.settings.rates()))
+            static = dict(model=module, shapes=batches.shapes)
+            loops.append(devices.Steps(train_steps, carry, (schedule, tables, pace), batches.steps, static))
+        return loops
+
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        results = [devices.run_steps(steps, of_side) for steps, of_side in divide(report, self.steps(state, epoch))]
+        states = {side: carry.trained for side, (carry, _) in zip(self.modules, results, strict=True)}
+        loss = sum(summed for _, summed in results) / sum(batches.facts for batches, _ in self._training.values())
+        return _joined(states), {"loss": loss, "devices": jax.device_count()}
+
+    def scorer(self, params: PyTree) -> Scorer:
+        return self._scorer(self._readers(params), "log_probabilities")
+
+    def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
+        rate = _ONLINE_SHARE * self.settings.learning_rate if rate is None else rate
+        last_trained, readers = int(self.graph.train[:, TIME].max()), {}
+        for side, module in self.modules.items():
+            # Without spare entities, which would take a share of the gradient.
+            facts = self._directed(self.graph.facts, side)
+            history = History(module, facts, self.graph.entities)
+            readers[side] = OnlineReader(module, _of(params, side), history, facts, last_trained, rate)
+        return self._scorer(readers, "log_probabilities")
+
+    def copy_shares(self, params: PyTree) -> Scorer | None:
+        return self._scorer(self._readers(params), "explain") if self._for_both_sides.defines("explain") else None
+
+    def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
+        return self._for_both_sides.view().evidence(fact, meetings, self._times)
+
+    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
+        return self._histories[None].paths(subject, relation, time) if None in self.modules else None
+
+    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
+        side, module = next(iter(self.modules.items()))
+        if not module.defines("entity_vectors"):
+            return super().entity_vectors(params, time)
+        horizon = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
+        encoded = self._reader(params, side).encoded(horizon)
+        return module.bind(_of(params, side)).entity_vectors(encoded)[: module.entities]
+
+    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
+        side, module = next(iter(self.modules.items()))
+        if not module.defines("relation_vectors"):
+            return super().relation_vectors(params)
+        return module.bind(_of(params, side)).relation_vectors()
+
+    def batch_bytes(self) -> tuple[int, str]:
+        largest = max(
+            _step_bytes(self.modules[side], batches.index, batches.shapes[0].view, batches.answers)
+            for side, (batches, _) in self._training.items()
+        )
+        return largest, self._for_both_sides.view().remedy
+
+    def prepare(self) -> None:
+        """Validation and testing read snapshots that training does not."""
+        self._require_memory_to_score(self._for_both_sides.view().remedy)
+
+    def prepare_history(self) -> None:
+        self._require_memory_to_score("Use fewer relations, or a larger device.")
+
+    def _require_memory_to_score(self, remedy: str) -> None:
+        """Scoring makes room for the busiest entity or snapshot, however busy it has become."""
+        largest_snapshot = int(np.bincount(self.graph.facts[:, TIME]).max())
+        queries, available = min(default_batch_size(len(self.graph.entities)), largest_snapshot), devices.memory_bytes()
+        needed = max(
+            _step_bytes(self.modules[side], history.index, history.index.room(queries), self.modules[side].answers)
+            for side, history in self._histories.items()
+        )
+        require(
+            needed < available,
+            f"Scoring this history needs about {needed / 1e9:.1f} GB, and the device has {available / 1e9:.1f} GB. "
+            f"{remedy}",
+        )
+
+    def _readers(self, params: PyTree) -> dict[Side | None, Reader]:
+        return {side: self._reader(params, side) for side in self.modules}
+
+    def _scorer(self, readers: Mapping[Side | None, Reader], method: str) -> Scorer:
+        def score(queries: Queries) -> Float[Array, "queries answers"]:
+            if None in readers:
+                reader, relation = readers[None], queries.directed(len(self.graph.relations))
+            else:
+                require_choice("side", queries.side, self._for_both_sides.sides())
+                reader, relation = readers[queries.side], queries.relation
+            scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
+            if scores.shape[1] > self.graph.sizes(queries.side)[2]:
+                real = without_spares(scores, len(self.graph.entities), normalise=method == "log_probabilities")
+                return cast(Array, real)
+            return scores
+
+        return score
+
+    def _reader(self, params: PyTree, side: Side | None) -> Reader:
+        module, own = self.modules[side], _of(params, side)
+        if self._spares:
+            module = module.clone(entities=module.entities + self._spares)
+            own = with_spare_rows(own, _of(self._shapes_with(self._spares).params, side))
+        return Reader(module, own, self._histories[side])
+
+    def _directed(self, facts: Facts, side: Side | None) -> Facts:
+        return orient(facts, side) if side else with_inverses(facts, len(self.graph.relations))
+
+    @cached_property
+    def _training(self) -> dict[Side | None, tuple[Batches, PyTree]]:
+        """Built from the training split alone."""
+        snapshots = len(np.unique(self.training_facts[:, TIME]))
+        require(
+            snapshots >= _MIN_SNAPSHOTS or not self._for_both_sides.batching().skip_first,
+            f"The training facts of {self.graph.name} lie at {snapshots} distinct times, too short a history: "
+            f"{self.model} needs {_MIN_SNAPSHOTS}. Use a shorter --period or a longer training split, "
+            f"or --model recurrency.",
+        )
+        training = {}
+        for side, module in self.modules.items():
+            facts = self._directed(self.training_facts, side)
+            index = module.view().index(facts, self.graph.entities)
+            training[side] = Batches(facts, module, index, jax.device_count()), devices.replicate(index.tables)
+            index.release_tables()
+        return training
+
+    @cached_property
+    def _histories(self) -> dict[Side | None, History]:
+        facts, names = self.graph.facts, self.graph.entities + ("",) * self._spares
+        return {side: History(module, self._directed(facts, side), names) for side, module in self.modules.items()}
+
+    @cached_property
+    def _times(self) -> Int[np.ndarray, " snapshots"]:
+        return np.unique(self.graph.facts[:, TIME])
+
+
+def _forecaster(model: str) -> type[Forecaster]:
+    return cast(type[Forecaster], FORECASTERS[model])
+
+
+def _of(tree: PyTree, side: Side | None) -> PyTree:
+    return tree[side] if side else tree
+
+
+def _joined(states: dict[Side | None, TrainState]) -> TrainState:
+    if None in states:
+        return states[None]
+    params = {side: state.params for side, state in states.items()}
+    return TrainState(params, {side: state.optimizer for side, state in states.items()})
+
+
+def _step_bytes(model: Forecaster, index: Index, shape: Shape, answers: int) -> int:
+    """Roughly the arrays that a step and its gradient hold at once."""
+    logits = _LOGIT_COPIES * shape.queries * answers
+    return _FLOAT_BYTES * (logits + model.held_floats(shape, index.rows_read(shape)))
+
+
+@partial(jax.jit, static_argnames="model")
+def _init(key: Array, rates: dict[str, float], model: Forecaster) -> TrainState:
+    """Run the model on a history of one fact, so that Flax meets all its weights."""
+    view, zeros = model.view(), np.zeros(2, np.int32)
+    index = view.index(np.zeros((1, 4), np.int32), [""] * model.entities)
+    located = index.queries(zeros, zeros, 1, 1)
+    batch = Batch(view.read(index.tables, located, index.needs(located)), zeros, zeros, np.ones(2, np.float32))
+
+    def meet_weights(model: Forecaster, past: PyTree) -> None:
+        if model.carries_state():
+            past = advanced(model, model.start(), past)
+        model.match_all(model.encode(past), batch.queries)
+        if model.defines("loss"):
+            model.checked("loss", model.loss(past, batch), ())
+
+    params = model.init(key, view.read_shared(index.tables, 1), method=meet_weights)
+    return TrainState(params, optimizer_of(model, Pace(1, rates)).init(params))

@@ -1,1 +1,0 @@
-"""Scoring models that give time a place in the score."""

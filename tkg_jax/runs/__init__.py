@@ -1,0 +1,1 @@
+"""Runs: training one, its folder, and adding events to it."""

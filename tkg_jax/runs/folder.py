@@ -1,0 +1,233 @@
+"""The files of a run. `docs/runs.md` specifies the format.
+
+Every file appears whole or not at all, and an epoch counts once its line is in the log.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import numpy as np
+from jaxtyping import PyTree
+
+from tkg_jax._util.errors import TkgError, is_out_of_memory, require
+from tkg_jax._util.files import writing_whole
+from tkg_jax._util.plugins import used_by
+from tkg_jax._util.settings import Settings
+from tkg_jax._util.version import __version__
+from tkg_jax.data.graph import SPLITS, Graph
+from tkg_jax.data.growth import Extent
+from tkg_jax.runs import checkpoints
+from tkg_jax.runs.manifest import Manifest, describe
+from tkg_jax.training.optimizers import TrainState
+
+FORMAT = 1
+_MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
+_PARTS = *SPLITS, "observed"
+_LEFTOVER = re.compile(r"facts(-[0-9a-f]{16})?\.npz|(facts.*\.npz|manifest\.json|log\.jsonl)(\.\d+)?\.partial")
+
+Log = list[dict[str, Any]]
+_Read = TypeVar("_Read")
+
+
+class DamagedRun(TkgError):
+    """A file of the run is missing, or is not what the others say."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def is_vacant(self) -> bool:
+        """Whether a new run can go here without touching anyone's files."""
+        if not self.path.is_dir():
+            return not self.path.exists()
+        return all(entry.name == _LOCK or entry.match(f"{_MANIFEST}*.partial") for entry in self.path.iterdir())
+
+    @property
+    def is_started(self) -> bool:
+        """False if the process was killed while it was still laying out the folder."""
+        return (self.path / _LOG).exists() or (self.path / _CHECKPOINTS).exists()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The system frees the lock when its process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / _LOCK, timeout=0).acquire()
+        except filelock.Timeout:
+            raise TkgError(f"Another process is writing to {self.path}. Wait for it, or stop it.") from None
+        with lock:
+            yield
+
+    def steadily(self, read: Callable[[], _Read]) -> _Read:
+        """Read several files without a lock, which would stop training. If a writer came between, read again.
+
+        A writer removes a file only after it has replaced the manifest or the log that named it.
+        """
+        while True:
+            before = self._version()
+            try:
+                return read()
+            except DamagedRun:
+                if self._version() == before:
+                    raise
+
+    def _version(self) -> list[tuple[int, int, int]]:
+        stats = (path.stat() for path in (self.path / _MANIFEST, self.path / _LOG) if path.exists())
+        return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
+
+    def create(self, model: str, settings: Settings, graph: Graph) -> None:
+        made_by = __version__, _plugins_of(model, settings)
+        manifest = Manifest(model, asdict(settings), describe(graph), graph.fingerprint, graph.fingerprint, *made_by)
+        self._write_manifest(manifest)
+        self._write_facts(manifest, graph, [])
+        self._write_log([])
+
+    def replace_graph(self, graph: Graph, settings: Settings | None = None, undoable: Sequence[Extent] = ()) -> None:
+        """The new facts get a file of their own, and count from the moment that the manifest names it.
+
+        `undoable` holds the graph's extent before each `observe` that has not been trained on.
+        """
+        old = self.read_manifest()
+        new = replace(old, settings=asdict(settings) if settings else old.settings)
+        if settings and not self.read_log():
+            new = replace(new, plugins=_plugins_of(old.model, settings))
+        if graph.fingerprint != old.fingerprint:
+            new = replace(new, graph=describe(graph), fingerprint=graph.fingerprint)
+            self._write_facts(new, graph, undoable)
+        try:
+            self._write_manifest(new)
+        except OSError:
+            self._remove_leftovers(self.read_manifest())
+            raise
+        self._remove_leftovers(new)
+
+    def _remove_leftovers(self, manifest: Manifest) -> None:
+        for path in self.path.iterdir():
+            if _LEFTOVER.fullmatch(path.name) and path.name != manifest.facts_file:
+                path.unlink()
+
+    def _write_facts(self, manifest: Manifest, graph: Graph, undoable: Sequence[Extent]) -> None:
+        arrays = {part: getattr(graph, part) for part in _PARTS}
+        with writing_whole(self.path / manifest.facts_file) as path, path.open("wb") as file:
+            np.savez_compressed(file, **arrays, names=manifest.names_digest, undoable=np.array(undoable, np.int64))
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        with writing_whole(self.path / _MANIFEST) as path:
+            path.write_text(json.dumps({"format": FORMAT} | vars(manifest), indent=1, ensure_ascii=False), "utf-8")
+
+    def read_manifest(self) -> Manifest:
+        require(
+            self.is_started or (self.path / _MANIFEST).exists(),
+            f"There is no run in {self.path}. Give a folder that `tkg-jax train --out` made.",
+        )
+        with self._reading(_MANIFEST) as path:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("format")) <= FORMAT:
+                return Manifest(**fields)
+        raise TkgError(f"{self.path} has format {version}, and this version reads {FORMAT}. Upgrade tkg-jax.")
+
+    def read_with_graph(self) -> tuple[Manifest, Graph]:
+        def read() -> tuple[Manifest, Graph]:
+            manifest = self.read_manifest()
+            return manifest, self._read_graph(manifest)
+
+        return self.steadily(read)
+
+    def _read_graph(self, manifest: Manifest) -> Graph:
+        require(self.is_started, f"The run in {self.path} never began. Train it with its data and --resume.")
+        with self._reading_facts(manifest) as facts:
+            arrays: dict[str, Any] = {split: facts[split] for split in _PARTS}
+            # The first release saved no digest.
+            digest = str(facts.get("names", manifest.names_digest))
+        with self._reading(_MANIFEST):
+            require(digest == manifest.names_digest, "its names or its calendar are not those of the facts")
+            graph = Graph(**manifest.graph_fields(), **arrays)
+        with self._reading(manifest.facts_file):
+            require(graph.fingerprint == manifest.fingerprint, "it does not match the manifest")
+        return graph
+
+    def read_undoable(self) -> list[Extent]:
+        """See `replace_graph`."""
+        with self._reading_facts(self.read_manifest()) as facts:
+            return [Extent(*map(int, sizes)) for sizes in facts.get("undoable", [])]
+
+    def read_log(self) -> Log:
+        return self.steadily(self._read_log)
+
+    def _read_log(self) -> Log:
+        with self._reading(_LOG) as path:
+            log = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+            in_order = [entry["epoch"] for entry in log] == list(range(1, len(log) + 1))
+            require(in_order and max(self._saved_epochs(), default=0) <= len(log) + 1, "epochs are missing")
+            for entry in log:
+                require(_is_whole(entry), f"line {entry['epoch']} lacks its loss, its fingerprint or its mrr")
+        return log
+
+    def restore(self, epoch: int, part: str, like: PyTree, fit: checkpoints.Fit | None = None) -> PyTree:
+        """`part` is a field of `TrainState`."""
+        with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
+            return checkpoints.restore(path, like, fit)
+
+    def commit(self, log: Log, state: TrainState, best_epoch: int) -> None:
+        """Save the log's last epoch. Only then drop what is neither the latest nor the best parameters."""
+        latest, root = len(log), self.path / _CHECKPOINTS
+        shutil.rmtree(root / str(latest), ignore_errors=True)
+        try:
+            for part, tree in state._asdict().items():
+                checkpoints.save(root / str(latest) / part, tree)
+            self._write_log(log)
+        except OSError as error:
+            shutil.rmtree(root / str(latest), ignore_errors=True)
+            error.add_note(f"The run keeps the epochs before {latest}, and goes on with --resume.")
+            raise
+        for epoch in self._saved_epochs() - {latest}:
+            shutil.rmtree(root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True)
+
+    def _saved_epochs(self) -> set[int]:
+        return {int(entry.name) for entry in (self.path / _CHECKPOINTS).glob("*") if entry.name.isdecimal()}
+
+    def _write_log(self, log: Sequence[dict[str, Any]]) -> None:
+        with writing_whole(self.path / _LOG) as path:
+            path.write_bytes(b"".join(json.dumps(entry).encode() + b"\n" for entry in log))
+
+    @contextmanager
+    def _reading_facts(self, manifest: Manifest) -> Iterator[np.lib.npyio.NpzFile]:
+        with self._reading(manifest.facts_file) as path, path.open("rb") as file, np.load(file) as facts:
+            yield facts
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        path = self.path / name
+        try:
+            require(path.exists(), "it is missing")
+            yield path
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
+            if is_out_of_memory(error):
+                raise MemoryError(str(error)) from error
+            cause = error if isinstance(error, TkgError) else "it cannot be read"
+            raise DamagedRun(
+                f"The run is damaged at {path}: {cause}. Restore it from a copy, or train into a new folder."
+            ) from error
+
+
+def _plugins_of(model: str, settings: Settings) -> list[dict[str, str]]:
+    return [plugin._asdict() for plugin in used_by(model, vars(settings))]
+
+
+def _is_whole(entry: dict[str, Any]) -> bool:
+    valid = entry.get("valid", {"mrr": 0})
+    has_mrr = isinstance(valid, dict) and isinstance(valid.get("mrr"), Real)
+    has_epoch = isinstance(entry["epoch"], int)
+    return has_epoch and has_mrr and isinstance(entry.get("loss"), Real) and isinstance(entry.get("fingerprint"), str)

@@ -1,0 +1,194 @@
+"""The one training loop."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tkg_jax._util.errors import import_extra, require
+from tkg_jax._util.hardware import warn_of_idle_gpu
+from tkg_jax._util.progress import Report, progress_bar
+from tkg_jax._util.settings import Settings
+from tkg_jax.data.growth import with_observed_in_splits
+from tkg_jax.data.loading import Data
+from tkg_jax.data.summary import describe_loading
+from tkg_jax.runs.folder import Log, RunFolder
+from tkg_jax.runs.run import Run, best_epoch, restore
+from tkg_jax.runs.saving import saving_in_background
+from tkg_jax.runs.starting import FIXED_ON_RESUME, new_method, resumed_method
+from tkg_jax.runs.tensorboard import write_tensorboard
+from tkg_jax.training import devices
+from tkg_jax.training.compilation_cache import avoid_cache_among_hosts
+from tkg_jax.training.memory import require_memory
+from tkg_jax.training.optimizers import TrainState
+from tkg_jax.training.trainer import Method
+
+_DIVERGED = 1e6
+
+OnEpoch = Callable[[Mapping[str, Any]], object]
+
+
+def train(
+    data: Data | None,
+    model: str | None = None,
+    *,
+    out: str | os.PathLike[str],
+    resume: bool = False,
+    reading: Mapping[str, Any] | None = None,
+    tensorboard: bool = False,
+    progress: bool = True,
+    on_epoch: OnEpoch | None = None,
+    **settings: Any,
+) -> Run:
+    """Train a model into a run folder, and return the run.
+
+    Args:
+        data: whatever `load` takes. A run that resumes needs none.
+        model: a name from `tkg-jax models`. By default, Echo.
+        out: the run's folder.
+        resume: let a run that is already there go on from its last epoch, with its own settings and data.
+        reading: keywords of `load`.
+        tensorboard: also write the log for TensorBoard.
+        progress: print a line per epoch to standard error.
+        on_epoch: is called with each epoch's line of the log. If it returns True or raises, training stops, and the
+            run keeps that epoch.
+        **settings: changes to the model's settings. `optimizer` may also be an Optax optimizer, or a function from a
+            rate to one, and `learning_rate` may be an Optax schedule.
+    """
+    folder = RunFolder(Path(out).expanduser())
+    _require_room(folder, resume)
+    avoid_cache_among_hosts()
+    warn_of_idle_gpu()
+    if tensorboard:
+        import_extra("tensorboard", "tensorboard")
+    is_new = folder.is_vacant
+    if is_new:
+        method = new_method(model, data, reading or {}, settings)
+    else:
+        method = resumed_method(folder, model, data, reading or {}, settings)
+    log, opened = folder.read_log() if folder.is_started else [], method.graph
+    if method.fits_at_once and log:
+        has_news = len(opened.observed) or log[-1]["fingerprint"] != opened.fingerprint
+        method = type(method)(method.model, opened, method.settings.updated(epochs=len(log) + 1 if has_news else 1))
+    if len(log) < method.settings.epochs and len(opened.observed):
+        method = type(method)(method.model, with_observed_in_splits(opened), method.settings)
+    require_memory(method, FIXED_ON_RESUME if log else "")
+    method.prepare()
+    views = devices.from_every_host(len(log) << 16 | int(method.graph.fingerprint[:4], 16))
+    require(len(set(views)) == 1, f"The hosts see different data or runs. Put {folder.path} on a shared file system.")
+
+    with folder.locked() if devices.is_first_host() else nullcontext():
+        if devices.is_first_host():
+            _require_room(folder, resume=not is_new)
+            if not folder.is_started:
+                folder.create(method.model, method.settings, opened)
+            unchanged = folder.read_log() == log and folder.read_manifest().fingerprint == opened.fingerprint
+            require(unchanged, f"Another process has just changed {folder.path}. Repeat the command.")
+            if progress and data is not None:
+                print(*describe_loading(opened), sep="\n", file=sys.stderr)
+        _train_epochs(method, folder, log, progress and devices.is_first_host(), tensorboard, on_epoch)
+    return Run(folder, method)
+
+
+def _require_room(folder: RunFolder, resume: bool) -> None:
+    remedy = "Add --resume to go on with it, or choose" if folder.is_started else "Choose"
+    require(resume or folder.is_vacant, f"{folder.path} already exists and is not empty. {remedy} another --out.")
+
+
+def _train_epochs(
+    method: Method, folder: RunFolder, log: Log, progress: bool, tensorboard: bool, on_epoch: OnEpoch | None
+) -> None:
+    settings, data, leads = method.settings, method.graph.fingerprint, devices.is_first_host()
+    if leads and tensorboard:
+        write_tensorboard(folder.path / "tensorboard", log, 1)
+    if _is_finished(log, settings, data):
+        if progress:
+            print(f"The run has ended, at epoch {len(log)}. {_how_to_go_on(log, method)}", file=sys.stderr)
+        return
+    parts = (restore(folder, method, len(log), part) for part in TrainState._fields)
+    state = TrainState(*parts) if log else method.init()
+    devices.from_every_host(0)  # No host is still reading when the first begins to write.
+    if leads:
+        folder.replace_graph(method.graph, settings)
+        validate = method.evaluator(method.validation_protocol())
+
+    def save(log: Log, state: TrainState) -> None:
+        folder.commit(log, state, best_epoch(log))
+        if tensorboard:
+            write_tensorboard(folder.path / "tensorboard", log, len(log))
+        if progress:
+            print(_describe(log[-1]), file=sys.stderr)
+
+    is_stopped = False
+    with saving_in_background() as saver:
+        # Only the first host knows the validation results, so it decides.
+        while not devices.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
+            epoch, started = len(log) + 1, time.perf_counter()
+            with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
+                state, figures = train_epoch(method, state, epoch, saver.watching(report))
+            entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
+            require(
+                abs(entry["loss"]) < _DIVERGED,
+                f"The loss diverged to {entry['loss']:.3g} in epoch {epoch}; {folder.path} keeps the epochs before. "
+                f"Train into a new folder with a lower --learning-rate.",
+            )
+            log.append(entry)
+            if not leads:
+                continue
+            if _is_validated(epoch, settings):
+                started = time.perf_counter()
+                with progress_bar("Validating", visible=progress) as report:
+                    entry["valid"] = validate(method.scorer(state.params), report).metrics
+                entry["valid_seconds"] = time.perf_counter() - started
+            entry["fingerprint"] = data
+            saver.start(partial(save, log.copy()), state)
+            is_stopped = bool(on_epoch and on_epoch(deepcopy(entry)))
+
+
+def train_epoch(method: Method, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+    """One epoch at the run's precision, waited for."""
+    with precision_of(method.settings):
+        return jax.block_until_ready(method.train_epoch(state, epoch, report))
+
+
+def precision_of(settings: Settings) -> AbstractContextManager[Any]:
+    """Under float32, the user's own `jax_default_matmul_precision` stands."""
+    return jax.default_matmul_precision("bfloat16") if settings.precision == "bfloat16" else nullcontext()
+
+
+def _is_validated(epoch: int, settings: Settings) -> bool:
+    if settings.train_on == "all":
+        return False
+    return epoch == settings.epochs or (epoch >= settings.validate_from and epoch % settings.validate_every == 0)
+
+
+def _is_finished(log: Log, settings: Settings, fingerprint: str) -> bool:
+    return len(log) >= settings.epochs or _validations_in_vain(log, fingerprint) >= settings.patience
+
+
+def _validations_in_vain(log: Log, fingerprint: str) -> int:
+    """Those since the best epoch. New data renews the patience."""
+    since_best = log[best_epoch(log) :] if log and log[-1].get("fingerprint") == fingerprint else []
+    return sum("valid" in entry for entry in since_best)
+
+
+def _how_to_go_on(log: Log, method: Method) -> str:
+    if method.fits_at_once:
+        return f"{method.model} needs no more epochs. It is fitted anew if you resume after an observe."
+    settings, in_vain = method.settings, _validations_in_vain(log, method.graph.fingerprint)
+    flags = [f"--epochs {len(log) + 1}"] if len(log) >= settings.epochs else []
+    if in_vain >= settings.patience:
+        flags.append(f"--set patience={in_vain + 1}")
+    return f"To go on, resume with {' '.join(flags)} or more."
+
+
+def _describe(entry: Mapping[str, Any]) -> str:
+    line = f"epoch {entry['epoch']:>3}  loss {entry['loss']:8.4f}  {entry['train_seconds']:6.1f} s"
+    return f"{line}  validation MRR {100 * entry['valid']['mrr']:.2f}" if "valid" in entry else line

@@ -1,0 +1,73 @@
+"""A run's `manifest.json`: its model, its settings, and all of its graph but the facts."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tkg_jax._util.errors import require
+from tkg_jax._util.plugins import Plugin
+from tkg_jax._util.settings import Settings, frozen
+from tkg_jax.data.calendar import Calendar, IntervalCalendar
+from tkg_jax.data.graph import Graph
+
+_ACCOUNTS = "notes", "rows", "reading"
+_NAMES = "relations", "entities"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: str
+    settings: dict[str, Any]
+    graph: dict[str, Any]
+    """The fields of the `Graph`, less its facts."""
+    fingerprint: str
+    source: str
+    """The fingerprint of the data that the run began with."""
+    version: str = "0.1.0"
+    """Of the library that began the run. The first release saved none."""
+    plugins: list[dict[str, str]] = field(default_factory=list)
+    """The fields of each `Plugin` that the run uses."""
+
+    def __post_init__(self) -> None:
+        _require_types(vars(self), model=str, settings=dict, graph=dict, fingerprint=str, source=str, plugins=list)
+        self.used_plugins()
+        _require_types(
+            self.graph, name=str, calendar=dict, **dict.fromkeys(_ACCOUNTS, dict), **dict.fromkeys(_NAMES, list)
+        )
+
+    def used_plugins(self) -> list[Plugin]:
+        return [Plugin(**fields) for fields in self.plugins]
+
+    @property
+    def facts_file(self) -> str:
+        return "facts.npz" if self.fingerprint == self.source else f"facts-{self.fingerprint}.npz"
+
+    @property
+    def names_digest(self) -> str:
+        """Of what gives the facts' ids their meaning, which their fingerprint leaves out."""
+        meaning = [self.graph[part] for part in (*_NAMES, "calendar")]
+        return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
+
+    def describes(self, model: str, settings: Settings, graph: Graph) -> bool:
+        same_settings = all(getattr(settings, name, None) == frozen(value) for name, value in self.settings.items())
+        same_names = all(tuple(self.graph[kind]) == getattr(graph, kind) for kind in _NAMES)
+        return (self.model, self.fingerprint) == (model, graph.fingerprint) and same_settings and same_names
+
+    def graph_fields(self) -> dict[str, Any]:
+        calendar = self.graph["calendar"]
+        if "intervals" in calendar:
+            pairs = {name: tuple(map(tuple, pairs)) for name, pairs in calendar.items()}
+            return self.graph | {"calendar": IntervalCalendar(**pairs)}
+        return self.graph | {"calendar": Calendar(**calendar)}
+
+
+def describe(graph: Graph) -> dict[str, Any]:
+    accounts = {name: dict(getattr(graph, name)) for name in _ACCOUNTS}
+    names = {kind: list(getattr(graph, kind)) for kind in _NAMES}
+    return {"name": graph.name, **accounts, "calendar": asdict(graph.calendar), **names}
+
+
+def _require_types(fields: dict[str, Any], **types: type) -> None:
+    for name, kind in types.items():
+        require(isinstance(fields.get(name), kind), f"its entry {name!r} is missing or of the wrong kind")

@@ -1,0 +1,107 @@
+"""Adding events to a run, without training, and taking them back."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tkg_jax._util.errors import TkgError, require, warn_of
+from tkg_jax._util.reading import FIXED_BY_A_RUN, SPLITTING, Reading, flag
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.graph import TIME, Graph
+from tkg_jax.data.growth import Extent, cut_back, with_events
+from tkg_jax.data.loading import Data, as_list
+from tkg_jax.data.strays import first_far_gap
+from tkg_jax.data.tables.events import Events, read_events
+from tkg_jax.data.tables.periods import end_of
+from tkg_jax.runs.run import Run, as_run, restore
+from tkg_jax.training import devices
+from tkg_jax.training.memory import shortage, state_bytes
+
+_OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date"
+_RIVALS = ({"time_column"}, {"start_column", "end_column"}), ({"relation_column"}, {"implied_relation"})
+"""Options that rule each other out."""
+
+
+def observe(
+    run: Run | str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    force: bool = False,
+    undo: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Add events to a run's history, all or nothing. Facts that it has are skipped. Returns the counts.
+
+    Args:
+        run: a run, or its folder.
+        data: tables of events, as `load` takes them.
+        force: accept a date that lies far beyond the history.
+        undo: add nothing, and take back the last call that added facts.
+        reading: the keywords of `load`. Columns, the date format and mirroring default to the run's own.
+    """
+    for name in set(reading) & set(FIXED_BY_A_RUN):
+        raise TkgError(f"The run has its own periods and splits. Leave {flag(name)} out.")
+    require(undo == (data is None), "Give either tables of events to add, or --undo to take the last ones back.")
+    run = as_run(run)
+    with run._folder.locked():
+        run._reopen()
+        require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
+        return _undo(run) if data is None else _add(run, data, reading, force)
+
+
+def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[str, Any]:
+    graph = run.graph
+    if not isinstance(graph.calendar, Calendar):
+        raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
+    events = read_events(as_list(data), _with_remembered(reading, graph.reading), graph)
+    if not force:
+        _refuse_far_dates(events, graph)
+    warn_of(events.doubts)  # Before anything is saved, for a caller who makes errors of warnings.
+    grown, counts = with_events(graph, events)
+    if counts["new_facts"]:
+        _save_if_it_can_answer(run, grown)
+    if not run.forecasts:
+        warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
+    return counts
+
+
+def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Reading:
+    forgotten = {*SPLITTING, *_OF_ONE_FILE}
+    for some, others in _RIVALS:
+        forgotten |= others if given.keys() & some else some if given.keys() & others else set()
+    remembered = {name: value for name, value in of_run.items() if name not in forgotten}
+    markers = Reading.of(remembered).markers + Reading.of(given).markers
+    return Reading.of({**remembered, **given, "missing": markers})
+
+
+def _refuse_far_dates(events: Events, graph: Graph) -> None:
+    if gap := first_far_gap(graph.facts[:, TIME], events.spans[:, TIME:].ravel(), events.calendar):
+        near, far = gap
+        raise TkgError(
+            f"{events.place_of(far)} lies far beyond the history, which ends at "
+            f"{graph.calendar.label(graph.num_times - 1)}, and would move every forecast there. "
+            f"Correct it, or drop it with --last-date={end_of(near, events.calendar)}, or add --force if it is right."
+        )
+
+
+def _save_if_it_can_answer(run: Run, grown: Graph) -> None:
+    """Whatever the model cannot hold is refused first, while the run is as it was."""
+    folder, method = run._folder, type(run._method)(run.model, grown, run.settings)
+    if (needed := state_bytes(method)) >= devices.memory_bytes():
+        raise TkgError(f"{shortage(method, needed)} Nothing was added. Check the new events' dates and names.")
+    method.prepare_history()
+    params = restore(folder, method, run.best_epoch, "params")
+    folder.replace_graph(grown, undoable=[*folder.read_undoable(), Extent.of(run.graph)])
+    run._attach(folder, method, params)
+
+
+def _undo(run: Run) -> dict[str, Any]:
+    undoable = run._folder.read_undoable()
+    require(
+        undoable,
+        f"{run.path} has no observe to undo. Events that training has taken up stay: train into a new folder instead.",
+    )
+    earlier, counts = cut_back(run.graph, undoable[-1])
+    run._folder.replace_graph(earlier, undoable=undoable[:-1])
+    run._reopen()
+    return counts

@@ -1,0 +1,76 @@
+"""What happens before the first epoch: finding the method, and refusing what cannot work."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.plugins import require_loaded
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.graph import Graph
+from tkg_jax.data.loading import Data, load_with_defaults
+from tkg_jax.runs.folder import RunFolder
+from tkg_jax.runs.passed import require_objects_again, with_objects_named
+from tkg_jax.runs.trainers import DEFAULT_FORECASTER, method_for
+from tkg_jax.training.trainer import Method
+
+_MAY_CHANGE_ON_RESUME = "epochs", "patience", "batch_size", "max_edges"
+"""The last two, because a run may resume on other devices, or with more facts."""
+FIXED_ON_RESUME = (
+    f" Resuming can change only {', '.join(_MAY_CHANGE_ON_RESUME)}: for the rest, train into a new folder."
+)
+
+
+def new_method(model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]) -> Method:
+    model, changes = model or DEFAULT_FORECASTER, with_objects_named(changes)
+    in_time = method_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
+    method = _method(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
+    method.warn_of_unread(changes)
+    return method
+
+
+def resumed_method(
+    folder: RunFolder, model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]
+) -> Method:
+    saved, remedy = folder.read_manifest(), "or train into a new folder"
+    require_loaded(saved.used_plugins(), folder.path)
+    require_objects_again(saved.settings, changes)
+    require(model in (None, saved.model), f"The run trains {saved.model}. Leave the model out, {remedy}.")
+    if data is not None or not folder.is_started:
+        own = saved.graph["reading"]
+        # A benchmark, which has no account of rows, is split anew only by options that are given.
+        graph = _load(data, reading if saved.graph["rows"] else own | dict(reading), own)
+        require(
+            graph.fingerprint in (saved.source, saved.fingerprint),
+            f"The run was trained on other facts than these of {graph.name}. "
+            f"Leave the data out, add new events with `observe`, {remedy}.",
+        )
+    if folder.is_started:
+        saved, graph = folder.read_with_graph()
+    own_settings = method_for(saved.model).saved_settings(saved.model, saved.settings)
+    method = _method(saved.model, graph, {**own_settings, **with_objects_named(changes)})
+    has_weights = folder.is_started and folder.read_log()
+    # With the settings that are newer than the run.
+    unchanged = method.choose_settings(saved.model, graph, own_settings)
+    for name, before in vars(unchanged).items() if has_weights else ():
+        require(
+            name in _MAY_CHANGE_ON_RESUME or getattr(method.settings, name) == before,
+            f"The run has {name} = {before}, and resuming cannot change it. Leave it out, {remedy}.",
+        )
+    return method
+
+
+def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph:
+    if data is None:
+        raise TkgError("No data was given, and there is no run to resume. Name a file, a folder or a benchmark.")
+    return load_with_defaults(data, reading, defaults)
+
+
+def _method(model: str, graph: Graph, changes: Mapping[str, Any]) -> Method:
+    method = method_for(model)
+    can_be_split = isinstance(graph.calendar, Calendar)
+    require(
+        graph.is_chronological or not method.forecasts,
+        f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
+        f"Use {'--split time' if can_be_split else 'data with points in time'}, or a completion model.",
+    )
+    return method(model, graph, method.choose_settings(model, graph, changes))

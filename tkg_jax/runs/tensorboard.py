@@ -1,0 +1,33 @@
+"""A run's log, for TensorBoard."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tkg_jax._util.errors import import_extra
+from tkg_jax._util.files import writing_whole
+from tkg_jax.runs.folder import Log
+
+
+def write_tensorboard(folder: Path, log: Log, first_epoch: int) -> None:
+    """Write the epochs from `first_epoch` on. From epoch 1, it starts afresh."""
+    summary = import_extra("tensorboard.summary", "tensorboard")
+    if first_epoch == 1:
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    # The writer appends as it goes, so its file joins the others only when it is closed.
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_events(summary.Writer(scratch), log[first_epoch - 1 :])
+        for events in Path(scratch).iterdir():
+            with writing_whole(folder / events.name) as path:
+                shutil.copyfile(events, path)
+
+
+def _write_events(writer: Any, entries: Log) -> None:
+    for entry in entries:
+        figures = entry | {f"valid/{name}": value for name, value in entry.get("valid", {}).items()}
+        for name, value in figures.items():
+            if isinstance(value, float):
+                writer.add_scalar(name, value, entry["epoch"])
+    writer.close()

@@ -1,1 +1,0 @@
-"""What the library does for every `Forecaster`: its batches and its scoring."""

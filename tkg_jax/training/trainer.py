@@ -1,0 +1,134 @@
+"""What the training loop and the evaluator need of a family of models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.progress import Report
+from tkg_jax._util.settings import Settings
+from tkg_jax.data.graph import Facts, Graph
+from tkg_jax.evaluation.evaluator import Evaluator
+from tkg_jax.evaluation.protocol import Protocol, Scorer
+from tkg_jax.evaluation.times import TimeScorer
+from tkg_jax.forecasting.echo.paths import Paths
+from tkg_jax.forecasting.history.view import repeats
+from tkg_jax.training.devices import Steps
+from tkg_jax.training.growth import Newcomers
+from tkg_jax.training.optimizers import TrainState
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Method(ABC, Generic[SettingsT]):
+    """A model bound to its data. It keeps nothing that changes: an epoch depends on its arguments alone."""
+
+    forecasts: ClassVar[bool] = True
+    """Whether it reads a history, and so needs splits that follow each other in time."""
+    fits_at_once: ClassVar[bool] = False
+    """Whether one epoch learns all that it can from a set of facts."""
+    gives_log_probabilities: ClassVar[bool] = False
+    newcomers: Newcomers = "mean"
+
+    def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
+        self.model, self.graph, self.settings = model, graph, settings
+
+    @classmethod
+    @abstractmethod
+    def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> SettingsT:
+        """The defaults for this model and data, with the user's changes."""
+
+    @classmethod
+    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A manifest's settings, as changes that give its run's behaviour today."""
+        return saved
+
+    def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
+        """Called for a new run, with the settings that the user gave: warn of those that will have no effect."""
+
+    @property
+    def training_facts(self) -> Facts:
+        return self.graph.facts if self.settings.train_on == "all" else self.graph.train
+
+    def require_held_out(self) -> None:
+        require(
+            self.settings.train_on == "train",
+            "This run has trained on all facts, so none is held out. Use the run that it was finished from.",
+        )
+
+    @property
+    def predicts_relations(self) -> bool:
+        return False
+
+    @property
+    def ranks_mixed_times(self) -> bool:
+        """Whether its scorer takes a time for each query."""
+        return False
+
+    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
+        return Evaluator(self.graph, protocol, mixed_times=self.ranks_mixed_times, **options)
+
+    def steps(self, state: TrainState, epoch: int) -> list[Steps]:
+        """The compiled loops that `train_epoch` runs."""
+        return []
+
+    @abstractmethod
+    def init(self) -> TrainState:
+        """The state before the first epoch. Must work under `jax.eval_shape`."""
+
+    def shapes(self) -> TrainState:
+        """Of that state's arrays."""
+        return jax.eval_shape(self.init)
+
+    @abstractmethod
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        """Consume the state. Return the next, and entries for the log: at least `loss` and `devices`."""
+
+    @abstractmethod
+    def scorer(self, params: PyTree) -> Scorer: ...
+
+    def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
+        """For queries in time order. Before it scores one, it learns from all earlier snapshots since training."""
+        raise TkgError(f"{self.model} takes no steps of gradient, so it cannot learn online. Use single-step history.")
+
+    def time_scorer(self, params: PyTree) -> TimeScorer:
+        raise TkgError(f"{self.model} cannot say when. Leave --times out, or use a completion model such as tcomplex.")
+
+    def copy_shares(self, params: PyTree) -> Scorer | None:
+        """How much of each answer's score is copied from the history, from 0 to 1. None without a copy mode."""
+        return None
+
+    def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
+        """Which of the earlier facts between a forecast's two entities stand behind it."""
+        return repeats(fact, meetings)
+
+    def validation_protocol(self) -> Protocol:
+        settings = self.settings
+        history = settings.validation_history if self.forecasts else None
+        return Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
+
+    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
+        """The facts of third entities that a query reads, where `relation` may be an inverse. None if it has none."""
+        return None
+
+    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
+        """As the model sees them at a time; None is the latest."""
+        raise TkgError(f"{self.model} has no embeddings. Train another model, such as echo.")
+
+    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
+        """The graph's relations come first, and any inverses after them."""
+        raise TkgError(f"{self.model} has no embeddings of relations. Train another model, such as echo.")
+
+    def batch_bytes(self) -> tuple[int, str]:
+        """Roughly what a step holds on a device beside the state, and how to make that less."""
+        return 0, ""
+
+    def prepare_history(self) -> None:
+        """Called before new events are saved: refuse here a history that cannot be scored."""
+
+    def prepare(self) -> None:
+        """Called before training, and before anything is written: refuse here what cannot be trained."""
