@@ -57,12 +57,12 @@ def compile_step(program: Program, is_absent: bool) -> Result:
 
 def examine(workload: Workload, is_absent: bool) -> Result:
     ABSENT_BYTES.set(MEMORY_BYTES if is_absent else None)
-    method = workload.method()
-    programs = {"training": training_program(method), "ranking": ranking_program(method)}
+    trainer = workload.trainer()
+    programs = {"training": training_program(trainer), "ranking": ranking_program(trainer)}
     result = {name: compile_step(program, is_absent) for name, program in programs.items() if program}
     if not is_absent:
-        result.setdefault("training", {})["measured"] = workloads.time_epoch(method)
-        result["ranking"]["measured"] = workloads.time_evaluation(workload.method(one_side=False))
+        result.setdefault("training", {})["measured"] = workloads.time_epoch(trainer)
+        result["ranking"]["measured"] = workloads.time_evaluation(workload.trainer(one_side=False))
     return result
 
 

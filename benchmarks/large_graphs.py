@@ -16,7 +16,7 @@ from tkg_jax._util.hardware import describe_machine
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data.graph import SUBJECT
 from tkg_jax.evaluation import Protocol
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory
 
@@ -33,11 +33,11 @@ parser.add_argument("size", choices=SIZES)
 parser.add_argument("--steps", type=int, help="default: the whole epoch")
 arguments = parser.parse_args()
 
-graph, kind = generate_graph(**SIZES[arguments.size], held_out=TGB_HELD_OUT), method_for("echo")
-method = kind("echo", graph, kind.choose_settings("echo", graph, {}))
+graph, kind = generate_graph(**SIZES[arguments.size], held_out=TGB_HELD_OUT), trainer_for("echo")
+trainer = kind("echo", graph, kind.choose_settings("echo", graph, {}))
 print(f"{describe_machine()}: the busiest subject has {np.bincount(graph.train[:, SUBJECT]).max():,} training facts")
-_, preparing = timed(lambda: (require_memory(method), method.prepare()))
-(epoch,) = method.steps(method.init(), 1)
+_, preparing = timed(lambda: (require_memory(trainer), trainer.prepare()))
+(epoch,) = trainer.steps(trainer.init(), 1)
 print(f"preparing {epoch.length:,} steps and the history for validation: {preparing:.0f} s")
 print(f"{peak_bytes() / 1e9:.1f} GB at the peak of preparing", flush=True)
 
@@ -49,7 +49,7 @@ minutes = seconds / count * epoch.length / 60
 print(f"an epoch{', extrapolated' * (count < epoch.length)}: {minutes:.1f} minutes")
 print(f"{peak_bytes() / 1e9:.1f} GB at the peak, with training", flush=True)
 
-validation = method.evaluator(Protocol("valid", history="single-step")).batches["object"]
+validation = trainer.evaluator(Protocol("valid", history="single-step")).batches["object"]
 queries = next(iter(validation)).queries
-jax.block_until_ready(method.scorer(carry.trained.params)(queries))
+jax.block_until_ready(trainer.scorer(carry.trained.params)(queries))
 print(f"{peak_bytes() / 1e9:.1f} GB at the peak, with one batch of validation")

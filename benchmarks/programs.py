@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from tkg_jax.evaluation import Protocol
 from tkg_jax.forecasting.scoring import Reader, start
 from tkg_jax.training.devices import AXIS
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 
 class Program(NamedTuple):
@@ -38,9 +38,9 @@ class Program(NamedTuple):
         return jax.jit(mapped, donate_argnums=0 if self.is_loop else ()).trace(*shapes)
 
 
-def training_program(method: Method) -> Program | None:
+def training_program(trainer: Trainer) -> Program | None:
     """Of the first side, where each has a model. None for a model without gradients."""
-    loops = method.steps(_zeros(method), 1)
+    loops = trainer.steps(_zeros(trainer), 1)
     if not loops:
         return None
     loop, state, data, _, static = loops[0]
@@ -49,16 +49,16 @@ def training_program(method: Method) -> Program | None:
     return Program(partial(loop, **static, axis_name=None), arguments, sum(part.length for part in loops), True)
 
 
-def ranking_program(method: Method) -> Program:
+def ranking_program(trainer: Trainer) -> Program:
     """Scoring and ranking the largest batch of validation, with the encoding of its history if there is one."""
-    evaluator = method.evaluator(Protocol("valid", history="single-step" if method.forecasts else None))
+    evaluator = trainer.evaluator(Protocol("valid", history="single-step" if trainer.forecasts else None))
     batches = evaluator.batches["object"]
     number = int(np.argmax([len(batch.queries.subject) for batch in batches]))
-    params = _zeros(method).params
-    method.scorer(params)  # Its tables are built on first use, which must not be under a trace.
+    params = _zeros(trainer).params
+    trainer.scorer(params)  # Its tables are built on first use, which must not be under a trace.
     # A carried state is replayed once for the whole validation, and so is no part of a step.
     with mock.patch.object(Reader, "state_at", lambda reader, _: start(reader._params, reader._model)):
-        traced = jax.make_jaxpr(lambda params: evaluator.rank_batch(method.scorer(params), "object", number))(params)
+        traced = jax.make_jaxpr(lambda params: evaluator.rank_batch(trainer.scorer(params), "object", number))(params)
 
     def step(tables: list[jax.Array], weights: list[jax.Array]) -> Any:
         """The tables are arguments, or the compiler would fold them into the program."""
@@ -68,5 +68,5 @@ def ranking_program(method: Method) -> Program:
     return Program(step, (list(traced.consts), jax.tree.leaves(params)), steps, False)
 
 
-def _zeros(method: Method) -> PyTree:
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(method.init))
+def _zeros(trainer: Trainer) -> PyTree:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(trainer.init))

@@ -48,8 +48,8 @@ def _time_pytorch(workload: Workload, variant: str, mode: str) -> Result:
         "ttranse": torch_completion.wgan_baseline,
         "tntcomplex": torch_completion.tntcomplex_baseline,
     }
-    method = workload.method()
-    result = time_baseline(make[workload.model](method), method.settings.precision, mode) | {"mode": mode}
+    trainer = workload.trainer()
+    result = time_baseline(make[workload.model](trainer), trainer.settings.precision, mode) | {"mode": mode}
     if workload.model == "cygnet" and variant == "as written":
-        result["validation_seconds"] = torch_cygnet.time_validation(method)
+        result["validation_seconds"] = torch_cygnet.time_validation(trainer)
     return result

@@ -15,8 +15,8 @@ from workloads import time_epoch
 import tkg_jax
 from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data.graph import Graph
-from tkg_jax.runs.trainers import method_for
-from tkg_jax.training.trainer import Method
+from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.training.trainer import Trainer
 
 MODELS = {
     "cygnet": ("cygnet", {"dim": 64}),
@@ -28,13 +28,13 @@ MODELS = {
 
 
 def epoch_of(name: str, *sizes: int) -> dict[str, Any]:
-    return time_epoch(_method(name, generate_graph(*sizes)))
+    return time_epoch(_trainer(name, generate_graph(*sizes)))
 
 
-def _method(name: str, graph: Graph) -> Method:
+def _trainer(name: str, graph: Graph) -> Trainer:
     model, changes = MODELS[name]
-    method = method_for(model)
-    return method(model, graph, method.choose_settings(model, graph, changes))
+    trainer = trainer_for(model)
+    return trainer(model, graph, trainer.choose_settings(model, graph, changes))
 
 
 def facts(names: list[str]) -> None:
@@ -55,7 +55,7 @@ def entities(names: list[str]) -> None:
 
 def _epoch_among(name: str, entities: int) -> dict[str, Any]:
     graph = generate_graph(25_000, 2_000, 50, 100)
-    return time_epoch(_method(name, replace(graph, entities=tuple(map(str, range(entities))))))
+    return time_epoch(_trainer(name, replace(graph, entities=tuple(map(str, range(entities))))))
 
 
 def snapshots(names: list[str]) -> None:

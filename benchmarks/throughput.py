@@ -26,11 +26,11 @@ _DEFAULT = "cygnet", "echo", "wgan", "tntcomplex", "evaluation"
 
 
 def time_ours(name: str, workload: Workload) -> Result:
-    method = workload.method()
-    result = (workloads.time_evaluation if name == "evaluation" else workloads.time_epoch)(method)
+    trainer = workload.trainer()
+    result = (workloads.time_evaluation if name == "evaluation" else workloads.time_epoch)(trainer)
     if workload.model == "cygnet":
-        result["validation_seconds"] = workloads.time_evaluation(workload.method(one_side=False))["seconds"] / 2
-    return {"data": method.graph.name, **result, "least": workload.work(method)._asdict()}
+        result["validation_seconds"] = workloads.time_evaluation(workload.trainer(one_side=False))["seconds"] / 2
+    return {"data": trainer.graph.name, **result, "least": workload.work(trainer)._asdict()}
 
 
 def survey(precision: str) -> Result:

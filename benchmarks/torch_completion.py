@@ -18,7 +18,7 @@ from torch_epoch import DEVICE, Baseline, descend, parameter
 from tkg_jax.completion.epoch import plan_epoch
 from tkg_jax.completion.proposals import MASKED
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.history import HistoryIndex
 
@@ -33,9 +33,9 @@ class Batch(NamedTuple):
     known: tuple[Int[Tensor, " ones"], Int[Tensor, " ones"]]
 
 
-def make_rounds(method: CompletionMethod) -> list[list[Batch]]:
-    examples = with_inverses(method.points.of_facts(method.graph.train), method.points.relations)
-    plan, known = plan_epoch(examples, method.settings, 1), HistoryIndex(examples).occurrences
+def make_rounds(trainer: CompletionTrainer) -> list[list[Batch]]:
+    examples = with_inverses(trainer.points.of_facts(trainer.graph.train), trainer.points.relations)
+    plan, known = plan_epoch(examples, trainer.settings, 1), HistoryIndex(examples).occurrences
 
     def batch(facts: np.ndarray) -> Batch:
         subject, relation, _, time = facts.T
@@ -78,14 +78,14 @@ class TNTComplEx(Tables):
         return fit + self.settings.n3 * n3 / len(subject) + self.settings.smoothness * roughness
 
 
-def tntcomplex_baseline(method: CompletionMethod) -> Baseline:
-    model = TNTComplEx(method.init().params["critic"]["params"], method.settings)
+def tntcomplex_baseline(trainer: CompletionTrainer) -> Baseline:
+    model = TNTComplEx(trainer.init().params["critic"]["params"], trainer.settings)
 
     def make_step() -> Callable[[list[Batch]], Tensor]:
-        optimizer = torch.optim.Adagrad(model.parameters(), method.settings.learning_rate, fused=True)
+        optimizer = torch.optim.Adagrad(model.parameters(), trainer.settings.learning_rate, fused=True)
         return lambda batches: len(batches[0].answer) * descend(optimizer, model(batches[0]))
 
-    return _baseline(model, method, make_step)
+    return _baseline(model, trainer, make_step)
 
 
 class TTransE(Tables):
@@ -146,8 +146,8 @@ class Generator(Tables):
         return negatives, ((1 - share) * relative.exp() / running[:, -1:] + share / size).log()
 
 
-def wgan_baseline(method: CompletionMethod) -> Baseline:
-    params, settings = method.init().params, method.settings
+def wgan_baseline(trainer: CompletionTrainer) -> Baseline:
+    params, settings = trainer.init().params, trainer.settings
     critic, generator = (
         TTransE(params["critic"]["params"], settings),
         Generator(params["generator"]["params"], settings),
@@ -164,9 +164,9 @@ def wgan_baseline(method: CompletionMethod) -> Baseline:
 
         return play
 
-    return _baseline(nn.ModuleList([critic, generator]), method, make_step)
+    return _baseline(nn.ModuleList([critic, generator]), trainer, make_step)
 
 
-def _baseline(model: nn.Module, method: CompletionMethod, make_step: Callable[[], Callable]) -> Baseline:
-    rounds = make_rounds(method)
+def _baseline(model: nn.Module, trainer: CompletionTrainer, make_step: Callable[[], Callable]) -> Baseline:
+    rounds = make_rounds(trainer)
     return Baseline(model, rounds, make_step, sum(len(batch.answer) for batches in rounds for batch in batches))

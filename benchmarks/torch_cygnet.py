@@ -18,7 +18,7 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.data.index import HistoryIndex, Slices
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.forecasting.cygnet.network import OUTSIDE, CyGNetSettings
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 BLOCKS = "subject", "relation", "time"
 
@@ -141,9 +141,9 @@ class SameAlgebra(Base):
         return [own + OUTSIDE * outside - totals[batch.row].log(), log_generation]
 
 
-def cygnet_baseline(kind: type[Base], method: Method) -> Baseline:
-    facts, settings = method.graph.train, method.settings
-    model, index = kind(method.init().params["object"]["params"], settings), HistoryIndex(facts)
+def cygnet_baseline(kind: type[Base], trainer: Trainer) -> Baseline:
+    facts, settings = trainer.graph.train, trainer.settings
+    model, index = kind(trainer.init().params["object"]["params"], settings), HistoryIndex(facts)
     repeated = index.is_repeated(facts, facts[:, TIME])
     cuts = cut_snapshots(facts[:, TIME], settings.batch_size)
 
@@ -156,11 +156,11 @@ def cygnet_baseline(kind: type[Base], method: Method) -> Baseline:
     return Baseline(model, batches, make_step, len(facts))
 
 
-def time_validation(method: Method) -> float:
+def time_validation(trainer: Trainer) -> float:
     """Seconds to rank the objects of the validation split, with the equations as written."""
-    facts, index, work = method.graph.valid, HistoryIndex(method.graph.facts), []
-    model = AsWritten(method.init().params["object"]["params"], method.settings)
-    for rows in cut_snapshots(facts[:, TIME], method.settings.batch_size):
+    facts, index, work = trainer.graph.valid, HistoryIndex(trainer.graph.facts), []
+    model = AsWritten(trainer.init().params["object"]["params"], trainer.settings)
+    for rows in cut_snapshots(facts[:, TIME], trainer.settings.batch_size):
         own, now = facts[rows], facts[rows[0], TIME]
         true_now = index.occurrences.between(*own[:, :OBJECT].T, now, now + 1)
         batch = make_batch(own, index.is_repeated(own, own[:, TIME]), index, merge=False)

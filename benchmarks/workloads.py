@@ -20,8 +20,8 @@ from tkg_jax.evaluation import Protocol
 from tkg_jax.forecasting.history.counts import SCALES
 from tkg_jax.history import HistoryIndex
 from tkg_jax.runs.loop import train_epoch
-from tkg_jax.runs.trainers import method_for
-from tkg_jax.training.trainer import Method
+from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.training.trainer import Trainer
 
 _TRAINED_PRODUCT = 6
 """Operations per term of a matrix product with both its gradients: three products, each a multiply and an add."""
@@ -36,7 +36,7 @@ class Workload(NamedTuple):
     model: str
     data: str
     changes: Mapping[str, Any] = {}
-    work: Callable[[Method], Work] | None = None
+    work: Callable[[Trainer], Work] | None = None
     """Its floor."""
     baselines: tuple[str, ...] = ()
     """The variants that PyTorch runs."""
@@ -44,25 +44,25 @@ class Workload(NamedTuple):
     def on(self, data: str | None, **changes: Any) -> "Workload":
         return self._replace(data=data or self.data, changes={**self.changes, **changes})
 
-    def method(self, one_side: bool = True) -> Method:
-        graph, kind = generate_graph() if self.data == "generated" else tkg_jax.load(self.data), method_for(self.model)
-        method = kind(self.model, graph, kind.choose_settings(self.model, graph, self.changes))
+    def trainer(self, one_side: bool = True) -> Trainer:
+        graph, kind = generate_graph() if self.data == "generated" else tkg_jax.load(self.data), trainer_for(self.model)
+        trainer = kind(self.model, graph, kind.choose_settings(self.model, graph, self.changes))
         if self.model == "cygnet" and one_side:
-            del method.modules["subject"]  # It is the same work again.
-        return method
+            del trainer.modules["subject"]  # It is the same work again.
+        return trainer
 
 
-def time_epoch(method: Method) -> dict[str, Any]:
+def time_epoch(trainer: Trainer) -> dict[str, Any]:
     """The first epoch: once to pack the batches and compile, and then for the clock."""
     with compilations() as compiling:
-        figures = train_epoch(method, method.init(), 1, ignore_progress)[1]
+        figures = train_epoch(trainer, trainer.init(), 1, ignore_progress)[1]
 
     def attempt() -> float:
-        state = jax.block_until_ready(method.init())
-        return timed(lambda: train_epoch(method, state, 1, ignore_progress))[1]
+        state = jax.block_until_ready(trainer.init())
+        return timed(lambda: train_epoch(trainer, state, 1, ignore_progress))[1]
 
     return {
-        "facts": len(method.graph.train),
+        "facts": len(trainer.graph.train),
         "seconds": typical_seconds(attempt),
         "compile_seconds": compiling.seconds,
         "compilations": compiling.count,
@@ -71,14 +71,14 @@ def time_epoch(method: Method) -> dict[str, Any]:
     }
 
 
-def time_evaluation(method: Method, split: str = "valid") -> dict[str, Any]:
+def time_evaluation(trainer: Trainer, split: str = "valid") -> dict[str, Any]:
     """Both sides of a split, under the time-aware filter. The weights are untrained, which costs the same."""
-    evaluator = method.evaluator(Protocol(split, history="single-step" if method.forecasts else None))
-    scorer = method.scorer(jax.block_until_ready(method.init()).params)
+    evaluator = trainer.evaluator(Protocol(split, history="single-step" if trainer.forecasts else None))
+    scorer = trainer.scorer(jax.block_until_ready(trainer.init()).params)
     with compilations() as compiling:
         evaluator(scorer)
     return {
-        "facts": len(method.graph.split(split)),
+        "facts": len(trainer.graph.split(split)),
         "seconds": typical_seconds(lambda: timed(lambda: evaluator(scorer))[1]),
         "compile_seconds": compiling.seconds,
         "compilations": compiling.count,
@@ -86,55 +86,55 @@ def time_evaluation(method: Method, split: str = "valid") -> dict[str, Any]:
     }
 
 
-def cygnet_work(method: Method) -> Work:
+def cygnet_work(trainer: Trainer) -> Work:
     """Generation needs a row per distinct query, copying one per query without history, and both one per relation."""
-    facts, rows = method.graph.train, 0
-    index, cuts = HistoryIndex(facts), cut_snapshots(facts[:, TIME], method.settings.batch_size)
+    facts, rows = trainer.graph.train, 0
+    index, cuts = HistoryIndex(facts), cut_snapshots(facts[:, TIME], trainer.settings.batch_size)
     for batch in cuts:
         queries = np.unique(facts[batch, :OBJECT], axis=0)
         empty = index.vocabulary.before(*queries.T, facts[batch[0], TIME]).length == 0
         rows += len(queries) + empty.sum() + len(set(queries[:, RELATION])) + len(set(queries[empty, RELATION]))
-    terms = int(rows) * method.settings.dim * len(method.graph.entities)
-    return Work(_TRAINED_PRODUCT * terms, len(cuts) * _update_bytes(method))
+    terms = int(rows) * trainer.settings.dim * len(trainer.graph.entities)
+    return Work(_TRAINED_PRODUCT * terms, len(cuts) * _update_bytes(trainer))
 
 
-def echo_work(method: Method) -> Work:
-    facts = with_inverses(method.graph.train, len(method.graph.relations))
+def echo_work(trainer: Trainer) -> Work:
+    facts = with_inverses(trainer.graph.train, len(trainer.graph.relations))
     queries = _queries(facts[facts[:, TIME] > facts[:, TIME].min()])
-    terms = len(queries) * (method.settings.dim + len(SCALES)) * len(method.graph.entities)
-    steps = len(cut_snapshots(queries[:, TIME], method.settings.batch_size))
-    return Work(_TRAINED_PRODUCT * terms, steps * _update_bytes(method))
+    terms = len(queries) * (trainer.settings.dim + len(SCALES)) * len(trainer.graph.entities)
+    steps = len(cut_snapshots(queries[:, TIME], trainer.settings.batch_size))
+    return Work(_TRAINED_PRODUCT * terms, steps * _update_bytes(trainer))
 
 
-def tntcomplex_work(method: Method) -> Work:
-    queries, settings = 2 * len(method.graph.train), method.settings
-    terms = queries * 2 * settings.dim * len(method.graph.entities)
-    return Work(_TRAINED_PRODUCT * terms, queries / settings.batch_size * _update_bytes(method))
+def tntcomplex_work(trainer: Trainer) -> Work:
+    queries, settings = 2 * len(trainer.graph.train), trainer.settings
+    terms = queries * 2 * settings.dim * len(trainer.graph.entities)
+    return Work(_TRAINED_PRODUCT * terms, queries / settings.batch_size * _update_bytes(trainer))
 
 
-def wgan_work(method: Method) -> Work:
+def wgan_work(trainer: Trainer) -> Work:
     """Every query gets the generator's logits. One in `critic_steps` also trains it against the critic's scores."""
-    queries, settings = len(method.graph.train), method.settings
+    queries, settings = len(trainer.graph.train), trainer.settings
     inputs, steps = 3 * settings.generator_dim + 1, queries / settings.batch_size
     per_entity = 2 * inputs + (_TRAINED_PRODUCT * inputs + 2 * settings.dim) / settings.critic_steps
-    traffic = _update_bytes(method, "critic") + _update_bytes(method, "generator") / settings.critic_steps
-    return Work(queries * per_entity * len(method.graph.entities), steps * traffic)
+    traffic = _update_bytes(trainer, "critic") + _update_bytes(trainer, "generator") / settings.critic_steps
+    return Work(queries * per_entity * len(trainer.graph.entities), steps * traffic)
 
 
-def evaluation_work(method: Method) -> Work:
+def evaluation_work(trainer: Trainer) -> Work:
     """Of TNTComplEx: a row of scores per distinct query, which is written once and read once."""
-    rows = len(_queries(with_inverses(method.graph.valid, len(method.graph.relations))))
-    scores = rows * len(method.graph.entities)
-    return Work(scores * 2 * 2 * method.settings.dim, scores * 2 * 4)
+    rows = len(_queries(with_inverses(trainer.graph.valid, len(trainer.graph.relations))))
+    scores = rows * len(trainer.graph.entities)
+    return Work(scores * 2 * 2 * trainer.settings.dim, scores * 2 * 4)
 
 
 def _queries(facts: Facts) -> Facts:
     return facts[distinct_rows(facts[:, [SUBJECT, RELATION, TIME]])]
 
 
-def _update_bytes(method: Method, player: str | None = None) -> int:
+def _update_bytes(trainer: Trainer, player: str | None = None) -> int:
     """To read and write the weights and the optimizer's state."""
-    parts = [part[player] if player else part for part in jax.eval_shape(method.init)]
+    parts = [part[player] if player else part for part in jax.eval_shape(trainer.init)]
     return 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(parts))
 
 

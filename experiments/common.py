@@ -13,7 +13,7 @@ from report import Report, origin
 import tkg_jax
 from tkg_jax._util.files import writing_whole
 from tkg_jax.runs.folder import RunFolder
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 
 Figures = dict[str, float]
 
@@ -58,7 +58,7 @@ class Experiment:
         out, settings = arguments.runs / "-".join(filter(None, parts)), settings | named
         if RunFolder(out).is_started:
             # Spelling every setting out makes `train` refuse a run that was made under other defaults.
-            settings = asdict(method_for(model).choose_settings(model, graph, settings))
+            settings = asdict(trainer_for(model).choose_settings(model, graph, settings))
         run = tkg_jax.train(graph, model, out=out, resume=True, **settings)
         self.report.cite(run, kept(run, "origin", origin))
         return run

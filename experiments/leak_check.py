@@ -11,7 +11,7 @@ from common import Experiment, make_parser
 import tkg_jax
 from tkg_jax.data.graph import ENTITY_SIDES, RELATION, SUBJECT, TIME, Facts, orient
 from tkg_jax.evaluation import Queries, Scorer
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 
 QUERIES = 256
 
@@ -27,7 +27,7 @@ def with_random_facts(run: tkg_jax.Run, since: int) -> Scorer:
         return np.vstack([facts[~is_late], late])
 
     other = replace(graph, valid=scrambled(graph.valid), test=scrambled(graph.test))
-    return method_for(run.model)(run.model, other, run.settings).scorer(run.params)
+    return trainer_for(run.model)(run.model, other, run.settings).scorer(run.params)
 
 
 def largest_change(run: tkg_jax.Run, time: int, since: int) -> float:

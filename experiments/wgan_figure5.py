@@ -13,18 +13,18 @@ from wgan_pairs import make_wgan_parser, run_with
 
 import tkg_jax
 from tkg_jax._util.errors import require, require_choice
-from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.plots import principal_components
 
 
 def path_through_time(run: tkg_jax.Run, name: str) -> tuple[Float[np.ndarray, "days dim"], np.ndarray]:
     """The entity's vector on each day on which it has a training fact, and that day's month."""
     require_choice("entity", name, run.graph.entities)
-    method, entity = CompletionMethod(run.model, run.graph, run.settings), run.graph.entities.index(name)
-    facts, dates = method.points.of_facts(run.graph.train), method.points.dates()
+    trainer, entity = CompletionTrainer(run.model, run.graph, run.settings), run.graph.entities.index(name)
+    facts, dates = trainer.points.of_facts(run.graph.train), trainer.points.dates()
     require(dates is not None, "This figure needs data with dates.")
     days = np.unique(facts[(facts[:, [0, 2]] == entity).any(axis=1), 3])
-    model = method.critic.bind(run.params["critic"])
+    model = trainer.critic.bind(run.params["critic"])
     return np.array(model.embed(model.lookup(np.full_like(days, entity)), days)), dates[days, 1]
 
 

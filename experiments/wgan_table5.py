@@ -4,7 +4,7 @@ import numpy as np
 from common import Experiment
 from wgan_pairs import make_wgan_parser, run_with
 
-from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.data import with_inverses
 
 experiment = Experiment(make_wgan_parser(__doc__, ["icews14"], ["ttranse"]))
@@ -12,14 +12,14 @@ arguments = experiment.arguments
 for data in experiment.data_sets():
     for model in arguments.models:
         run, rng, rows = run_with(experiment, data, model, "wgan"), np.random.default_rng(0), []
-        method, names = CompletionMethod(model, run.graph, run.settings), np.array(run.graph.entities)
-        known = with_inverses(method.points.of_facts(run.graph.train), method.points.relations)
-        generator = method.generator.facing(run.params["generator"], run.params["critic"])
+        trainer, names = CompletionTrainer(model, run.graph, run.settings), np.array(run.graph.entities)
+        known = with_inverses(trainer.points.of_facts(run.graph.train), trainer.points.relations)
+        generator = trainer.generator.facing(run.params["generator"], run.params["critic"])
         for fact in rng.choice(run.graph.train, 4, replace=False):
             subject, relation, answer, time = fact
             date = run.graph.calendar.label(time)
             text = f"{names[subject]}, {run.graph.relations[relation]}, {names[answer]}, {date}"
-            examples = with_inverses(method.points.of_facts(fact[None])[:1], method.points.relations)
+            examples = with_inverses(trainer.points.of_facts(fact[None])[:1], trainer.points.relations)
             logits = np.array(generator(*examples[:, [0, 1, 3]].T))
             for example, scores in zip(examples, logits, strict=True):
                 scores[known[(known[:, [0, 1, 3]] == example[[0, 1, 3]]).all(axis=1), 2]] = -np.inf

@@ -34,7 +34,8 @@ def pytest_configure():
 def private_folders(tmp_path_factory, worker_id):
     """Keep tests, and the processes that they start, away from the user's data and caches."""
     root, base = tmp_path_factory.mktemp("home"), tmp_path_factory.getbasetemp()
-    compiled = str((base if worker_id == "master" else base.parent) / "compiled")  # one for all workers
+    for_all_workers = (base if worker_id == "master" else base.parent) / "compiled"
+    compiled = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(for_all_workers))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(root))
         patch.setenv("TKG_JAX_DATA", str(root / "data"))

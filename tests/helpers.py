@@ -10,7 +10,7 @@ import pandas as pd
 
 from tkg_jax.data import Calendar, Graph
 from tkg_jax.runs import checkpoints
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 
 SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
 
@@ -27,9 +27,9 @@ def graph_of(facts, entities=9, relations=3, valid_from=8, test_from=10):
     return Graph(*names, *splits, Calendar("2020-01-01", "day"))
 
 
-def method_of(model, graph, **changes):
-    method = method_for(model)
-    return method(model, graph, method.choose_settings(model, graph, changes))
+def trainer_of(model, graph, **changes):
+    trainer = trainer_for(model)
+    return trainer(model, graph, trainer.choose_settings(model, graph, changes))
 
 
 def write_folder(folder, graph):
@@ -61,9 +61,9 @@ def randomised(params, seed=0, scale=0.5):
     return jax.tree.map(lambda leaf: (scale * rng.normal(size=leaf.shape)).astype(np.float32), params)
 
 
-def weights_of(method):
+def weights_of(trainer):
     """Random, but with the variances of batch norms positive."""
-    params = randomised(jax.eval_shape(method.init).params)
+    params = randomised(jax.eval_shape(trainer.init).params)
     return jax.tree.map_with_path(lambda path, leaf: abs(leaf) if "'var'" in str(path) else leaf, params)
 
 

@@ -86,7 +86,7 @@ def evidence_timeline(
     (fact,) = Wording.of(subject=subject, relation=relation, object=object, time=time).ids(graph)
     require(BLANK not in fact[:TIME], "A timeline shows one answer. Give its subject, relation and object.")
     fact[TIME] = graph.num_times if fact[TIME] == BLANK else fact[TIME]
-    support = Meetings(run._method).before(fact)
+    support = Meetings(run.trainer).before(fact)
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
 
     names = graph.entities[fact[SUBJECT]], graph.relations[fact[RELATION]], graph.entities[fact[OBJECT]]
@@ -121,7 +121,7 @@ def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
     ids = [Wording.of(subject=entity).ids(graph)[0, SUBJECT] for entity in entities]
     require(ids and BLANK not in ids, "A path follows an entity. Name one or more.")
     times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()
-    paths = np.stack([np.asarray(run._method.entity_vectors(run.params, time))[ids] for time in times], axis=1)
+    paths = np.stack([np.asarray(run.trainer.entity_vectors(run.params, time))[ids] for time in times], axis=1)
     require(np.ptp(paths, axis=1).any(), f"{run.model} keeps these embeddings fixed in time. Use echo or de-simple.")
     names = [shortened(graph.entities[entity]) for entity in ids]
     letter = Lettering(*names)

@@ -7,7 +7,7 @@ import pytest
 import tkg_jax
 from tests.completion.formulas import ttranse
 from tests.data.test_intervals import interval_folder
-from tests.helpers import float64, graph_of, method_of, random_facts, weights_of
+from tests.helpers import float64, graph_of, random_facts, trainer_of, weights_of
 from tkg_jax import Graph, TkgError, TkgWarning
 from tkg_jax.completion.health import unread
 from tkg_jax.completion.recipes import choose_settings
@@ -40,8 +40,8 @@ def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):
 @pytest.mark.parametrize(("model", "mixes"), [("ttranse", True), ("boxte", True), ("hyte", False), ("tero", False)])
 def test_times_are_ranked_together_where_that_is_quicker(tmp_path, model, mixes):
     for graph in GRAPH, *[tkg_jax.load(interval_folder(tmp_path))] * (model == "ttranse"):
-        method, protocol = method_of(model, graph, dim=4), Protocol("valid", history=None)
-        scorer, evaluator = method.scorer(weights_of(method)), method.evaluator(protocol)
+        trainer, protocol = trainer_of(model, graph, dim=4), Protocol("valid", history=None)
+        scorer, evaluator = trainer.scorer(weights_of(trainer)), trainer.evaluator(protocol)
         assert np.ndim(evaluator.batches["object"][0].queries.time) == mixes
         if mixes:
             assert evaluator(scorer).to_dict() == Evaluator(graph, protocol)(scorer).to_dict()

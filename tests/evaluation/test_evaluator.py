@@ -57,7 +57,7 @@ def test_batches_of_mixed_times_rank_alike(filter):
     mixed = Evaluator(GRAPH, protocol, mixed_times=True)
     assert [set(batch.queries.time) for batch in mixed.batches["object"]] == [{10, 11}]
     assert mixed(table_scorer).to_dict() == Evaluator(GRAPH, protocol)(table_scorer).to_dict()
-    with pytest.raises(TkgError, match="no common horizon"):
+    with pytest.raises(TkgError, match="no common cutoff"):
         Evaluator(GRAPH, mixed_times=True)
 
 
@@ -86,7 +86,7 @@ def test_ranks_equal_brute_force(filter, batch_size):
 
 
 @pytest.mark.parametrize(
-    ("split", "history", "horizons"),
+    ("split", "history", "cutoffs"),
     [
         ("test", "single-step", {10: 10, 11: 11}),
         ("test", "multi-step", {10: 10, 11: 10}),
@@ -95,7 +95,7 @@ def test_ranks_equal_brute_force(filter, batch_size):
         ("valid", "multi-step", {8: 8, 9: 8}),
     ],
 )
-def test_history_modes(split, history, horizons):
+def test_history_modes(split, history, cutoffs):
     seen = set()
 
     def scorer(queries):
@@ -103,9 +103,9 @@ def test_history_modes(split, history, horizons):
         return table_scorer(queries)
 
     result = Evaluator(GRAPH, Protocol(split, history=history))(scorer)
-    assert seen == set(horizons.items())
+    assert seen == set(cutoffs.items())
     repeated = [
-        any(other[:3] == fact[:3] and other[3] < horizons[fact[3]] for other in GRAPH.facts.tolist())
+        any(other[:3] == fact[:3] and other[3] < cutoffs[fact[3]] for other in GRAPH.facts.tolist())
         for fact in GRAPH.split(split).tolist()
     ]
     ranks = np.stack([result.ranks["object"], result.ranks["subject"]])

@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import float64, graph_of, log_softmax, method_of, numerical_gradient, random_facts, randomised
+from tests.helpers import float64, graph_of, log_softmax, numerical_gradient, random_facts, randomised, trainer_of
 from tkg_jax import TkgError
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.forecasting.batches import Batches
@@ -110,8 +110,8 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
 
 def test_dense_history_trains_through_the_dense_step_to_the_same_loss(monkeypatch):
     def epoch(**changes):
-        method = method_of("cygnet", graph_of(random_facts(0)), dim=3, learning_rate=0.01, **changes)
-        return method.train_epoch(method.init(), 1, ignore_progress)
+        trainer = trainer_of("cygnet", graph_of(random_facts(0)), dim=3, learning_rate=0.01, **changes)
+        return trainer.train_epoch(trainer.init(), 1, ignore_progress)
 
     sparse_state, sparse = epoch()
     monkeypatch.delattr(step, "_sparse_log_copy")

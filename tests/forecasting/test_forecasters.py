@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import graph_of, method_of, random_facts, weights_of
+from tests.helpers import graph_of, random_facts, trainer_of, weights_of
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
@@ -37,7 +37,7 @@ OWN = {
 
 
 def bind(model, facts):
-    return method_of(model, graph_of(facts), **OWN.get(model, {}) | ({"dim": 4} if model in LEARNED else {}))
+    return trainer_of(model, graph_of(facts), **OWN.get(model, {}) | ({"dim": 4} if model in LEARNED else {}))
 
 
 @pytest.fixture(scope="module", params=FORECASTERS)
@@ -49,26 +49,24 @@ def model(request):
 def score(model):
     params = weights_of(bind(model, FACTS))
 
-    def scores(facts, side, time, horizon, rows=slice(None)):
-        return np.array(
-            bind(model, facts).scorer(params)(Queries(side, SUBJECTS[rows], RELATIONS[rows], time, horizon))
-        )
+    def scores(facts, side, time, cutoff, rows=slice(None)):
+        return np.array(bind(model, facts).scorer(params)(Queries(side, SUBJECTS[rows], RELATIONS[rows], time, cutoff)))
 
     return scores
 
 
-@pytest.mark.parametrize(("time", "horizon"), [(9, 9), (11, 9)])
-def test_no_score_depends_on_facts_at_the_horizon_or_later(score, time, horizon):
+@pytest.mark.parametrize(("time", "cutoff"), [(9, 9), (11, 9)])
+def test_no_score_depends_on_facts_at_the_cutoff_or_later(score, time, cutoff):
     other = random_facts(1, 250)
-    rewritten = np.concatenate([FACTS[FACTS[:, 3] < horizon], other[other[:, 3] >= horizon]])
+    rewritten = np.concatenate([FACTS[FACTS[:, 3] < cutoff], other[other[:, 3] >= cutoff]])
     for side in "object", "subject":
-        before = score(FACTS, side, time, horizon)
+        before = score(FACTS, side, time, cutoff)
         assert np.isfinite(before).all()
-        np.testing.assert_allclose(score(rewritten, side, time, horizon), before, rtol=1e-5, atol=1e-5)
-        assert np.abs(score(FACTS, side, time, horizon - 1) - before).max() > 1e-3, "the past must matter"
+        np.testing.assert_allclose(score(rewritten, side, time, cutoff), before, rtol=1e-5, atol=1e-5)
+        assert np.abs(score(FACTS, side, time, cutoff - 1) - before).max() > 1e-3, "the past must matter"
 
 
-def test_a_horizon_past_the_query_reveals_nothing(score):
+def test_a_cutoff_past_the_query_reveals_nothing(score):
     np.testing.assert_array_equal(score(FACTS, "object", 9, 12), score(FACTS, "object", 9, 9))
 
 
@@ -79,8 +77,8 @@ def test_no_score_depends_on_its_batch_or_padding(score):
 
 
 def test_no_score_depends_on_what_was_asked_before(model, score):
-    method = bind(model, FACTS)
-    scorer = method.scorer(weights_of(method))
+    trainer = bind(model, FACTS)
+    scorer = trainer.scorer(weights_of(trainer))
     for time in 5, 11, 0, 7:
         found = scorer(Queries("object", SUBJECTS, RELATIONS, time, time))
         np.testing.assert_array_equal(found, score(FACTS, "object", time, time))
@@ -90,14 +88,14 @@ def test_no_score_depends_on_what_was_asked_before(model, score):
 @pytest.mark.parametrize("name", LEARNED)
 def test_no_step_reads_its_own_snapshot_or_loops_for_an_unknown_time(name):
     """The loss of a step at time 5, with other facts in the tables from then on."""
-    method = bind(name, FACTS)
-    side, module = next(iter(method.modules.items()))
-    params = weights_of(method)[side] if side else weights_of(method)
-    facts = method._directed(FACTS, side)
+    trainer = bind(name, FACTS)
+    side, module = next(iter(trainer.modules.items()))
+    params = weights_of(trainer)[side] if side else weights_of(trainer)
+    facts = trainer._directed(FACTS, side)
     changed = np.where(facts[:, 3:] < 5, facts, facts[:, [2, 1, 0, 3]])
     losses = []
     for history in facts, changed:
-        batches = Batches(facts[facts[:, 3] <= 5], module, module.view().index(history, method.graph.entities))
+        batches = Batches(facts[facts[:, 3] <= 5], module, module.view().index(history, trainer.graph.entities))
         schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(0, 1))
         batch = jax.tree.map(lambda rows, at=schedule.batches.queries.time.argmax(): rows[at], schedule.batches)
         arguments = params, batch, batches.index.tables, None, module.bind(params).start()
@@ -113,7 +111,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     settings = ({"epochs": 2} if model in COPYING else BY_HEART) | OWN.get(model, {})
     with compilations() as compiled:
         run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
-    assert len(traces) == (len(run._method.modules) if model in LEARNED else 0), "one shape for each side"
+    assert len(traces) == (len(run.trainer.modules) if model in LEARNED else 0), "one shape for each side"
     assert 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
@@ -122,14 +120,14 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     np.testing.assert_array_equal(reloaded.ranks["object"], result.ranks["object"])
 
     # Another seed, patience, length and test split compile nothing.
-    method = run._method
+    trainer = run.trainer
     if model in LEARNED:
-        other = method_of(model, SAMPLE, **vars(method.settings) | {"seed": 5, "patience": 9, "epochs": 7})
+        other = trainer_of(model, SAMPLE, **vars(trainer.settings) | {"seed": 5, "patience": 9, "epochs": 7})
         with compilations() as compiled:
             other.train_epoch(other.init(), 1, ignore_progress)
         assert compiled == []
-        swapped = type(method)(model, replace(SAMPLE, test=SAMPLE.test[:, [2, 1, 0, 3]]), method.settings)
-        chex.assert_trees_all_equal(*(each.train_epoch(each.init(), 1, ignore_progress) for each in (method, swapped)))
+        swapped = type(trainer)(model, replace(SAMPLE, test=SAMPLE.test[:, [2, 1, 0, 3]]), trainer.settings)
+        chex.assert_trees_all_equal(*(each.train_epoch(each.init(), 1, ignore_progress) for each in (trainer, swapped)))
         longer = shutil.copytree(run.path, tmp_path / "longer")
         log = tkg_jax.train(None, out=longer, resume=True, epochs=len(run.log) + 1, progress=False).log
         assert log[-1]["loss"] < log[0]["loss"]

@@ -28,7 +28,7 @@ def triples_of(events):
     return list(events[NAMES].itertuples(index=False, name=None))
 
 
-def test_counts_follow_their_formula_and_end_at_the_horizon():
+def test_counts_follow_their_formula_and_end_at_the_cutoff():
     facts, asked = np.unique(random_facts(0), axis=0), random_facts(1, 40, entities=10)[:, :3]
     past, scales = facts[facts[:, 3] < 7], np.array([0.5, 2, 7, 30, 120, 10_000])
     expected = [
@@ -126,7 +126,7 @@ def test_a_finished_run_has_trained_on_all_facts_and_still_forecasts(habits, com
     assert command("finish", habits.path, "--out", tmp_path)[0] == 0 and files_in(habits.path) == before
     final = tkg_jax.open_run(tmp_path)
     assert len(final.log) == habits.best_epoch and not any("valid" in entry for entry in final.log)
-    assert final._method._training["object"][0].facts == len(habits.graph.facts)
+    assert final.trainer._training["object"][0].facts == len(habits.graph.facts)
     assert tkg_jax.forecast(final)["subject"][0] in ("e8", "e9")
     for flags in [], ["--forecasts"]:
         assert "none is held out" in command("evaluate", tmp_path, *flags)[2]
@@ -161,4 +161,4 @@ def test_a_far_date_warns_and_a_model_without_chances_names_one_with_them(habits
 @pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 def test_a_completion_model_can_be_finished_too(runs, tmp_path):
     final = tkg_jax.finish(runs("distmult"), out=tmp_path, progress=False)
-    assert len(final._method._examples) == 2 * len(final.graph.facts) and not (tmp_path / "chances.json").exists()
+    assert len(final.trainer._examples) == 2 * len(final.graph.facts) and not (tmp_path / "chances.json").exists()

@@ -173,7 +173,7 @@ def test_a_day_with_a_new_name_compiles_nothing(copy_of, compilations, monkeypat
             answers = tkg_jax.predict(run, **query)
         quiet_days += not compiled
     assert quiet_days >= 2  # The first day compiles, and so may one on which a table outgrows its room.
-    chex.assert_trees_all_equal_shapes_and_dtypes(run._method.shapes(), jax.eval_shape(run._method.init))
+    chex.assert_trees_all_equal_shapes_and_dtypes(run.trainer.shapes(), jax.eval_shape(run.trainer.init))
     monkeypatch.setattr(spares, "_FEW_SCORES", 0)
     pd.testing.assert_frame_equal(answers, tkg_jax.predict(run, **query), atol=1e-5)
 

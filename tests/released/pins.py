@@ -10,7 +10,7 @@ import numpy as np
 import tkg_jax
 from tkg_jax.evaluation import Queries
 from tkg_jax.runs.checkpoints import named
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 
 _ADDED_BY_FLAX = "parent", "name"
 
@@ -34,9 +34,9 @@ def parameters_of(function):
 
 def leaves_of(model, graph, settings):
     """The keys and shapes of a checkpoint."""
-    method = method_for(model)
+    trainer = trainer_for(model)
     state = jax.eval_shape(
-        method(model, graph, method.choose_settings(model, graph, method.saved_settings(model, settings))).init
+        trainer(model, graph, trainer.choose_settings(model, graph, trainer.saved_settings(model, settings))).init
     )
     return {name: list(leaf.shape) for name, leaf in named(state).items()}
 

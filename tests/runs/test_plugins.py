@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import tkg_jax
-from tests.helpers import graph_of, method_of, random_facts, write_folder
+from tests.helpers import graph_of, random_facts, trainer_of, write_folder
 from tkg_jax import TkgError, TkgWarning, models, steps
 from tkg_jax._util import plugins
 from tkg_jax._util.progress import ignore_progress
@@ -69,8 +69,8 @@ def plugin(tmp_path):
 
 
 def first_epoch(model="distmult", **changes):
-    method = method_of(model, GRAPH, dim=4, **changes)
-    return method.train_epoch(method.init(), 1, ignore_progress)
+    trainer = trainer_of(model, GRAPH, dim=4, **changes)
+    return trainer.train_epoch(trainer.init(), 1, ignore_progress)
 
 
 def test_a_file_serves_every_command_and_its_run_remembers_it(plugin, command, tmp_path):
@@ -99,17 +99,17 @@ def test_a_file_serves_every_command_and_its_run_remembers_it(plugin, command, t
 
 def test_a_models_fields_are_its_own_and_its_settings_can_be_pickled(plugin, tmp_path):
     tkg_jax.load_plugin(plugin)
-    method = method_of("mine", GRAPH, model_temperature=5.0, seed=1, shape="round", sampler="wgan", backbone="plain")
-    assert (method.critic.temperature, method.critic.seed) == (5, 3)
-    assert (method.settings.temperature, method.settings.seed) == (1, 1)
-    assert "params.generator.params.backbone.entity" in named(method.shapes())
-    assert pickle.loads(pickle.dumps(method.settings)) == method.settings
+    trainer = trainer_of("mine", GRAPH, model_temperature=5.0, seed=1, shape="round", sampler="wgan", backbone="plain")
+    assert (trainer.critic.temperature, trainer.critic.seed) == (5, 3)
+    assert (trainer.settings.temperature, trainer.settings.seed) == (1, 1)
+    assert "params.generator.params.backbone.entity" in named(trainer.shapes())
+    assert pickle.loads(pickle.dumps(trainer.settings)) == trainer.settings
     with pytest.warns(TkgWarning, match="set model_seed"):
-        method.warn_of_unread({"seed": 1})
+        trainer.warn_of_unread({"seed": 1})
     with pytest.raises(TkgError, match="Unknown shape 'square'"):
-        method_of("mine", GRAPH, shape="square")
+        trainer_of("mine", GRAPH, shape="square")
     of_first_release = {"temperature": 2.0, "seed": 4}
-    today = method.saved_settings("mine", of_first_release)
+    today = trainer.saved_settings("mine", of_first_release)
     assert today.items() >= (of_first_release | {"model_temperature": 2, "model_seed": 4}).items()
 
 
@@ -170,7 +170,7 @@ def test_optax_objects_are_used_and_their_run_opens_without_them(tmp_path):
     with pytest.raises(TkgError, match=r"Pass it again, as `train\(..., optimizer=...\)`"):
         tkg_jax.train(None, resume=True, **small)
     resumed = tkg_jax.train(None, resume=True, **small, **objects)
-    last = resumed._folder.restore(2, "params", run.params)
+    last = resumed.folder.restore(2, "params", run.params)
     chex.assert_trees_all_equal(last, run.params)  # The schedule has reached 0.
     with pytest.raises(TkgError, match="holds its own rate"):
         tkg_jax.train(GRAPH, "distmult", out=tmp_path / "other", optimizer=optax.sgd(1), learning_rate=0.1)
@@ -178,12 +178,12 @@ def test_optax_objects_are_used_and_their_run_opens_without_them(tmp_path):
 
 def test_a_forecaster_takes_another_optimizer():
     own, other = (
-        named(method_of("cygnet", GRAPH, dim=4, **changes).shapes().optimizer)
+        named(trainer_of("cygnet", GRAPH, dim=4, **changes).shapes().optimizer)
         for changes in ({}, {"optimizer": "adam"})
     )
     assert any("peak" in name for name in own) and not any("peak" in name for name in other)
     with pytest.raises(TkgError, match="also set optimizer"):
-        method_of("echo", GRAPH, schedule="cosine")
+        trainer_of("echo", GRAPH, schedule="cosine")
 
 
 def test_two_functions_of_one_file_have_different_fingerprints():

@@ -14,7 +14,7 @@ import pytest
 import tkg_jax
 from tkg_jax.data import sample_graph
 from tkg_jax.runs.run import restore
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 
 ARCHIVES = sorted(Path(__file__).parent.glob("released/format-*.tar.xz"))
 
@@ -26,13 +26,13 @@ def test_a_released_run_opens_whole(archive, model, tmp_path):
     run = tkg_jax.open_run(tmp_path / model)
     expected = json.loads((tmp_path / "scores.json").read_text())[model]
     assert tkg_jax.evaluate(run).metrics["mrr"] == pytest.approx(expected, abs=1e-3)
-    params, _ = (restore(run._folder, run._method, len(run.log), part) for part in ("params", "optimizer"))
+    params, _ = (restore(run.folder, run.trainer, len(run.log), part) for part in ("params", "optimizer"))
     chex.assert_trees_all_equal(params, run.params)
 
 
 @pytest.mark.parametrize(("model", "setting"), [("de-simple", "relative_years"), ("tero", "trains_inverse")])
 def test_a_setting_that_an_old_run_lacks_stays_off_though_it_is_on_by_default(model, setting):
-    method, graph = method_for(model), sample_graph()
-    today = asdict(method.choose_settings(model, graph, {}))
+    trainer, graph = trainer_for(model), sample_graph()
+    today = asdict(trainer.choose_settings(model, graph, {}))
     assert today.pop(setting)
-    assert not getattr(method.choose_settings(model, graph, method.saved_settings(model, today)), setting)
+    assert not getattr(trainer.choose_settings(model, graph, trainer.saved_settings(model, today)), setting)

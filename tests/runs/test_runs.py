@@ -31,7 +31,7 @@ def assert_same_run(found, expected):
         return [{name: value for name, value in entry.items() if "seconds" not in name} for entry in log]
 
     assert untimed(found.log) == untimed(expected.log)
-    like = jax.eval_shape(expected._method.init)
+    like = jax.eval_shape(expected.trainer.init)
     for part, tree in like._asdict().items():
         latest = (RunFolder(run.path).restore(len(run.log), part, tree) for run in (found, expected))
         chex.assert_trees_all_equal(*latest)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, graph_of, method_of, random_facts
+from tests.helpers import SMALL_CYGNET, graph_of, random_facts, trainer_of
 from tkg_jax import TkgWarning
 from tkg_jax._util import hardware
 from tkg_jax._util.hardware import ABSENT_BYTES
@@ -36,8 +36,8 @@ def test_an_epoch_trains_while_the_one_before_is_saved(graph, cygnet_run, tmp_pa
         commit(folder, log, *rest)
         chex.assert_trees_all_equal(folder.restore(len(log), "params", rest[0].params), seen[len(log)])
 
-    def noted_epoch(method, state, epoch, report):
-        state, figures = train_epoch(method, state, epoch, report)
+    def noted_epoch(trainer, state, epoch, report):
+        state, figures = train_epoch(trainer, state, epoch, report)
         seen[epoch] = jax.tree.map(np.array, state.params)
         trained[epoch].set()
         return state, figures
@@ -63,8 +63,8 @@ def test_a_failed_save_stops_the_run_and_no_later_epoch_is_saved(graph, cygnet_r
 
 
 def first_epoch(model, **changes):
-    method = method_of(model, GRAPH, **changes)
-    return method.train_epoch(method.init(), 1, ignore_progress)
+    trainer = trainer_of(model, GRAPH, **changes)
+    return trainer.train_epoch(trainer.init(), 1, ignore_progress)
 
 
 @pytest.mark.parametrize(
@@ -88,19 +88,19 @@ def test_another_seed_patience_or_rate_compiles_nothing(model, settings, rates, 
 def test_traced_rates_train_as_constant_ones_do():
     rates = dict(learning_rate=0.3, n3=0.02, smoothness=0.7, dropout=0.2, margin=2.0, bound=0.05, adversarial_scale=3.0)
     fixed = dict(dim=4, batch_size=512, sampler="self-adversarial", loss="logistic", constraint="clip")
-    method = method_of("tcomplex", GRAPH, **fixed, **rates)
+    trainer = trainer_of("tcomplex", GRAPH, **fixed, **rates)
     examples = with_inverses(GRAPH.train, 3)
-    ((rows,),), ((weight,),), (seed,) = plan_epoch(examples, method.settings, 1)
-    start = TrainState(*(part["critic"] for part in method.init()))
+    ((rows,),), ((weight,),), (seed,) = plan_epoch(examples, trainer.settings, 1)
+    start = TrainState(*(part["critic"] for part in trainer.init()))
     step = jax.jit(sampled_step, static_argnames=("model", "settings"))
     batch = Examples(*examples[rows].T, weight)
-    expected, _ = step(start, jax.random.key(seed), batch, model=method.critic, settings=method.settings)
-    found, _ = method.train_epoch(method.init(), 1, ignore_progress)
+    expected, _ = step(start, jax.random.key(seed), batch, model=trainer.critic, settings=trainer.settings)
+    found, _ = trainer.train_epoch(trainer.init(), 1, ignore_progress)
     chex.assert_trees_all_close(TrainState(*(part["critic"] for part in found)), expected, rtol=1e-3, atol=1e-9)
 
 
 def test_training_keeps_the_users_precision():
-    with jax.default_matmul_precision("highest"), loop.precision_of(method_of("cygnet", GRAPH).settings):
+    with jax.default_matmul_precision("highest"), loop.precision_of(trainer_of("cygnet", GRAPH).settings):
         assert jax.default_matmul_precision.value == "highest"
 
 

@@ -5,7 +5,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from programs import ranking_program, training_program
 
-from tests.helpers import graph_of, method_of, random_facts
+from tests.helpers import graph_of, random_facts, trainer_of
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
 GRAPH = graph_of(random_facts(0))
@@ -29,10 +29,10 @@ def loops_of_unknown_length(jaxpr):
 @pytest.mark.parametrize("case", CASES)
 def test_the_steps_lower_for_cuda_and_tpu_and_hold_no_loop_of_unknown_length(case):
     model, changes = CASES[case]
-    method = method_of(model, GRAPH, **changes)
-    training = training_program(method)
+    trainer = trainer_of(model, GRAPH, **changes)
+    training = training_program(trainer)
     assert (training is None) == (model == "recurrency")
-    for program in filter(None, [training, ranking_program(method) if case == model else None]):
+    for program in filter(None, [training, ranking_program(trainer) if case == model else None]):
         traced = program.trace(jax.devices()[0])
         assert loops_of_unknown_length(traced.jaxpr.jaxpr) == program.is_loop, "only the loop over the steps"
         text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()

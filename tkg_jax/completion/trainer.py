@@ -29,10 +29,10 @@ from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.registry import SCORING_MODELS
 from tkg_jax.training import devices
 from tkg_jax.training.optimizers import Pace, TrainState
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 
-class CompletionMethod(Method[CompletionSettings]):
+class CompletionTrainer(Trainer[CompletionSettings]):
     """Its parameters and optimizer states are dictionaries with `critic`, and `generator` if there is one."""
 
     forecasts = False

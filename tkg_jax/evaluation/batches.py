@@ -43,7 +43,7 @@ def default_batch_size(answers: int) -> int:
 def make_batches(
     side: Side,
     facts: Facts,
-    horizons: Int[np.ndarray, " facts"],
+    cutoffs: Int[np.ndarray, " facts"],
     batch_size: int,
     mixed_times: bool = False,
     facts_per_row: int = _FACTS_PER_ROW,
@@ -66,7 +66,7 @@ def make_batches(
         height, length = shapes[shape]
         subject, relation, _, time = facts[_repeat_last(leaders[rows], height)].T
         queries = Queries(
-            side, subject, relation, time if mixed_times else int(time[0]), int(horizons[leaders[rows[0]]])
+            side, subject, relation, time if mixed_times else int(time[0]), int(cutoffs[leaders[rows[0]]])
         )
         row = _repeat_last(row_of[span] - rows[0], length)
         batches.append(Batch(queries, _repeat_last(order[span], length), row))

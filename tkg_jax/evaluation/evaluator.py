@@ -59,16 +59,16 @@ class Evaluator:
     ) -> None:
         require(
             not mixed_times or protocol.history is None,
-            "Queries of mixed times have no common horizon. Use Protocol(history=None), or leave mixed_times out.",
+            "Queries of mixed times have no common cutoff. Use Protocol(history=None), or leave mixed_times out.",
         )
         self._lists = {side: Lists(graph, protocol, side, listed) for side, listed in (candidates or {}).items()}
         self.graph, self.protocol = graph, replace(protocol, rivals="listed" if candidates else "all")
         entity_sides = tuple(sides or self._lists or ENTITY_SIDES)
         self.sides: tuple[Side, ...] = (*entity_sides, "relation") if relations else entity_sides
-        self._facts, self._horizons = graph.split(protocol.split), protocol.horizons(graph)
+        self._facts, self._cutoffs = graph.split(protocol.split), protocol.cutoffs(graph)
         self._batch_size = batch_size or default_batch_size(len(graph.entities))
         self.batches = {
-            side: make_batches(side, orient(self._facts, side), self._horizons, self._batch_size, mixed_times)
+            side: make_batches(side, orient(self._facts, side), self._cutoffs, self._batch_size, mixed_times)
             for side in self.sides
         }
 
@@ -77,7 +77,7 @@ class Evaluator:
         if protocol.history is None or not graph.is_chronological:
             self._repeated = HistoryIndex(graph.train).is_repeated(self._facts, FOREVER)
         else:
-            self._repeated = self._indexes["object"].is_repeated(self._facts, self._horizons)
+            self._repeated = self._indexes["object"].is_repeated(self._facts, self._cutoffs)
 
     def __call__(self, scorer: Scorer, report: Report = ignore_progress) -> Evaluation:
         outcomes = _run(self.batches, lambda side, number: self.rank_batch(scorer, side, number), report)
@@ -95,7 +95,7 @@ class Evaluator:
         matrices = {side: self._checked_scores(side, scores[side]) for side in self.sides}
         # Two facts with one query may have been given different rows.
         batches = {
-            side: make_batches(side, orient(self._facts, side), self._horizons, self._batch_size, True, facts_per_row=1)
+            side: make_batches(side, orient(self._facts, side), self._cutoffs, self._batch_size, True, facts_per_row=1)
             for side in self.sides
         }
         filters = {side: self._filter(side, batches[side]) for side in self.sides}

@@ -25,7 +25,7 @@ class Queries(NamedTuple):
     time: int
     """Under `Evaluator(mixed_times=True)`, an array with each query's own."""
     horizon: int
-    """A forecaster may use the facts before this time, and no others."""
+    """The history cutoff: a forecaster may use the facts before this time, and no others."""
 
     def directed(self, relations: int) -> Int[np.ndarray, " queries"]:
         """The relations for a model that asks for a subject by the inverse relation, as in `with_inverses`."""
@@ -55,7 +55,7 @@ class Protocol:
         if self.history is not None:
             require_choice("history", self.history, get_args(AnyHistory))
 
-    def horizons(self, graph: Graph) -> Int[np.ndarray, " facts"]:
+    def cutoffs(self, graph: Graph) -> Int[np.ndarray, " facts"]:
         """For each fact of the split, the time at which its history ends."""
         times = graph.split(self.split)[:, TIME]
         if self.history in (None, "single-step", "online"):

@@ -69,10 +69,10 @@ class Batches:
             return np.argsort(rng.normal(np.arange(self.steps), _LOOSENESS * self.steps))
         return rng.permutation(self.steps)
 
-    def _make_stale(self, schedule: Schedule, at: tuple[int, int], size: int, time: int, horizon: int) -> None:
+    def _make_stale(self, schedule: Schedule, at: tuple[int, int], size: int, time: int, cutoff: int) -> None:
         """End one batch's history early, in place. In some views an earlier past may not fit, and is then not used."""
         stacked = schedule.batches.queries
-        stale = self.index.queries(stacked.subject[at][:size], stacked.relation[at][:size], time, horizon)
+        stale = self.index.queries(stacked.subject[at][:size], stacked.relation[at][:size], time, cutoff)
         if fits(self.index.needs(stale), self.shapes[np.asarray(schedule.shape_of)[at]].view):
             for rows, values in zip(jax.tree.leaves(stacked), jax.tree.leaves(stale), strict=True):
                 rows[at] = pad(values, rows.shape[2]) if np.ndim(values) else values

@@ -1,6 +1,6 @@
 """The interface of a forecaster: which past it reads, and how it scores.
 
-The library does the rest: batches, shapes, devices, the horizon, precision, memory checks and growth.
+The library does the rest: batches, shapes, devices, the cutoff, precision, memory checks and growth.
 """
 
 import math
@@ -124,7 +124,7 @@ class Forecaster(nn.Module):
         raise NotImplementedError
 
     def encode(self, past: PyTree) -> PyTree:
-        """What all queries with one horizon share. In scoring it runs once per horizon."""
+        """What all queries with one cutoff share. In scoring it runs once per cutoff."""
         raise NotImplementedError
 
     def query(self, encoded: PyTree, asked: PyTree) -> PyTree:

@@ -35,13 +35,11 @@ class OnlineReader(Reader):
         self._carry = Carry(trained, jax.tree.map(jnp.copy, state))
         self._steps_taken = 0
 
-    def read(
-        self, method: str, subject: Ids, relation: Ids, time: int, horizon: int
-    ) -> Float[Array, "queries answers"]:
-        due = int(np.searchsorted(self._times, min(horizon, time)))
+    def read(self, method: str, subject: Ids, relation: Ids, time: int, cutoff: int) -> Float[Array, "queries answers"]:
+        due = int(np.searchsorted(self._times, min(cutoff, time)))
         assert due >= self._steps_taken, "an earlier query would be scored by weights that know its answer"
         if due > self._steps_taken:
             arguments = self._schedule, self._history.tables, self._pace, np.array([self._steps_taken, due], np.int32)
             self._carry, _ = _train_steps(self._carry, *arguments, model=self._learner, shapes=self._shapes)
             self._params, self._steps_taken = self._carry.trained.params, due
-        return super().read(method, subject, relation, time, horizon)
+        return super().read(method, subject, relation, time, cutoff)

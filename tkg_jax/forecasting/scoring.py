@@ -1,4 +1,4 @@
-"""Scoring with a trained forecaster: in few shapes, at full precision, and never past the horizon."""
+"""Scoring with a trained forecaster: in few shapes, at full precision, and never past the cutoff."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -36,44 +36,42 @@ class History:
 
 
 class Reader:
-    """A model with its weights and history. It keeps the latest horizon's encoding, as batches come in time order."""
+    """A model with its weights and history. It keeps the latest cutoff's encoding, as batches come in time order."""
 
     def __init__(self, model: Forecaster, params: PyTree, history: History) -> None:
         self._model, self._params, self._history = model, params, history
-        self._horizon: int | None = None
+        self._cutoff: int | None = None
         self._encoded: PyTree = None
         self._state: PyTree = None
         self._snapshots_in_state = 0
 
-    def read(
-        self, method: str, subject: Ids, relation: Ids, time: int, horizon: int
-    ) -> Float[Array, "queries answers"]:
+    def read(self, method: str, subject: Ids, relation: Ids, time: int, cutoff: int) -> Float[Array, "queries answers"]:
         """`method` is the model's `log_probabilities` or `explain`."""
-        index, horizon = self._history.index, min(horizon, time)
-        shape, encoded = index.room(len(subject)), self.encoded(horizon)
+        index, cutoff = self._history.index, min(cutoff, time)
+        shape, encoded = index.room(len(subject)), self.encoded(cutoff)
 
         def scores_of(located: Located) -> Float[Array, "queries answers"]:
             padded = self._model.view().resize(located, shape)
             return _read(self._params, encoded, self._history.tables, padded, self._model, shape, method)
 
         if shape.queries == len(subject):
-            whole = index.queries(subject, relation, time, horizon)
+            whole = index.queries(subject, relation, time, cutoff)
             if fits(index.needs(whole), shape):
                 return scores_of(whole)
         distinct, row = np.unique(np.column_stack([subject, relation]), axis=0, return_inverse=True)
         scores = jnp.zeros((len(row), self._model.answers))
-        for first, part in self._parts(distinct, time, horizon, shape):
+        for first, part in self._parts(distinct, time, cutoff, shape):
             scores = _fill(scores, scores_of(part), row - first)
         return scores
 
     def _parts(
-        self, queries: Int[np.ndarray, "queries 2"], time: int, horizon: int, shape: Shape
+        self, queries: Int[np.ndarray, "queries 2"], time: int, cutoff: int, shape: Shape
     ) -> Iterator[tuple[int, Located]]:
         """Consecutive queries, as many at a time as fit; each part with the position of its first."""
         index, first = self._history.index, 0
 
         def up_to(stop: int) -> Located:
-            return index.queries(queries[first:stop, 0], queries[first:stop, 1], time, horizon)
+            return index.queries(queries[first:stop, 0], queries[first:stop, 1], time, cutoff)
 
         def overflows(stop: int) -> bool:
             return not fits(index.needs(up_to(stop)), shape)
@@ -85,16 +83,16 @@ class Reader:
             yield first, up_to(stop)
             first = stop
 
-    def encoded(self, horizon: int) -> PyTree:
-        if horizon != self._horizon:
-            state = self.state_at(horizon) if self._model.carries_state() else None
-            self._encoded = _encode(self._params, self._history.tables, np.int32(horizon), state, self._model)
-            self._horizon = horizon
+    def encoded(self, cutoff: int) -> PyTree:
+        if cutoff != self._cutoff:
+            state = self.state_at(cutoff) if self._model.carries_state() else None
+            self._encoded = _encode(self._params, self._history.tables, np.int32(cutoff), state, self._model)
+            self._cutoff = cutoff
         return self._encoded
 
-    def state_at(self, horizon: int) -> PyTree:
+    def state_at(self, cutoff: int) -> PyTree:
         """Replay the snapshots: from the last state if it is no later, or else from the start."""
-        times = self._history.times[self._history.times < horizon]
+        times = self._history.times[self._history.times < cutoff]
         if self._state is None or self._snapshots_in_state > len(times):
             self._state, self._snapshots_in_state = start(self._params, self._model), 0
         for time in times[self._snapshots_in_state :]:
@@ -109,15 +107,15 @@ def start(params: PyTree, model: Forecaster) -> PyTree:
 
 
 @partial(jax.jit, static_argnames="model", donate_argnames="state")
-def _advance(params: PyTree, tables: PyTree, horizon: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
+def _advance(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
     with jax.default_matmul_precision("highest"):
-        return advanced(model.bind(params), state, model.view().read_shared(tables, horizon))
+        return advanced(model.bind(params), state, model.view().read_shared(tables, cutoff))
 
 
 @partial(jax.jit, static_argnames="model")
-def _encode(params: PyTree, tables: PyTree, horizon: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
+def _encode(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
     with jax.default_matmul_precision("highest"):
-        return model.bind(params).encode(state if model.carries_state() else model.view().read_shared(tables, horizon))
+        return model.bind(params).encode(state if model.carries_state() else model.view().read_shared(tables, cutoff))
 
 
 @partial(jax.jit, static_argnames=("model", "shape", "method"))

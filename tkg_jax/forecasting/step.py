@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     statistics: PyTree
     """The collection "batch_stats" after this batch, to merge into the parameters. Empty if the model has none."""
     state: PyTree
-    """Of a model that carries one: the state at the batch's horizon."""
+    """Of a model that carries one: the state at the batch's cutoff."""
 
 
 @partial(jax.jit, static_argnames=("model", "shape"))
@@ -48,7 +48,7 @@ def forecast_step(
         shape: the padded sizes: at least `index.needs(batch.queries)`.
     """
     view = model.view()
-    past = view.read_shared(tables, batch.queries.horizon)
+    past = view.read_shared(tables, batch.queries.cutoff)
     batch = batch._replace(queries=view.read(tables, batch.queries, shape))
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     (loss, state), statistics = model.apply(params, past, batch, state, method=_loss, rngs=rngs, mutable="batch_stats")

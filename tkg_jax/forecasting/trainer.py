@@ -25,7 +25,7 @@ from tkg_jax.forecasting.step import Carry, advanced, optimizer_of, train_steps
 from tkg_jax.runs.registry import FORECASTERS
 from tkg_jax.training import devices
 from tkg_jax.training.optimizers import OPTIMIZERS, Pace, TrainState
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 _MIN_SNAPSHOTS = 3
 _LOGIT_COPIES = 4
@@ -35,7 +35,7 @@ _ONLINE_SHARE = 0.1
 """Of the run's learning rate."""
 
 
-class ForecasterMethod(Method[ForecasterSettings]):
+class ForecasterTrainer(Trainer[ForecasterSettings]):
     """If the model has `sides`, its parameters and optimizer states are dictionaries by side."""
 
     gives_log_probabilities = True
@@ -135,8 +135,8 @@ class ForecasterMethod(Method[ForecasterSettings]):
         side, module = next(iter(self.modules.items()))
         if not module.defines("entity_vectors"):
             return super().entity_vectors(params, time)
-        horizon = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
-        encoded = self._reader(params, side).encoded(horizon)
+        cutoff = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
+        encoded = self._reader(params, side).encoded(cutoff)
         return module.bind(_of(params, side)).entity_vectors(encoded)[: module.entities]
 
     def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:

@@ -59,7 +59,7 @@ def predict(
         require(all(part is None for part in parts.values()), "Give either a table of queries or one query, not both.")
     run = ready_to_answer(run)
     graph = run.graph
-    facts, asked = understand(Wording.of(**parts) if queries is None else Wording.read(queries, reading), run._method)
+    facts, asked = understand(Wording.of(**parts) if queries is None else Wording.read(queries, reading), run.trainer)
     count = len(facts) * min(top, max(len(graph.entities), graph.num_times))
     require(count <= MAX_ANSWERS, f"{count:,} answers are past the limit of {MAX_ANSWERS:,}. Lower --top.")
     if explain and not run.forecasts:
@@ -71,13 +71,13 @@ def predict(
     require(np.isfinite(best["score"]).all(), "The model gave NaN or infinite scores. Train it again, more slowly.")
     answered, column = facts[question], asked[question]
     answered[np.arange(len(answer)), column] = answer
-    if run._method.gives_log_probabilities:
+    if run.trainer.gives_log_probabilities:
         best["probability"] = np.exp(best["score"])
     if "copy" in best:
         copy = best.pop("copy")
         best |= {"copy": copy, "generation": 1 - copy}
     if explain and run.forecasts:
-        best |= Meetings(run._method).explain(answered, column)
+        best |= Meetings(run.trainer).explain(answered, column)
     elif explain:
         best["evidence"] = [[] for _ in answer]
 

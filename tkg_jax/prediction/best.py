@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from tkg_jax._util.errors import require
-from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Side, orient
 from tkg_jax.data.index import FOREVER, Timeline
@@ -37,7 +37,7 @@ def best_answers(run: Run, facts: Facts, asked: np.ndarray, top: int, explain: b
         own = np.flatnonzero(asked == column)
         if column == TIME:
             found = _when(run, facts[own], top, new)
-        elif column == RELATION and not run._method.predicts_relations:
+        elif column == RELATION and not run.trainer.predicts_relations:
             found = _which_relation(run, facts[own], top, new)
         else:
             found = _who(run, _SIDES[column], facts[own], top, explain, new)
@@ -53,12 +53,12 @@ def best_answers(run: Run, facts: Facts, asked: np.ndarray, top: int, explain: b
 
 
 def _who(run: Run, side: Side, facts: Facts, top: int, explain: bool, new: bool) -> Iterator[_Best]:
-    graph, copy_shares = run.graph, run._method.copy_shares(run.params) if explain else None
-    horizons, size = facts[:, TIME].clip(max=graph.num_times), default_batch_size(len(graph.entities))
-    batches, pending = make_batches(side, orient(facts, side).astype(np.int32), horizons, size), []
+    graph, copy_shares = run.graph, run.trainer.copy_shares(run.params) if explain else None
+    cutoffs, size = facts[:, TIME].clip(max=graph.num_times), default_batch_size(len(graph.entities))
+    batches, pending = make_batches(side, orient(facts, side).astype(np.int32), cutoffs, size), []
     known = Timeline(orient(graph.facts, side)) if new else None
     for queries, _, _ in batches:
-        scores = run._scorer(queries)
+        scores = run.scorer(queries)
         if known:
             span = (0, queries.time) if run.forecasts else _span_of_completion(run, queries.time)
             strike_answers(scores := np.array(scores), known, known.between(queries.subject, queries.relation, *span))
@@ -72,24 +72,24 @@ def _who(run: Run, side: Side, facts: Facts, top: int, explain: bool, new: bool)
 
 def _span_of_completion(run: Run, time: int) -> tuple[int, int]:
     """A static model is asked about no time in particular, and a bucket is no fact's time."""
-    assert isinstance(run._method, CompletionMethod)
-    is_timed = run._method.critic.reads_time and isinstance(run.graph.calendar, Calendar)
+    assert isinstance(run.trainer, CompletionTrainer)
+    is_timed = run.trainer.critic.reads_time and isinstance(run.graph.calendar, Calendar)
     return (time, time + 1) if is_timed else (0, FOREVER)
 
 
 def _which_relation(run: Run, facts: Facts, top: int, new: bool) -> Iterator[_Best]:
     """By each relation's share of the chances that these two entities meet."""
     chances, relations = chances_of(run), np.arange(len(run.graph.relations))
-    horizons = facts[:, TIME].clip(max=run.graph.num_times)
+    cutoffs = facts[:, TIME].clip(max=run.graph.num_times)
     require(
-        horizons.min() > run.graph.facts[:, TIME].min(),
+        cutoffs.min() > run.graph.facts[:, TIME].min(),
         "A relation is forecast from earlier facts. Ask for a later time.",
     )
-    for horizon, time in np.unique(np.column_stack([horizons, facts[:, TIME]]), axis=0).tolist():
-        positions, outlook = np.flatnonzero(facts[:, TIME] == time), Outlook(run, horizon)
+    for cutoff, time in np.unique(np.column_stack([cutoffs, facts[:, TIME]]), axis=0).tolist():
+        positions, outlook = np.flatnonzero(facts[:, TIME] == time), Outlook(run, cutoff)
         triples = facts[positions, :TIME].repeat(len(relations), axis=0)
         triples[:, RELATION] = np.tile(relations, len(positions))
-        chance = chance_of(triples, outlook, chances, Span(time - horizon, 1)).clip(min=np.finfo(float).tiny)
+        chance = chance_of(triples, outlook, chances, Span(time - cutoff, 1)).clip(min=np.finfo(float).tiny)
         chance = chance.reshape(len(positions), -1)
         scores = np.log(chance / chance.sum(axis=1, keepdims=True))
         if new:
@@ -98,14 +98,14 @@ def _which_relation(run: Run, facts: Facts, top: int, new: bool) -> Iterator[_Be
 
 
 def _when(run: Run, facts: Facts, top: int, new: bool) -> Iterator[_Best]:
-    method, size = run._method, min(len(facts), _WHEN_BATCH)
-    assert isinstance(method, CompletionMethod)
+    trainer, size = run.trainer, min(len(facts), _WHEN_BATCH)
+    assert isinstance(trainer, CompletionTrainer)
     require(not new, "--new is for entities and relations. Leave it out when you ask for the time.")
-    trained = np.flatnonzero(method.trained_times)
+    trained = np.flatnonzero(trainer.trained_times)
     for positions in np.split(np.arange(len(facts)), range(size, len(facts), size)):
-        scores = method.scores_by_time(run.params, pad(facts[positions, :TIME], size))[:, trained]
+        scores = trainer.scores_by_time(run.params, pad(facts[positions, :TIME], size))[:, trained]
         values = {name: np.asarray(rows)[: len(positions)] for name, rows in _top(scores, None, top).items()}
-        yield positions, values | {"id": method.points.askable.start + trained[values["id"]]}
+        yield positions, values | {"id": trainer.points.askable.start + trained[values["id"]]}
 
 
 def _top(

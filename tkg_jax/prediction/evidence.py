@@ -10,7 +10,7 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_
 from tkg_jax.data.index import Timeline
 from tkg_jax.forecasting.echo.paths import FIRST_PARTNER
 from tkg_jax.forecasting.history.view import repeats
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 LISTED, LISTED_PATHS = 20, 3
 """An answer lists at most this many facts, and this many paths."""
@@ -19,11 +19,11 @@ LISTED, LISTED_PATHS = 20, 3
 class Meetings:
     """The facts between two entities that stand behind a forecast."""
 
-    def __init__(self, method: Method) -> None:
-        self._graph, self._evidence = method.graph, method.evidence
-        self._label = cache(method.graph.calendar.label)
-        self._paths = lru_cache(maxsize=1)(method.paths)  # The answers to one query come together.
-        facts = method.graph.facts
+    def __init__(self, trainer: Trainer) -> None:
+        self._graph, self._evidence = trainer.graph, trainer.evidence
+        self._label = cache(trainer.graph.calendar.label)
+        self._paths = lru_cache(maxsize=1)(trainer.paths)  # The answers to one query come together.
+        facts = trainer.graph.facts
         self._timeline = Timeline(facts[distinct_rows(facts)][:, [SUBJECT, OBJECT, RELATION, TIME]])
 
     def before(self, fact: Int[np.ndarray, " 4"]) -> Facts:

@@ -27,10 +27,10 @@ def finish(
         **settings: changes, as for `train`. An Optax object that the run was given must be passed again.
     """
     run = ready_to_answer(run)
-    run._method.require_held_out()
-    require(not run._method.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
+    run.trainer.require_held_out()
+    require(not run.trainer.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
     # They can be fitted only while some facts are held out.
-    chances = chances_of(run) if run._method.gives_log_probabilities else None
+    chances = chances_of(run) if run.trainer.gives_log_probabilities else None
     own: dict[str, Any] = asdict(run.settings) | {"epochs": run.best_epoch, "train_on": "all"}
     if isinstance(settings.get("optimizer"), optax.GradientTransformation):
         del own["learning_rate"], own["schedule"]

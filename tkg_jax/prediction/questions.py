@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 
 from tkg_jax._util.errors import TkgError, require, suggest
 from tkg_jax._util.reading import Reading
-from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph
 from tkg_jax.data.growth import ids_of
@@ -19,7 +19,7 @@ from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
 from tkg_jax.data.tables.formats import TableData, TableReader
 from tkg_jax.data.tables.periods import parse_for, steps_of
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 PARTS = "subject", "relation", "object", "time"
 BLANK = -1
@@ -102,54 +102,54 @@ def _bucket_times(texts: list[str], calendar: IntervalCalendar, date_format: str
     return np.where(known, calendar.bucket_times.start + bucket, BLANK)
 
 
-def understand(wording: Wording, method: Method) -> Questions:
-    facts = wording.ids(method.graph)
-    _ask_by_question_marks(wording, facts, method)
-    blank, model = facts == BLANK, method.model
+def understand(wording: Wording, trainer: Trainer) -> Questions:
+    facts = wording.ids(trainer.graph)
+    _ask_by_question_marks(wording, facts, trainer)
+    blank, model = facts == BLANK, trainer.model
     wording.refuse(blank[:, :TIME].sum(axis=1) > 1, "A query needs a relation, and a subject or an object. Add one.")
     wording.refuse(~blank.any(axis=1), "The query asks for nothing. Leave out its subject, its object or its time.")
     asked = blank.argmax(axis=1)
     wording.refuse(
-        (asked == RELATION) & (not method.gives_log_probabilities),
+        (asked == RELATION) & (not trainer.gives_log_probabilities),
         f"This run of {model} does not predict relations. Give one, or train a forecaster such as echo.",
     )
     untimed = blank[:, TIME] & (asked != TIME)
-    if isinstance(method, CompletionMethod):
-        _refuse_untrained(wording, facts, method)
-        if method.critic.reads_time:
+    if isinstance(trainer, CompletionTrainer):
+        _refuse_untrained(wording, facts, trainer)
+        if trainer.critic.reads_time:
             wording.refuse(untimed, f"{model} completes facts at a time. Give one.")
         else:
             wording.refuse(
                 asked == TIME, f"{model} ignores time, so it cannot say when. Train a model such as tcomplex."
             )
-        facts[untimed, TIME] = method.points.askable[0]
+        facts[untimed, TIME] = trainer.points.askable[0]
     else:
         wording.refuse(
             asked == TIME,
             f"{model} forecasts who, and cannot say when. Leave the subject or the object out, "
             f"or train a completion model such as tcomplex.",
         )
-        facts[untimed, TIME] = method.graph.num_times
+        facts[untimed, TIME] = trainer.graph.num_times
     return Questions(facts, asked)
 
 
-def _ask_by_question_marks(wording: Wording, facts: Int[np.ndarray, "questions 4"], method: Method) -> None:
+def _ask_by_question_marks(wording: Wording, facts: Int[np.ndarray, "questions 4"], trainer: Trainer) -> None:
     """Where `?` is also a name in the graph, a blank asks. In a query without one, `?` does."""
-    can_say_when = isinstance(method, CompletionMethod) and method.critic.reads_time
+    can_say_when = isinstance(trainer, CompletionTrainer) and trainer.critic.reads_time
     is_open = (facts[:, : TIME + 1 if can_say_when else TIME] == BLANK).any(axis=1)
     asks = (wording.texts[list(PARTS[:TIME])] == "?").to_numpy() & ~is_open[:, None]
     wording.refuse(asks.sum(axis=1) > 1, "'?' is also a name here. Leave the part that is asked for blank.")
     facts[:, :TIME][asks] = BLANK
 
 
-def _refuse_untrained(wording: Wording, facts: Int[np.ndarray, "questions 4"], method: CompletionMethod) -> None:
-    graph, model = method.graph, method.model
+def _refuse_untrained(wording: Wording, facts: Int[np.ndarray, "questions 4"], trainer: CompletionTrainer) -> None:
+    graph, model = trainer.graph, trainer.model
     for column, trained in (SUBJECT, [SUBJECT, OBJECT]), (RELATION, [RELATION]), (OBJECT, [SUBJECT, OBJECT]):
-        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], method.training_facts[:, trained])
+        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], trainer.training_facts[:, trained])
         name = wording.texts[PARTS[column]].iloc[wrong.argmax()]
         wording.refuse(wrong, f"{model} has trained on no fact with {name!r}. Train on some, or use a forecaster.")
-    if method.critic.reads_time:
-        first, last = method.points.askable.start + np.flatnonzero(method.trained_times)[[0, -1]]
+    if trainer.critic.reads_time:
+        first, last = trainer.points.askable.start + np.flatnonzero(trainer.trained_times)[[0, -1]]
         time, label = facts[:, TIME], graph.calendar.label
         wording.refuse(
             (time != BLANK) & ((time < first) | (time > last)),

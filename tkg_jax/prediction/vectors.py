@@ -27,7 +27,7 @@ def embeddings(
     run = ready_to_answer(run)
     names, step = getattr(run.graph, of), int(Wording.of(time=time).ids(run.graph)[0, TIME])
     if of == "entities":
-        vectors = run._method.entity_vectors(run.params, None if step == BLANK else step)
+        vectors = run.trainer.entity_vectors(run.params, None if step == BLANK else step)
     else:
-        vectors = run._method.relation_vectors(run.params)[: len(names)]
+        vectors = run.trainer.relation_vectors(run.params)[: len(names)]
     return pd.DataFrame(np.array(vectors).reshape(len(names), -1), pd.Index(names, name="name"))

@@ -47,23 +47,23 @@ def evaluate(
     """
     warn_of_idle_gpu()
     run = ready_to_answer(run)
-    method = run._method
-    method.require_held_out()
+    trainer = run.trainer
+    trainer.require_held_out()
     require(
-        method.forecasts or history in (None, "single-step"),
+        trainer.forecasts or history in (None, "single-step"),
         f"{run.model} is a completion model and reads no history. Leave the history option out.",
     )
-    protocol = Protocol(split, filter, (history or "single-step") if method.forecasts else None, exclude_self)
+    protocol = Protocol(split, filter, (history or "single-step") if trainer.forecasts else None, exclude_self)
     _require_rate(online_rate, protocol)
     options: dict[str, Any] = {"candidates": None if candidates is None else read_by_side(candidates, "candidates")}
     if tgb is not None:
         require(candidates is None, "TGB has its own candidates. Leave --candidates out.")
         options = _official(run, protocol, Path(tgb).expanduser())
-    of_times = {"time": rank_times(run.graph, protocol, method.time_scorer(run.params))} if times else {}
+    of_times = {"time": rank_times(run.graph, protocol, trainer.time_scorer(run.params))} if times else {}
 
-    scorer = method.online_scorer(run.params, online_rate) if history == "online" else run._scorer
+    scorer = trainer.online_scorer(run.params, online_rate) if history == "online" else run.scorer
     with progress_bar(f"Ranking {split}", visible=progress) as report:
-        result = method.evaluator(protocol, relations=method.predicts_relations, **options)(scorer, report)
+        result = trainer.evaluator(protocol, relations=trainer.predicts_relations, **options)(scorer, report)
     return replace(result, ranks={**result.ranks, **of_times})  # type: ignore[dict-item]
 
 

@@ -22,13 +22,13 @@ from tkg_jax.data.summary import describe_loading
 from tkg_jax.runs.folder import Log, RunFolder
 from tkg_jax.runs.run import Run, best_epoch, restore
 from tkg_jax.runs.saving import saving_in_background
-from tkg_jax.runs.starting import FIXED_ON_RESUME, new_method, resumed_method
+from tkg_jax.runs.starting import FIXED_ON_RESUME, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
 from tkg_jax.training import devices
 from tkg_jax.training.compilation_cache import avoid_cache_among_hosts
 from tkg_jax.training.memory import require_memory
 from tkg_jax.training.optimizers import TrainState
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 _DIVERGED = 1e6
 
@@ -70,31 +70,31 @@ def train(
         import_extra("tensorboard", "tensorboard")
     is_new = folder.is_vacant
     if is_new:
-        method = new_method(model, data, reading or {}, settings)
+        trainer = new_trainer(model, data, reading or {}, settings)
     else:
-        method = resumed_method(folder, model, data, reading or {}, settings)
-    log, opened = folder.read_log() if folder.is_started else [], method.graph
-    if method.fits_at_once and log:
+        trainer = resumed_trainer(folder, model, data, reading or {}, settings)
+    log, opened = folder.read_log() if folder.is_started else [], trainer.graph
+    if trainer.fits_at_once and log:
         has_news = len(opened.observed) or log[-1]["fingerprint"] != opened.fingerprint
-        method = type(method)(method.model, opened, method.settings.updated(epochs=len(log) + 1 if has_news else 1))
-    if len(log) < method.settings.epochs and len(opened.observed):
-        method = type(method)(method.model, with_observed_in_splits(opened), method.settings)
-    require_memory(method, FIXED_ON_RESUME if log else "")
-    method.prepare()
-    views = devices.from_every_host(len(log) << 16 | int(method.graph.fingerprint[:4], 16))
+        trainer = type(trainer)(trainer.model, opened, trainer.settings.updated(epochs=len(log) + 1 if has_news else 1))
+    if len(log) < trainer.settings.epochs and len(opened.observed):
+        trainer = type(trainer)(trainer.model, with_observed_in_splits(opened), trainer.settings)
+    require_memory(trainer, FIXED_ON_RESUME if log else "")
+    trainer.prepare()
+    views = devices.from_every_host(len(log) << 16 | int(trainer.graph.fingerprint[:4], 16))
     require(len(set(views)) == 1, f"The hosts see different data or runs. Put {folder.path} on a shared file system.")
 
     with folder.locked() if devices.is_first_host() else nullcontext():
         if devices.is_first_host():
             _require_room(folder, resume=not is_new)
             if not folder.is_started:
-                folder.create(method.model, method.settings, opened)
+                folder.create(trainer.model, trainer.settings, opened)
             unchanged = folder.read_log() == log and folder.read_manifest().fingerprint == opened.fingerprint
             require(unchanged, f"Another process has just changed {folder.path}. Repeat the command.")
             if progress and data is not None:
                 print(*describe_loading(opened), sep="\n", file=sys.stderr)
-        _train_epochs(method, folder, log, progress and devices.is_first_host(), tensorboard, on_epoch)
-    return Run(folder, method)
+        _train_epochs(trainer, folder, log, progress and devices.is_first_host(), tensorboard, on_epoch)
+    return Run(folder, trainer)
 
 
 def _require_room(folder: RunFolder, resume: bool) -> None:
@@ -103,21 +103,21 @@ def _require_room(folder: RunFolder, resume: bool) -> None:
 
 
 def _train_epochs(
-    method: Method, folder: RunFolder, log: Log, progress: bool, tensorboard: bool, on_epoch: OnEpoch | None
+    trainer: Trainer, folder: RunFolder, log: Log, progress: bool, tensorboard: bool, on_epoch: OnEpoch | None
 ) -> None:
-    settings, data, leads = method.settings, method.graph.fingerprint, devices.is_first_host()
+    settings, data, leads = trainer.settings, trainer.graph.fingerprint, devices.is_first_host()
     if leads and tensorboard:
         write_tensorboard(folder.path / "tensorboard", log, 1)
     if _is_finished(log, settings, data):
         if progress:
-            print(f"The run has ended, at epoch {len(log)}. {_how_to_go_on(log, method)}", file=sys.stderr)
+            print(f"The run has ended, at epoch {len(log)}. {_how_to_go_on(log, trainer)}", file=sys.stderr)
         return
-    parts = (restore(folder, method, len(log), part) for part in TrainState._fields)
-    state = TrainState(*parts) if log else method.init()
+    parts = (restore(folder, trainer, len(log), part) for part in TrainState._fields)
+    state = TrainState(*parts) if log else trainer.init()
     devices.from_every_host(0)  # No host is still reading when the first begins to write.
     if leads:
-        folder.replace_graph(method.graph, settings)
-        validate = method.evaluator(method.validation_protocol())
+        folder.replace_graph(trainer.graph, settings)
+        validate = trainer.evaluator(trainer.validation_protocol())
 
     def save(log: Log, state: TrainState) -> None:
         folder.commit(log, state, best_epoch(log))
@@ -132,7 +132,7 @@ def _train_epochs(
         while not devices.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
             epoch, started = len(log) + 1, time.perf_counter()
             with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
-                state, figures = train_epoch(method, state, epoch, saver.watching(report))
+                state, figures = train_epoch(trainer, state, epoch, saver.watching(report))
             entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
             require(
                 abs(entry["loss"]) < _DIVERGED,
@@ -145,17 +145,17 @@ def _train_epochs(
             if _is_validated(epoch, settings):
                 started = time.perf_counter()
                 with progress_bar("Validating", visible=progress) as report:
-                    entry["valid"] = validate(method.scorer(state.params), report).metrics
+                    entry["valid"] = validate(trainer.scorer(state.params), report).metrics
                 entry["valid_seconds"] = time.perf_counter() - started
             entry["fingerprint"] = data
             saver.start(partial(save, log.copy()), state)
             is_stopped = bool(on_epoch and on_epoch(deepcopy(entry)))
 
 
-def train_epoch(method: Method, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+def train_epoch(trainer: Trainer, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
     """One epoch at the run's precision, waited for."""
-    with precision_of(method.settings):
-        return jax.block_until_ready(method.train_epoch(state, epoch, report))
+    with precision_of(trainer.settings):
+        return jax.block_until_ready(trainer.train_epoch(state, epoch, report))
 
 
 def precision_of(settings: Settings) -> AbstractContextManager[Any]:
@@ -179,10 +179,10 @@ def _validations_in_vain(log: Log, fingerprint: str) -> int:
     return sum("valid" in entry for entry in since_best)
 
 
-def _how_to_go_on(log: Log, method: Method) -> str:
-    if method.fits_at_once:
-        return f"{method.model} needs no more epochs. It is fitted anew if you resume after an observe."
-    settings, in_vain = method.settings, _validations_in_vain(log, method.graph.fingerprint)
+def _how_to_go_on(log: Log, trainer: Trainer) -> str:
+    if trainer.fits_at_once:
+        return f"{trainer.model} needs no more epochs. It is fitted anew if you resume after an observe."
+    settings, in_vain = trainer.settings, _validations_in_vain(log, trainer.graph.fingerprint)
     flags = [f"--epochs {len(log) + 1}"] if len(log) >= settings.epochs else []
     if in_vain >= settings.patience:
         flags.append(f"--set patience={in_vain + 1}")

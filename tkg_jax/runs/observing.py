@@ -43,7 +43,7 @@ def observe(
         raise TkgError(f"The run has its own periods and splits. Leave {flag(name)} out.")
     require(undo == (data is None), "Give either tables of events to add, or --undo to take the last ones back.")
     run = as_run(run)
-    with run._folder.locked():
+    with run.folder.locked():
         run._reopen()
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
         return _undo(run) if data is None else _add(run, data, reading, force)
@@ -86,22 +86,22 @@ def _refuse_far_dates(events: Events, graph: Graph) -> None:
 
 def _save_if_it_can_answer(run: Run, grown: Graph) -> None:
     """Whatever the model cannot hold is refused first, while the run is as it was."""
-    folder, method = run._folder, type(run._method)(run.model, grown, run.settings)
-    if (needed := state_bytes(method)) >= devices.memory_bytes():
-        raise TkgError(f"{shortage(method, needed)} Nothing was added. Check the new events' dates and names.")
-    method.prepare_history()
-    params = restore(folder, method, run.best_epoch, "params")
+    folder, trainer = run.folder, type(run.trainer)(run.model, grown, run.settings)
+    if (needed := state_bytes(trainer)) >= devices.memory_bytes():
+        raise TkgError(f"{shortage(trainer, needed)} Nothing was added. Check the new events' dates and names.")
+    trainer.prepare_history()
+    params = restore(folder, trainer, run.best_epoch, "params")
     folder.replace_graph(grown, undoable=[*folder.read_undoable(), Extent.of(run.graph)])
-    run._attach(folder, method, params)
+    run._attach(folder, trainer, params)
 
 
 def _undo(run: Run) -> dict[str, Any]:
-    undoable = run._folder.read_undoable()
+    undoable = run.folder.read_undoable()
     require(
         undoable,
         f"{run.path} has no observe to undo. Events that training has taken up stay: train into a new folder instead.",
     )
     earlier, counts = cut_back(run.graph, undoable[-1])
-    run._folder.replace_graph(earlier, undoable=undoable[:-1])
+    run.folder.replace_graph(earlier, undoable=undoable[:-1])
     run._reopen()
     return counts

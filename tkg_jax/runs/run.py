@@ -16,31 +16,31 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.folder import Log, RunFolder
-from tkg_jax.runs.trainers import method_for
+from tkg_jax.runs.trainers import trainer_for
 from tkg_jax.training.growth import grow
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 
 class Run:
     """What `train` and `open_run` return. It answers with the parameters of its best epoch."""
 
-    def __init__(self, folder: RunFolder, method: Method) -> None:
-        self._attach(folder, method)
+    def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
+        self._attach(folder, trainer)
 
-    def _attach(self, folder: RunFolder, method: Method, params: PyTree = None) -> None:
+    def _attach(self, folder: RunFolder, trainer: Trainer, params: PyTree = None) -> None:
         vars(self).clear()
         if params is not None:
             self.params = params
-        self._folder, self._method = folder, method
+        self.folder, self.trainer = folder, trainer
         self.path: Path = folder.path
-        self.model: str = method.model
-        self.forecasts: bool = method.forecasts
-        self.graph: Graph = method.graph
-        self.settings: Settings = method.settings
+        self.model: str = trainer.model
+        self.forecasts: bool = trainer.forecasts
+        self.graph: Graph = trainer.graph
+        self.settings: Settings = trainer.settings
         self.log: Log = folder.read_log()
 
     def _reopen(self) -> None:
-        self._attach(self._folder, _saved_method(self._folder))
+        self._attach(self.folder, _saved_trainer(self.folder))
 
     def __repr__(self) -> str:
         return f"<Run of {self.model} on {self.graph.name}, {len(self.log)} epochs, in {self.path}>"
@@ -52,18 +52,18 @@ class Run:
 
     @cached_property
     def params(self) -> PyTree:
-        return self._folder.steadily(self._read_params)
+        return self.folder.steadily(self._read_params)
 
     def _read_params(self) -> PyTree:
         # Since the run was opened, another may have observed or trained, and dropped the epoch that was the best.
-        self.log = self._folder.read_log()
-        if not self._folder.read_manifest().describes(self.model, self.settings, self.graph):
+        self.log = self.folder.read_log()
+        if not self.folder.read_manifest().describes(self.model, self.settings, self.graph):
             self._reopen()
-        return restore(self._folder, self._method, self.best_epoch, "params")
+        return restore(self.folder, self.trainer, self.best_epoch, "params")
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`."""
-        scorer = self._scorer
+        scorer = self.scorer
         queries = queries._replace(subject=np.asarray(queries.subject), relation=np.asarray(queries.relation))
         subjects, relations, _ = self.graph.sizes(queries.side)
         for name, ids, size in (("subject", queries.subject, subjects), ("relation", queries.relation, relations)):
@@ -77,9 +77,9 @@ class Run:
         return jnp.asarray(scorer(queries))
 
     @cached_property
-    def _scorer(self) -> Scorer:
-        params = self.params  # First, as reading them may bring the method up to date.
-        return self._method.scorer(params)
+    def scorer(self) -> Scorer:
+        params = self.params  # First, as reading them may bring the trainer up to date.
+        return self.trainer.scorer(params)
 
 
 def best_epoch(log: Log) -> int:
@@ -91,14 +91,14 @@ def best_epoch(log: Log) -> int:
     return max(validated, key=lambda entry: entry["valid"]["mrr"], default=log[-1])["epoch"]
 
 
-def restore(folder: RunFolder, method: Method, epoch: int, part: str) -> PyTree:
+def restore(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTree:
     """A part of an epoch's `TrainState`, with new rows for whatever has been observed since."""
-    like, graph = getattr(method.shapes(), part), method.graph
+    like, graph = getattr(trainer.shapes(), part), trainer.graph
     if folder.read_log()[epoch - 1]["fingerprint"] == graph.fingerprint:
         return folder.restore(epoch, part, like)
-    larger = type(method)(method.model, replace(graph, relations=(*graph.relations, "")), method.settings)
+    larger = type(trainer)(trainer.model, replace(graph, relations=(*graph.relations, "")), trainer.settings)
     wanted, probe = named(like), named(getattr(larger.shapes(), part))
-    return folder.restore(epoch, part, like, lambda name, x: grow(x, wanted[name], probe[name], method.newcomers))
+    return folder.restore(epoch, part, like, lambda name, x: grow(x, wanted[name], probe[name], trainer.newcomers))
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -108,7 +108,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         path: the folder that `train` was given as `out`.
     """
     folder = RunFolder(Path(path).expanduser())
-    return Run(folder, _saved_method(folder))
+    return Run(folder, _saved_trainer(folder))
 
 
 def as_run(run: Run | str | os.PathLike[str]) -> Run:
@@ -122,12 +122,12 @@ def ready_to_answer(run: Run | str | os.PathLike[str]) -> Run:
     return run
 
 
-def _saved_method(folder: RunFolder) -> Method:
+def _saved_trainer(folder: RunFolder) -> Trainer:
     manifest, graph = folder.read_with_graph()
     require_loaded(manifest.used_plugins(), folder.path)
     try:
-        method = method_for(manifest.model)
-        saved = method.saved_settings(manifest.model, manifest.settings)
-        return method(manifest.model, graph, method.choose_settings(manifest.model, graph, saved))
+        trainer = trainer_for(manifest.model)
+        saved = trainer.saved_settings(manifest.model, manifest.settings)
+        return trainer(manifest.model, graph, trainer.choose_settings(manifest.model, graph, saved))
     except TkgError as error:
         raise TkgError(f"In the manifest of {folder.path}: {error}") from None

@@ -1,4 +1,4 @@
-"""What happens before the first epoch: finding the method, and refusing what cannot work."""
+"""What happens before the first epoch: finding the trainer, and refusing what cannot work."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +10,8 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.passed import require_objects_again, with_objects_named
-from tkg_jax.runs.trainers import DEFAULT_FORECASTER, method_for
-from tkg_jax.training.trainer import Method
+from tkg_jax.runs.trainers import DEFAULT_FORECASTER, trainer_for
+from tkg_jax.training.trainer import Trainer
 
 _MAY_CHANGE_ON_RESUME = "epochs", "patience", "batch_size", "max_edges"
 """The last two, because a run may resume on other devices, or with more facts."""
@@ -20,17 +20,19 @@ FIXED_ON_RESUME = (
 )
 
 
-def new_method(model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]) -> Method:
+def new_trainer(
+    model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]
+) -> Trainer:
     model, changes = model or DEFAULT_FORECASTER, with_objects_named(changes)
-    in_time = method_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
-    method = _method(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
-    method.warn_of_unread(changes)
-    return method
+    in_time = trainer_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
+    trainer = _trainer(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
+    trainer.warn_of_unread(changes)
+    return trainer
 
 
-def resumed_method(
+def resumed_trainer(
     folder: RunFolder, model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]
-) -> Method:
+) -> Trainer:
     saved, remedy = folder.read_manifest(), "or train into a new folder"
     require_loaded(saved.used_plugins(), folder.path)
     require_objects_again(saved.settings, changes)
@@ -46,17 +48,17 @@ def resumed_method(
         )
     if folder.is_started:
         saved, graph = folder.read_with_graph()
-    own_settings = method_for(saved.model).saved_settings(saved.model, saved.settings)
-    method = _method(saved.model, graph, {**own_settings, **with_objects_named(changes)})
+    own_settings = trainer_for(saved.model).saved_settings(saved.model, saved.settings)
+    trainer = _trainer(saved.model, graph, {**own_settings, **with_objects_named(changes)})
     has_weights = folder.is_started and folder.read_log()
     # With the settings that are newer than the run.
-    unchanged = method.choose_settings(saved.model, graph, own_settings)
+    unchanged = trainer.choose_settings(saved.model, graph, own_settings)
     for name, before in vars(unchanged).items() if has_weights else ():
         require(
-            name in _MAY_CHANGE_ON_RESUME or getattr(method.settings, name) == before,
+            name in _MAY_CHANGE_ON_RESUME or getattr(trainer.settings, name) == before,
             f"The run has {name} = {before}, and resuming cannot change it. Leave it out, {remedy}.",
         )
-    return method
+    return trainer
 
 
 def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph:
@@ -65,12 +67,12 @@ def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, 
     return load_with_defaults(data, reading, defaults)
 
 
-def _method(model: str, graph: Graph, changes: Mapping[str, Any]) -> Method:
-    method = method_for(model)
+def _trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
+    trainer = trainer_for(model)
     can_be_split = isinstance(graph.calendar, Calendar)
     require(
-        graph.is_chronological or not method.forecasts,
+        graph.is_chronological or not trainer.forecasts,
         f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
         f"Use {'--split time' if can_be_split else 'data with points in time'}, or a completion model.",
     )
-    return method(model, graph, method.choose_settings(model, graph, changes))
+    return trainer(model, graph, trainer.choose_settings(model, graph, changes))

@@ -1,24 +1,24 @@
-"""Which method trains which model."""
+"""Which trainer trains which model."""
 
 from tkg_jax._util.errors import require_choice
 from tkg_jax._util.plugins import load_installed
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.trainer import CompletionMethod
-from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyMethod
+from tkg_jax.completion.trainer import CompletionTrainer
+from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.forecasting.forecaster import Forecaster
-from tkg_jax.forecasting.trainer import ForecasterMethod
+from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 DEFAULT_FORECASTER = "echo"
 
 
-def method_for(model: str) -> type[Method]:
+def trainer_for(model: str) -> type[Trainer]:
     load_installed()
     require_choice("model", model, [*FORECASTERS, *SCORING_MODELS])
     if model in SCORING_MODELS:
-        return CompletionMethod
-    return ForecasterMethod if issubclass(FORECASTERS[model], Forecaster) else RecurrencyMethod
+        return CompletionTrainer
+    return ForecasterTrainer if issubclass(FORECASTERS[model], Forecaster) else RecurrencyTrainer
 
 
 def describe_models() -> list[dict[str, str]]:

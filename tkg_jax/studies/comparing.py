@@ -90,7 +90,7 @@ def _is_copy(run: Run, other: Run) -> bool:
 
 def _identity(run: Run) -> dict[str, Any]:
     """All that sets a group apart: the model, the settings but the seed, and the code of any plug-ins."""
-    code = " ".join(plugin.fingerprint for plugin in run._folder.read_manifest().used_plugins())
+    code = " ".join(plugin.fingerprint for plugin in run.folder.read_manifest().used_plugins())
     settings = {name: value for name, value in asdict(run.settings).items() if name != "seed"}
     if PASSED in (settings.get("optimizer"), settings.get("schedule")):
         code = str(run.path)

@@ -16,7 +16,7 @@ from tkg_jax.data.loading import Data
 from tkg_jax.runs.folder import DamagedRun, Log, RunFolder
 from tkg_jax.runs.loop import OnEpoch, train
 from tkg_jax.runs.passed import with_objects_named
-from tkg_jax.runs.starting import new_method
+from tkg_jax.runs.starting import new_trainer
 from tkg_jax.studies.spaces import Values, default_space, own_space
 from tkg_jax.studies.trials import RECORD, Search, Trial, folder_of, next_trial, read_trials, write_trials
 
@@ -52,20 +52,20 @@ def tune(
         **settings: as for `train`. They hold in all trials, and `seed` also seeds the search.
     """
     require(isinstance(trials, Integral) and trials >= 1, f"--trials must be at least 1, not {trials!r}.")
-    method = new_method(model, data, reading or {}, settings)
-    method.require_held_out()
-    base, fixed = method.settings, with_objects_named(settings)
+    trainer = new_trainer(model, data, reading or {}, settings)
+    trainer.require_held_out()
+    base, fixed = trainer.settings, with_objects_named(settings)
     searched = own_space(space, base, settings) if space else default_space(base, settings)
-    require(searched, f"{method.model} has no rate left to search. Name the settings to search with --space.")
+    require(searched, f"{trainer.model} has no rate left to search. Name the settings to search with --space.")
     first = {} if space else {name: getattr(base, name) for name in searched}
-    plan = {"model": method.model, "data": method.graph.fingerprint, **asdict(base)}
+    plan = {"model": trainer.model, "data": trainer.graph.fingerprint, **asdict(base)}
     plan["space"] = {name: repr(values) for name, values in searched.items()}
 
     folder = RunFolder(Path(out).expanduser())
     is_ours = folder.is_vacant or any(folder.path.glob(f"{RECORD}*"))
     require(is_ours, f"{folder.path} already exists, and holds no search. Choose another --out.")
     start = partial(
-        train, method.graph, method.model, resume=True, tensorboard=tensorboard, progress=progress, **settings
+        train, trainer.graph, trainer.model, resume=True, tensorboard=tensorboard, progress=progress, **settings
     )
     with folder.locked():
         ended = read_trials(folder.path, plan)

@@ -6,51 +6,53 @@ import jax
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax.training import devices
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 _STATE_SHARE = 0.5
 """A remedy leaves the rest of the memory to the batches."""
 _NARROWEST = 8
 
 
-def require_memory(method: Method, fixed: str = "") -> None:
+def require_memory(trainer: Trainer, fixed: str = "") -> None:
     """The state, and then a batch's largest arrays. `fixed` tells what a run that resumes cannot change."""
-    state, available = state_bytes(method), devices.memory_bytes()
+    state, available = state_bytes(trainer), devices.memory_bytes()
     if state >= available:
-        widths = _widths_that_fit(method, _STATE_SHARE * available)
+        widths = _widths_that_fit(trainer, _STATE_SHARE * available)
         flags = " ".join(f"--dim {size}" if name == "dim" else f"--set {name}={size}" for name, size in widths.items())
         remedy = f"Use {flags}, or" if flags else "Use"
-        raise TkgError(f"{shortage(method, state)} {remedy} a longer --period or less data.{fixed}")
-    batch, remedy = method.batch_bytes()
+        raise TkgError(f"{shortage(trainer, state)} {remedy} a longer --period or less data.{fixed}")
+    batch, remedy = trainer.batch_bytes()
     require(
         state + batch < available,
-        f"A step of {method.model} needs about {_gigabytes(state + batch)}, "
+        f"A step of {trainer.model} needs about {_gigabytes(state + batch)}, "
         f"and the device has {_gigabytes(available)}. {remedy}{fixed}",
     )
 
 
-def state_bytes(method: Method) -> int:
+def state_bytes(trainer: Trainer) -> int:
     """A floor: the weights and the optimizer's state, their copy that is being saved, and the gradients."""
-    state = method.shapes()
+    state = trainer.shapes()
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, state, state.params)))
 
 
-def shortage(method: Method, needed: int) -> str:
-    graph = method.graph
+def shortage(trainer: Trainer, needed: int) -> str:
+    graph = trainer.graph
     return (
         f"For {len(graph.entities):,} entities, {len(graph.relations):,} relations and {graph.num_times:,} times, "
-        f"{method.model} needs over {_gigabytes(needed)}, and the device has {_gigabytes(devices.memory_bytes())}."
+        f"{trainer.model} needs over {_gigabytes(needed)}, and the device has {_gigabytes(devices.memory_bytes())}."
     )
 
 
-def _widths_that_fit(method: Method, budget: float) -> dict[str, int]:
+def _widths_that_fit(trainer: Trainer, budget: float) -> dict[str, int]:
     """Narrow whichever width costs most, until the state fits. Empty if no widths will do."""
-    widths = {name: size for name, size in vars(method.settings).items() if name.endswith("dim")}
+    widths = {name: size for name, size in vars(trainer.settings).items() if name.endswith("dim")}
     changes: dict[str, int] = {}
-    needed = _bytes_with(method, changes)
+    needed = _bytes_with(trainer, changes)
     while needed > budget:
         halved = {
-            name: _bytes_with(method, changes | {name: size // 2}) for name, size in widths.items() if size > _NARROWEST
+            name: _bytes_with(trainer, changes | {name: size // 2})
+            for name, size in widths.items()
+            if size > _NARROWEST
         }
         name = min(halved, key=halved.__getitem__, default=None)
         if name is None or halved[name] >= needed:
@@ -58,13 +60,13 @@ def _widths_that_fit(method: Method, budget: float) -> dict[str, int]:
         # A power of two also suits the models that divide their width into parts.
         in_proportion = max(int(widths[name] * budget / needed), _NARROWEST)
         changes[name] = widths[name] = 1 << (in_proportion.bit_length() - 1)
-        needed = _bytes_with(method, changes)
+        needed = _bytes_with(trainer, changes)
     return changes
 
 
-def _bytes_with(method: Method, changes: Mapping[str, int]) -> float:
+def _bytes_with(trainer: Trainer, changes: Mapping[str, int]) -> float:
     try:
-        return state_bytes(type(method)(method.model, method.graph, method.settings.updated(**changes)))
+        return state_bytes(type(trainer)(trainer.model, trainer.graph, trainer.settings.updated(**changes)))
     except TkgError:  # The model takes no such width.
         return float("inf")
 

@@ -24,7 +24,7 @@ from tkg_jax.training.optimizers import TrainState
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-class Method(ABC, Generic[SettingsT]):
+class Trainer(ABC, Generic[SettingsT]):
     """A model bound to its data. It keeps nothing that changes: an epoch depends on its arguments alone."""
 
     forecasts: ClassVar[bool] = True

@@ -11,7 +11,7 @@ from tkg_jax import Graph, TkgError, TkgWarning
 from tkg_jax.completion.constraints import share_at_bound
 from tkg_jax.completion.health import unread
 from tkg_jax.completion.recipes import choose_settings
-from tkg_jax.completion.trainer import CompletionMethod
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.data import Calendar, orient
 from tkg_jax.evaluation import Evaluator, Protocol
 from tkg_jax.models import SCORING_MODELS
@@ -68,7 +68,7 @@ def test_the_recipe_is_the_papers_objective_and_its_control_differs_only_in_the_
     assert settings.constraint != "none"
     control = choose_settings(SCORING_MODELS[model], "icews14", {"recipe": "wasserstein", "sampler": "uniform"})
     assert asdict(control) == asdict(settings) | {"sampler": "uniform"}
-    CompletionMethod(model, GRAPH, settings).prepare()
+    CompletionTrainer(model, GRAPH, settings).prepare()
 
 
 def test_validation_can_strike_the_own_entity(tmp_path):

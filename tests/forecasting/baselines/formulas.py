@@ -1,6 +1,6 @@
 """The equations of docs/sequence-models.md in float64, one edge and one event at a time. It shares no library code.
 
-Each model takes its weights, the distinct facts before the horizon, and the facts to predict with their inverses.
+Each model takes its weights, the distinct facts before the cutoff, and the facts to predict with their inverses.
 It returns their logits and the training loss, without dropout.
 """
 

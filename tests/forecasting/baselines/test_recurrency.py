@@ -7,30 +7,30 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.forecasting.baselines.recurrency import DECAYS, Recurrency
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation
-from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyMethod
+from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.training import devices
 
 
-@pytest.mark.parametrize(("time", "horizon"), [(10, 10), (11, 8)])
+@pytest.mark.parametrize(("time", "cutoff"), [(10, 10), (11, 8)])
 @pytest.mark.parametrize("table_fits", [True, False])
-def test_scores_match_the_formula(time, horizon, table_fits, monkeypatch):
+def test_scores_match_the_formula(time, cutoff, table_fits, monkeypatch):
     monkeypatch.setattr(devices, "memory_bytes", lambda: 10**9 if table_fits else 100)
     facts = np.unique(random_facts(0, 300), axis=0)
     decay, alpha = np.array([0, 0.1, 1.0001, 0.5, 0.02, 0]), np.array([1, 0.9, 0.5, 0, 0.99, 0.1])
     params = Recurrency(*(np.float32(values) for values in (decay, alpha)))
-    scorer = RecurrencyMethod("recurrency", graph_of(facts), Settings()).scorer(params)
+    scorer = RecurrencyTrainer("recurrency", graph_of(facts), Settings()).scorer(params)
     subjects, relations = np.divmod(np.arange(27), 3)
     for side, (known, asked, offset) in {"object": (0, 2, 0), "subject": (2, 0, 3)}.items():
         expected = np.zeros((27, 9))
         for row, s, r in zip(expected, subjects, relations, strict=True):
-            past, rate = facts[(facts[:, 1] == r) & (facts[:, 3] < horizon)], decay[r + offset]
+            past, rate = facts[(facts[:, 1] == r) & (facts[:, 3] < cutoff)], decay[r + offset]
             own = past[past[:, known] == s]
             psi = np.bincount(own[:, asked], 2 ** (-rate * (time - own[:, 3])), 9)
-            psi = psi / np.sum(2 ** (-rate * (time - np.arange(horizon))))
+            psi = psi / np.sum(2 ** (-rate * (time - np.arange(cutoff))))
             row[:] = alpha[r + offset] * psi + (1 - alpha[r + offset]) * np.bincount(past[:, asked], None, 9) / len(
                 past
             )
-        np.testing.assert_allclose(scorer(Queries(side, subjects, relations, time, horizon)), expected, rtol=1e-4)
+        np.testing.assert_allclose(scorer(Queries(side, subjects, relations, time, cutoff)), expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -40,10 +40,10 @@ def test_scores_match_the_formula(time, horizon, table_fits, monkeypatch):
 def test_the_search_ranks_as_the_evaluator_does(filter, history, exclude_self):
     graph = graph_of(random_facts(1, 150), entities=11, relations=4)
     protocol = Protocol("valid", filter, history, exclude_self=exclude_self)
-    rng, method = np.random.default_rng(0), RecurrencyMethod("recurrency", graph, Settings())
+    rng, trainer = np.random.default_rng(0), RecurrencyTrainer("recurrency", graph, Settings())
     trials = [Recurrency(*np.float32([rng.choice(DECAYS, 8), rng.choice([0, 0.1, 0.9, 1], 8)])) for _ in range(6)]
     for trial, found in zip(trials, rank_validation(graph, protocol, trials), strict=True):
-        ranks = Evaluator(graph, protocol)(method.scorer(trial)).ranks
+        ranks = Evaluator(graph, protocol)(trainer.scorer(trial)).ranks
         assert found.tolist() == [*ranks["object"], *ranks["subject"]]
 
 

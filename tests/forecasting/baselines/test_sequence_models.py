@@ -11,7 +11,7 @@ import pytest
 import tkg_jax
 from tests.forecasting.baselines import formulas
 from tests.forecasting.baselines.formulas import NAMES, NEIGHBOURS, WINDOW, R
-from tests.helpers import float64, graph_of, log_softmax, method_of, random_facts, weights_of
+from tests.helpers import float64, graph_of, log_softmax, random_facts, trainer_of, weights_of
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data import with_inverses
 from tkg_jax.evaluation import Queries
@@ -42,26 +42,26 @@ def asked_at(time):
     return with_inverses(FACTS[FACTS[:, 3] == time], R)
 
 
-def step_at(method, params, time):
+def step_at(trainer, params, time):
     """The step on the snapshot at this time, without dropout."""
-    (batches, _), module = method._training[None], method.modules[None]
+    (batches, _), module = trainer._training[None], trainer.modules[None]
     schedule = batches.epoch(0, 1).batches
     batch = jax.tree.map(lambda stacked: stacked[0][schedule.queries.time[0] == time][0], schedule)
     last_time = past_of(time)[:, 3].max()
-    state = method._reader(params, None).state_at(last_time) if module.carries_state() else None
+    state = trainer._reader(params, None).state_at(last_time) if module.carries_state() else None
     return forecast_step(params, batch, batches.index.tables, None, state, model=module, shape=batches.shapes[0].view)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_scores_and_loss_match_numpy(case):
     model, settings = CASES[case]
-    method, formula = method_of(model, GRAPH, dim=4, **settings), getattr(formulas, model.replace("-", "_"))
-    params = weights_of(method)
-    scorer = method.scorer(params)
+    trainer, formula = trainer_of(model, GRAPH, dim=4, **settings), getattr(formulas, model.replace("-", "_"))
+    params = weights_of(trainer)
+    scorer = trainer.scorer(params)
     for time in 2, 7:  # A history shorter than the window, and a longer one.
         asked = asked_at(time)
         logits, loss = formula(float64(params), past_of(time), asked)
-        np.testing.assert_allclose(step_at(method, params, time).loss, loss, rtol=2e-5)
+        np.testing.assert_allclose(step_at(trainer, params, time).loss, loss, rtol=2e-5)
         for side, rows in zip(("object", "subject"), np.split(np.arange(len(asked)), 2), strict=True):
             rows = np.resize(rows, 16)
             scores = scorer(Queries(side, asked[rows, 0], asked[rows, 1] % R, time, time))
@@ -69,24 +69,24 @@ def test_scores_and_loss_match_numpy(case):
 
 
 def test_regcns_running_statistics_weigh_facts_and_not_padding():
-    method = method_of("regcn", GRAPH, dim=4, **CASES["regcn"][1])
-    params, asked = weights_of(method), asked_at(7)
+    trainer = trainer_of("regcn", GRAPH, dim=4, **CASES["regcn"][1])
+    params, asked = weights_of(trainer), asked_at(7)
     p, old = float64(params["params"]), params["batch_stats"]["entity_decoder"]
     entities, relations, _ = formulas.regcn_states(p, past_of(7))
     of_batch = formulas.conv_decoder(p["entity_decoder"], entities[asked[:, 0]], relations[asked[:, 1]], None)[1]
     expected = jax.tree.map(lambda running, new: 0.9 * running + 0.1 * new, old, of_batch)
     chex.assert_trees_all_close(
-        step_at(method, params, 7).statistics["batch_stats"]["entity_decoder"], expected, rtol=1e-4
+        step_at(trainer, params, 7).statistics["batch_stats"]["entity_decoder"], expected, rtol=1e-4
     )
 
 
 def test_an_epoch_carries_the_state_once_through_each_snapshot():
     """With weights that hardly move, its loss is the formula's, even if a snapshot takes several steps."""
-    method = method_of("know-evolve", GRAPH, dim=4, dropout=0.0, learning_rate=1e-12, batch_size=8)
-    params, times = weights_of(method), [1, 2, 3, 4, 6, 7]
+    trainer = trainer_of("know-evolve", GRAPH, dim=4, dropout=0.0, learning_rate=1e-12, batch_size=8)
+    params, times = weights_of(trainer), [1, 2, 3, 4, 6, 7]
     losses = [formulas.know_evolve(float64(params), past_of(time), asked_at(time))[1] for time in times]
-    assert method._training[None][0].steps > len(times)
-    loss = method.train_epoch(method.init()._replace(params=params), 1, ignore_progress)[1]["loss"]
+    assert trainer._training[None][0].steps > len(times)
+    loss = trainer.train_epoch(trainer.init()._replace(params=params), 1, ignore_progress)[1]["loss"]
     assert loss == pytest.approx(np.average(losses, weights=[len(asked_at(time)) for time in times]), rel=1e-5)
 
 
@@ -100,7 +100,7 @@ def test_waves_repeat_no_entity_and_keep_each_entitys_order():
 
 
 def test_dropout_keeps_the_mean():
-    module = method_of("rgcrn", GRAPH).modules[None].bind({}, rngs={"dropout": jax.random.key(0)})
+    module = trainer_of("rgcrn", GRAPH).modules[None].bind({}, rngs={"dropout": jax.random.key(0)})
     dropped = np.array(drop(module, np.ones((333, 301)), 0.2))
     assert (dropped == 0).mean() == pytest.approx(0.2, abs=0.005)
     assert dropped.mean() == pytest.approx(1, abs=0.005)
@@ -112,7 +112,7 @@ def test_a_snapshot_too_large_is_refused_and_the_remedy_works(tmp_path, monkeypa
     with pytest.raises(tkg_jax.TkgError, match=re.escape("whole snapshots: lower --dim and --batch-size")):
         tkg_jax.train(busy, "rgcrn", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
-    require_memory(method_of("rgcrn", busy, dim=16, batch_size=64))
+    require_memory(trainer_of("rgcrn", busy, dim=16, batch_size=64))
 
 
 def test_a_test_snapshot_too_large_is_refused_before_training(tmp_path, monkeypatch):
@@ -123,9 +123,9 @@ def test_a_test_snapshot_too_large_is_refused_before_training(tmp_path, monkeypa
     with pytest.raises(tkg_jax.TkgError, match=r"Scoring this history needs .* lower --dim"):
         tkg_jax.train(graph, "rgcrn", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
-    method_of("rgcrn", graph, dim=16).prepare()
+    trainer_of("rgcrn", graph, dim=16).prepare()
 
 
 def test_an_odd_width_is_refused():
     with pytest.raises(tkg_jax.TkgError, match="dim must be even"):
-        method_of("renet", GRAPH, dim=5)
+        trainer_of("renet", GRAPH, dim=5)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tkg_jax
-from tests.helpers import float64, graph_of, log_softmax, method_of, random_facts, randomised, weights_of
+from tests.helpers import float64, graph_of, log_softmax, random_facts, randomised, trainer_of, weights_of
 from tkg_jax.cli.tables import print_answers
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.evaluation import Queries
@@ -44,7 +44,7 @@ def words_before(past):
     return WORDS * (WORDS[np.unique(past[:, 0])].sum(axis=0) > 1)
 
 
-def second_hop(p, past, s, r, horizon, pair, shares, context):
+def second_hop(p, past, s, r, cutoff, pair, shares, context):
     """Equations 17 to 19: the summed messages at each entity, and whether any path ends there."""
     closeness = shares[:, [1, 3, 5, 9]].sum(axis=1)
     partners = [c for c in np.argsort(-closeness)[:4] if closeness[c]]
@@ -56,17 +56,17 @@ def second_hop(p, past, s, r, horizon, pair, shares, context):
         facts = sorted((t, c, met, e) for e, met, c, t in past.tolist() if e in members)
         for window, listed in enumerate([facts, [fact for fact in facts if fact[2] == r]]):
             for t, c, met, _ in listed[-16:]:
-                x = np.array([np.log(horizon - t) / 3, 1 / (horizon - t), met == r, abs(met - r) == R])
+                x = np.array([np.log(cutoff - t) / 3, 1 / (cutoff - t), met == r, abs(met - r) == R])
                 summed[c] += np.maximum(of_source[window] + dense(p["fact"], x) + 3 * p["relation"]["rows"][met], 0)
                 reached[c] = True
     return summed / np.sqrt(1 + summed), reached
 
 
-def reference_logits(p, s, r, time, horizon):
+def reference_logits(p, s, r, time, cutoff):
     """The equations of docs/echo.md for one query, over dense counts."""
-    past = FACTS[FACTS[:, 3] < horizon]
+    past = FACTS[FACTS[:, 3] < cutoff]
     counts = np.zeros((N, 2 * R, N, 6))
-    np.add.at(counts, tuple(past[:, :3].T), np.exp(-(horizon - past[:, 3:] - 1) / SCALES))
+    np.add.at(counts, tuple(past[:, :3].T), np.exp(-(cutoff - past[:, 3:] - 1) / SCALES))
     roles, activity, world = np.log1p(counts.sum(axis=0)), np.log1p(counts.sum(axis=(0, 1))), p["describe"]
     hidden = np.einsum("rnk,rkd->nd", roles[..., 1::2], world["role"]["rows"]) + dense(world["Dense_0"], activity / 3)
     words, is_known = words_before(past), activity.any(axis=1)[:, None]
@@ -75,7 +75,7 @@ def reference_logits(p, s, r, time, horizon):
 
     pair = np.hstack([counts[s].sum(axis=0), counts[s, r]])
     shares, relation = pair / (pair.sum(axis=0) + 1e-6), 3 * p["ask"]["relation"]["rows"][r]
-    situation = np.hstack([relation, np.log1p(pair.sum(axis=0)) / 3, np.log1p(time - horizon)])
+    situation = np.hstack([relation, np.log1p(pair.sum(axis=0)) / 3, np.log1p(time - cutoff)])
     inputs = np.hstack([vectors[s], situation, shares[:, 1] @ vectors, shares[:, 9] @ vectors])
     query = vectors[s] * relation + dense(p["ask"]["Dense_1"], gelu(dense(p["ask"]["Dense_0"], inputs)))
     context = np.hstack([situation, query / 10])
@@ -91,7 +91,7 @@ def reference_logits(p, s, r, time, horizon):
     generation[s] += 3 * dense(p["own_logit"], context)[0]
 
     hop = p["second_hop"]
-    paths, reached = second_hop(hop, past, s, r, horizon, pair, shares, context)
+    paths, reached = second_hop(hop, past, s, r, cutoff, pair, shares, context)
     hidden = dense(hop["summed"], paths) + dense(hop["end"], np.column_stack([activity / 3, generation / 5]))
     with_paths = (
         generation + reached * dense(hop["logit"], np.maximum(hidden + dense(hop["context"], context), 0))[:, 0]
@@ -103,8 +103,8 @@ def reference_logits(p, s, r, time, horizon):
         summed = 0
         for met in np.flatnonzero(counts[s, :, c].any(axis=1)):
             times = past[(past[:, :3] == (s, met, c)).all(axis=1), 3]
-            age, same, inverse = horizon - times[-1], met == r, abs(met - r) == R
-            timing = (np.log(age) / 3, 1 / age, np.log(horizon - times[0]) / 3, np.log1p(times[-1] - times[-2:][0]) / 3)
+            age, same, inverse = cutoff - times[-1], met == r, abs(met - r) == R
+            timing = (np.log(age) / 3, 1 / age, np.log(cutoff - times[0]) / 3, np.log1p(times[-1] - times[-2:][0]) / 3)
             flags = same, same / age, inverse, inverse / age
             x = np.hstack([np.log1p(counts[s, met, c]), timing, flags, 3 * edge["rule"]["rows"][r, met]])
             (a, a_gate), (b, b_gate) = (
@@ -129,30 +129,30 @@ def reference_logits(p, s, r, time, horizon):
 
 
 def method_with(graph=GRAPH, **changes):
-    return method_of("echo", graph, **SMALL, **changes)
+    return trainer_of("echo", graph, **SMALL, **changes)
 
 
 def test_step_and_scorer_match_numpy():
-    method, time, horizon = method_with(), 9, 7
-    params = randomised(jax.eval_shape(method.init).params, scale=0.3)
+    trainer, time, cutoff = method_with(), 9, 7
+    params = randomised(jax.eval_shape(trainer.init).params, scale=0.3)
     subject, relation, answer = np.array([0, 3, 3, 8]), np.array([1, 0, 2, 1]), np.array([2, 5, 1, 0, 7])
     row, index = np.array([0, 1, 2, 3, 1]), NeighbourIndex(FACTS, NAMES)
-    batch = EchoBatch(index.queries(subject, relation, time, horizon), row, answer, np.array([1.0, 1, 1, 1, 0]))
+    batch = EchoBatch(index.queries(subject, relation, time, cutoff), row, answer, np.array([1.0, 1, 1, 1, 0]))
 
     def reference(params):
-        rows = [reference_logits(params["params"], s, r, time, horizon) for s, r in zip(subject, relation, strict=True)]
+        rows = [reference_logits(params["params"], s, r, time, cutoff) for s, r in zip(subject, relation, strict=True)]
         logits, generation = np.swapaxes(rows, 0, 1)
         return logits, generation, -log_softmax(logits)[row[:4], answer[:4]].mean()
 
     def step(params, capacity=Capacity(4, 90, 40)):
-        output = echo_step(params, batch, index.tables, model=Echo(N, 2 * R, method.settings), capacity=capacity)
+        output = echo_step(params, batch, index.tables, model=Echo(N, 2 * R, trainer.settings), capacity=capacity)
         return output.loss, output
 
     gradient, output = jax.jit(jax.grad(step, has_aux=True))(params)
     expected = reference(float64(params))
     for found, wanted in zip(output, expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
-    scores = method.scorer(params)(Queries("object", subject, relation, time, horizon))
+    scores = trainer.scorer(params)(Queries("object", subject, relation, time, cutoff))
     np.testing.assert_allclose(scores, log_softmax(expected[0]), rtol=1e-4, atol=1e-5)
 
     direction = float64(randomised(params, seed=1))
@@ -193,8 +193,8 @@ def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
     capacities = np.array([shape.view for shape in batches.shapes])
     assert (capacities[:, :2] <= [16, 200]).all()
     assert (queries.edges.length.sum(axis=1) <= capacities[shape_of, 1]).all()
-    assert (queries.horizon <= queries.time).all()
-    assert (queries.horizon < queries.time).any()
+    assert (queries.cutoff <= queries.time).all()
+    assert (queries.cutoff < queries.time).any()
     step, slot = np.nonzero(weight)
     found = [values[step, row[step, slot]] for values in (queries.subject, queries.relation)]
     found = np.column_stack([*found, answer[step, slot], queries.time[step]])
@@ -203,7 +203,7 @@ def test_batches_respect_their_limits_and_hold_every_fact_once(seed):
 
 @pytest.mark.parametrize("part", ["copy", "edges", "partners", "popularity", "embeddings", "names"])
 def test_each_ablation_removes_weights(part):
-    full, ablated = (jax.eval_shape(method.init).params for method in (method_with(), method_with(without=part)))
+    full, ablated = (jax.eval_shape(trainer.init).params for trainer in (method_with(), method_with(without=part)))
     assert sum(leaf.size for leaf in jax.tree.leaves(ablated)) < sum(leaf.size for leaf in jax.tree.leaves(full))
 
 
@@ -229,8 +229,8 @@ def test_the_name_of_a_later_entity_changes_no_earlier_score(later_names):
     params = weights_of(method_with(later_names=later_names))
 
     def scores(name, time):
-        method = method_with(replace(graph_of(facts), entities=(*NAMES[:8], name)), later_names=later_names)
-        return method.scorer(params)(Queries("object", ids, ids % R, time, time))
+        trainer = method_with(replace(graph_of(facts), entities=(*NAMES[:8], name)), later_names=later_names)
+        return trainer.scorer(params)(Queries("object", ids, ids % R, time, time))
 
     for time, may_differ in (11, later_names), (12, True):
         change = np.abs(scores("Press (Elm)", time) - scores("Mayor of Oak (Ash)", time)).max()
@@ -245,9 +245,9 @@ def sampled_losses(candidates, keys):
     index = model.view().index(facts, [f"Navy ({'Elm' if i % 9 else 'Ash'}) {i}" for i in range(300)])
     subject, relation, answer, _ = facts[facts[:, 3] == 59][:6].T
     batch = EchoBatch(index.queries(subject, relation, 59, 59), np.arange(6), answer, np.ones(6))
-    method = method_with(graph_of(facts[:900], entities=300, valid_from=50, test_from=55), candidates=candidates)
+    trainer = method_with(graph_of(facts[:900], entities=300, valid_from=50, test_from=55), candidates=candidates)
     step = partial(
-        forecast_step, weights_of(method), batch, index.tables, model=model, shape=index.needs(batch.queries)
+        forecast_step, weights_of(trainer), batch, index.tables, model=model, shape=index.needs(batch.queries)
     )
     return float(step().loss), np.array([step(jax.random.key(key)).loss for key in range(keys)])
 
@@ -267,12 +267,12 @@ def test_a_small_sample_gives_about_the_full_loss():
 def test_a_large_graph_trains_on_samples_and_has_no_array_of_relations_by_entities():
     entities, relations = 30_011, 1_013
     graph = replace(GRAPH, entities=tuple(map(str, range(entities))), relations=tuple(map(str, range(relations))))
-    method = method_with(graph)
-    batches, replicated = method._training[None]
+    trainer = method_with(graph)
+    batches, replicated = trainer._training[None]
     batch = jax.tree.map(lambda stacked: stacked[0, 0], batches.epoch(0, 1).batches)
     tables = jax.tree.map(lambda copies: np.asarray(copies)[0], replicated)
-    arguments = method.shapes().params, batch, tables, jax.random.key(0)
-    program = str(forecast_step.trace(*arguments, model=method.modules[None], shape=batches.shapes[0].view).jaxpr)
+    arguments = trainer.shapes().params, batch, tables, jax.random.key(0)
+    program = str(forecast_step.trace(*arguments, model=trainer.modules[None], shape=batches.shapes[0].view).jaxpr)
     assert set(re.findall(rf"\[(\d+),{entities}\]|\[{entities},(\d+)\]", program)) <= {("", "1"), ("", "4")}
 
 
@@ -303,12 +303,12 @@ def test_a_growing_run_seldom_compiles_and_scores_as_if_it_had_no_spare_entities
     news[::3, 2] = 100 + np.arange(10)
 
     def scores(day, of="scorer"):
-        method = method_with(
+        trainer = method_with(
             replace(known, entities=tuple(f"e{i}" for i in range(100 + day)), observed=news[: 3 * day])
         )
         params = jax.tree.map(lambda leaf: leaf[: 100 + day] if len(leaf) == 110 else leaf, weights)
         queries = Queries("object", news[ids, 0], ids, 20 + day, 20 + day)
-        return getattr(method, of)(params)(queries)
+        return getattr(trainer, of)(params)(queries)
 
     weights = weights_of(method_with(graph_of(known.facts, entities=110)))
     with compilations() as compiled:
@@ -331,7 +331,7 @@ def test_refusals_name_the_setting(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "memory_bytes", lambda: 4_000_000)
     with pytest.raises(tkg_jax.TkgError, match=r"needs over .* GB.*--dim"):
         tkg_jax.train(GRAPH, "echo", out=tmp_path)
-    just_the_state = state_bytes(method_of("echo", GRAPH, **SMALL | {"edge_dim": 100})) + 1
+    just_the_state = state_bytes(trainer_of("echo", GRAPH, **SMALL | {"edge_dim": 100})) + 1
     monkeypatch.setattr(devices, "memory_bytes", lambda: just_the_state)
     with pytest.raises(tkg_jax.TkgError, match=r"needs about .* GB.*--batch-size"):
         tkg_jax.train(GRAPH, "echo", out=tmp_path, **SMALL | {"edge_dim": 100})

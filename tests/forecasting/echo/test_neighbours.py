@@ -12,30 +12,30 @@ from tkg_jax.forecasting.echo.roles import FEW_ROLES, OTHER_RELATIONS
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
 
 
-def decayed(times, horizon):
-    return np.exp(-(horizon - np.array(times, float)[:, None] - 1) / SCALES).sum(axis=0)
+def decayed(times, cutoff):
+    return np.exp(-(cutoff - np.array(times, float)[:, None] - 1) / SCALES).sum(axis=0)
 
 
 @pytest.fixture(params=[(0, 12), (1, 7), (2, 1), (3, 0)], ids=str)
 def setting(request):
-    seed, horizon = request.param
+    seed, cutoff = request.param
     facts = random_facts(seed, 300, entities=6, relations=4)
-    return NeighbourIndex(facts, [""] * 9), np.unique(facts[facts[:, 3] < horizon], axis=0), horizon
+    return NeighbourIndex(facts, [""] * 9), np.unique(facts[facts[:, 3] < cutoff], axis=0), cutoff
 
 
 def test_roles(setting):
-    index, past, horizon = setting
-    roles = jax.device_get(jax.jit(read_roles)(index.tables, horizon))
+    index, past, cutoff = setting
+    roles = jax.device_get(jax.jit(read_roles)(index.tables, cutoff))
     assert {*zip(roles.relation[roles.seen], roles.entity[roles.seen], strict=True)} == {*map(tuple, past[:, 1:3])}
     for relation, entity, counts in zip(*roles[:3], strict=True):
         times = past[(past[:, 1] == relation) & (past[:, 2] == entity), 3]
-        np.testing.assert_allclose(counts, decayed(times, horizon), rtol=1e-5)
+        np.testing.assert_allclose(counts, decayed(times, cutoff), rtol=1e-5)
 
 
 def test_edges_and_pairs(setting):
-    index, past, horizon = setting
+    index, past, cutoff = setting
     subjects, relations = np.array([3, 8, 0, 3]), np.array([1, 0, 2, 3])
-    queries, capacity = index.queries(subjects, relations, 12, horizon), Capacity(4, 80, 24)
+    queries, capacity = index.queries(subjects, relations, 12, cutoff), Capacity(4, 80, 24)
     edges, pairs = jax.device_get(jax.jit(read_neighbours, static_argnums=2)(index.tables, queries, capacity))
     features = np.array(edge_features(edges, relations, 4))
 
@@ -44,17 +44,17 @@ def test_edges_and_pairs(setting):
         own = past[past[:, 0] == subject]
         for relation, partner in np.unique(own[:, 1:3], axis=0):
             times = own[(own[:, 1] == relation) & (own[:, 2] == partner), 3]
-            age, gap = horizon - times[-1], times[-1] - times[-2] if len(times) > 1 else 0
+            age, gap = cutoff - times[-1], times[-1] - times[-2] if len(times) > 1 else 0
             same, inverse = relation == asked, abs(relation - asked) == 2
             expected_edges[query, relation, partner] = [
-                *np.log1p(decayed(times, horizon)),
-                *(np.log(age) / 3, 1 / age, np.log(horizon - times[0]) / 3, np.log1p(gap) / 3),
+                *np.log1p(decayed(times, cutoff)),
+                *(np.log(age) / 3, 1 / age, np.log(cutoff - times[0]) / 3, np.log1p(gap) / 3),
                 *(same, same / age, inverse, inverse / age),
             ]
             met = own[own[:, 2] == partner]
             expected_pairs[query, partner] = [
-                *decayed(met[:, 3], horizon),
-                *decayed(met[met[:, 1] == asked, 3], horizon),
+                *decayed(met[:, 3], cutoff),
+                *decayed(met[met[:, 1] == asked, 3], cutoff),
             ]
 
     real = np.flatnonzero(edges.pair < capacity.pairs)
@@ -69,16 +69,16 @@ def test_edges_and_pairs(setting):
             np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-7)
 
 
-def edges_before(facts, limit, horizon):
+def edges_before(facts, limit, cutoff):
     """Of subjects 0 to 5, each as a set of (relation, partner)."""
     index = NeighbourIndex(facts, [""] * 40, Neighbours(edges_per_entity=limit))
-    queries = index.queries(np.arange(6), np.zeros(6, int), horizon, horizon)
+    queries = index.queries(np.arange(6), np.zeros(6, int), cutoff, cutoff)
     edges, pairs = jax.device_get(read_neighbours(index.tables._replace(paths=None), queries, Capacity(6, 200, 200)))
     found = [set() for _ in range(6)]
     for i in np.flatnonzero(edges.pair < 200):
         relation, partner = edges.relation[i], pairs.entity[edges.pair[i]]
         times = facts[(facts[:, :3] == (edges.query[i], relation, partner)).all(axis=1), 3]
-        np.testing.assert_allclose(edges.past.counts[i], decayed(times[times < horizon], horizon), rtol=1e-5)
+        np.testing.assert_allclose(edges.past.counts[i], decayed(times[times < cutoff], cutoff), rtol=1e-5)
         found[edges.query[i]].add((relation, partner))
     assert sum(map(len, found)) == queries.edges.length.sum(), "no edge is listed twice"
     return found

@@ -28,24 +28,24 @@ class Recurrency(NamedTuple):
 
 @partial(jax.jit, static_argnames="entities")
 def object_shares(
-    facts: Int[Array, "facts 4"], relations: Int[ArrayLike, " rows"], horizon: int, entities: int
+    facts: Int[Array, "facts 4"], relations: Int[ArrayLike, " rows"], cutoff: int, entities: int
 ) -> Float[Array, "rows entities"]:
-    """xi: each entity's share of the objects of each of these relations, before the horizon. They must be sorted."""
+    """xi: each entity's share of the objects of each of these relations, before the cutoff. They must be sorted."""
     relations = jnp.asarray(relations)
     row = jnp.searchsorted(relations, facts[:, RELATION]).clip(max=len(relations) - 1)
-    counted = (relations[row] == facts[:, RELATION]) & (facts[:, TIME] < horizon)
+    counted = (relations[row] == facts[:, RELATION]) & (facts[:, TIME] < cutoff)
     counts = jnp.zeros((len(relations), entities)).at[row, facts[:, OBJECT]].add(counted)
     return counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
 
-def recency_weights(decay: Any, time: Any, horizon: Any, xp: ModuleType = jnp) -> Any:
+def recency_weights(decay: Any, time: Any, cutoff: Any, xp: ModuleType = jnp) -> Any:
     """What an occurrence at `time` adds to psi, in the arrays of `xp`: JAX's or NumPy's.
 
-    psi is a ratio, so ages may count from the horizon instead of the query's time.
+    psi is a ratio, so ages may count from the cutoff instead of the query's time.
     """
-    rate, steps = decay * xp.float32(math.log(2)), xp.maximum(horizon, 1).astype(xp.float32)
+    rate, steps = decay * xp.float32(math.log(2)), xp.maximum(cutoff, 1).astype(xp.float32)
     every_step = xp.where(rate > 0, xp.expm1(-rate * steps) / xp.expm1(-xp.where(rate > 0, rate, 1)), steps)
-    return xp.exp(-rate * (horizon - 1 - time).astype(xp.float32)) / every_step
+    return xp.exp(-rate * (cutoff - 1 - time).astype(xp.float32)) / every_step
 
 
 @partial(jax.jit, static_argnames="room")
@@ -56,7 +56,7 @@ def recurrency_scores(
     occurrences: tuple[Int[Array, " index"], Int[Array, " index"]],
     past: Slices,
     relation: Int[ArrayLike, " queries"],
-    horizon: int,
+    cutoff: int,
     room: int,
 ) -> Float[Array, "queries entities"]:
     """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times: at most `room`."""
@@ -65,7 +65,7 @@ def recurrency_scores(
 
     def add(scores: Float[Array, "queries entities"], entries: Entries) -> Float[Array, "queries entities"]:
         row, position, valid = entries
-        psi = recency_weights(decay[row], times[position], horizon)
+        psi = recency_weights(decay[row], times[position], cutoff)
         return scores.at[row, answers[position]].add(jnp.where(valid, alpha[row] * psi, 0))
 
     return fold_entries(past, add, (1 - alpha[:, None]) * shares[share_row], room)

@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 
     positions: Int[np.ndarray, " facts"]
     """In `with_inverses(graph.valid, ...)`."""
-    horizon: int
+    cutoff: int
     levels: _Levels
     cells: _Cells
     cell_of_fact: Int[np.ndarray, " facts"]
@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
     time_of_past: Int[np.ndarray, " occurrences"]
 
     def psi(self, decay: Float[np.ndarray, " relations"]) -> Float[np.ndarray, " cells"]:
-        weights = recency_weights(decay[self.cells.relation[self.cell_of_past]], self.time_of_past, self.horizon, np)
+        weights = recency_weights(decay[self.cells.relation[self.cell_of_past]], self.time_of_past, self.cutoff, np)
         return np.bincount(self.cell_of_past, weights, len(self.cells.query)).astype(np.float32)
 
     def ranks(
@@ -82,12 +82,12 @@ def rank_validation(graph: Graph, protocol: Protocol, trials: list[Recurrency]) 
 def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
     known, valid = (with_inverses(facts, len(graph.relations)) for facts in (graph.facts, graph.valid))
     index, popularity = HistoryIndex(known), _Popularity(known, len(graph.entities), 2 * len(graph.relations))
-    horizons, past, true = np.tile(protocol.horizons(graph), 2), index.occurrences, protocol.true_answers(index)
+    cutoffs, past, true = np.tile(protocol.cutoffs(graph), 2), index.occurrences, protocol.true_answers(index)
     for positions in cut_snapshots(valid[:, TIME], len(valid)):
-        facts, horizon = valid[positions], int(horizons[positions[0]])
+        facts, cutoff = valid[positions], int(cutoffs[positions[0]])
         queries, query_of_fact = np.unique(pack(facts[:, SUBJECT], facts[:, RELATION]), return_inverse=True)
         subject, relation = unpack(queries)
-        query_of_past, of_past = _listed(past.before(subject, relation, horizon))
+        query_of_past, of_past = _listed(past.before(subject, relation, cutoff))
         query_of_true, of_true = _listed(true.between(subject, relation, *protocol.filtered_span(facts[0, TIME])))
 
         struck = pack(query_of_true, true.answers[of_true])
@@ -103,13 +103,13 @@ def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
         query, entity = unpack(keys)
         is_rival = np.bincount(cell_of_struck, minlength=len(keys)) == 0
 
-        popularity.advance(horizon)
+        popularity.advance(cutoff)
         cells = _Cells(query, relation[query], popularity.share(relation[query], entity), is_rival)
-        yield Snapshot(positions, horizon, popularity.levels(), cells, cell_of_fact, cell_of_past, past.times[of_past])
+        yield Snapshot(positions, cutoff, popularity.levels(), cells, cell_of_fact, cell_of_past, past.times[of_past])
 
 
 class _Popularity:
-    """xi, kept only for the pairs of relation and object that ever occur. The horizon can only move on."""
+    """xi, kept only for the pairs of relation and object that ever occur. The cutoff can only move on."""
 
     def __init__(self, facts: Facts, entities: int, relations: int) -> None:
         facts = facts[np.argsort(facts[:, TIME])]
@@ -118,8 +118,8 @@ class _Popularity:
         self._relation = unpack(self._pairs)[0]
         self._counts, self._counted = np.zeros(len(self._pairs), int), 0
 
-    def advance(self, horizon: int) -> None:
-        stop = int(np.searchsorted(self._times, horizon))
+    def advance(self, cutoff: int) -> None:
+        stop = int(np.searchsorted(self._times, cutoff))
         self._counts += np.bincount(self._pair_of[self._counted : stop], minlength=len(self._pairs))
         self._totals = np.bincount(self._relation, self._counts, self._relations).clip(min=1).astype(np.float32)
         self._counted = stop

@@ -21,13 +21,13 @@ from tkg_jax.forecasting.baselines.recurrency import ALPHAS, DECAYS, Recurrency,
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation
 from tkg_jax.training import devices
 from tkg_jax.training.optimizers import TrainState
-from tkg_jax.training.trainer import Method
+from tkg_jax.training.trainer import Trainer
 
 _TABLE_BYTES = 32
 """For each entry of the table of shares: four float32 copies at the peak, in half of the memory."""
 
 
-class RecurrencyMethod(Method[Settings]):
+class RecurrencyTrainer(Trainer[Settings]):
     fits_at_once = True
 
     @classmethod
@@ -67,21 +67,21 @@ class RecurrencyMethod(Method[Settings]):
         entities, every = len(self.graph.entities), np.arange(2 * relations)
         table_fits = _TABLE_BYTES * len(every) * entities < devices.memory_bytes()
 
-        def shares_of(wanted: Int[np.ndarray, " rows"], horizon: int) -> Float[Array, "rows entities"]:
-            return object_shares(facts, wanted, horizon if with_popularity else 0, entities)
+        def shares_of(wanted: Int[np.ndarray, " rows"], cutoff: int) -> Float[Array, "rows entities"]:
+            return object_shares(facts, wanted, cutoff if with_popularity else 0, entities)
 
         table_at = lru_cache(maxsize=1)(partial(shares_of, every))
 
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(relations)
-            horizon = min(queries.horizon, queries.time)
-            past = timeline.before(queries.subject, relation, horizon)
+            cutoff = min(queries.horizon, queries.time)
+            past = timeline.before(queries.subject, relation, cutoff)
             if table_fits:
-                shares, row = table_at(horizon), relation
+                shares, row = table_at(cutoff), relation
             else:  # Count the batch's own relations, which takes a pass over the facts for each batch.
                 distinct, row = np.unique(relation, return_inverse=True)
-                shares = shares_of(pad(distinct, len(relation), len(every)), horizon)
-            return recurrency_scores(params, shares, row, occurrences, past, relation, horizon, room_for(past))
+                shares = shares_of(pad(distinct, len(relation), len(every)), cutoff)
+            return recurrency_scores(params, shares, row, occurrences, past, relation, cutoff, room_for(past))
 
         return score
 

@@ -80,7 +80,7 @@ class Echo(Forecaster):
         return Neighbours(settings.edges_per_entity, paths=settings.hops == 2, few_roles=settings.candidates > 0)
 
     def encode(self, past: Roles | UnreadRoles) -> World:
-        return self.world(past if isinstance(past, Roles) else past.tables.of_all(past.horizon))
+        return self.world(past if isinstance(past, Roles) else past.tables.of_all(past.cutoff))
 
     def query(self, encoded: World, asked: Neighbourhood) -> Query:
         return self.ask(encoded, asked)
@@ -94,7 +94,7 @@ class Echo(Forecaster):
             world = self.encode(past)
         else:
             cast = draw_cast(self.make_rng("dropout"), batch, self.entities, self.settings.candidates)
-            world = self.world(past.tables.of_some(cast.ids, past.horizon))
+            world = self.world(past.tables.of_some(cast.ids, past.cutoff))
             batch, log_weight = cast.renamed(batch), cast.log_weight
         logits = self.match(world, self.query(world, batch.queries), ALL)
         return lenient_loss(logits, log_weight, batch, self.settings.leniency)

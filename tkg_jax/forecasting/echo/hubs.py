@@ -1,7 +1,7 @@
 """A limit on the edges that a query reads, however busy its subject has been.
 
 A subject's edges stand in a list, which only grows. When a snapshot would take it past the limit, a new list begins
-with the strongest edges so far. The edges before any horizon are thus a slice of one list, and the lists together are
+with the strongest edges so far. The edges before any cutoff are thus a slice of one list, and the lists together are
 at most a few times as long as the history.
 """
 
@@ -55,11 +55,11 @@ class EdgeLists:
         self.list, self.edge, self.time = joined[np.argsort(joined[:, 0], kind="stable")].T
         self._later = Timeline(np.array(later, np.int32)) if later else None
 
-    def current(self, subject: Ids, horizon: int) -> Ids:
-        """Each subject's last list that began before the horizon."""
+    def current(self, subject: Ids, cutoff: int) -> Ids:
+        """Each subject's last list that began before the cutoff."""
         if self._later is None:
             return subject
-        start, length = self._later.before(subject, np.zeros_like(subject), horizon)
+        start, length = self._later.before(subject, np.zeros_like(subject), cutoff)
         return np.where(length, self._later.answers[np.add(start, length) - 1], subject)
 
 

@@ -53,14 +53,14 @@ class NeighbourTables(NamedTuple):
 
 
 class NeighbourQueries(NamedTuple):
-    """Queries that share a time, with their subjects' edges and pairs before the horizon."""
+    """Queries that share a time, with their subjects' edges and pairs before the cutoff."""
 
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
     edges: Slices
     pairs: Slices
     time: Int[ArrayLike, ""]
-    horizon: Int[ArrayLike, ""]
+    cutoff: Int[ArrayLike, ""]
 
 
 class Capacity(NamedTuple):
@@ -78,7 +78,7 @@ class Capacity(NamedTuple):
 
 
 class NeighbourIndex(Index):
-    """Edges and pairs stand in lists by first time, so a subject's before any horizon are a slice."""
+    """Edges and pairs stand in lists by first time, so a subject's before any cutoff are a slice."""
 
     def __init__(self, facts: Facts, names: Sequence[str], view: "Neighbours | None" = None) -> None:
         """Without a view it keeps every edge and role, and has paths."""
@@ -106,11 +106,11 @@ class NeighbourIndex(Index):
     def release_tables(self) -> None:
         del self.tables
 
-    def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> NeighbourQueries:
-        horizon = min(horizon, time)
-        current = self._lists.current(subject, horizon)
-        edges, pairs = (line.before(current, np.zeros_like(subject), horizon) for line in (self._edges, self._pairs))
-        return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(horizon))
+    def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> NeighbourQueries:
+        cutoff = min(cutoff, time)
+        current = self._lists.current(subject, cutoff)
+        edges, pairs = (line.before(current, np.zeros_like(subject), cutoff) for line in (self._edges, self._pairs))
+        return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(cutoff))
 
     def needs(self, located: NeighbourQueries) -> Capacity:
         return Capacity.of(located)
@@ -167,13 +167,13 @@ class Neighbourhood(NamedTuple):
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
     time: Int[ArrayLike, ""]
-    horizon: Int[ArrayLike, ""]
+    cutoff: Int[ArrayLike, ""]
     edges: Edges
     pairs: Pairs
 
     @classmethod
     def of(cls, queries: NeighbourQueries, edges: Edges, pairs: Pairs) -> "Neighbourhood":
-        return cls(queries.subject, queries.relation, queries.time, queries.horizon, edges, pairs)
+        return cls(queries.subject, queries.relation, queries.time, queries.cutoff, edges, pairs)
 
 
 @dataclass(frozen=True)
@@ -192,8 +192,8 @@ class Neighbours(View):
     def index(self, facts: Facts, names: Sequence[str]) -> NeighbourIndex:
         return NeighbourIndex(facts, names, self)
 
-    def read_shared(self, tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles | UnreadRoles:
-        return UnreadRoles(tables.roles, horizon) if self.few_roles else read_roles(tables, horizon)
+    def read_shared(self, tables: NeighbourTables, cutoff: Int[ArrayLike, ""]) -> Roles | UnreadRoles:
+        return UnreadRoles(tables.roles, cutoff) if self.few_roles else read_roles(tables, cutoff)
 
     def read(self, tables: NeighbourTables, located: NeighbourQueries, shape: Capacity) -> Neighbourhood:
         return Neighbourhood.of(located, *read_neighbours(tables, located, shape))
@@ -205,8 +205,8 @@ class Neighbours(View):
         return answers + self.paths * PATHS * _PATH_COST, _EDGE_COST, _PAIR_COST
 
 
-def read_roles(tables: NeighbourTables, horizon: Int[ArrayLike, ""]) -> Roles:
-    return tables.roles.of_all(horizon)
+def read_roles(tables: NeighbourTables, cutoff: Int[ArrayLike, ""]) -> Roles:
+    return tables.roles.of_all(cutoff)
 
 
 def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:
@@ -214,7 +214,7 @@ def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity
     query, edge, valid = expand(queries.edges, capacity.edges)
     first_pair = jnp.cumsum(queries.pairs.length) - queries.pairs.length
     pair = jnp.where(valid, tables.edge_pair[edge] + (first_pair - queries.pairs.start)[query], capacity.pairs)
-    past = tables.edge_counts.before(tables.edge_id[edge], queries.horizon)
+    past = tables.edge_counts.before(tables.edge_id[edge], queries.cutoff)
     edges = Edges(query, pair, tables.edge_relation[edge], past)
 
     own = (edges.relation == queries.relation[query])[:, None]
@@ -225,5 +225,5 @@ def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity
         return edges, pairs
     closeness = pairs.shares(len(queries.subject))[:, [ANY_RECENT, ANY_MONTH, ANY_EVER, OWN_MONTH]].sum(axis=1)
     via = closest(closeness, query, len(queries.subject))
-    paths = tables.paths.read(queries.subject, queries.relation, queries.horizon, via, pairs.entity)
+    paths = tables.paths.read(queries.subject, queries.relation, queries.cutoff, via, pairs.entity)
     return edges._replace(paths=paths), pairs

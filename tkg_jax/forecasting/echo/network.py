@@ -54,7 +54,7 @@ class Popularity(NamedTuple):
 
 
 class World(NamedTuple):
-    """What all queries with one horizon share."""
+    """What all queries with one cutoff share."""
 
     vectors: Float[Array, "entities dim"]
     activity: Float[Array, "entities scales"]
@@ -141,7 +141,7 @@ class QueryEncoder(nn.Module):
         totals, shares = pairs.totals(len(subject)), pairs.shares(len(subject))  # (5)
 
         relation = Table((self.relations, dim), GAIN, name="relation")()[asked.relation]
-        staleness = jnp.log1p(jnp.subtract(asked.time, asked.horizon).clip(max=self.settings.max_staleness))
+        staleness = jnp.log1p(jnp.subtract(asked.time, asked.cutoff).clip(max=self.settings.max_staleness))
         situation = [relation, jnp.log1p(totals) / TYPICAL_LOG, jnp.full((len(subject), 1), staleness)]  # (6)
         inputs = [subject, *situation]
         if self.settings.without != "partners":

@@ -73,7 +73,7 @@ class PathTables(NamedTuple):
         self,
         subject: Int[Array, " queries"],
         relation: Int[Array, " queries"],
-        horizon: Int[Array, ""],
+        cutoff: Int[Array, ""],
         via: Int[Array, "queries partners"],
         pair_entity: Int[Array, " pairs"],
     ) -> Paths:
@@ -90,13 +90,13 @@ class PathTables(NamedTuple):
 
         def is_before(entry: Int[Array, "*n"]) -> Bool[Array, "*n"]:
             fact, past_relation = fact_at(entry)
-            return (past_relation < 0) | ((past_relation == 0) & (fact[..., TIME] < horizon))
+            return (past_relation < 0) | ((past_relation == 0) & (fact[..., TIME] < cutoff))
 
         stop = end_of_run(is_before, jnp.repeat(first, WINDOWS, axis=2), end, strides)
         entry = stop - 1 - jnp.arange(WINDOW)
         fact, past_relation = fact_at(entry)
         valid = exists & (entry >= first) & (past_relation == 0)
-        return Paths(via, jnp.where(valid[..., None], fact, 0), jnp.where(valid, horizon - fact[..., TIME], 1), valid)
+        return Paths(via, jnp.where(valid[..., None], fact, 0), jnp.where(valid, cutoff - fact[..., TIME], 1), valid)
 
 
 def closest(

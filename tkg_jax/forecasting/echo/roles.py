@@ -25,11 +25,11 @@ class Roles(NamedTuple):
     """A row of `words`."""
     counts: Float[Array, "roles scales"]
     seen: Bool[Array, " roles"]
-    """False for a role that begins at the horizon or later."""
+    """False for a role that begins at the cutoff or later."""
     words: Int[Array, "entities words"]
     """Those that the entity's name shares with any other, even a later one: see `shared_words`."""
     past_words: Int[Array, "entities words"]
-    """Those of its last words that two names had before the horizon."""
+    """Those of its last words that two names had before the cutoff."""
     ids: Int[Array, " entities"] | None = None
     """Which entities these are, unless they are all."""
 
@@ -64,27 +64,27 @@ class RoleTables(NamedTuple):
         relation, entity = lengthened(self.relation), lengthened(self.entity)
         return self._replace(relation=relation, entity=entity, counts=self.counts.padded())
 
-    def of_all(self, horizon: Int[ArrayLike, ""]) -> Roles:
-        past = self.counts.before(jnp.arange(jnp.size(self.entity)), horizon)
+    def of_all(self, cutoff: Int[ArrayLike, ""]) -> Roles:
+        past = self.counts.before(jnp.arange(jnp.size(self.entity)), cutoff)
         relation, entity = jnp.asarray(self.relation), jnp.asarray(self.entity)
-        return Roles(relation, entity, past.counts, past.seen, *self._words(slice(None), horizon))
+        return Roles(relation, entity, past.counts, past.seen, *self._words(slice(None), cutoff))
 
-    def of_some(self, ids: Int[Array, " some"], horizon: Int[ArrayLike, ""]) -> Roles:
+    def of_some(self, ids: Int[Array, " some"], cutoff: Int[ArrayLike, ""]) -> Roles:
         """For tables that were built with few roles. The work does not depend on the size of the graph."""
         start, entity = jnp.asarray(self.start), jnp.repeat(jnp.arange(len(ids)), FEW_ROLES)
         role = (start[ids, None] + jnp.arange(FEW_ROLES)).ravel()
-        past = self.counts.before(role, horizon)
+        past = self.counts.before(role, cutoff)
         seen = past.seen & (role < start[ids + 1][entity])
         counts = jnp.where(seen[:, None], past.counts, 0)
-        return Roles(jnp.asarray(self.relation)[role], entity, counts, seen, *self._words(ids, horizon), ids)
+        return Roles(jnp.asarray(self.relation)[role], entity, counts, seen, *self._words(ids, cutoff), ids)
 
-    def _words(self, ids: Int[Array, " some"] | slice, horizon: Int[ArrayLike, ""]) -> tuple[Array, Array]:
+    def _words(self, ids: Int[Array, " some"] | slice, cutoff: Int[ArrayLike, ""]) -> tuple[Array, Array]:
         words, last, since = (jnp.asarray(table)[ids] for table in (self.words, self.last_words, self.shared_since))
-        return words, jnp.where(since < horizon, last, 0)
+        return words, jnp.where(since < cutoff, last, 0)
 
 
 class UnreadRoles(NamedTuple):
     """The roles of a large graph, of which a training step reads only some."""
 
     tables: RoleTables
-    horizon: Int[ArrayLike, ""]
+    cutoff: Int[ArrayLike, ""]

@@ -46,7 +46,7 @@ def echo_step(
     """
     edges, pairs = read_neighbours(history, batch.queries, capacity)
     bound = model.bind(params, rngs={} if dropout_key is None else {"dropout": dropout_key})
-    parts = bound(read_roles(history, batch.queries.horizon), batch.queries, edges, pairs)
+    parts = bound(read_roles(history, batch.queries.cutoff), batch.queries, edges, pairs)
     logits = parts.combined(pairs)
     # Edges past the capacity would be dropped in silence, so make the loss say so.
     edges_fit = jnp.sum(batch.queries.edges.length) <= capacity.edges

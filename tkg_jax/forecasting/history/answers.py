@@ -32,7 +32,7 @@ class AnswerQueries(NamedTuple):
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
     time: Int[ArrayLike, ""]
-    horizon: Int[ArrayLike, ""]
+    cutoff: Int[ArrayLike, ""]
     relations: Int[ArrayLike, " relations"]
     """The distinct ones, for work that is done once per relation."""
     slot: Int[ArrayLike, " queries"]
@@ -65,11 +65,11 @@ class EarlierAnswers(NamedTuple):
     subject: Int[Array, " queries"]
     relation: Int[Array, " queries"]
     time: Int[Array, ""]
-    horizon: Int[Array, ""]
+    cutoff: Int[Array, ""]
     seen: Bool[Array, "queries answers"]
     """The history matrix: whether this has answered the query before."""
     age: Float[Array, "queries answers"]
-    """Steps from the last such time to the horizon: at least 1, and infinite if there was none."""
+    """Steps from the last such time to the cutoff: at least 1, and infinite if there was none."""
     relations: Int[Array, " relations"]
     slot: Int[Array, " queries"]
     columns: HistoryColumns
@@ -89,11 +89,11 @@ class AnswerIndex(Index):
     def padded_tables(self) -> AnswerTables:
         return AnswerTables(lengthened(self.tables.answer), self.tables.counts.padded())
 
-    def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> AnswerQueries:
+    def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> AnswerQueries:
         relations, slot = np.unique(relation, return_inverse=True)
-        horizon = min(horizon, time)
-        earlier = self._firsts.before(subject, relation, horizon)
-        return AnswerQueries(subject, relation, np.int32(time), np.int32(horizon), relations, slot, earlier)
+        cutoff = min(cutoff, time)
+        earlier = self._firsts.before(subject, relation, cutoff)
+        return AnswerQueries(subject, relation, np.int32(time), np.int32(cutoff), relations, slot, earlier)
 
     def needs(self, located: AnswerQueries) -> AnswerShape:
         lengths = np.asarray(located.earlier.length)
@@ -117,17 +117,17 @@ class Answers(View):
         return AnswerIndex(facts)
 
     def read(self, tables: AnswerTables, located: AnswerQueries, shape: AnswerShape) -> EarlierAnswers:
-        subject, relation, time, horizon, relations, slot, earlier = jax.tree.map(jnp.asarray, located)
+        subject, relation, time, cutoff, relations, slot, earlier = jax.tree.map(jnp.asarray, located)
         row, position, valid = expand(earlier, shape.ones)
         # Padded queries look empty too, but they come last, so it is they that get cut.
         (empty_rows,) = jnp.nonzero(earlier.length == 0, size=shape.empty_rows, fill_value=shape.queries)
         columns = HistoryColumns(row, jnp.asarray(tables.answer)[position], valid, empty_rows)
-        past = tables.counts.before(position, horizon)
+        past = tables.counts.before(position, cutoff)
 
         ones = row, jnp.where(valid, columns.column, self.answers)
         seen = jnp.zeros((shape.queries, self.answers), bool).at[ones].set(True, mode="drop")
         age = jnp.full(seen.shape, jnp.inf).at[ones].set(past.age, mode="drop")
-        return EarlierAnswers(subject, relation, time, horizon, seen, age, relations, slot, columns, past)
+        return EarlierAnswers(subject, relation, time, cutoff, seen, age, relations, slot, columns, past)
 
     def costs(self, answers: int) -> tuple[float, ...]:
         return answers, answers, answers, _GATHER_COST

@@ -14,7 +14,7 @@ SCALES = np.array([0.5, 2, 7, 30, 120, 10_000], np.float32)
 
 
 class Past(NamedTuple):
-    """Ages are steps back from the horizon. Where nothing has happened, counts are 0 and ages mean nothing."""
+    """Ages are steps back from the cutoff. Where nothing has happened, counts are 0 and ages mean nothing."""
 
     seen: Bool[Array, " keys"]
     counts: Float[Array, "keys scales"]
@@ -54,11 +54,11 @@ class DecayedCounts(NamedTuple):
         start = lengthened(self.start, fill=np.size(self.times))
         return DecayedCounts(start, lengthened(self.times), lengthened(self.running), self.strides)
 
-    def before(self, key: Int[Array, " keys"], horizon: Int[ArrayLike, ""]) -> Past:
+    def before(self, key: Int[Array, " keys"], cutoff: Int[ArrayLike, ""]) -> Past:
         start, times, running, strides = map(jnp.asarray, self)
         first, end = start[key], start[key + 1]
-        stop = end_of_run(lambda event: times[event] < horizon, first, end, strides)
+        stop = end_of_run(lambda event: times[event] < cutoff, first, end, strides)
         seen, last = stop > first, jnp.maximum(stop - 1, first)
-        age, first_age = (jnp.where(seen, horizon - times[event], 1) for event in (last, first))
+        age, first_age = (jnp.where(seen, cutoff - times[event], 1) for event in (last, first))
         counts = jnp.where(seen[:, None], running[last] * jnp.exp((1 - age)[:, None] / SCALES), 0)
         return Past(seen, counts, age, first_age, times[last] - times[jnp.maximum(last - 1, first)])

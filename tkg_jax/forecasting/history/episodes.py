@@ -32,7 +32,7 @@ class EpisodeQueries(NamedTuple):
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
     time: Int[ArrayLike, ""]
-    horizon: Int[ArrayLike, ""]
+    cutoff: Int[ArrayLike, ""]
     centre: Int[ArrayLike, "queries length"]
     exists: Bool[ArrayLike, "queries length"]
     ring_entity: Int[ArrayLike, " ring"]
@@ -92,9 +92,9 @@ class EpisodeIndex(Index):
     def padded_tables(self) -> EpisodeTables:
         return jax.tree.map(lengthened, self.tables)
 
-    def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> EpisodeQueries:
-        graphs, horizon = self._graphs, min(horizon, time)
-        start, count = map(np.asarray, self._episodes.before(subject, relation // self._forward, horizon))
+    def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> EpisodeQueries:
+        graphs, cutoff = self._graphs, min(cutoff, time)
+        start, count = map(np.asarray, self._episodes.before(subject, relation // self._forward, cutoff))
         position = (start + count - self._length)[:, None] + np.arange(self._length)
         exists = position >= start[:, None]
         node = self._episodes.answers[np.where(exists, position, 0)]
@@ -107,7 +107,7 @@ class EpisodeIndex(Index):
             subject,
             relation,
             np.int32(time),
-            np.int32(horizon),
+            np.int32(cutoff),
             centre,
             exists,
             graphs.entity[ring].astype(np.int32),

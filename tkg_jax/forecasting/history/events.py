@@ -91,10 +91,10 @@ class Events(View):
     def index(self, facts: Facts, names: Sequence[str]) -> EventIndex:
         return EventIndex(facts, self.relations)
 
-    def read_shared(self, tables: EventTables, horizon: Int[ArrayLike, ""]) -> Waves:
+    def read_shared(self, tables: EventTables, cutoff: Int[ArrayLike, ""]) -> Waves:
         node_spans, entities, event_spans, events, seats, waves = jax.tree.map(jnp.asarray, tables)
-        (node,), (is_node,) = node_spans.last(1, horizon)
-        (event,), (is_event,) = event_spans.last(1, horizon)
+        (node,), (is_node,) = node_spans.last(1, cutoff)
+        (event,), (is_event,) = event_spans.last(1, cutoff)
         entity = jnp.where(is_node, entities[node], NOBODY)
         subject, relation, object_, time = events[event].T
         size = len(waves) * WAVE_WIDTH

@@ -51,11 +51,11 @@ class Spans(NamedTuple):
         return Spans(lengthened(self.times, FOREVER), lengthened(self.start), np.arange(round_up(np.size(self.slots))))
 
     def last(
-        self, count: int, horizon: Int[ArrayLike, ""]
+        self, count: int, cutoff: Int[ArrayLike, ""]
     ) -> tuple[Int[Array, "count widest"], Bool[Array, "count widest"]]:
-        """The rows of the last snapshots before the horizon, oldest first, and which of them are real."""
+        """The rows of the last snapshots before the cutoff, oldest first, and which of them are real."""
         times, start, slots = map(jnp.asarray, self)
-        snapshot = jnp.sum(times < horizon) - count + jnp.arange(count)[:, None]
+        snapshot = jnp.sum(times < cutoff) - count + jnp.arange(count)[:, None]
         rows = start[snapshot.clip(min=0)] + slots
         is_real = (snapshot >= 0) & (rows < start[snapshot + 1])
         return jnp.where(is_real, rows, 0), is_real

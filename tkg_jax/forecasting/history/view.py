@@ -34,7 +34,7 @@ class Asked(NamedTuple):
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
     time: Int[ArrayLike, ""]
-    horizon: Int[ArrayLike, ""]
+    cutoff: Int[ArrayLike, ""]
     """Only facts before this time are read."""
 
 
@@ -57,8 +57,8 @@ class Index(ABC):
     def release_tables(self) -> None:  # noqa: B027
         """The device has its own copy. An index that never reads `tables` itself may now free them."""
 
-    def queries(self, subject: Ids, relation: Ids, time: int, horizon: int) -> Located:
-        return Asked(subject, relation, np.int32(time), np.int32(min(horizon, time)))
+    def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> Located:
+        return Asked(subject, relation, np.int32(time), np.int32(min(cutoff, time)))
 
     def needs(self, located: Located) -> Shape:
         """The least shape that holds these queries."""
@@ -90,8 +90,8 @@ class View(ABC):
     def index(self, facts: Facts, names: Sequence[str]) -> Index:
         """`names` are those of the entities."""
 
-    def read_shared(self, tables: PyTree, horizon: Int[ArrayLike, ""]) -> PyTree:
-        """What all queries with this horizon read: the argument of a forecaster's `encode`."""
+    def read_shared(self, tables: PyTree, cutoff: Int[ArrayLike, ""]) -> PyTree:
+        """What all queries with this cutoff read: the argument of a forecaster's `encode`."""
         return None
 
     def read(self, tables: PyTree, located: Located, shape: Shape) -> PyTree:

@@ -96,9 +96,9 @@ class Window(View):
     def index(self, facts: Facts, names: Sequence[str]) -> WindowIndex:
         return WindowIndex(facts, names, self)
 
-    def read_shared(self, tables: WindowTables, horizon: Int[ArrayLike, ""]) -> Recent:
-        node, is_node = tables.node_spans.last(self.length, horizon)
-        edge, is_edge = tables.edge_spans.last(self.length, horizon)
+    def read_shared(self, tables: WindowTables, cutoff: Int[ArrayLike, ""]) -> Recent:
+        node, is_node = tables.node_spans.last(self.length, cutoff)
+        edge, is_edge = tables.edge_spans.last(self.length, cutoff)
         entity = jnp.where(is_node, jnp.asarray(tables.entity)[node], NOBODY)
         edges = (jnp.where(is_edge, jnp.asarray(column)[edge], 0) for column in tables.edges)
         return Recent(Snapshots._make([entity, *edges, is_node[:, 0]]), tables.names)

@@ -39,12 +39,12 @@ class Tally:
 
 
 class Activity:
-    """Of the facts before a horizon, and of no others."""
+    """Of the facts before a cutoff, and of no others."""
 
-    def __init__(self, graph: Graph, horizon: int) -> None:
-        past = graph.facts[graph.facts[:, TIME] < horizon]
+    def __init__(self, graph: Graph, cutoff: int) -> None:
+        past = graph.facts[graph.facts[:, TIME] < cutoff]
         self.past = past[distinct_rows(past)]
-        weights = np.exp((self.past[:, TIME, None] + 1 - horizon) / SCALES)
+        weights = np.exp((self.past[:, TIME, None] + 1 - cutoff) / SCALES)
         self._tallies = {part: Tally(self.past, part) for part in PARTS}
         self._counts = {
             part: np.column_stack([np.bincount(tally.of_fact, scale) for scale in weights.T])

@@ -21,7 +21,7 @@ BUSY_QUERIES, ANSWERS = 192, 16
 """The candidates of a forecast: so many answers to each of so many of the busiest queries."""
 _OTHER_QUERIES = 32
 """Of each of two kinds, drawn at random, so that the fit has seen quiet queries and unseen ones too."""
-_HORIZONS = 28
+_CUTOFFS = 28
 _GAPS, _LENGTHS = (0, 2, 7, 30), (1, 3, 7, 30)
 """In periods: how far after the history a range begins, and how long it is."""
 _PARTS_OF_VALIDATION = 3
@@ -66,7 +66,7 @@ class Chances:
 
 def require_chances(run: Run) -> None:
     require(
-        run._method.gives_log_probabilities,
+        run.trainer.gives_log_probabilities,
         f"{run.model} cannot give the chance that an event happens. Train a forecaster that can, such as echo.",
     )
 
@@ -97,14 +97,14 @@ def _fitted(run: Run) -> Chances:
     longest = max((end - times[0]) // _PARTS_OF_VALIDATION, 1)
     gaps = np.array([gap for gap in _GAPS if gap <= longest])
     lengths = np.array([length for length in _LENGTHS if length <= longest])
-    # Quiet periods are among the horizons too, or every chance would assume that something happens.
-    horizons = np.unique(np.linspace(times[0], end - 1, _HORIZONS).round().astype(int)).tolist()
-    examples = {horizon: _examples(Outlook(run, horizon)) for horizon in horizons}
+    # Quiet periods are among the cutoffs too, or every chance would assume that something happens.
+    cutoffs = np.unique(np.linspace(times[0], end - 1, _CUTOFFS).round().astype(int)).tolist()
+    examples = {cutoff: _examples(Outlook(run, cutoff)) for cutoff in cutoffs}
 
     def fit(gap: int, length: int) -> Float[np.ndarray, " features+1"]:
         features, happened = [], []
-        for horizon, (triples, own) in examples.items():
-            first, stop = horizon + gap, horizon + gap + length
+        for cutoff, (triples, own) in examples.items():
+            first, stop = cutoff + gap, cutoff + gap + length
             if stop <= end:
                 features.append(own)
                 happened.append(among(triples, valid[(valid[:, TIME] >= first) & (valid[:, TIME] < stop)]))
@@ -115,7 +115,7 @@ def _fitted(run: Run) -> Chances:
 
 def _examples(outlook: Outlook) -> tuple[Int[np.ndarray, "facts 3"], Float[np.ndarray, "facts features"]]:
     """They are chosen without a look at what happened, so the fit needs no correction."""
-    rng, known = np.random.default_rng(outlook.horizon), outlook.activity.busiest_queries()
+    rng, known = np.random.default_rng(outlook.cutoff), outlook.activity.busiest_queries()
     quiet = rng.choice(known, _OTHER_QUERIES)
     unseen = rng.integers([outlook.entities, outlook.relations], size=(_OTHER_QUERIES, 2))
     # Half of them have a busy subject.

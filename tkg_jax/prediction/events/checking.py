@@ -81,7 +81,7 @@ def evaluate_forecasts(
     """
     require_top(top)
     run = ready_to_answer(run)
-    run._method.require_held_out()
+    run.trainer.require_held_out()
     facts, chances = run.graph.split(Protocol(split).split), chances_of(run)
     times, periods = range(facts[:, TIME].min(), facts[:, TIME].max() + 1), []
     with progress_bar(f"Forecasting {split}", visible=progress) as report:
@@ -95,7 +95,7 @@ def _check_period(outlook: Outlook, chances: Chances, happened: np.ndarray, top:
     lists = {"model": likeliest(outlook, chances, top)[0], "frequency": outlook.activity.most_frequent(top)}
     triples = np.unique(np.vstack(list(lists.values())), axis=0)
     return pd.DataFrame(triples, columns=["subject", "relation", "object"]).assign(
-        time=outlook.horizon,
+        time=outlook.cutoff,
         happened=among(triples, happened),
         model=chance_of(triples, outlook, chances),
         frequency=outlook.activity.frequency(triples),

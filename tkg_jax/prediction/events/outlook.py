@@ -1,4 +1,4 @@
-"""What a forecaster makes of the period that follows a horizon."""
+"""What a forecaster makes of the period that follows a cutoff."""
 
 from collections.abc import Iterator
 
@@ -23,10 +23,10 @@ _NO_COUNT = 0.1
 
 
 class Outlook:
-    def __init__(self, run: Run, horizon: int) -> None:
-        self._run, self.horizon = run, horizon
+    def __init__(self, run: Run, cutoff: int) -> None:
+        self._run, self.cutoff = run, cutoff
         self.entities, self.relations = len(run.graph.entities), len(run.graph.relations)
-        self.activity = Activity(run.graph, horizon)
+        self.activity = Activity(run.graph, cutoff)
 
     def best_answers(
         self, queries: Pairs, count: int, *, new: bool = False, side: Side = "object"
@@ -37,7 +37,7 @@ class Outlook:
         for first, rows in self._rows(queries, side):
             asked = queries[first : first + len(rows)]
             if new:
-                strike_answers(rows, past, past.before(asked[:, 0], asked[:, 1], self.horizon))
+                strike_answers(rows, past, past.before(asked[:, 0], asked[:, 1], self.cutoff))
             answers = np.argpartition(-rows, count - 1, axis=1)[:, :count]
             triples.append(np.column_stack([asked.repeat(count, axis=0), answers.ravel()]))
             scores.append(np.take_along_axis(rows, answers, axis=1).ravel())
@@ -65,6 +65,6 @@ class Outlook:
         for first in range(0, len(queries), size):
             # Padded by repeats, so that one shape serves all.
             entity, relation = np.resize(batch := queries[first : first + size], (size, 2)).astype(np.int32).T
-            rows = np.array(self._run._scorer(Queries(side, entity, relation, self.horizon, self.horizon)))
+            rows = np.array(self._run.scorer(Queries(side, entity, relation, self.cutoff, self.cutoff)))
             require(np.isfinite(rows).all(), "The model gave NaN or infinite scores. Train it again, more slowly.")
             yield first, rows[: len(batch)]
