@@ -5,9 +5,9 @@ from typing import Any
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax.completion.model_settings import settings_class
+from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.runs.registry import SCORING_MODELS
 
 _PAPER = dict(
     # Stated in the paper.

@@ -15,6 +15,7 @@ from tkg_jax._util.progress import Report
 from tkg_jax.completion import health, model_settings, recipes
 from tkg_jax.completion.constraints import constrain, share_at_bound, table_names
 from tkg_jax.completion.epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
+from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.registry import BACKBONES
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings
@@ -25,8 +26,6 @@ from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.evaluation.times import TimeScorer
-from tkg_jax.runs.checkpoints import named
-from tkg_jax.runs.registry import SCORING_MODELS
 from tkg_jax.training import devices
 from tkg_jax.training.optimizers import Pace, TrainState
 from tkg_jax.training.trainer import Trainer
@@ -153,7 +152,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return _embed(self.variables(params), point, self.critic)
 
     def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
-        tables = [table for name, table in named(params["critic"]).items() if name.endswith(".relation")]
+        tables = [table for path, table in jax.tree.leaves_with_path(params["critic"]) if path[-1].key == "relation"]
         return jnp.asarray(tables[0]) if tables else super().relation_vectors(params)
 
     def batch_bytes(self) -> tuple[int, str]:

@@ -2,27 +2,7 @@
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.plugins import defining_file, remember
-from tkg_jax.completion.models import (
-    boxte,
-    complex,
-    conve,
-    de_distmult,
-    de_simple,
-    de_transe,
-    distmult,
-    hyte,
-    rgcn,
-    rotate,
-    simple,
-    ta_distmult,
-    ta_transe,
-    tcomplex,
-    telm,
-    tero,
-    tntcomplex,
-    transe,
-    ttranse,
-)
+from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.forecasting.baselines import dyrep, know_evolve, regcn, renet, rgcrn
 from tkg_jax.forecasting.baselines.recurrency import Recurrency
@@ -39,28 +19,6 @@ FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
     "know-evolve": know_evolve.KnowEvolve,
     "dyrep": dyrep.DyRep,
     "recurrency": Recurrency,
-}
-
-SCORING_MODELS: dict[str, type[ScoringModel]] = {
-    "transe": transe.TransE,
-    "distmult": distmult.DistMult,
-    "complex": complex.ComplEx,
-    "simple": simple.SimplE,
-    "rotate": rotate.RotatE,
-    "conve": conve.ConvE,
-    "rgcn": rgcn.RGCN,
-    "ttranse": ttranse.TTransE,
-    "hyte": hyte.HyTE,
-    "ta-transe": ta_transe.TATransE,
-    "ta-distmult": ta_distmult.TADistMult,
-    "de-transe": de_transe.DETransE,
-    "de-distmult": de_distmult.DEDistMult,
-    "de-simple": de_simple.DESimplE,
-    "tero": tero.TeRo,
-    "telm": telm.TeLM,
-    "boxte": boxte.BoxTE,
-    "tcomplex": tcomplex.TComplEx,
-    "tntcomplex": tntcomplex.TNTComplEx,
 }
 
 _BUILT_IN = {*FORECASTERS, *SCORING_MODELS}
