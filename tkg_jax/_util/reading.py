@@ -7,6 +7,7 @@ from typing import Any
 from tkg_jax._util.errors import require, require_choice
 
 ROLES = ("subject", "relation", "object", "time", "start", "end")
+KIND_ROLES = "subject_kind", "object_kind"
 SPLITTING = "split", "valid_share", "test_share", "valid_from", "test_from"
 """The options that apply to a benchmark too."""
 FIXED_BY_A_RUN = "period", "tgb", *SPLITTING
@@ -26,6 +27,10 @@ class Reading:
     start_column: str | None = _option("The column of starts, for facts that hold over an interval.")
     end_column: str | None = _option("The column of ends.")
     implied_relation: str | None = _option("For a table without a relation column: the relation of every fact.")
+    subject_kind: str | None = _option("The kind of every subject, such as user. Kinds keep equal names apart.")
+    object_kind: str | None = _option("The kind of every object, such as item.")
+    subject_kind_column: str | None = _option("The column that holds each subject's kind.")
+    object_kind_column: str | None = _option("The column that holds each object's kind.")
     no_header: bool = _option("The first row is data. Give the columns by number.", False)
     sheet: str | None = _option("The sheet of an Excel workbook.")
     encoding: str | None = _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.")
@@ -45,7 +50,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         require_choice("split", self.split or "time", ("time", "random"))
-        for name in "implied_relation", "encoding", "date_format":
+        for name in "implied_relation", *KIND_ROLES, "encoding", "date_format":
             text = getattr(self, name)
             require(not text or isinstance(text, str), f"{flag(name)} must be text, not {text!r}.")
         for name in "valid_share", "test_share":
@@ -60,10 +65,9 @@ class Reading:
             not (self.time_column and (self.start_column or self.end_column)),
             "Facts are points or intervals. Give either --time-column, or --start-column and --end-column.",
         )
-        require(
-            not (self.relation_column and self.implied_relation),
-            "Give either --relation-column or --implied-relation, not both.",
-        )
+        for column, fixed in ("relation_column", "implied_relation"), *((f"{r}_column", r) for r in KIND_ROLES):
+            has_both = getattr(self, column) and getattr(self, fixed)
+            require(not has_both, f"Give either {flag(column)} or {flag(fixed)}, not both.")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Reading":
@@ -86,7 +90,8 @@ class Reading:
 
     @property
     def columns(self) -> dict[str, str]:
-        return {role: self.changes[f"{role}_column"] for role in ROLES if f"{role}_column" in self.changes}
+        given = {role: getattr(self, f"{role}_column") for role in ROLES + KIND_ROLES}
+        return {role: str(column) for role, column in given.items() if column is not None}
 
 
 def flag(option: str) -> str:

@@ -67,10 +67,16 @@ class Graph:
     """Of a table: the rows `read`, `kept`, and `dropped` by reason."""
     reading: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Of a table: the options that it was read with."""
+    kinds: tuple[str, ...] = field(default=(), repr=False)
+    """Each entity's kind, such as `user` or `item`; or empty. Entities of different kinds may share a name."""
+    open_triples: Int[np.ndarray, "open 3"] = field(default_factory=lambda: np.zeros((0, 3), np.int32), repr=False)
+    """The (subject, relation, object) of intervals without an end. They hold on as the history grows."""
 
     def __post_init__(self) -> None:
-        for names in "entities", "relations":
+        for names in "entities", "relations", "kinds":
             object.__setattr__(self, names, tuple(map(str, getattr(self, names))))
+        require(len(self.kinds) in (0, len(self.entities)), "Give one kind for each entity, or none.")
+        object.__setattr__(self, "open_triples", np.asarray(self.open_triples, np.int32).reshape(-1, 3))
         sizes = len(self.entities), len(self.relations), len(self.entities), MAX_IDS
         for split in *SPLITS, "observed":
             facts = np.asarray(getattr(self, split))
@@ -99,6 +105,13 @@ class Graph:
         """How many values the first three columns of `orient(facts, side)` can take."""
         entities, relations = len(self.entities), len(self.relations)
         return (entities, entities, relations) if side == "relation" else (entities, relations, entities)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The entities as they are shown: by name, but all as `kind:name` if two kinds share a name."""
+        if not self.kinds or len(set(self.entities)) == len(self.entities):
+            return self.entities
+        return tuple(f"{kind}:{name}" for kind, name in zip(self.kinds, self.entities, strict=True))
 
     @cached_property
     def facts(self) -> Facts:

@@ -1,13 +1,17 @@
 """A graph that goes on: new events join its history, and later its splits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+from jaxtyping import Int
 
-from tkg_jax.data.graph import TIME, Graph, distinct_rows
-from tkg_jax.data.tables.events import Events
+from tkg_jax._util.errors import require
+from tkg_jax.data.graph import TIME, Facts, Graph, distinct_rows
+from tkg_jax.data.kinds import ids_of
+from tkg_jax.data.tables.events import MAX_EXPANDED, Events
 from tkg_jax.data.tables.splits import split_in_time
 
 
@@ -17,16 +21,23 @@ class Extent(NamedTuple):
     entities: int
     relations: int
     observed: int
+    open_triples: int = 0
 
     @classmethod
     def of(cls, graph: Graph) -> "Extent":
-        return cls(len(graph.entities), len(graph.relations), len(graph.observed))
+        return cls(len(graph.entities), len(graph.relations), len(graph.observed), len(graph.open_triples))
 
 
 def cut_back(graph: Graph, extent: Extent) -> tuple[Graph, dict[str, Any]]:
     """The graph as it was at that extent, and an account of what it loses."""
-    entities, relations = graph.entities[: extent.entities], graph.relations[: extent.relations]
-    earlier = replace(graph, entities=entities, relations=relations, observed=graph.observed[: extent.observed])
+    earlier = replace(
+        graph,
+        entities=graph.entities[: extent.entities],
+        kinds=graph.kinds[: extent.entities],
+        relations=graph.relations[: extent.relations],
+        observed=graph.observed[: extent.observed],
+        open_triples=graph.open_triples[: extent.open_triples],
+    )
     return earlier, {
         "removed_facts": len(graph.observed) - extent.observed,
         "removed_entities": len(graph.entities) - extent.entities,
@@ -36,33 +47,62 @@ def cut_back(graph: Graph, extent: Extent) -> tuple[Graph, dict[str, Any]]:
 
 
 def with_events(graph: Graph, events: Events) -> tuple[Graph, dict[str, Any]]:
-    """The graph with the facts that it lacked, and an account of them. New names get the next ids."""
-    entities = tuple(dict.fromkeys(graph.entities + events.entities))[len(set(graph.entities)) :]
-    relations = tuple(dict.fromkeys(graph.relations + events.relations))[len(set(graph.relations)) :]
-    entity_id = ids_of(graph.entities + entities, events.entities)
-    subject, relation, object_, time = events.facts_of(events.spans).T
-    relation = ids_of(graph.relations + relations, events.relations)[relation]
-    facts = np.column_stack([entity_id[subject], relation, entity_id[object_], time])
-    firsts = distinct_rows(np.vstack([graph.facts, facts])) - len(graph.facts)
-    new = facts[np.sort(firsts[firsts >= 0])]
+    """The graph with the facts that it lacked, and an account of them. It is the same object if nothing is new.
+
+    New names get the next ids. The graph's open intervals hold on to the new end of its history.
+    """
+    known, given = (list(zip_longest(part.entities, part.kinds)) for part in (graph, events))
+    entities, entity_id = _appended(known, given)
+    relations, relation_id = _appended(graph.relations, events.relations)
+
+    def renumbered(rows: np.ndarray) -> np.ndarray:
+        return np.column_stack([entity_id[rows[:, 0]], relation_id[rows[:, 1]], entity_id[rows[:, 2]], rows[:, TIME:]])
+
+    facts = renumbered(events.facts_of(events.spans))
+    lacking = _not_among(graph.facts, facts)
+    opened = _not_among(graph.open_triples, renumbered(events.open_triples))
+    continued = _continued(graph, last=int(facts[:, TIME].max(initial=0)))
+    new = np.vstack([lacking, _not_among(lacking, continued)])
     grown = graph
-    if len(new):
-        names: dict[str, Any] = {"entities": graph.entities + entities, "relations": graph.relations + relations}
-        grown = replace(graph, **names, observed=np.vstack([graph.observed, new]))
+    if len(new) or len(opened):
+        grown = replace(
+            graph,
+            entities=tuple(name for name, _ in entities),
+            kinds=tuple(kind for _, kind in entities) if graph.kinds else (),
+            relations=tuple(relations),
+            observed=np.vstack([graph.observed, new[np.argsort(new[:, TIME], kind="stable")]]),
+            open_triples=np.vstack([graph.open_triples, opened]),
+        )
     return grown, {
         "rows": events.rows,
         "new_facts": len(new),
-        "known_facts": len(facts) - len(new),
+        "known_facts": len(facts) - len(lacking),
         "new_entities": len(grown.entities) - len(graph.entities),
         "new_relations": len(grown.relations) - len(graph.relations),
         "last": grown.calendar.label(grown.num_times - 1),
     }
 
 
-def ids_of(names: tuple[str, ...], wanted: Any) -> np.ndarray:
-    """The first position of each wanted name, or -1."""
-    distinct = pd.Series(np.arange(len(names)), pd.Index(names, dtype=object))
-    return distinct[~distinct.index.duplicated()].reindex(pd.Index(wanted, dtype=object), fill_value=-1).to_numpy()
+def _appended(known: Sequence[Any], given: Sequence[Any]) -> tuple[list[Any], Int[np.ndarray, " given"]]:
+    """The known names and then the new ones, and the position there of each that is given."""
+    names = [*known, *compress(given, ids_of(known, given) < 0)]
+    return names, ids_of(names, given)
+
+
+def _not_among(known: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    firsts = distinct_rows(np.vstack([known, rows])) - len(known)
+    return rows[np.sort(firsts[firsts >= 0])]
+
+
+def _continued(graph: Graph, last: int) -> Facts:
+    """The facts of the open intervals, from the end of the history to the step `last`."""
+    triples, times = graph.open_triples, np.arange(graph.num_times, last + 1)
+    require(
+        len(triples) * len(times) <= MAX_EXPANDED,
+        f"Up to {graph.calendar.label(last)}, the run's open intervals would pass the limit of {MAX_EXPANDED:,} facts. "
+        f"Check the new dates.",
+    )
+    return np.column_stack([np.tile(triples, (len(times), 1)), times.repeat(len(triples))])
 
 
 def with_observed_in_splits(graph: Graph) -> Graph:

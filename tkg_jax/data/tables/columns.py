@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.reading import Reading
+from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
 from tkg_jax.data.tables.header import Header
@@ -22,6 +22,10 @@ class Table(NamedTuple):
     cells: Cells
     """A column per role."""
     repeated_headers: int = 0
+
+    @property
+    def time_roles(self) -> list[str]:
+        return [role for role in ("time", "start", "end") if role in self.cells.frame]
 
     def keeping(self, rows: np.ndarray) -> "Table":
         return self._replace(cells=Cells(self.cells.path, self.cells.frame[rows], self.cells.unit))
@@ -36,14 +40,16 @@ class Columns:
         self._rows = 0
         self._lines: list[np.ndarray] = [np.zeros(0, int)]
         self._codes: dict[str, list[np.ndarray]] = {role: [np.zeros(0, np.int32)] for role in header.positions}
-        self._values: dict[str, dict[Any, int]] = {_kind(role): defaultdict(count().__next__) for role in self._codes}
+        self._values: dict[str, dict[Any, int]] = {
+            _vocabulary(role): defaultdict(count().__next__) for role in self._codes
+        }
 
     def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[pd.Series | tuple[str, ...]]) -> None:
         self._rows += len(lines)
         require_rows(self._label, self._rows)
         self._lines.append(np.asarray(lines))
         for (role, codes), column in zip(self._codes.items(), columns, strict=True):
-            known = self._values[_kind(role)]
+            known = self._values[_vocabulary(role)]
             if isinstance(column, pd.Series):
                 which, values = pd.factorize(column, use_na_sentinel=False)
                 self._require_names(role, len(values))
@@ -54,17 +60,20 @@ class Columns:
 
     def _require_names(self, role: str, names: int) -> None:
         if role in ("subject", "relation", "object"):
-            require_names(self._label, _kind(role), names)
+            require_names(self._label, _vocabulary(role), names)
 
     def table(self, unit: str) -> Table:
         """`unit` is what a position in it is called: a line or a row."""
         texts = {kind: self._texts(values) for kind, values in self._values.items()}
-        columns = {role: texts[_kind(role)].take(np.concatenate(codes)) for role, codes in self._codes.items()}
+        columns = {role: texts[_vocabulary(role)].take(np.concatenate(codes)) for role, codes in self._codes.items()}
         frame = pd.DataFrame(columns, np.concatenate(self._lines))
         is_header = self._repeats_header(frame)
         implied = self._reading.implied_relation or self._header.layout.implied_relation
         if implied and "relation" not in frame:
             frame.insert(1, "relation", pd.Series(self._clean(implied), frame.index, "category"))
+        for role in KIND_ROLES:
+            if kind := getattr(self._reading, role):
+                frame[role] = pd.Series(kind.strip(), frame.index, "category")
         return Table(self._header, Cells(self._label, frame[~is_header], unit), int(is_header.sum()))
 
     def _repeats_header(self, frame: pd.DataFrame) -> np.ndarray:
@@ -86,7 +95,7 @@ class Columns:
         return "" if is_marker or text == self._header.layout.missing else unicodedata.normalize("NFC", text)
 
 
-def _kind(role: str) -> str:
+def _vocabulary(role: str) -> str:
     return {"subject": "entities", "object": "entities", "relation": "relations"}.get(role, role)
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.reading import NOBODY, ROLES, Reading
+from tkg_jax._util.reading import KIND_ROLES, NOBODY, ROLES, Reading
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import Facts, Graph, distinct_rows, orient
@@ -30,6 +30,8 @@ MAX_EXPANDED = 50_000_000
 
 Spans = Int[np.ndarray, "rows 5"]
 """Rows of (subject, relation, object, first step, last step). A point is a span of one step."""
+Names = tuple[str, ...]
+Ids = Int[np.ndarray, " rows"]
 
 _TAG = re.compile(r"#[a-z]\w*(?: ?\+\w+)*", re.IGNORECASE)
 """As in the row that the Humanitarian Exchange Language puts below a header: `#date+start`."""
@@ -40,9 +42,12 @@ class Events:
     """A graph that has not been split."""
 
     entities: tuple[str, ...]
+    kinds: tuple[str, ...]
     relations: tuple[str, ...]
     spans: Spans
     """Distinct and sorted, so that the order of the rows makes no difference."""
+    open_triples: Int[np.ndarray, "open 3"]
+    """Of the intervals without an end, with their mirror images if those are asked for."""
     calendar: Calendar
     layout: Layout
     reading: Reading
@@ -72,18 +77,21 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     reader = TableReader(reading, clock=unit == "minute")
     date_format = "step" if unit == "step" else reading.date_format
     dropped: Counter[str] = Counter()
+    _require_kinds(reading, joining)
     filled = [_filled(table, reading, dropped) for part in data for table in reader.read(part)]
-    dated = [Dated.of(table, date_format).in_range(reading, calendar, dropped) for table in filled]
+    dated = [Dated.of(table, date_format).timed(dropped).in_range(reading, calendar, dropped) for table in filled]
     tables = [part.table for part in dated]
     label = ", ".join(str(table.cells.path) for table in tables[:3]) + " and more" * (len(tables) > 3)
     if calendar is None:
         # Without any time, no row is kept, and any calendar will do.
         calendar = choose_calendar(dated, period) if any(len(part.known.value) for part in dated) else Calendar()
 
-    entities, relations = _names(label, tables, "entities"), _names(label, tables, "relations")
-    ids = [_ids(tables, role, names) for role, names in zip(ROLES, (entities, relations, entities), strict=False)]
     steps = np.vstack([part.steps(calendar) for part in dated])
-    spans = _merged(_closed(np.column_stack([*ids, steps]), dropped), dropped)
+    entities, kinds, subject, object_ = _entities(label, tables)
+    relations, (relation,) = _numbered(label, tables, "relations", ["relation"])
+    spans = np.column_stack([subject, relation, object_, steps])
+    open_triples = _open_triples(spans, reading)
+    spans = _merged(_closed(spans, joining.num_times - 1 if joining else 0), dropped)
     rows = {"read": len(spans) + dropped.total(), "kept": len(spans), "dropped": dict(sorted((+dropped).items()))}
     if not (len(spans) or joining):
         remedy = account.remedy_for(+dropped, reading)
@@ -102,11 +110,21 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
         *account.doubts_about_rows(label, rows, reading),
         *next(filter(None, (list(doubts_about_columns(part, reading)) for part in dated)), []),
         *strays,
-        *doubts_about_names(entities.tolist(), joining.entities if joining else (), place_of_name),
-        *doubts_about_names(relations.tolist(), joining.relations if joining else (), place_of_name),
+        *doubts_about_names(entities, joining.entities if joining else (), place_of_name),
+        *doubts_about_names(relations, joining.relations if joining else (), place_of_name),
     ]
-    names, locate = (tuple(entities), tuple(relations)), partial(place_of, tables=dated, calendar=calendar)
-    return Events(*names, spans, calendar, tables[0].header.layout, reading, rows, doubts, locate)
+    layout, locate = tables[0].header.layout, partial(place_of, tables=dated, calendar=calendar)
+    return Events(entities, kinds, relations, spans, open_triples, calendar, layout, reading, rows, doubts, locate)
+
+
+def _require_kinds(reading: Reading, joining: Graph | None) -> None:
+    of_subject, of_object = (bool(getattr(reading, role)) or role in reading.columns for role in KIND_ROLES)
+    options = "--subject-kind and --object-kind, or --subject-kind-column and --object-kind-column"
+    require(of_subject == of_object, f"Kinds are needed at both ends of a fact. Give {options}.")
+    if joining and joining.kinds:
+        require(of_subject, f"The run's entities have kinds. Give {options}.")
+    elif joining:
+        require(not of_subject, "The run's entities have no kinds. Leave them out, or train with them in a new folder.")
 
 
 def _filled(table: Table, reading: Reading, dropped: Counter[str]) -> Table:
@@ -116,9 +134,9 @@ def _filled(table: Table, reading: Reading, dropped: Counter[str]) -> Table:
     if reading.keep_one_sided:
         table = _with_nobody(table)
     frame = table.cells.frame
-    reasons = {account.TAGS: _holds_tags(table)} | {
-        f"blank {role}": (frame[role] == "").to_numpy() for role in ROLES[:3]
-    }
+    needed = [role for role in (*ROLES[:3], *KIND_ROLES) if role in frame]
+    reasons = {account.TAGS: _holds_tags(table)}
+    reasons |= {f"blank {role.replace('_', ' ')}": (frame[role] == "").to_numpy() for role in needed}
     keep = np.ones(len(frame), bool)
     for reason, applies in reasons.items():
         dropped[reason] += int(np.sum(keep & applies))
@@ -129,24 +147,42 @@ def _filled(table: Table, reading: Reading, dropped: Counter[str]) -> Table:
 def _holds_tags(table: Table) -> Bool[np.ndarray, " rows"]:
     """A name may begin with `#`, but no time is a tag."""
     frame = table.cells.frame
-    tags = [frame[role].isin(list(filter(_TAG.fullmatch, frame[role].cat.categories))) for role in frame.columns[3:]]
+    tags = [frame[role].isin(list(filter(_TAG.fullmatch, frame[role].cat.categories))) for role in table.time_roles]
     return np.logical_or.reduce(tags)
 
 
 def _with_nobody(table: Table) -> Table:
     frame = table.cells.frame.copy()
     is_one_sided = (frame["subject"] == "") != (frame["object"] == "")
-    for role in "subject", "object":
-        names = frame[role] if NOBODY in frame[role].cat.categories else frame[role].cat.add_categories([NOBODY])
-        frame[role] = names.mask(is_one_sided & (names == ""), NOBODY)
+    for end in "subject", "object":
+        is_missing = is_one_sided & (frame[end] == "")
+        for role in frame.columns.intersection([end, f"{end}_kind"]):
+            cells = frame[role].cat.set_categories(frame[role].cat.categories.union([NOBODY]))
+            frame[role] = cells.mask(is_missing & (cells == ""), NOBODY)
     return table._replace(cells=Cells(table.cells.path, frame, table.cells.unit))
 
 
-def _names(label: str, tables: Sequence[Table], kind: str) -> pd.Index:
-    roles = ("subject", "object") if kind == "entities" else ("relation",)
-    names = set().union(*(table.cells.frame[role].unique() for table in tables for role in roles))
-    require_names(label, kind, len(names))
-    return pd.Index(sorted(names), dtype=object)
+def _entities(label: str, tables: Sequence[Table]) -> tuple[Names, Names, Ids, Ids]:
+    """The entities' names and kinds, sorted by kind and name, and each row's subject and object."""
+    names, (subject, object_) = _numbered(label, tables, "entities", ["subject", "object"])
+    if "subject_kind" not in tables[0].cells.frame:
+        return names, (), subject, object_
+    kinds, kind_ids = _numbered(label, tables, "kinds", KIND_ROLES)
+    ids, pairs = pd.factorize(
+        np.concatenate(kind_ids, dtype=np.int64) * len(names) + np.r_[subject, object_], sort=True
+    )
+    require_names(label, "entities", len(pairs))
+    subject, object_ = np.split(ids.astype(np.int32), 2)
+    kind, name = np.divmod(pairs, len(names))
+    return tuple(names[i] for i in name), tuple(kinds[i] for i in kind), subject, object_
+
+
+def _numbered(label: str, tables: Sequence[Table], what: str, roles: Sequence[str]) -> tuple[Names, list[Ids]]:
+    """The sorted texts of these columns, and for each column the position of each row's text."""
+    texts = set().union(*(table.cells.frame[role].unique() for table in tables for role in roles))
+    require_names(label, what, len(texts))
+    names = pd.Index(sorted(texts), dtype=object)
+    return tuple(names), [_ids(tables, role, names) for role in roles]
 
 
 def _place_of_name(tables: Sequence[Table], name: str) -> str:
@@ -159,14 +195,18 @@ def _ids(tables: Sequence[Table], role: str, names: pd.Index) -> Int[np.ndarray,
     return np.concatenate([names.get_indexer(column.categories).astype(np.int32)[column.codes] for column in columns])
 
 
-def _closed(spans: Spans, dropped: Counter[str]) -> Spans:
-    """Without a start, a fact is known only at its end. Without an end, it holds until the data ends."""
-    start, end = spans[:, 3].copy(), spans[:, 4].copy()
-    undated, reversed_ = (start < 0) & (end < 0), (start > end) & (end >= 0)
-    dropped["blank time"], dropped["ends before it starts"] = int(undated.sum()), int(reversed_.sum())
-    keep = ~(undated | reversed_)
-    spans[:, 3], spans[:, 4] = np.where(start < 0, end, start), np.where(end < 0, spans[keep, 3:].max(initial=0), end)
-    return spans[keep]
+def _open_triples(spans: Spans, reading: Reading) -> Int[np.ndarray, "open 3"]:
+    triples = spans[spans[:, 4] < 0, :3]
+    triples = np.vstack([triples, triples[:, ::-1]]) if reading.mirror else triples
+    return triples[distinct_rows(triples)]
+
+
+def _closed(spans: Spans, history_end: int) -> Spans:
+    """Without a start, a fact is known only at its end. Without an end, it holds until the data or the history ends."""
+    start, end = spans[:, 3], spans[:, 4]
+    np.copyto(start, end, where=start < 0)
+    end[end < 0] = spans[:, 3:].max(initial=history_end)
+    return spans
 
 
 def _merged(spans: Spans, dropped: Counter[str]) -> Spans:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.reading import ROLES, Reading
+from tkg_jax._util.reading import KIND_ROLES, ROLES, Reading, flag
 from tkg_jax.data.tables.dates import is_time
 from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normal
 
@@ -71,7 +71,7 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
 
 def _no_header(label: str, cells: Sequence[str], found: _Found, layout: Layout, reading: Reading) -> TkgError:
     lacking = [role for role in reading.columns if role not in found] or _lacking(found, layout, reading)
-    flags, hint = ", ".join(f"--{role}-column" for role in lacking), ""
+    flags, hint = ", ".join(flag(f"{role}_column") for role in lacking), ""
     if lacking[0] in reading.columns:
         hint = "".join(f" Did you mean {name}?" for name in get_close_matches(reading.columns[lacking[0]], cells, 1))
     elif lacking == ["relation"]:
@@ -116,7 +116,7 @@ def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock:
         found[role] = [i for i, name in enumerate(names) if name in usual[role] and i not in taken]
     if not (found.get("start") and found.get("end")) and found.get("time"):
         found |= {"start": [], "end": []}
-    return {role: found[role] for role in ROLES if found.get(role)}
+    return {role: found[role] for role in ROLES + KIND_ROLES if found.get(role)}
 
 
 def _ruled_out(reading: Reading) -> set[str]:
@@ -139,6 +139,7 @@ def _settled(label: str, names: Sequence[str], found: _Found) -> dict[str, int]:
         f"{label} has a time, and also a start and an end. Choose with --time-column or --start-column.",
     )
     for role, positions in found.items():
-        rivals = " and ".join(f"{names[position]!r} (number {position + 1})" for position in positions)
-        require(len(positions) == 1, f"In {label}, {rivals} could each be the {role}. Choose with --{role}-column.")
+        columns = " and ".join(f"{names[position]!r} (number {position + 1})" for position in positions)
+        option = flag(f"{role}_column")
+        require(len(positions) == 1, f"In {label}, {columns} could each be the {role}. Choose with {option}.")
     return {role: positions[0] for role, positions in found.items()}

@@ -35,6 +35,8 @@ def split_events(events: Events, name: str) -> Graph:
         name,
         rows=events.rows,
         reading=reading.changes,
+        kinds=events.kinds,
+        open_triples=events.open_triples,
     )
 
 

@@ -50,7 +50,7 @@ class Dated(NamedTuple):
     @classmethod
     def of(cls, table: Table, date_format: str | None) -> "Dated":
         layout, columns = table.header.layout, []
-        for role in table.cells.frame.columns[3:]:
+        for role in table.time_roles:
             codes, distinct = pd.factorize(table.cells.frame[role])
             texts = distinct.tolist()
             with _blaming(table, role, texts):
@@ -65,6 +65,17 @@ class Dated(NamedTuple):
         """The moments of all its distinct texts that name one."""
         value, precision = np.hstack([column.moments for column in self.columns])
         return Moments(value[value != UNKNOWN], precision[value != UNKNOWN])
+
+    def timed(self, dropped: Counter[str]) -> "Dated":
+        """Without the rows that have no time, or that end before they start."""
+        start, end = (column.moments.value[column.codes] for column in (self.columns[0], self.columns[-1]))
+        is_blank, is_reversed = (start == UNKNOWN) & (end == UNKNOWN), (start > end) & (end != UNKNOWN)
+        dropped["blank time"] += int(is_blank.sum())
+        dropped["ends before it starts"] += int(is_reversed.sum())
+        return self._keeping(~(is_blank | is_reversed))
+
+    def _keeping(self, rows: Bool[np.ndarray, " rows"]) -> "Dated":
+        return self if rows.all() else Dated(self.table.keeping(rows), [c.keeping(rows) for c in self.columns])
 
     def in_range(self, reading: Reading, calendar: Calendar | None, dropped: Counter[str]) -> "Dated":
         """Without the rows outside the user's dates, or before a calendar that is given. Intervals are cut to fit."""

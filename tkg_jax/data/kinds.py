@@ -1,0 +1,59 @@
+"""Kinds of entity, such as users and items. A name need be unique only within its kind."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Graph, Side
+
+NOT_FOUND, AMBIGUOUS = -1, -2
+
+
+def find_entities(graph: Graph, texts: Sequence[str], kinds: Collection[str] = ()) -> Int[np.ndarray, " texts"]:
+    """Look entities up as a user writes them: `kind:name`, or a bare name.
+
+    Args:
+        graph: with or without kinds.
+        texts: what the user wrote.
+        kinds: the kinds that are meant where several have the bare name, such as those of `relation_kinds`.
+
+    Returns:
+        Each text's id, or `NOT_FOUND`, or `AMBIGUOUS` for a bare name that still fits several entities.
+    """
+    if not graph.kinds:
+        return ids_of(graph.entities, texts)
+    names = pd.Series(graph.entities, dtype=object)
+    found = ids_of([f"{kind}:{name}" for kind, name in zip(graph.kinds, names, strict=True)], texts)
+    for candidates in names[pd.Index(graph.kinds).isin(kinds)], names:
+        ids = np.where(candidates.duplicated(keep=False), AMBIGUOUS, candidates.index)
+        by_name = np.append(ids, NOT_FOUND)[ids_of(candidates.tolist(), texts)]
+        found = np.where(found == NOT_FOUND, by_name, found)
+    return found
+
+
+def relation_kinds(graph: Graph, side: Side) -> list[set[str]]:
+    """For each relation, the kinds that it has had as its subject or its object. Without kinds, the sets are empty."""
+    if not graph.kinds:
+        return [set() for _ in graph.relations]
+    _, has_had = kind_table(graph, side)
+    names = np.array(sorted(set(graph.kinds)), object)
+    return [set(names[row]) for row in has_had]
+
+
+def kind_table(graph: Graph, side: Side) -> tuple[Int[np.ndarray, " entities"], Bool[np.ndarray, "relations kinds"]]:
+    """Each entity's kind as a number, and whether each relation has had each kind on that side.
+
+    `has_had[relation][:, kind_of]` masks the answers to a batch of queries. A graph without kinds has one.
+    """
+    kind_of, names = pd.factorize(np.array(graph.kinds or [""] * len(graph.entities), object), sort=True)
+    has_had = np.full((len(graph.relations), len(names)), not graph.kinds)
+    has_had[graph.facts[:, RELATION], kind_of[graph.facts[:, SUBJECT if side == "subject" else OBJECT]]] = True
+    return kind_of, has_had
+
+
+def ids_of(names: Sequence[object], wanted: Collection[object]) -> Int[np.ndarray, " wanted"]:
+    """The first position of each wanted name, or `NOT_FOUND`."""
+    first = {name: position for position, name in reversed(list(enumerate(names)))}
+    return np.fromiter((first.get(name, NOT_FOUND) for name in wanted), np.int64, len(wanted))
