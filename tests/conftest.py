@@ -14,9 +14,10 @@ import tkg_jax
 from tests.helpers import SMALL_CYGNET, frame_of
 from tkg_jax._util.plugins import REGISTERED
 from tkg_jax.cli import main
-from tkg_jax.completion.registry import BACKBONES, LOSSES, OPTIMIZERS, OWN_SAMPLERS, SCHEDULES
+from tkg_jax.completion.registry import BACKBONES, LOSSES, OWN_SAMPLERS
 from tkg_jax.data import sample_graph
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
+from tkg_jax.training.optimizers import OPTIMIZERS, SCHEDULES
 
 
 def pytest_configure():

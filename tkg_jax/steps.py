@@ -8,9 +8,7 @@ from tkg_jax.completion.registry import (
     Sampling,
     register_backbone,
     register_loss,
-    register_optimizer,
     register_sampler,
-    register_schedule,
 )
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import sampled_step
@@ -20,7 +18,7 @@ from tkg_jax.forecasting.echo.step import EchoBatch, echo_step
 from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.optimizers import amsgrad
 from tkg_jax.forecasting.step import forecast_step
-from tkg_jax.training.optimizers import TrainState, adagrad
+from tkg_jax.training.optimizers import TrainState, adagrad, register_optimizer, register_schedule
 
 __all__ = [
     "Batch",

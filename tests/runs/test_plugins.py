@@ -117,7 +117,7 @@ def test_an_installed_package_needs_no_flag(tmp_path, monkeypatch, command):
     (tmp_path / "installed_part.py").write_text(PLUGIN.replace('print("loading")', ""))
     (info := tmp_path / "part-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: part\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[tkg_jax._util.plugins]\npart = installed_part\n")
+    (info / "entry_points.txt").write_text("[tkg_jax.plugins]\npart = installed_part\n")
     monkeypatch.syspath_prepend(tmp_path)
     plugins.load_installed.cache_clear()
     assert "mine" in [model["name"] for model in json.loads(command("models", "--json")[1])]

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 from tkg_jax._util.errors import require, require_choice
+from tkg_jax._util.parts import Parts
 
 Filter = Literal["time-aware", "static", "raw"]
 History = Literal["single-step", "multi-step", "train-only"]
@@ -105,6 +106,8 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         require(isinstance(value, bool), f"The setting {name} must be true or false, not {value!r}.")
     elif get_origin(hint) is Annotated:
         kind, allowed = get_args(hint)
+        if isinstance(allowed, Parts):
+            return allowed.resolve(value)
         is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
         noun = "a whole number" if kind is int else "a number"
         require(is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}.")

@@ -4,16 +4,13 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import optax
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, Int
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.plugins import remember
 from tkg_jax.completion.losses import LOSSES, Contrast, Loss
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.forecasting.optimizers import warm_cosine
 from tkg_jax.runs.registry import SCORING_MODELS
-from tkg_jax.training.optimizers import OPTIMIZERS, Rate
 
 if TYPE_CHECKING:
     from tkg_jax.completion.examples import Examples, Negatives
@@ -31,24 +28,15 @@ class Sampling(NamedTuple):
 
 
 Sampler = Callable[[Array, "Examples", Sampling], "Int[Array, 'batch count'] | Negatives"]
-MakeSchedule = Callable[[float, Int[ArrayLike, ""]], Rate]
+
 
 BUILT_IN_SAMPLERS = "uniform", "frequency", "self-adversarial", "wgan", "none"
 OWN_SAMPLERS: dict[str, Sampler] = {}
 BACKBONES = {name: SCORING_MODELS[name] for name in ("ttranse", "ta-distmult", "de-simple")}
-SCHEDULES: dict[str, MakeSchedule] = {"constant": lambda peak, steps: peak, "cosine": warm_cosine}
-
-PASSED = "passed"
-"""The name of an optimizer or schedule that was passed to `train` as an object."""
-# Stand-ins, with which such a run opens and answers. It trains only if the object is passed again.
-OPTIMIZERS[PASSED], SCHEDULES[PASSED] = optax.sgd, SCHEDULES["constant"]
-
 _BUILT_IN: dict[str, Collection[str]] = {
     "loss": tuple(LOSSES),
     "sampler": BUILT_IN_SAMPLERS,
     "backbone": (*BACKBONES, "critic"),
-    "optimizer": (*OPTIMIZERS, "own", "same"),
-    "schedule": tuple(SCHEDULES),
 }
 
 
@@ -85,27 +73,6 @@ def register_backbone(name: str, backbone: type[ScoringModel]) -> None:
         f"What was given for {name!r} is no backbone. Give a subclass of ScoringModel that defines features.",
     )
     _register("backbone", name, backbone, BACKBONES)
-
-
-def register_optimizer(name: str, make: Callable[[Rate], optax.GradientTransformation]) -> None:
-    """Add an optimizer for all models, as a value of the setting `optimizer`.
-
-    Args:
-        name: what the setting calls it.
-        make: from a learning rate or a schedule to an Optax optimizer, as `optax.lion` is.
-    """
-    _register("optimizer", name, make, OPTIMIZERS)
-
-
-def register_schedule(name: str, make: MakeSchedule) -> None:
-    """Add a course for the learning rate, as a value of the setting `schedule`.
-
-    Args:
-        name: what the setting calls it.
-        make: from the setting `learning_rate` and the number of steps in the whole training, to a function from a
-            step's number to its rate. Both arguments are traced, so use `jax.numpy` on them.
-    """
-    _register("schedule", name, make, SCHEDULES)
 
 
 def put(table: dict[str, Any], name: str, part: Any) -> None:

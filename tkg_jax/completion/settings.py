@@ -7,8 +7,8 @@ from typing import ClassVar, Literal
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.settings import Count, Positive, Settings, Share, Weight
 from tkg_jax.completion.losses import LOSSES
-from tkg_jax.completion.registry import BACKBONES, BUILT_IN_SAMPLERS, OWN_SAMPLERS, SCHEDULES
-from tkg_jax.training.optimizers import OPTIMIZERS
+from tkg_jax.completion.registry import BACKBONES, BUILT_IN_SAMPLERS, OWN_SAMPLERS
+from tkg_jax.training.optimizers import Optimizer, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +36,15 @@ class CompletionSettings(Settings):
     bound: Positive = 1.0
     bounds: str = ""
     """Tables with a bound of their own, as in `time:0.1,relation:2`."""
-    optimizer: str = "adagrad"
+    optimizer: Optimizer = "adagrad"
     learning_rate: Positive = 0.1
-    schedule: str = "constant"
+    schedule: Schedule = "constant"
 
     critic_steps: Count = 5
     backbone: str = "ttranse"
     """Whose embeddings of the query the generator reads. With `critic`, it has none of its own."""
     generator_dim: Count = 100
-    generator_optimizer: str = "same"
+    generator_optimizer: Optimizer = "same"
     generator_learning_rate: Positive = 0.1
     generator_gradient: Literal["straight-through", "exact"] = "straight-through"
     """`exact` differentiates the expected score, for which the critic must score all entities."""
@@ -79,9 +79,13 @@ class CompletionSettings(Settings):
         require_choice("sampler", self.sampler, [*BUILT_IN_SAMPLERS, *OWN_SAMPLERS])
         require_choice("loss", self.loss, LOSSES)
         require_choice("backbone", self.backbone, [*BACKBONES, "critic"])
-        require_choice("optimizer", self.optimizer, OPTIMIZERS)
-        require_choice("generator_optimizer", self.generator_optimizer, ["same", *OPTIMIZERS])
-        require_choice("schedule", self.schedule, SCHEDULES)
+        require(
+            self.optimizer.function,
+            f"Only a generator or a forecaster takes the optimizer {self.optimizer!r}. Choose another, such as adam.",
+        )
+        require(
+            self.generator_optimizer != "own", "A generator has no optimizer of its own. Choose another, such as same."
+        )
         require(
             self._has_sound_bounds(),
             f"The setting bounds must give tables and numbers above 0, as in time:0.1,relation:2, not {self.bounds!r}.",

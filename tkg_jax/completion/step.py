@@ -18,13 +18,13 @@ from tkg_jax.completion.constraints import constrain
 from tkg_jax.completion.examples import Examples, Negatives
 from tkg_jax.completion.losses import LOSSES, Contrast, Loss
 from tkg_jax.completion.proposals import Frequencies
-from tkg_jax.completion.registry import OWN_SAMPLERS, SCHEDULES, Sampling
+from tkg_jax.completion.registry import OWN_SAMPLERS, Sampling
 from tkg_jax.completion.sampling import draw_others, query_keys
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
 from tkg_jax.data.graph import OBJECT
-from tkg_jax.training.optimizers import OPTIMIZERS, TrainState, descend, own_copy, total, warn_of_unused_rate
+from tkg_jax.training.optimizers import TrainState, descend, own_copy, total
 
 _STATISTICS = "batch_stats"
 
@@ -127,8 +127,6 @@ def update_against(
     """Descend the objective and the regularisers, then apply the constraint. None stands for all other entities."""
     _, model, settings, optimizer, axis_name = learner
     dropout_key = query_keys(jax.random.split(key)[0], 1, axis_name)[0]
-    if optimizer is None:
-        warn_of_unused_rate(state, settings.learning_rate)
     if negatives is not None and optimizer is None:
         ids = jnp.column_stack([batch.subject, batch.answer, negatives.entities])
         if suits_sparse_updates(model, state.params, settings, ids.size * total(1, axis_name)):
@@ -218,6 +216,4 @@ def critic_optimizer(
         steps is not None or settings.schedule == "constant",
         "A single step does not know the training's length. Leave the setting schedule out, and pass an optimizer.",
     )
-    return OPTIMIZERS[settings.optimizer](
-        SCHEDULES[settings.schedule](settings.learning_rate, 1 if steps is None else steps)
-    )
+    return settings.optimizer(settings.schedule(settings.learning_rate, 1 if steps is None else steps))

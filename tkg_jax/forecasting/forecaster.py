@@ -20,6 +20,7 @@ from tkg_jax._util.settings import Count, Positive, Settings
 from tkg_jax.data.graph import Graph, Side
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.forecasting.history.view import Shape, View
+from tkg_jax.training.optimizers import Optimizer, Schedule
 
 REQUIRED = "view", "encode", "query", "match"
 
@@ -38,9 +39,9 @@ class ForecasterSettings(Settings):
     batch_size: Count = 1024
     """The most distinct queries in a step."""
     learning_rate: Positive = 1e-3
-    optimizer: str = "own"
+    optimizer: Optimizer = "own"
     """The model's own, or a registered one in its place."""
-    schedule: str = "constant"
+    schedule: Schedule = "constant"
     """Of the learning rate, under an optimizer that is not the model's own."""
 
     traced: ClassVar[tuple[str, ...]] = ("learning_rate",)

@@ -5,25 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 MAX_NORM = 1.0
 """Gradients are clipped to this norm."""
-
-_WARM_UP_STEPS = 50
-_WARM_UP_PARTS = 10
-"""A short training warms up for the first of this many parts."""
-
-
-def warm_cosine(peak: float, steps: Int[ArrayLike, ""]) -> optax.Schedule:
-    """Up in a line, then down to zero in half a cosine. Unlike Optax's own, it takes a traced number of steps."""
-    warm_up = jnp.minimum(_WARM_UP_STEPS, jnp.asarray(steps) // _WARM_UP_PARTS)
-
-    def rate(step: Int[Array, ""]) -> Float[Array, ""]:
-        decayed = jnp.minimum((step - warm_up) / (steps - warm_up), 1)
-        return peak * jnp.where(step < warm_up, step / jnp.maximum(warm_up, 1), (1 + jnp.cos(jnp.pi * decayed)) / 2)
-
-    return rate
 
 
 class AmsgradState(NamedTuple):

@@ -10,10 +10,9 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from tkg_jax._util.meshes import on_any_mesh
-from tkg_jax.completion.registry import SCHEDULES
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.view import Shape
-from tkg_jax.training.optimizers import OPTIMIZERS, Pace, TrainState, descend, total
+from tkg_jax.training.optimizers import Pace, TrainState, descend, total
 
 
 class Outcome(NamedTuple):
@@ -93,7 +92,7 @@ def optimizer_of(model: Forecaster, pace: Pace) -> optax.GradientTransformation:
     settings = model.settings.with_rates(**pace.rates)
     if settings.optimizer == "own":
         return model.clone(settings=settings).optimizer(pace.all_steps)
-    return OPTIMIZERS[settings.optimizer](SCHEDULES[settings.schedule](settings.learning_rate, pace.all_steps))
+    return settings.optimizer(settings.schedule(settings.learning_rate, pace.all_steps))
 
 
 def train_steps(

@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.progress import Report, divide
-from tkg_jax.completion.registry import SCHEDULES
 from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries, Scorer
@@ -24,7 +23,7 @@ from tkg_jax.forecasting.spares import shapes_without_spares, with_spare_rows, w
 from tkg_jax.forecasting.step import Carry, advanced, optimizer_of, train_steps
 from tkg_jax.runs.registry import FORECASTERS
 from tkg_jax.training import devices
-from tkg_jax.training.optimizers import OPTIMIZERS, Pace, TrainState
+from tkg_jax.training.optimizers import Pace, TrainState
 from tkg_jax.training.trainer import Trainer
 
 _MIN_SNAPSHOTS = 3
@@ -56,8 +55,9 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
         forecaster = _forecaster(model)
         settings = forecaster.settings.updated(**{**forecaster.defaults_for(graph), **changes})
-        require_choice("optimizer", settings.optimizer, ["own", *OPTIMIZERS])
-        require_choice("schedule", settings.schedule, SCHEDULES)
+        require(
+            settings.optimizer != "same", "Only a generator takes the optimizer 'same'. Choose another, such as own."
+        )
         require(
             settings.optimizer != "own" or settings.schedule == "constant",
             f"The optimizer of {model} has its own schedule. To use another, also set optimizer, such as adam.",

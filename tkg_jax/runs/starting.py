@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.parts import PASSED
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
-from tkg_jax.runs.passed import require_objects_again, with_objects_named
 from tkg_jax.runs.trainers import DEFAULT_FORECASTER, trainer_for
+from tkg_jax.training.optimizers import require_objects_again, with_objects_as_parts
 from tkg_jax.training.trainer import Trainer
 
 _MAY_CHANGE_ON_RESUME = "epochs", "patience", "batch_size", "max_edges"
@@ -23,7 +24,7 @@ FIXED_ON_RESUME = (
 def new_trainer(
     model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> Trainer:
-    model, changes = model or DEFAULT_FORECASTER, with_objects_named(changes)
+    model, changes = model or DEFAULT_FORECASTER, with_objects_as_parts(changes)
     in_time = trainer_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
     trainer = _trainer(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
     trainer.warn_of_unread(changes)
@@ -49,13 +50,14 @@ def resumed_trainer(
     if folder.is_started:
         saved, graph = folder.read_with_graph()
     own_settings = trainer_for(saved.model).saved_settings(saved.model, saved.settings)
-    trainer = _trainer(saved.model, graph, {**own_settings, **with_objects_named(changes)})
+    trainer = _trainer(saved.model, graph, {**own_settings, **with_objects_as_parts(changes)})
     has_weights = folder.is_started and folder.read_log()
     # With the settings that are newer than the run.
     unchanged = trainer.choose_settings(saved.model, graph, own_settings)
     for name, before in vars(unchanged).items() if has_weights else ():
+        now = getattr(trainer.settings, name)
         require(
-            name in _MAY_CHANGE_ON_RESUME or getattr(trainer.settings, name) == before,
+            name in _MAY_CHANGE_ON_RESUME or now == before or str(now) == str(before) == PASSED,
             f"The run has {name} = {before}, and resuming cannot change it. Leave it out, {remedy}.",
         )
     return trainer

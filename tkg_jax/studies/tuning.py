@@ -15,10 +15,10 @@ from tkg_jax._util.errors import TkgError, is_out_of_memory, require
 from tkg_jax.data.loading import Data
 from tkg_jax.runs.folder import DamagedRun, Log, RunFolder
 from tkg_jax.runs.loop import OnEpoch, train
-from tkg_jax.runs.passed import with_objects_named
 from tkg_jax.runs.starting import new_trainer
 from tkg_jax.studies.spaces import Values, default_space, own_space
 from tkg_jax.studies.trials import RECORD, Search, Trial, folder_of, next_trial, read_trials, write_trials
+from tkg_jax.training.optimizers import with_objects_as_parts
 
 
 def tune(
@@ -54,7 +54,7 @@ def tune(
     require(isinstance(trials, Integral) and trials >= 1, f"--trials must be at least 1, not {trials!r}.")
     trainer = new_trainer(model, data, reading or {}, settings)
     trainer.require_held_out()
-    base, fixed = trainer.settings, with_objects_named(settings)
+    base, fixed = trainer.settings, with_objects_as_parts(settings)
     searched = own_space(space, base, settings) if space else default_space(base, settings)
     require(searched, f"{trainer.model} has no rate left to search. Name the settings to search with --space.")
     first = {} if space else {name: getattr(base, name) for name in searched}

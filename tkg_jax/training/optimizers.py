@@ -1,18 +1,23 @@
-"""Descending on a gradient, and the optimizers of completion with PyTorch's arithmetic."""
+"""Descending on a gradient, and the optimizers and schedules that settings can name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from tkg_jax._util.errors import warn_of
+from tkg_jax._util.errors import require
+from tkg_jax._util.parts import PASSED, Parts
 
 Rate: TypeAlias = float | optax.Schedule
+MakeSchedule = Callable[[float, Int[ArrayLike, ""]], Rate]
+
+_WARM_UP_STEPS = 50
+_WARM_UP_PARTS = 10
+"""A short training warms up for the first of this many parts."""
 
 
 class TrainState(NamedTuple):
@@ -48,43 +53,96 @@ def own_copy(params: PyTree, axis_name: str | None) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.where(jax.lax.axis_index(axis_name) > 0, leaf, leaf), params)
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _MadeWith:
-    """Stands in an optimizer's state, and holds no array."""
-
-    learning_rate: float
-
-
 def adagrad(learning_rate: Rate) -> optax.GradientTransformation:
     """PyTorch's Adagrad. Optax's own starts the accumulator at 0.1, which all but stops the first steps.
 
     Args:
         learning_rate: a number or a schedule. It acts in a step that is passed this optimizer.
     """
-    plain = _adagrad(learning_rate)
-    if not isinstance(learning_rate, Real):
-        return plain
-    return plain._replace(init=lambda params: (plain.init(params)[0], _MadeWith(float(learning_rate))))
-
-
-def warn_of_unused_rate(state: TrainState, used: float) -> None:
-    """For a step that takes its optimizer from its settings."""
-    marks = jax.tree.leaves(state.optimizer, is_leaf=lambda node: isinstance(node, _MadeWith))
-    warn_of(
-        f"The state comes from adagrad({mark.learning_rate}), but the step uses the settings' rate, {used}. "
-        f"Pass that optimizer to the step too."
-        for mark in marks
-        if isinstance(mark, _MadeWith) and isinstance(used, Real) and mark.learning_rate != used
-    )
-
-
-def _adagrad(learning_rate: Rate) -> optax.GradientTransformation:
     return optax.adagrad(learning_rate, initial_accumulator_value=0, eps=1e-20)
 
 
-OPTIMIZERS: dict[str, Callable[[Rate], optax.GradientTransformation]] = {
-    "adagrad": _adagrad,
-    "adam": optax.adam,
-    "sgd": optax.sgd,
-}
+def constant(peak: float, steps: Int[ArrayLike, ""]) -> Rate:
+    return peak
+
+
+def warm_cosine(peak: float, steps: Int[ArrayLike, ""]) -> optax.Schedule:
+    """Up in a line, then down to zero in half a cosine. Unlike Optax's own, it takes a traced number of steps."""
+    warm_up = jnp.minimum(_WARM_UP_STEPS, jnp.asarray(steps) // _WARM_UP_PARTS)
+
+    def rate(step: Int[Array, ""]) -> Float[Array, ""]:
+        decayed = jnp.minimum((step - warm_up) / (steps - warm_up), 1)
+        return peak * jnp.where(step < warm_up, step / jnp.maximum(warm_up, 1), (1 + jnp.cos(jnp.pi * decayed)) / 2)
+
+    return rate
+
+
+# A run that was trained with objects opens and answers with the stand-ins under `PASSED`.
+OPTIMIZERS = Parts(
+    "optimizer",
+    {"adagrad": adagrad, "adam": optax.adam, "sgd": optax.sgd, PASSED: optax.sgd, "own": None, "same": None},
+)
+SCHEDULES = Parts("schedule", {"constant": constant, "cosine": warm_cosine, PASSED: constant})
+
+Optimizer = Annotated[Any, OPTIMIZERS]
+"""As a setting: a name, or a function from a rate to an Optax optimizer."""
+Schedule = Annotated[Any, SCHEDULES]
+"""As a setting: a name, or a `MakeSchedule`."""
+
+
+def register_optimizer(name: str, make: Callable[[Rate], optax.GradientTransformation]) -> None:
+    """Add an optimizer for all models, as a value of the setting `optimizer`.
+
+    Args:
+        name: what the setting calls it.
+        make: from a learning rate or a schedule to an Optax optimizer, as `optax.lion` is.
+    """
+    OPTIMIZERS.register(name, make)
+
+
+def register_schedule(name: str, make: MakeSchedule) -> None:
+    """Add a course for the learning rate, as a value of the setting `schedule`.
+
+    Args:
+        name: what the setting calls it.
+        make: from the setting `learning_rate` and the number of steps in the whole training, to a function from a
+            step's number to its rate. Both arguments are traced, so use `jax.numpy` on them.
+    """
+    SCHEDULES.register(name, make)
+
+
+def with_objects_as_parts(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`train` also takes a finished Optax optimizer as `optimizer`, and an Optax schedule as `learning_rate`."""
+    changes = dict(changes)
+    require_objects_again(changes, changes)
+    if isinstance(changes.get("optimizer"), optax.GradientTransformation):
+        require(
+            not changes.keys() & {"learning_rate", "schedule"},
+            "The optimizer holds its own rate. Leave learning_rate and schedule out, or pass a function such as "
+            "optax.adam, without calling it.",
+        )
+        changes["optimizer"] = _Always(changes["optimizer"])
+    if callable(changes.get("learning_rate")):
+        changes["schedule"] = _Always(changes.pop("learning_rate"))
+    return changes
+
+
+def require_objects_again(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+    """A manifest cannot hold an object, so training goes on only if it is passed again."""
+    for setting, keyword in ("optimizer", "optimizer"), ("schedule", "learning_rate"):
+        given = changes.get(keyword)
+        is_object = isinstance(given, optax.GradientTransformation) or (callable(given) and not isinstance(given, str))
+        require(
+            settings.get(setting) != PASSED or is_object,
+            f"The {setting} is an object that was passed to `train`. Pass it again, as `train(..., {keyword}=...)`.",
+        )
+
+
+@dataclass(frozen=True)
+class _Always:
+    """Makes the same object from any arguments. Two of them are equal if their objects are."""
+
+    made: Any
+
+    def __call__(self, *_: Any) -> Any:
+        return self.made

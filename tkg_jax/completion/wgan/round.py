@@ -26,7 +26,7 @@ from tkg_jax.completion.step import Learner, Totals, named_loss, update_against
 from tkg_jax.completion.wgan import relaxations
 from tkg_jax.completion.wgan.generator import Generator
 from tkg_jax.completion.wgan.relaxations import Reward
-from tkg_jax.training.optimizers import OPTIMIZERS, TrainState, descend, own_copy, total, warn_of_unused_rate
+from tkg_jax.training.optimizers import TrainState, descend, own_copy, total
 
 
 class WganState(NamedTuple):
@@ -78,7 +78,6 @@ def wgan_round(
         The next state, and the diagnostics summed over the real queries.
     """
     if generator_optimizer is None:
-        warn_of_unused_rate(state.generator, settings.generator_learning_rate)
         generator_optimizer = optimizer_of_generator(settings)
     game = _Game(critic, generator, settings, optimizer, generator_optimizer, axis_name, batches, known)
     critic_key, generator_key = jax.random.split(key)
@@ -92,8 +91,8 @@ def wgan_round(
 
 
 def optimizer_of_generator(settings: CompletionSettings) -> optax.GradientTransformation:
-    name = settings.optimizer if settings.generator_optimizer == "same" else settings.generator_optimizer
-    return OPTIMIZERS[name](settings.generator_learning_rate)
+    make = settings.optimizer if settings.generator_optimizer == "same" else settings.generator_optimizer
+    return make(settings.generator_learning_rate)
 
 
 class _Game(NamedTuple):

@@ -14,7 +14,8 @@ from tkg_jax._util.maths import against, relu_xavier, root, uniform
 from tkg_jax._util.settings import Count, Dropout, Positive, Weight
 from tkg_jax.forecasting.forecaster import Candidates, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.episodes import Hop
-from tkg_jax.forecasting.optimizers import MAX_NORM, warm_cosine
+from tkg_jax.forecasting.optimizers import MAX_NORM
+from tkg_jax.training.optimizers import warm_cosine
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,8 @@ from tkg_jax.forecasting.echo.roles import FEW_ROLES, Roles, UnreadRoles
 from tkg_jax.forecasting.echo.settings import EchoSettings
 from tkg_jax.forecasting.forecaster import ALL, HELD_COPIES, Batch, Batching, Candidates, Forecaster
 from tkg_jax.forecasting.history.counts import SCALES
-from tkg_jax.forecasting.optimizers import MAX_NORM, warm_cosine
+from tkg_jax.forecasting.optimizers import MAX_NORM
+from tkg_jax.training.optimizers import warm_cosine
 
 _LARGE_GRAPH, _CANDIDATES = 30_000, 2048
 """Past this many entities, training samples candidates by default."""
