@@ -27,8 +27,8 @@ HEADER = ["MRR", "Hits@1", "Hits@3", "Hits@10", "published MRR", "loss", "minute
 
 def loss_of(run: Run) -> str:
     settings = asdict(run.settings)
-    rivals = "all entities" if settings["sampler"] == "none" else f"{settings['negatives']} by {settings['sampler']}"
-    return f"{settings['loss']}, {rivals}"
+    negatives = "all entities" if settings["sampler"] == "none" else f"{settings['negatives']} by {settings['sampler']}"
+    return f"{settings['loss']}, {negatives}"
 
 
 def minutes_of(run: Run) -> str:

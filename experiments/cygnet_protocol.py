@@ -1,7 +1,7 @@
 """The evaluation behind the CyGNet paper's tables, its fault included, beside the correct ones.
 
 The authors' code takes the test file in batches of 1,024 rows and builds the static filter anew for each.
-Scoring a fact takes it out of that filter, so it becomes a rival to the later facts of the batch.
+Scoring a fact takes it out of that filter, so it is a candidate again for the later facts of the batch.
 """
 
 from collections import defaultdict

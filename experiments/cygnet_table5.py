@@ -10,10 +10,13 @@ VARIANTS = {
     "CyGNet": ({}, (46.69, 40.58, 49.82, 57.14)),
 }
 
-experiment = Experiment(make_parser(__doc__, ["icews18"]))
+parser = make_parser(__doc__, ["icews18"])
+parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS)
+experiment = Experiment(parser)
 for data in experiment.data_sets():
     rows = []
-    for name, (settings, published) in VARIANTS.items():
+    for name in experiment.arguments.variants:
+        settings, published = VARIANTS[name]
         run = experiment.trained(data, "cygnet", **settings)
         rows += comparison(f"{data} {name}", run, published if data == "icews18" else None)
     experiment.report.table(HEADER, rows)

@@ -12,9 +12,9 @@ for data in experiment.data_sets():
     for model in arguments.models:
         check = tkg_jax.evaluate_forecasts(experiment.trained(data, model))
         rows = [
-            [rival, f"{figures['precision']:.1%}", f"{figures['mean_probability']:.1%}", f"{figures['brier']:.3f}"]
-            for rival, figures in check.to_dict().items()
-            if rival in ("model", "frequency")
+            [ranking, f"{figures['precision']:.1%}", f"{figures['mean_probability']:.1%}", f"{figures['brier']:.3f}"]
+            for ranking, figures in check.to_dict().items()
+            if ranking in ("model", "frequency")
         ]
         experiment.report.table([f"{model} on {data}", "precision", "mean probability", "Brier score"], rows)
         experiment.report.figure(check.plot(), f"reliability-{Path(data).name}-{model}")

@@ -1,4 +1,4 @@
-"""Ranking by frequency in training: the floor that any learned model must clear."""
+"""Ranking by frequency in training: the baseline that any learned model must beat."""
 
 import numpy as np
 

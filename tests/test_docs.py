@@ -3,22 +3,26 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-import pictures
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: blocks
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+PUBLIC_MODULES = [f"tkg_jax{part}" for part in ("", ".data", ".evaluation", ".history", ".models", ".plots", ".steps")]
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, own_registry):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(EXAMPLES[page]), {})
+    names = {}
+    exec("\n".join(EXAMPLES[page]), names)
     assert "nan" not in capsys.readouterr().out
+    if page == "own-loop.md":
+        assert names["result"].metrics["mrr"] > 0.4
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -26,37 +30,42 @@ def test_every_link_leads_to_a_file_and_a_heading():
         headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         prose = re.sub(r"```.*?```|^    [^\n]*", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / name if name else page
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {name}#{anchor}"
 
 
-def test_the_pictures_are_drawn_from_the_tables(tmp_path):
-    page = "![](pictures/a.png)\n\n| model | MRR | published MRR |\n|---|---:|---:|\n| `x` | 1.5 | 2 |\n| y | 3 | |\n\n"
-    _, ours, published = pictures.beside_published(pictures.table_under("a", page)).axes[0].collections
-    assert (ours.get_offsets().tolist(), published.get_offsets().tolist()) == ([[1.5, 0]], [[2, 0]])
-    pictures.draw(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} <= {path.name for path in ROOT.glob("docs/pictures/*")}
+def test_the_readme_lists_the_pages_of_the_site_in_its_groups():
+    readme = (ROOT / "README.md").read_text("utf-8").split("## Documentation")[1]
+    listed = re.findall(r"^\| \*\*(.*)\*\*|\]\(docs/(\S+)\) \|", readme, re.MULTILINE)
+    site = re.findall(
+        r"^  - ([A-Z].*):$|^      - .*: (\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE
+    )
+    assert listed == site
+    assert {page for _, page in listed if page} == {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"}
 
 
-def test_the_documented_names_are_the_exported_ones():
-    rows = re.findall(r"\| `(tkg_jax[.\w]*)` \| (.*) \|", (ROOT / "docs" / "python.md").read_text("utf-8"))
-    documented = {module: set(re.findall(r"`(\w+)`", names)) for module, names in rows}
-    assert len(documented) == 7
-    for module, names in documented.items():
-        assert set(import_module(module).__all__) - documented["tkg_jax"] == names - documented["tkg_jax"]
-        assert all(hasattr(import_module(module), name) for name in names)
+def test_every_table_has_as_many_cells_in_each_row():
+    for page in PAGES:
+        for table in re.findall(r"(?:^\|.*\n)+", page.read_text("utf-8"), re.MULTILINE):
+            rows = table.replace(r"\|", "").splitlines()
+            assert len({row.count("|") for row in rows}) == 1, f"{page.name}: {rows[0]}"
+            assert rows[1:] and re.fullmatch(r"[-:| ]+", rows[1]), f"{page.name}: no header above {rows[0]}"
 
 
-@pytest.mark.parametrize("part", ["", ".data", ".evaluation", ".history", ".models", ".plots", ".steps"])
-def test_every_public_function_explains_each_argument(part):
-    module = import_module(f"tkg_jax{part}")
-    exported = (inspect.unwrap(getattr(module, name)) for name in module.__all__)
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
+def test_the_reference_explains_every_public_function_and_class(name):
+    assert f"\n::: {name}\n" in (ROOT / "docs" / "api.md").read_text("utf-8")
+    module = import_module(name)
+    exported = {name: inspect.unwrap(getattr(module, name)) for name in module.__all__}
+    defined = {name: value for name, value in exported.items() if inspect.isfunction(value) or inspect.isclass(value)}
+    # A dataclass or a named tuple without a docstring gets its signature for one.
+    assert [name for name, value in defined.items() if not value.__doc__ or value.__doc__.startswith(f"{name}(")] == []
     unexplained = [
         f"{function.__name__}({argument})"
-        for function in filter(inspect.isfunction, exported)
+        for function in filter(inspect.isfunction, defined.values())
         for argument in inspect.signature(function).parameters
         if f"{argument}: " not in (function.__doc__ or "")
     ]

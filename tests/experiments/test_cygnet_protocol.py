@@ -4,7 +4,7 @@ from cygnet_protocol import faulty_ranks
 from tkg_jax import Graph
 
 
-def test_an_answer_scored_earlier_in_the_batch_becomes_a_rival():
+def test_an_answer_scored_earlier_in_the_batch_is_no_longer_filtered_out():
     test = np.array([[0, 0, 1, 2], [0, 0, 2, 2], [0, 0, 3, 3], [0, 0, 3, 4]])
     graph = Graph(tuple("abcde"), ("r",), np.array([[0, 0, 0, 0]]), np.array([[4, 0, 4, 1]]), test)
 

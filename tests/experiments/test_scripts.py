@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from report import Report
 
 import tkg_jax
 from tests.helpers import graph_of, random_facts, write_folder
+from tkg_jax.models import CyGNetSettings, EchoSettings
 
 FOLDER = Path(__file__).parents[2] / "experiments"
 CRITIC = "--models ttranse"
@@ -19,8 +21,8 @@ SMALLEST = {
     "cygnet_table2": "",
     "cygnet_table3": "",
     "cygnet_table4": "",
-    "cygnet_table5": "",
-    "echo_ablation": "--variants whole",
+    "cygnet_table5": "--variants CyGNet",
+    "echo_ablation": "--variants one-hop",
     "events": "--models cygnet",
     "forecasters": "--models cygnet --seeds 2",
     "leak_check": "--models cygnet",
@@ -34,6 +36,10 @@ SMALLEST = {
     "wgan_table4": CRITIC,
     "wgan_table5": CRITIC,
 }
+ABLATED = {
+    "cygnet_table5": lambda variant: CyGNetSettings(**variant[0]),
+    "echo_ablation": lambda variant: EchoSettings(**variant),
+}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,7 @@ def report_of(data, monkeypatch):
     def run(script, *more_data, runs=data.parent):
         path, budget = str(FOLDER / f"{script}.py"), ["--epochs", "1", "--changes", '{"dim": 4}', "--runs", str(runs)]
         monkeypatch.setattr(sys, "argv", [path, "--data", *more_data, str(data), *budget, *SMALLEST[script].split()])
-        runpy.run_path(path, run_name="__main__")
+        run.names = runpy.run_path(path, run_name="__main__")
         return (runs / f"{script}.md").read_text("utf-8")
 
     return run
@@ -66,6 +72,19 @@ def test_a_script_writes_its_results_with_their_origin(script, report_of, data):
     assert all((data.parent / figure).read_bytes().startswith(b"\x89PNG") for figure in figures)
     assert "nan" not in results.split("Written at")[1]
     assert re.search(r'\| tiny-.* \| 0 \| 1 \| 1 \| commit \S+ .* cores, .*"dim": 4', runs)
+    # One variant of an ablation has run. The others must be settings that exist, and that differ from each other.
+    if script in ABLATED:
+        variants = report_of.names["VARIANTS"].values()
+        assert len({ABLATED[script](variant) for variant in variants}) == len(variants)
+
+
+def test_the_sweep_of_alpha_draws_the_scores_of_its_table(report_of, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Report, "figure", lambda self, figure, name: figures.append(figure))
+    rows = re.findall(r"^\| 0\.5 \| (.*?) \| (\S+) \|", report_of("cygnet_figure5"), re.MULTILINE)
+    drawn = {line.get_label(): line.get_xydata().tolist() for line in figures[0].axes[0].lines}
+    assert len(drawn) == 4
+    assert drawn == {protocol: [[0.5, float(mrr)]] for protocol, mrr in rows}
 
 
 def test_the_leak_check_tells_the_future_from_the_past(report_of):
