@@ -68,8 +68,8 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            members_order: __all__
+            filters: public
+            merge_init_into_class: true
             separate_signature: true
-            show_if_no_docstring: true
             show_root_heading: true
             show_source: false

@@ -78,9 +78,21 @@ def test_a_script_writes_its_results_with_their_origin(script, report_of, data):
         assert len({ABLATED[script](variant) for variant in variants}) == len(variants)
 
 
-def test_the_sweep_of_alpha_draws_the_scores_of_its_table(report_of, monkeypatch):
-    figures = []
-    monkeypatch.setattr(Report, "figure", lambda self, figure, name: figures.append(figure))
+@pytest.fixture
+def figures(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Report, "figure", lambda self, figure, name: drawn.append(figure))
+    return drawn
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+def test_the_sweep_of_the_width_draws_the_scores_of_its_table(report_of, figures):
+    mrr = re.search(r"^\| ttranse \| (\S+) \|$", report_of("wgan_figure4"), re.MULTILINE)[1]
+    (line,) = figures[0].axes[0].lines
+    assert (line.get_label(), line.get_xydata().tolist()) == ("ttranse", [[4, float(mrr)]])
+
+
+def test_the_sweep_of_alpha_draws_the_scores_of_its_table(report_of, figures):
     rows = re.findall(r"^\| 0\.5 \| (.*?) \| (\S+) \|", report_of("cygnet_figure5"), re.MULTILINE)
     drawn = {line.get_label(): line.get_xydata().tolist() for line in figures[0].axes[0].lines}
     assert len(drawn) == 4
