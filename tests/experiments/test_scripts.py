@@ -33,7 +33,7 @@ SMALLEST = {
     "wgan_figure5": f"{CRITIC} --entities e0 e1",
     "wgan_table2": PAIR,
     "wgan_table3": PAIR,
-    "wgan_table4": CRITIC,
+    "wgan_table4": CRITIC + ' --changes {"dim":4,"backbone":"ttranse"}',  # One run serves all its rows.
     "wgan_table5": CRITIC,
 }
 ABLATED = {
