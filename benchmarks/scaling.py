@@ -15,7 +15,7 @@ from workloads import time_epoch
 import tkg_jax
 from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data.graph import Graph
-from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.training.trainer import Trainer
 
 MODELS = {
@@ -33,8 +33,7 @@ def epoch_of(name: str, *sizes: int) -> dict[str, Any]:
 
 def _trainer(name: str, graph: Graph) -> Trainer:
     model, changes = MODELS[name]
-    trainer = trainer_for(model)
-    return trainer(model, graph, trainer.choose_settings(model, graph, changes))
+    return choose_trainer(model, graph, changes)
 
 
 def facts(names: list[str]) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tkg_jax.data import Calendar, Graph
 from tkg_jax.runs import checkpoints
-from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.runs.trainers import choose_trainer
 
 SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
 
@@ -28,8 +28,7 @@ def graph_of(facts, entities=9, relations=3, valid_from=8, test_from=10):
 
 
 def trainer_of(model, graph, **changes):
-    trainer = trainer_for(model)
-    return trainer(model, graph, trainer.choose_settings(model, graph, changes))
+    return choose_trainer(model, graph, changes)
 
 
 def write_folder(folder, graph):

@@ -1,22 +1,28 @@
-"""What was released keeps working: names, arguments, flags, the keys of checkpoints, and what saved runs compute."""
+"""Documented names, arguments and flags keep working. A pin goes only with an upgrade step in the changelog."""
 
+import inspect
 import json
-import shutil
+from dataclasses import is_dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 
-import numpy as np
 import pytest
 import typer
 
-import tkg_jax
-from tests.helpers import graph_of, random_facts
-from tests.released import pins
 from tkg_jax.cli import app
 
 HERE = Path(__file__).parent
-SIGNATURES, FLAGS, LEAVES, RUNS = (
-    json.loads((HERE / f"{name}.json").read_text()) for name in ("signatures", "flags", "leaves", "format-1")
-)
+SIGNATURES, FLAGS = (json.loads((HERE / f"{name}.json").read_text()) for name in ("signatures", "flags"))
+_ADDED_BY_FLAX = "parent", "name"
+
+
+def parameters_of(function):
+    """Each parameter as [name, kind, whether it is required]."""
+    parameters = inspect.signature(function).parameters.values()
+    if is_dataclass(function) and hasattr(function, "bind"):
+        parameters = [p for p in parameters if p.name not in _ADDED_BY_FLAX]
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return [[p.name, p.kind.name, p.default is p.empty and p.kind not in variadic] for p in parameters]
 
 
 def breaks(released, current):
@@ -32,9 +38,9 @@ def breaks(released, current):
 
 
 def test_released_calls_still_work():
-    found = {path: pins.resolve(path) for path in SIGNATURES}
+    found = {path: resolve_name(path) for path in SIGNATURES}
     calls = {path: released for path, released in SIGNATURES.items() if released is not None}
-    assert [path for path, released in calls.items() if breaks(released, pins.parameters_of(found[path]))] == []
+    assert [path for path, released in calls.items() if breaks(released, parameters_of(found[path]))] == []
 
 
 @pytest.mark.parametrize(
@@ -48,47 +54,10 @@ def test_released_calls_still_work():
     ],
 )
 def test_only_additions_with_defaults_pass(function, broken):
-    assert breaks(pins.parameters_of(lambda a, b=0: None), pins.parameters_of(function)) == broken
+    assert breaks(parameters_of(lambda a, b=0: None), parameters_of(function)) == broken
 
 
 def test_released_flags_remain():
     commands = typer.main.get_command(app).commands
     for name, flags in FLAGS.items():
         assert set(flags) <= {flag for parameter in commands[name].params for flag in parameter.opts}
-
-
-@pytest.mark.parametrize("case", LEAVES)
-def test_released_settings_give_the_released_checkpoint_keys(case):
-    found = pins.leaves_of(case.split()[0], graph_of(random_facts(0)), LEAVES[case]["settings"])
-    assert found == LEAVES[case]["leaves"]
-
-
-@pytest.fixture
-def archived(tmp_path):
-    shutil.unpack_archive(HERE.parent / "training" / "released" / "format-1.tar.xz", tmp_path, filter="data")
-    return tmp_path
-
-
-@pytest.mark.parametrize("model", RUNS)
-def test_an_archived_run_answers_alike_and_resumes(model, archived):
-    expected = RUNS[model]
-    np.testing.assert_allclose(pins.answers_of(tkg_jax.open_run(archived / model)), expected["answers"], atol=2e-5)
-    resumed = pins.resumed(archived / model)
-    assert resumed["loss"] == pytest.approx(expected["resumed"]["loss"], rel=1e-5)
-    np.testing.assert_allclose(resumed["answers"], expected["resumed"]["answers"], atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "change", [{"leniency": 0.15}, {"muon": True}, {"precision": "bfloat16"}, {"optimizer": "sgd"}]
-)
-def test_resuming_cannot_change_a_setting_that_is_newer_than_the_run(change, archived):
-    with pytest.raises(tkg_jax.TkgError, match="resuming cannot change it"):
-        tkg_jax.train(None, out=archived / "echo", resume=True, **change)
-
-
-@pytest.mark.parametrize("model", ["cygnet", "echo"])
-def test_training_afresh_repeats_an_archived_run(model, archived):
-    old = tkg_jax.open_run(archived / model)
-    new = tkg_jax.train(old.graph, model, out=archived / "new", progress=False, **vars(old.settings))
-    assert new.log[0]["loss"] == pytest.approx(old.log[0]["loss"], rel=1e-5)
-    np.testing.assert_allclose(pins.answers_of(new), RUNS[model]["answers"], atol=1e-4)

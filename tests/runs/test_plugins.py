@@ -17,6 +17,7 @@ from tkg_jax import TkgError, TkgWarning, models, steps
 from tkg_jax._util import plugins
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.runs.checkpoints import named
+from tkg_jax.runs.migrate import migrate_manifest
 
 pytestmark = pytest.mark.usefixtures("own_registry")
 
@@ -109,7 +110,7 @@ def test_a_models_fields_are_its_own_and_its_settings_can_be_pickled(plugin, tmp
     with pytest.raises(TkgError, match="Unknown shape 'square'"):
         trainer_of("mine", GRAPH, shape="square")
     of_first_release = {"temperature": 2.0, "seed": 4}
-    today = trainer.saved_settings("mine", of_first_release)
+    today = migrate_manifest({"model": "mine", "settings": of_first_release})["settings"]
     assert today.items() >= (of_first_release | {"model_temperature": 2, "model_seed": 4}).items()
 
 

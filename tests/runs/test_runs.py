@@ -266,7 +266,7 @@ def test_a_full_disk_gets_one_line_and_the_run_goes_on(graph, cygnet_run, tmp_pa
 def test_a_newer_format_asks_for_an_upgrade(copy):
     manifest = copy / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    with pytest.raises(TkgError, match="Upgrade"):
+    with pytest.raises(TkgError, match="has format 99, and this version reads 2"):
         tkg_jax.open_run(copy)
 
 

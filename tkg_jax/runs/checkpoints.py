@@ -5,25 +5,22 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
-from tkg_jax._util.errors import TkgError
-
-Fit = Callable[[str, np.ndarray], np.ndarray]
-"""Changes a saved array, given its name, to the shape that is wanted now."""
+from tkg_jax._util.errors import require
 
 
-def save(path: Path, tree: PyTree) -> None:
-    """Write the tree as host arrays, so that any number of devices can read it. Returns when it is on disk."""
-    leaves = named(jax.device_get(tree))
+def save(path: Path, leaves: dict[str, np.ndarray]) -> None:
+    """Host arrays, so that any number of devices can read them. Returns when they are on disk."""
     try:
         with _without_orbaxs_log():
             _checkpointer().save(path.absolute(), leaves | {"checksum": _checksum(leaves)}, force=True)
@@ -37,18 +34,11 @@ def save(path: Path, tree: PyTree) -> None:
     (path / "commit_success.txt").write_text("")
 
 
-def restore(path: Path, like: PyTree, fit: Fit | None = None) -> PyTree:
-    """Read a tree with the structure and shapes of `like`."""
+def load(path: Path) -> dict[str, np.ndarray]:
     with _without_orbaxs_log():
         leaves = _checkpointer().restore(path.absolute())
-    if leaves.pop("checksum") != _checksum(leaves):
-        raise TkgError("its checksum is wrong")
-    expected = named(like)
-    if fit:
-        leaves = {name: fit(name, leaf) for name, leaf in leaves.items()}
-    if {name: leaf.shape for name, leaf in leaves.items()} != {n: leaf.shape for n, leaf in expected.items()}:
-        raise TkgError("its arrays do not fit the run's settings")
-    return jax.tree.unflatten(jax.tree.structure(like), [jax.device_put(leaves.pop(n)) for n in expected])
+    require(leaves.pop("checksum") == _checksum(leaves), "its checksum is wrong")
+    return leaves
 
 
 @contextmanager
@@ -87,7 +77,7 @@ def _checkpointer() -> ocp.Checkpointer:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def named(tree: PyTree) -> dict[str, np.ndarray]:
+def named(tree: PyTree) -> dict[str, Any]:
     paths = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
 

@@ -33,20 +33,22 @@ def evaluate(
 ) -> Evaluation:
     """Rank the answers of a held-out split with the run's best epoch. The run stays as it is.
 
+    Events that were observed since training take no part: not as history, not as candidates and not in the filter.
+
     Args:
         run: a run, or its folder.
         split: valid or test.
         filter: time-aware, static or raw.
         history: for a forecaster: single-step (the default), multi-step, train-only or online.
-        exclude_self: strike each query's own entity from its rivals, unless it is the answer.
+        exclude_self: filter out each query's own entity, unless it is the answer.
         progress: show a bar on a terminal.
         online_rate: the learning rate under online history. By default, a tenth of the run's.
         times: for a completion model: also rank each fact's time.
-        candidates: for each side, a row of ids per fact, or an `.npz` file of them. Only these are rivals.
+        candidates: for each side, a row of ids per fact, or an `.npz` file of them. Only these are ranked.
         tgb: the folder of the TGB set that the run was trained on, to get its official score.
     """
     warn_of_idle_gpu()
-    run = ready_to_answer(run)
+    run = ready_to_answer(run).before_observing()
     trainer = run.trainer
     trainer.require_held_out()
     require(

@@ -6,7 +6,7 @@ Every file appears whole or not at all, and an epoch counts once its line is in 
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
+import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -24,16 +25,19 @@ from tkg_jax._util.settings import Settings
 from tkg_jax._util.version import __version__
 from tkg_jax.data.graph import SPLITS, Graph
 from tkg_jax.data.growth import Extent
-from tkg_jax.runs import checkpoints
+from tkg_jax.runs import checkpoints, migrate
 from tkg_jax.runs.manifest import Manifest, describe
 from tkg_jax.training.optimizers import TrainState
 
-FORMAT = 1
+FORMAT = 2
+"""The manifest, the facts and each checkpoint carry this number."""
 _MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
-_PARTS = *SPLITS, "observed"
+_PARTS = *SPLITS, "observed", "open_triples"
 _LEFTOVER = re.compile(r"facts(-[0-9a-f]{16})?\.npz|(facts.*\.npz|manifest\.json|log\.jsonl)(\.\d+)?\.partial")
 
 Log = list[dict[str, Any]]
+Fit = Callable[[str, np.ndarray], np.ndarray]
+"""Changes a saved array, given its name, to the shape that is wanted now."""
 _Read = TypeVar("_Read")
 
 
@@ -92,34 +96,36 @@ class RunFolder:
         self._write_facts(manifest, graph, [])
         self._write_log([])
 
-    def replace_graph(self, graph: Graph, settings: Settings | None = None, undoable: Sequence[Extent] = ()) -> None:
-        """The new facts get a file of their own, and count from the moment that the manifest names it.
+    def replace_settings(self, settings: Settings) -> None:
+        manifest = self.read_manifest()
+        plugins = manifest.plugins if self.read_log() else _plugins_of(manifest.model, settings)
+        self._replace_manifest(replace(manifest, settings=asdict(settings), plugins=plugins))
+
+    def replace_graph(self, graph: Graph, undoable: Sequence[Extent] = ()) -> None:
+        """New facts get a file of their own, and count from the moment that the manifest names it.
 
         `undoable` holds the graph's extent before each `observe` that has not been trained on.
         """
-        old = self.read_manifest()
-        new = replace(old, settings=asdict(settings) if settings else old.settings)
-        if settings and not self.read_log():
-            new = replace(new, plugins=_plugins_of(old.model, settings))
-        if graph.fingerprint != old.fingerprint:
-            new = replace(new, graph=describe(graph), fingerprint=graph.fingerprint)
-            self._write_facts(new, graph, undoable)
-        try:
-            self._write_manifest(new)
-        except OSError:
-            self._remove_leftovers(self.read_manifest())
-            raise
-        self._remove_leftovers(new)
+        manifest = self.read_manifest()
+        if graph.fingerprint != manifest.fingerprint:
+            manifest = replace(manifest, graph=describe(graph), fingerprint=graph.fingerprint)
+        self._write_facts(manifest, graph, undoable)
+        self._replace_manifest(manifest)
 
-    def _remove_leftovers(self, manifest: Manifest) -> None:
-        for path in self.path.iterdir():
-            if _LEFTOVER.fullmatch(path.name) and path.name != manifest.facts_file:
-                path.unlink()
+    def _replace_manifest(self, manifest: Manifest) -> None:
+        try:
+            self._write_manifest(manifest)
+        finally:
+            needed = self.read_manifest().facts_file
+            for path in self.path.iterdir():
+                if _LEFTOVER.fullmatch(path.name) and path.name != needed:
+                    path.unlink()
 
     def _write_facts(self, manifest: Manifest, graph: Graph, undoable: Sequence[Extent]) -> None:
         arrays = {part: getattr(graph, part) for part in _PARTS}
+        arrays |= {"format": FORMAT, "names": manifest.names_digest, "undoable": np.array(undoable, np.int64)}
         with writing_whole(self.path / manifest.facts_file) as path, path.open("wb") as file:
-            np.savez_compressed(file, **arrays, names=manifest.names_digest, undoable=np.array(undoable, np.int64))
+            np.savez_compressed(file, **arrays)
 
     def _write_manifest(self, manifest: Manifest) -> None:
         with writing_whole(self.path / _MANIFEST) as path:
@@ -132,9 +138,14 @@ class RunFolder:
         )
         with self._reading(_MANIFEST) as path:
             fields = json.loads(path.read_bytes())
-            if (version := fields.pop("format")) <= FORMAT:
-                return Manifest(**fields)
-        raise TkgError(f"{self.path} has format {version}, and this version reads {FORMAT}. Upgrade tkg-jax.")
+            version = int(fields.pop("format"))
+        require(
+            version <= FORMAT, f"{self.path} has format {version}, and this version reads {FORMAT}. Upgrade tkg-jax."
+        )
+        if version < FORMAT:
+            fields = migrate.migrate_manifest(fields)
+        with self._reading(_MANIFEST):
+            return Manifest(**fields)
 
     def read_with_graph(self) -> tuple[Manifest, Graph]:
         def read() -> tuple[Manifest, Graph]:
@@ -146,9 +157,8 @@ class RunFolder:
     def _read_graph(self, manifest: Manifest) -> Graph:
         require(self.is_started, f"The run in {self.path} never began. Train it with its data and --resume.")
         with self._reading_facts(manifest) as facts:
-            arrays: dict[str, Any] = {split: facts[split] for split in _PARTS}
-            # The first release saved no digest.
-            digest = str(facts.get("names", manifest.names_digest))
+            arrays: dict[str, Any] = {part: facts[part] for part in _PARTS}
+            digest = str(facts["names"])
         with self._reading(_MANIFEST):
             require(digest == manifest.names_digest, "its names or its calendar are not those of the facts")
             graph = Graph(**manifest.graph_fields(), **arrays)
@@ -159,7 +169,7 @@ class RunFolder:
     def read_undoable(self) -> list[Extent]:
         """See `replace_graph`."""
         with self._reading_facts(self.read_manifest()) as facts:
-            return [Extent(*map(int, sizes)) for sizes in facts.get("undoable", [])]
+            return [Extent(*map(int, sizes)) for sizes in facts["undoable"]]
 
     def read_log(self) -> Log:
         return self.steadily(self._read_log)
@@ -173,10 +183,18 @@ class RunFolder:
                 require(_is_whole(entry), f"line {entry['epoch']} lacks its loss, its fingerprint or its mrr")
         return log
 
-    def restore(self, epoch: int, part: str, like: PyTree, fit: checkpoints.Fit | None = None) -> PyTree:
-        """`part` is a field of `TrainState`."""
+    def restore(self, epoch: int, part: str, like: PyTree, fit: Fit | None = None) -> PyTree:
+        """A field of an epoch's `TrainState`, as a tree with the structure and shapes of `like`."""
+        wanted = checkpoints.named(like)
         with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
-            return checkpoints.restore(path, like, fit)
+            arrays = checkpoints.load(path)
+            if arrays.pop("format", None) != FORMAT:
+                arrays = migrate.migrate_arrays(self.read_manifest(), part, arrays, wanted)
+            if fit:
+                arrays = {name: fit(name, array) for name, array in arrays.items()}
+            shapes = jax.tree.map(np.shape, (arrays, wanted))
+            require(shapes[0] == shapes[1], "its arrays do not fit the run's settings")
+            return jax.tree.unflatten(jax.tree.structure(like), [jax.device_put(arrays.pop(name)) for name in wanted])
 
     def commit(self, log: Log, state: TrainState, best_epoch: int) -> None:
         """Save the log's last epoch. Only then drop what is neither the latest nor the best parameters."""
@@ -184,7 +202,8 @@ class RunFolder:
         shutil.rmtree(root / str(latest), ignore_errors=True)
         try:
             for part, tree in state._asdict().items():
-                checkpoints.save(root / str(latest) / part, tree)
+                arrays = checkpoints.named(jax.device_get(tree)) | {"format": np.array(FORMAT)}
+                checkpoints.save(root / str(latest) / part, arrays)
             self._write_log(log)
         except OSError as error:
             shutil.rmtree(root / str(latest), ignore_errors=True)
@@ -201,9 +220,9 @@ class RunFolder:
             path.write_bytes(b"".join(json.dumps(entry).encode() + b"\n" for entry in log))
 
     @contextmanager
-    def _reading_facts(self, manifest: Manifest) -> Iterator[np.lib.npyio.NpzFile]:
+    def _reading_facts(self, manifest: Manifest) -> Iterator[Mapping[str, np.ndarray]]:
         with self._reading(manifest.facts_file) as path, path.open("rb") as file, np.load(file) as facts:
-            yield facts
+            yield facts if facts.get("format") == FORMAT else migrate.migrate_facts(manifest, dict(facts))
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from tkg_jax._util.errors import import_extra, require
 from tkg_jax._util.hardware import warn_of_idle_gpu
@@ -116,7 +117,9 @@ def _train_epochs(
     state = TrainState(*parts) if log else trainer.init()
     devices.from_every_host(0)  # No host is still reading when the first begins to write.
     if leads:
-        folder.replace_graph(trainer.graph, settings)
+        folder.replace_settings(settings)
+        if data != folder.read_manifest().fingerprint:
+            folder.replace_graph(trainer.graph)
         validate = trainer.evaluator(trainer.validation_protocol())
 
     def save(log: Log, state: TrainState) -> None:
@@ -149,7 +152,8 @@ def _train_epochs(
                 entry["valid_seconds"] = time.perf_counter() - started
             entry["fingerprint"] = data
             saver.start(partial(save, log.copy()), state)
-            is_stopped = bool(on_epoch and on_epoch(deepcopy(entry)))
+            answer = on_epoch(deepcopy(entry)) if on_epoch else None
+            is_stopped = answer is True or answer is np.True_
 
 
 def train_epoch(trainer: Trainer, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:

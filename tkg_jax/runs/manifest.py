@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tkg_jax._util.errors import require
@@ -12,7 +12,7 @@ from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import Graph
 
 _ACCOUNTS = "notes", "rows", "reading"
-_NAMES = "relations", "entities"
+_NAMES = "relations", "entities", "kinds"
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Manifest:
     fingerprint: str
     source: str
     """The fingerprint of the data that the run began with."""
-    version: str = "0.1.0"
-    """Of the library that began the run. The first release saved none."""
-    plugins: list[dict[str, str]] = field(default_factory=list)
+    version: str
+    """Of the library that began the run."""
+    plugins: list[dict[str, str]]
     """The fields of each `Plugin` that the run uses."""
 
     def __post_init__(self) -> None:
@@ -46,13 +46,23 @@ class Manifest:
     @property
     def names_digest(self) -> str:
         """Of what gives the facts' ids their meaning, which their fingerprint leaves out."""
-        meaning = [self.graph[part] for part in (*_NAMES, "calendar")]
+        meaning = [self.graph[part] for part in ("relations", "entities", "calendar")] + self.graph["kinds"]
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
 
     def describes(self, model: str, settings: Settings, graph: Graph) -> bool:
         same_settings = all(getattr(settings, name, None) == frozen(value) for name, value in self.settings.items())
-        same_names = all(tuple(self.graph[kind]) == getattr(graph, kind) for kind in _NAMES)
-        return (self.model, self.fingerprint) == (model, graph.fingerprint) and same_settings and same_names
+        same_data = self.fingerprint == graph.fingerprint and not self.difference_from(graph)
+        return self.model == model and same_settings and same_data
+
+    def difference_from(self, graph: Graph) -> str | None:
+        """What gives the graph's ids another meaning than the run's, if anything. The run may have gained names."""
+        if self.graph_fields()["calendar"] != graph.calendar:
+            return "dates"
+        for part in "entities", "relations":
+            names = getattr(graph, part)
+            if tuple(self.graph[part][: len(names)]) != names:
+                return f"names of {part}"
+        return None if tuple(self.graph["kinds"][: len(graph.entities)]) == graph.kinds else "kinds of entities"
 
     def graph_fields(self) -> dict[str, Any]:
         calendar = self.graph["calendar"]

@@ -17,8 +17,13 @@ from tkg_jax.runs.run import Run, as_run, restore
 from tkg_jax.training import devices
 from tkg_jax.training.memory import shortage, state_bytes
 
-_OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date"
-_RIVALS = ({"time_column"}, {"start_column", "end_column"}), ({"relation_column"}, {"implied_relation"})
+_OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date", "skip_bad_lines"
+_ALTERNATIVES = (
+    ({"time_column"}, {"start_column", "end_column"}),
+    ({"relation_column"}, {"implied_relation"}),
+    ({"subject_kind_column"}, {"subject_kind"}),
+    ({"object_kind_column"}, {"object_kind"}),
+)
 """Options that rule each other out."""
 
 
@@ -44,7 +49,7 @@ def observe(
     require(undo == (data is None), "Give either tables of events to add, or --undo to take the last ones back.")
     run = as_run(run)
     with run.folder.locked():
-        run._reopen()
+        run.reload()
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
         return _undo(run) if data is None else _add(run, data, reading, force)
 
@@ -58,7 +63,7 @@ def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[
         _refuse_far_dates(events, graph)
     warn_of(events.doubts)  # Before anything is saved, for a caller who makes errors of warnings.
     grown, counts = with_events(graph, events)
-    if counts["new_facts"]:
+    if grown is not graph:
         _save_if_it_can_answer(run, grown)
     if not run.forecasts:
         warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
@@ -67,7 +72,7 @@ def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[
 
 def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Reading:
     forgotten = {*SPLITTING, *_OF_ONE_FILE}
-    for some, others in _RIVALS:
+    for some, others in _ALTERNATIVES:
         forgotten |= others if given.keys() & some else some if given.keys() & others else set()
     remembered = {name: value for name, value in of_run.items() if name not in forgotten}
     markers = Reading.of(remembered).markers + Reading.of(given).markers
@@ -92,7 +97,7 @@ def _save_if_it_can_answer(run: Run, grown: Graph) -> None:
     trainer.prepare_history()
     params = restore(folder, trainer, run.best_epoch, "params")
     folder.replace_graph(grown, undoable=[*folder.read_undoable(), Extent.of(run.graph)])
-    run._attach(folder, trainer, params)
+    run.reload(trainer, params)
 
 
 def _undo(run: Run) -> dict[str, Any]:
@@ -103,5 +108,5 @@ def _undo(run: Run) -> dict[str, Any]:
     )
     earlier, counts = cut_back(run.graph, undoable[-1])
     run.folder.replace_graph(earlier, undoable=undoable[:-1])
-    run._reopen()
+    run.reload()
     return counts

@@ -1,9 +1,10 @@
 """A trained model with its data, opened from its folder."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,73 +14,127 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import Graph
+from tkg_jax.data.growth import cut_back
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.folder import Log, RunFolder
-from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.runs.trainers import choose_trainer, make_trainer
 from tkg_jax.training.growth import grow
 from tkg_jax.training.trainer import Trainer
+
+_Built = TypeVar("_Built")
 
 
 class Run:
     """What `train` and `open_run` return. It answers with the parameters of its best epoch."""
 
     def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
-        self._attach(folder, trainer)
-
-    def _attach(self, folder: RunFolder, trainer: Trainer, params: PyTree = None) -> None:
-        vars(self).clear()
-        if params is not None:
-            self.params = params
-        self.folder, self.trainer = folder, trainer
+        self.folder = folder
         self.path: Path = folder.path
-        self.model: str = trainer.model
-        self.forecasts: bool = trainer.forecasts
-        self.graph: Graph = trainer.graph
-        self.settings: Settings = trainer.settings
-        self.log: Log = folder.read_log()
+        self.reload(trainer)
 
-    def _reopen(self) -> None:
-        self._attach(self.folder, _saved_trainer(self.folder))
+    def reload(self, trainer: Trainer | None = None, params: PyTree = None) -> None:
+        """Catch up with the folder. A caller who has the trainer and the parameters already may pass them."""
+        self.trainer = trainer or _saved_trainer(self.folder)
+        self.model: str = self.trainer.model
+        self.forecasts: bool = self.trainer.forecasts
+        self.graph: Graph = self.trainer.graph
+        self.settings: Settings = self.trainer.settings
+        self.log: Log = self.folder.read_log()
+        self._params = params
+        self._built: dict[Callable[[Run], Any], Any] = {}
 
     def __repr__(self) -> str:
         return f"<Run of {self.model} on {self.graph.name}, {len(self.log)} epochs, in {self.path}>"
 
     @property
     def best_epoch(self) -> int:
+        """The epoch with the highest validation MRR, from 1."""
         require(self.log, f"The run in {self.path} has not finished an epoch. Train it with --resume.")
         return best_epoch(self.log)
 
-    @cached_property
+    @property
     def params(self) -> PyTree:
-        return self.folder.steadily(self._read_params)
+        """The weights of the best epoch. They are read on first use."""
+        if self._params is None:
+            self._params = self.folder.steadily(self._read_params)
+        return self._params
 
     def _read_params(self) -> PyTree:
         # Since the run was opened, another may have observed or trained, and dropped the epoch that was the best.
         self.log = self.folder.read_log()
         if not self.folder.read_manifest().describes(self.model, self.settings, self.graph):
-            self._reopen()
+            self.reload()
         return restore(self.folder, self.trainer, self.best_epoch, "params")
 
+    def cached(self, build: Callable[["Run"], _Built]) -> _Built:
+        """`build(self)`, kept until the run's graph or weights change."""
+        if build not in self._built:
+            self._built[build] = build(self)
+        return self._built[build]
+
+    def before_observing(self) -> "Run":
+        """The run as training left it, without the facts and names that were observed since."""
+        if not len(self.graph.observed):
+            return self
+        return self.folder.steadily(lambda: self.cached(_before_observing))
+
+    @property
+    def scorer(self) -> Scorer:
+        """Like `score`, but it does not check the queries."""
+        return self.cached(_scorer)
+
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
-        """Score every answer to each query. This method is a `Scorer`."""
+        """Score every answer to each query. This method is a `Scorer`.
+
+        Args:
+            queries: ids from the run's graph, with one time for all or a time for each.
+
+        Returns:
+            A row for each query, in which a higher score is a likelier answer.
+        """
         scorer = self.scorer
         queries = queries._replace(subject=np.asarray(queries.subject), relation=np.asarray(queries.relation))
-        subjects, relations, _ = self.graph.sizes(queries.side)
-        for name, ids, size in (("subject", queries.subject, subjects), ("relation", queries.relation, relations)):
-            require(
-                ids.dtype.kind == "i" and ids.size and ids.shape == (queries.subject.size,),
-                f"The {name} ids are {ids.dtype} of shape {ids.shape}. Give one whole number per query.",
-            )
-            outside = ids[(ids < 0) | (ids >= size)]
-            require(not outside.size, f"The {name} ids {outside[:5]} are out of range. Use 0 to {size - 1}.")
-        require(queries.time >= 0, f"The time {queries.time} lies before the data. Use steps from 0.")
+        _require_known(queries, self.graph)
+        if np.ndim(queries.time) and not self.trainer.ranks_mixed_times:
+            return _score_time_by_time(scorer, queries)
         return jnp.asarray(scorer(queries))
 
-    @cached_property
-    def scorer(self) -> Scorer:
-        params = self.params  # First, as reading them may bring the trainer up to date.
-        return self.trainer.scorer(params)
+
+def _scorer(run: Run) -> Scorer:
+    params = run.params  # First, as reading them may bring the trainer up to date.
+    return run.trainer.scorer(params)
+
+
+def _before_observing(run: Run) -> Run:
+    trainer = _saved_trainer(run.folder)
+    if undoable := run.folder.read_undoable():
+        trainer = make_trainer(trainer.model, cut_back(trainer.graph, undoable[0])[0], trainer.settings)
+    earlier = Run(run.folder, trainer)
+    earlier.reload(trainer, restore(run.folder, trainer, earlier.best_epoch, "params"))
+    return earlier
+
+
+def _require_known(queries: Queries, graph: Graph) -> None:
+    subjects, relations, _ = graph.sizes(queries.side)
+    count = np.size(queries.subject)
+    for name, ids, size in (("subject", queries.subject, subjects), ("relation", queries.relation, relations)):
+        require(
+            ids.dtype.kind == "i" and count and ids.shape == (count,),
+            f"The {name} ids are {ids.dtype} of shape {ids.shape}. Give one whole number per query.",
+        )
+        outside = ids[(ids < 0) | (ids >= size)]
+        require(not outside.size, f"The {name} ids {outside[:5]} are out of range. Use 0 to {size - 1}.")
+    require(np.shape(queries.time) in [(), (count,)], "Give one time for all queries, or a time for each.")
+    require(np.min(queries.time) >= 0, f"The time {np.min(queries.time)} lies before the data. Use steps from 0.")
+
+
+def _score_time_by_time(scorer: Scorer, queries: Queries) -> Float[Array, "queries answers"]:
+    """Each call gets all the queries, so that one compiled shape serves every time."""
+    times, scores = np.asarray(queries.time), jnp.zeros(())
+    for time in np.unique(times).tolist():
+        scores = jnp.where(times[:, None] == time, scorer(queries._replace(time=time)), scores)
+    return scores
 
 
 def best_epoch(log: Log) -> int:
@@ -126,8 +181,6 @@ def _saved_trainer(folder: RunFolder) -> Trainer:
     manifest, graph = folder.read_with_graph()
     require_loaded(manifest.used_plugins(), folder.path)
     try:
-        trainer = trainer_for(manifest.model)
-        saved = trainer.saved_settings(manifest.model, manifest.settings)
-        return trainer(manifest.model, graph, trainer.choose_settings(manifest.model, graph, saved))
+        return choose_trainer(manifest.model, graph, manifest.settings)
     except TkgError as error:
         raise TkgError(f"In the manifest of {folder.path}: {error}") from None

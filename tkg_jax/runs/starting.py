@@ -10,7 +10,7 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
-from tkg_jax.runs.trainers import DEFAULT_FORECASTER, trainer_for
+from tkg_jax.runs.trainers import DEFAULT_FORECASTER, choose_trainer, trainer_for
 from tkg_jax.training.optimizers import require_objects_again, with_objects_as_parts
 from tkg_jax.training.trainer import Trainer
 
@@ -47,13 +47,13 @@ def resumed_trainer(
             f"The run was trained on other facts than these of {graph.name}. "
             f"Leave the data out, add new events with `observe`, {remedy}.",
         )
+        other = saved.difference_from(graph)
+        require(not other, f"The run has other {other} than {graph.name}. Leave the data out, {remedy}.")
     if folder.is_started:
         saved, graph = folder.read_with_graph()
-    own_settings = trainer_for(saved.model).saved_settings(saved.model, saved.settings)
-    trainer = _trainer(saved.model, graph, {**own_settings, **with_objects_as_parts(changes)})
+    trainer = _trainer(saved.model, graph, {**saved.settings, **with_objects_as_parts(changes)})
     has_weights = folder.is_started and folder.read_log()
-    # With the settings that are newer than the run.
-    unchanged = trainer.choose_settings(saved.model, graph, own_settings)
+    unchanged = trainer.choose_settings(saved.model, graph, saved.settings)
     for name, before in vars(unchanged).items() if has_weights else ():
         now = getattr(trainer.settings, name)
         require(
@@ -70,11 +70,10 @@ def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, 
 
 
 def _trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
-    trainer = trainer_for(model)
     can_be_split = isinstance(graph.calendar, Calendar)
     require(
-        graph.is_chronological or not trainer.forecasts,
+        graph.is_chronological or not trainer_for(model).forecasts,
         f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
         f"Use {'--split time' if can_be_split else 'data with points in time'}, or a completion model.",
     )
-    return trainer(model, graph, trainer.choose_settings(model, graph, changes))
+    return choose_trainer(model, graph, changes)

@@ -1,9 +1,15 @@
 """Which trainer trains which model."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from tkg_jax._util.errors import require_choice
 from tkg_jax._util.plugins import load_installed
+from tkg_jax._util.settings import Settings
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.trainer import CompletionTrainer
+from tkg_jax.completion.wgan.trainer import WganTrainer
+from tkg_jax.data.graph import Graph
 from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.forecasting.forecaster import Forecaster
 from tkg_jax.forecasting.trainer import ForecasterTrainer
@@ -19,6 +25,16 @@ def trainer_for(model: str) -> type[Trainer]:
     if model in SCORING_MODELS:
         return CompletionTrainer
     return ForecasterTrainer if issubclass(FORECASTERS[model], Forecaster) else RecurrencyTrainer
+
+
+def make_trainer(model: str, graph: Graph, settings: Settings) -> Trainer:
+    kind: type[Trainer] = WganTrainer if getattr(settings, "sampler", None) == "wgan" else trainer_for(model)
+    return kind(model, graph, settings)
+
+
+def choose_trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
+    """With the defaults for this model and data, and the user's changes to them."""
+    return make_trainer(model, graph, trainer_for(model).choose_settings(model, graph, changes))
 
 
 def describe_models() -> list[dict[str, str]]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.progress import Report
 from tkg_jax._util.settings import Settings
-from tkg_jax.data.graph import Facts, Graph
+from tkg_jax.data.graph import SPLITS, TIME, Facts, Graph, Side
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Scorer
 from tkg_jax.evaluation.times import TimeScorer
@@ -42,17 +42,23 @@ class Trainer(ABC, Generic[SettingsT]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> SettingsT:
         """The defaults for this model and data, with the user's changes."""
 
-    @classmethod
-    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A manifest's settings, as changes that give its run's behaviour today."""
-        return saved
-
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
         """Called for a new run, with the settings that the user gave: warn of those that will have no effect."""
 
     @property
     def training_facts(self) -> Facts:
         return self.graph.facts if self.settings.train_on == "all" else self.graph.train
+
+    @property
+    def last_fitted_time(self) -> int:
+        """Of any fact that the weights are fitted on. They have seen no observed fact."""
+        splits = SPLITS if self.settings.train_on == "all" else ["train"]
+        return max(int(self.graph.split(split)[:, TIME].max()) for split in splits)
+
+    @property
+    def reads_time(self) -> bool:
+        """Whether a score depends on the query's time."""
+        return True
 
     def require_held_out(self) -> None:
         require(
@@ -105,6 +111,10 @@ class Trainer(ABC, Generic[SettingsT]):
     def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
         """Which of the earlier facts between a forecast's two entities stand behind it."""
         return repeats(fact, meetings)
+
+    def explanations(self, facts: Facts, side: Side) -> dict[str, list[list[Facts]]]:
+        """The model's own columns for `--explain`. Each has, for each answered fact, some chains of facts."""
+        return {}
 
     def validation_protocol(self) -> Protocol:
         settings = self.settings

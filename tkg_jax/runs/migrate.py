@@ -1,0 +1,90 @@
+"""Reading runs of format 1, which releases 0.1.0 and 0.2.0 saved. No other module knows that format.
+
+Each file is migrated in memory, on its own, whenever it is read. Writing to a run replaces only some of its files, so
+a manifest of today may stand beside facts and checkpoints of format 1. However a write ends, the run therefore opens.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from tkg_jax._util.plugins import load_installed
+from tkg_jax.completion.models import SCORING_MODELS
+from tkg_jax.completion.settings import CompletionSettings
+from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT
+from tkg_jax.runs.manifest import Manifest
+
+Arrays = dict[str, np.ndarray]
+
+# The settings that 0.1.0 lacked, with the values that give its behaviour.
+_OF_ALL = dict(validation_exclude_self=False, train_on="train")
+_OF_SCORING_MODELS = dict(bounds="", relaxation="all", generator_optimizer="same", schedule="constant")
+_OF_FORECASTERS = dict(optimizer="own", schedule="constant")
+_OF_MODEL: dict[str, dict[str, Any]] = {
+    "cygnet": _OF_FORECASTERS | dict(dense_history=False),
+    "echo": {
+        **_OF_FORECASTERS,
+        **dict(edges_per_entity=0, candidates=0, hops=1, own_logit=False, later_names=True),
+        **dict(partner_dim=0, reads_rivals=False, entity_dropout=0.0, leniency=0.0, muon=False, latest_last=False),
+    },
+    "tero": dict(trains_inverse=False),
+    **{model: dict(relative_years=False) for model in ("de-transe", "de-distmult", "de-simple")},
+}
+
+
+def migrate_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a manifest of format 1, as a `Manifest` takes them."""
+    fields = {"version": "0.1.0", "plugins": []} | fields
+    if isinstance(fields.get("graph"), dict):
+        fields["graph"] = fields["graph"] | {"kinds": []}
+    if isinstance(fields.get("model"), str) and isinstance(fields.get("settings"), dict):
+        fields["settings"] = _settings(fields["model"], fields["settings"])
+    return fields
+
+
+def _settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
+    missing = _OF_ALL | _OF_MODEL.get(model, {})
+    load_installed()
+    if model in SCORING_MODELS:
+        # In 0.1.0, one value served a user's model's field and the trainer's setting of the same name.
+        shared = _field_names(SCORING_MODELS[model]) & _field_names(CompletionSettings) & saved.keys()
+        missing |= _OF_SCORING_MODELS | {f"model_{name}": saved[name] for name in shared}
+    return missing | saved
+
+
+def _field_names(dataclass: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(dataclass)}
+
+
+def migrate_facts(manifest: Manifest, arrays: Arrays) -> Arrays:
+    """The arrays of a facts file of format 1. Release 0.1.0 saved no digest of the names, and no extents."""
+    extents = arrays.get("undoable", np.zeros(0, np.int64)).reshape(-1, 3)
+    if len(arrays["observed"]) and 0 not in extents[:, -1]:
+        entities = _count_before_observing(len(manifest.graph["entities"]), arrays, [SUBJECT, OBJECT])
+        relations = _count_before_observing(len(manifest.graph["relations"]), arrays, [RELATION])
+        extents = np.vstack([[entities, relations, 0], extents])
+    # Format 1 kept no open intervals.
+    newer = {"undoable": np.pad(extents, [(0, 0), (0, 1)]), "open_triples": np.zeros((0, 3), np.int32)}
+    return {"names": np.array(manifest.names_digest)} | arrays | newer
+
+
+def _count_before_observing(count: int, arrays: Arrays, columns: list[int]) -> int:
+    """The ids that `observe` added are the last ones, and only observed facts have them."""
+    in_splits = np.concatenate([arrays[split][:, columns] for split in SPLITS])
+    only_observed = np.setdiff1d(arrays["observed"][:, columns], in_splits)
+    return int(np.setdiff1d(np.arange(count), only_observed).max()) + 1
+
+
+def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+    """The arrays of a checkpoint of format 1, under today's names.
+
+    Args:
+        manifest: the run's, with today's settings.
+        part: `params` or `optimizer`.
+        arrays: as they were saved, by their dotted paths.
+        wanted: today's arrays. They also have rows for entities and relations that were observed since, which the
+            caller adds.
+    """
+    return arrays
