@@ -14,7 +14,6 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import sampled_step
 from tkg_jax.completion.wgan.round import WganState, wgan_round
 from tkg_jax.forecasting.cygnet.step import SnapshotBatch, snapshot_step
-from tkg_jax.forecasting.echo.step import EchoBatch, echo_step
 from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.optimizers import amsgrad
 from tkg_jax.forecasting.step import forecast_step
@@ -24,7 +23,6 @@ __all__ = [
     "Batch",
     "CompletionSettings",
     "Contrast",
-    "EchoBatch",
     "Examples",
     "Frequencies",
     "Negatives",
@@ -34,7 +32,6 @@ __all__ = [
     "WganState",
     "adagrad",
     "amsgrad",
-    "echo_step",
     "forecast_step",
     "register_backbone",
     "register_loss",

@@ -89,6 +89,10 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             require_choice(f"table of {self.model} in bounds:", table, table_names(params))
 
     @property
+    def reads_time(self) -> bool:
+        return self.critic.reads_time
+
+    @property
     def ranks_mixed_times(self) -> bool:
         return self.critic.ranks_mixed_times()
 
