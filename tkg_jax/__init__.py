@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from tkg_jax.data import Graph, inspect, load
     from tkg_jax.evaluation.exchange import evaluate_scores
     from tkg_jax.prediction.answers import predict
-    from tkg_jax.prediction.events.checking import evaluate_forecasts
-    from tkg_jax.prediction.events.forecasting import forecast
+    from tkg_jax.prediction.event_evaluation import evaluate_forecasts
+    from tkg_jax.prediction.events import forecast
     from tkg_jax.prediction.finishing import finish
     from tkg_jax.prediction.vectors import embeddings
     from tkg_jax.runs.evaluating import evaluate
@@ -61,8 +61,8 @@ _HOMES = {
     "open_run": "runs.run",
     "observe": "runs.observing",
     "predict": "prediction.answers",
-    "forecast": "prediction.events.forecasting",
-    "evaluate_forecasts": "prediction.events.checking",
+    "forecast": "prediction.events",
+    "evaluate_forecasts": "prediction.event_evaluation",
     "finish": "prediction.finishing",
     "embeddings": "prediction.vectors",
     "use_compilation_cache": "training.compilation_cache",

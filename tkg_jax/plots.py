@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from tkg_jax._util.errors import require
-from tkg_jax._util.fonts import Lettering, shortened
+from tkg_jax._util.errors import counted, require
+from tkg_jax._util.fonts import font_families, shortened, wrapped
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
 from tkg_jax.data.loading import Data, load
 from tkg_jax.data.points import Points
-from tkg_jax.prediction.evidence import Meetings
-from tkg_jax.prediction.questions import BLANK, Wording
+from tkg_jax.prediction.evidence import Evidence
+from tkg_jax.prediction.queries import BLANK, QueryTexts, entity_id, flag_in_sample, time_id, triple_ids
 from tkg_jax.runs.run import Run, as_run, ready_to_answer
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
@@ -35,7 +35,7 @@ def learning_curves(run: Run | str | os.PathLike[str]) -> Figure:
         run: a run, or its folder.
     """
     run = as_run(run)
-    figure = _figure(Lettering(run.graph.name), f"{run.model} on {shortened(run.graph.name)}")
+    figure = _figure(f"{run.model} on {shortened(run.graph.name)}")
     validated = [entry for entry in run.log if "valid" in entry]
     loss, mrr = figure.subplots(1, 2, sharex=True)
     loss.plot([entry["epoch"] for entry in run.log], [entry["loss"] for entry in run.log], marker=".")
@@ -58,52 +58,60 @@ def activity(data: Run | Data, **reading: Any) -> Figure:
     points, parts = Points(graph), [part for part in (*SPLITS, "observed") if len(getattr(graph, part))]
     width = -(-points.times // _BINS)
     times = [points.of_facts(getattr(graph, part))[:, TIME] for part in parts]
-    figure = _figure(Lettering(graph.name), shortened(graph.name))
+    figure = _figure(shortened(graph.name))
     axes = figure.subplots()
     axes.hist(times, (np.arange(0, points.times + width, width) - 0.5).tolist(), stacked=True, rwidth=1, label=parts)
-    counted = "facts" if points.askable.start == 0 else "starts and ends"
-    axes.set_ylabel(f"{counted} per {'period' if width == 1 else f'{width} periods'}")
+    what = "facts" if points.askable.start == 0 else "starts and ends"
+    axes.set_ylabel(f"{what} per {'period' if width == 1 else f'{width} periods'}")
     axes.legend()
     _label_times(axes, graph, points.askable.start)
     return figure
 
 
 def evidence_timeline(
-    run: Run | str | os.PathLike[str], *, subject: Any, relation: Any, object: Any, time: Any = None
+    run: Run | str | os.PathLike[str],
+    *,
+    subject: Any,
+    relation: Any = None,
+    object: Any,
+    time: Any = None,
+    in_sample: bool = False,
 ) -> Figure:
     """When the facts behind one forecast happened.
 
     Args:
         run: a forecaster's run, or its folder.
         subject: the forecast fact's subject, by name.
-        relation: its relation.
+        relation: its relation. A graph with one relation needs none.
         object: its object.
         time: its date. By default, the next period.
+        in_sample: accept a time that the run was fitted on. The title then says so.
     """
     run = as_run(run)
     require(run.forecasts, f"{run.model} is a completion model, and has no evidence to show. Use a forecaster.")
     graph = run.graph
-    (fact,) = Wording.of(subject=subject, relation=relation, object=object, time=time).ids(graph)
-    require(BLANK not in fact[:TIME], "A timeline shows one answer. Give its subject, relation and object.")
-    fact[TIME] = graph.num_times if fact[TIME] == BLANK else fact[TIME]
-    support = Meetings(run.trainer).before(fact)
+    step = time_id(graph, time)
+    fact = np.append(triple_ids(graph, subject, relation, object), graph.num_times if step == BLANK else step)
+    (is_in_sample,) = flag_in_sample(QueryTexts.of(time=time), run, fact[TIME:], OBJECT, allow=in_sample)
+    support = run.cached(Evidence).before(fact)
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
 
-    names = graph.entities[fact[SUBJECT]], graph.relations[fact[RELATION]], graph.entities[fact[OBJECT]]
+    names = graph.labels[fact[SUBJECT]], graph.relations[fact[RELATION]], graph.labels[fact[OBJECT]]
+    answer = "in-sample answer" if is_in_sample else "answer"
+    count = f"{counted(len(support), 'fact')} behind the {answer} for {graph.calendar.label(fact[TIME])}"
+    figure = _figure(count, " → ".join(map(shortened, names)))
     # Every row is between the same two entities, so the title names them and an arrow says who acted.
-    rows = [f"{'→' if s == fact[SUBJECT] else '←'} {shortened(graph.relations[r])}" for s, r, _ in triples]
-    letter = Lettering(*names, *rows)
-    count = f"{len(support):,} fact{'s' * (len(support) != 1)} behind the answer for {graph.calendar.label(fact[TIME])}"
-    figure = _figure(letter, count, " → ".join(map(shortened, names)))
-    figure.set_figheight(
-        _SIZE[1] + _LINE_INCHES * len(rows) * max(letter(row, _LABEL_WIDTH).count("\n") for row in rows)
-    )
+    rows = [
+        wrapped(f"{'→' if s == fact[SUBJECT] else '←'} {shortened(graph.relations[r])}", _LABEL_WIDTH)
+        for s, r, _ in triples
+    ]
+    figure.set_figheight(_SIZE[1] + _LINE_INCHES * len(rows) * max(row.count("\n") for row in rows))
     axes = figure.subplots()
     for row, triple in enumerate(triples):
         times = support[(support[:, :TIME] == triple).all(axis=1), TIME]
         axes.scatter(times, np.full(len(times), row), marker="|", s=150, color="grey" if row else "C0")
     axes.axvline(fact[TIME], color="C1", linestyle=":")
-    axes.set_yticks(range(len(triples)), [letter(row, _LABEL_WIDTH) for row in rows], fontsize="small", **letter.font)
+    axes.set_yticks(range(len(triples)), rows, fontsize="small", family=font_families())
     axes.set_ylim(len(triples) - 0.5, -0.5)
     _label_times(axes, graph, 0)
     return figure
@@ -118,14 +126,12 @@ def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
     """
     run = ready_to_answer(run)
     graph, askable = run.graph, Points(run.graph).askable
-    ids = [Wording.of(subject=entity).ids(graph)[0, SUBJECT] for entity in entities]
-    require(ids and BLANK not in ids, "A path follows an entity. Name one or more.")
+    ids = [entity_id(graph, entity) for entity in entities]
+    require(ids, "A path follows an entity. Name one or more.")
     times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()
     paths = np.stack([np.asarray(run.trainer.entity_vectors(run.params, time))[ids] for time in times], axis=1)
     require(np.ptp(paths, axis=1).any(), f"{run.model} keeps these embeddings fixed in time. Use echo or de-simple.")
-    names = [shortened(graph.entities[entity]) for entity in ids]
-    letter = Lettering(*names)
-    figure = _figure(letter, f"{run.model}: entities through time")
+    figure = _figure(f"{run.model}: entities through time")
     axes = figure.subplots()
     for path in principal_components(paths, 2):
         axes.plot(*path.T, marker="o")
@@ -133,8 +139,8 @@ def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
             date = str(graph.calendar.label(times[stop]))
             axes.annotate(date, path[stop], (4, 4), textcoords="offset points", fontsize="small")
     # A label that began with an underscore would be left out.
-    labels = [f" {letter(name, _LABEL_WIDTH)}" for name in names]
-    figure.legend(axes.lines, labels, loc="outside right center", prop=letter.font | {"size": "small"})
+    labels = [f" {wrapped(shortened(graph.labels[entity]), _LABEL_WIDTH)}" for entity in ids]
+    figure.legend(axes.lines, labels, loc="outside right center", prop={"family": font_families(), "size": "small"})
     axes.set(xlabel="first principal component", ylabel="second principal component")
     return figure
 
@@ -146,9 +152,9 @@ def principal_components(vectors: Float[np.ndarray, "*n features"], count: int) 
     return (centred @ directions).reshape(*vectors.shape[:-1], count)
 
 
-def _figure(letter: Lettering, *title: str) -> Figure:
+def _figure(*title: str) -> Figure:
     figure = Figure(_SIZE, layout="constrained")
-    figure.suptitle("\n".join(letter(line, _TITLE_WIDTH) for line in title), **letter.font)
+    figure.suptitle("\n".join(wrapped(line, _TITLE_WIDTH) for line in title), family=font_families())
     return figure
 
 

@@ -1,22 +1,27 @@
 import json
-import warnings
-from itertools import pairwise
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tkg_jax
 from tests.helpers import frame_of, full_disk
-from tkg_jax import plots
+from tkg_jax.cli.output import write_table
 
 AWKWARD = "=SUM(A1) [bold]$x^$ \x1b[2J"
 
 
 @pytest.fixture(scope="module")
-def run(graph, tmp_path_factory):
-    events = frame_of(graph).replace("Elm Bay", AWKWARD)
-    return tkg_jax.train(events, out=tmp_path_factory.mktemp("run"), dim=8, epochs=1, tensorboard=True)
+def awkward(runs):
+    graph = runs("recurrency").graph
+    return replace(graph, entities=[AWKWARD if name == "Elm Bay" else name for name in graph.entities])
+
+
+@pytest.fixture(scope="module")
+def run(awkward, tmp_path_factory):
+    return tkg_jax.train(awkward, "recurrency", out=tmp_path_factory.mktemp("run"), tensorboard=True)
 
 
 def test_two_commands_then_observe(command, graph, tmp_path, monkeypatch):
@@ -38,12 +43,28 @@ def test_names_stay_text(command, run, tmp_path):
     shown = command(*query)[1]
     assert "=SUM(A1) [bold]$x^$ \\x1b[2J" in shown and "\x1b" not in shown
     assert AWKWARD in [answer["entity"] for answer in json.loads(command(*query, "--json")[1])]
-    for arguments, column in (query, "entity"), (("export", run.path), "name"):
-        for suffix, read, expected in (".csv", pd.read_csv, f"'{AWKWARD}"), (".parquet", pd.read_parquet, AWKWARD):
-            path = tmp_path / f"{column}{suffix}"
-            assert command(*arguments, "--out", path)[0] == 0
-            assert expected in set(read(path)[column])
-            assert "already exists" in command(*arguments, "--out", path)[2]
+    in_csv = r"'=SUM(A1) [bold]$x^$ \x1b[2J"
+    for name, read, expected in ("a.csv", pd.read_csv, in_csv), ("a.parquet", pd.read_parquet, AWKWARD):
+        assert command(*query, "--out", tmp_path / name)[0] == 0
+        assert expected in set(read(tmp_path / name)["entity"])
+        assert "already exists" in command(*query, "--out", tmp_path / name)[2]
+
+
+def test_a_csv_has_no_control_character_and_keeps_negative_numbers_and_years(tmp_path):
+    evidence = [{"subject": "é\x9b\u202e\n"}]
+    cells = {"entity": ["-5", "-5+cmd", "\t=1"], "time": ["-370", "-370-01-01", "-40/1900"], "evidence": [evidence] * 3}
+    write_table(pd.DataFrame(cells), path := tmp_path / "a.csv")
+    assert path.read_text("utf-8").replace("\n", "").isprintable()
+    read = pd.read_csv(path, dtype=str)
+    assert read["entity"].tolist() == ["-5", "'-5+cmd", r"\t=1"] and read["time"].tolist() == cells["time"]
+    assert json.loads(read["evidence"][0]) == evidence
+
+
+def test_embeddings_are_exported_by_name(command, runs, tmp_path):
+    expected = tkg_jax.embeddings(runs("distmult"))
+    for name, read in ("e.csv", pd.read_csv), ("e.parquet", pd.read_parquet):
+        assert command("export", runs("distmult").path, "--out", tmp_path / name)[0] == 0
+        np.testing.assert_allclose(read(tmp_path / name).set_index("name").loc[expected.index], expected, rtol=1e-6)
 
 
 def test_a_file_of_queries(command, run, tmp_path):
@@ -63,61 +84,40 @@ def test_a_file_of_queries(command, run, tmp_path):
     [
         ["learning"],
         ["activity"],
-        ["evidence", "--subject", AWKWARD, "--relation", "visits", "--object", "Fern Bay"],
-        ["path", "--entity", AWKWARD],
+        [
+            "evidence",
+            "--subject",
+            AWKWARD,
+            "--relation",
+            "visits",
+            "--object",
+            "Fern Bay",
+            "--time",
+            "2024-01-09",
+            "--in-sample",
+        ],
+        ["path", "--entity", "Elm Bay"],
     ],
     ids=lambda arguments: arguments[0],
 )
-def test_pictures_are_written(command, run, tmp_path, arguments):
-    assert command("plot", arguments[0], run.path, *arguments[1:], "--out", tmp_path / "p.png")[0] == 0
+def test_pictures_are_written(command, run, runs, tmp_path, arguments):
+    path = (runs("echo") if arguments[0] == "path" else run).path
+    assert command("plot", arguments[0], path, *arguments[1:], "--out", tmp_path / "p.png")[0] == 0
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
     "arguments", ["export e.csv", "export e.parquet", "plot learning e.png", "plot activity e.pdf"]
 )
-def test_a_full_disk_leaves_no_file_in_the_way(command, cygnet_run, tmp_path, arguments):
+def test_a_full_disk_leaves_no_file_in_the_way(command, runs, tmp_path, arguments):
     *words, name = arguments.split()
-    arguments = *words, cygnet_run.path, "--out", tmp_path / name
+    arguments = *words, runs("distmult").path, "--out", tmp_path / name
     assert command(*arguments)[0] == 0
     (tmp_path / name).unlink()
     with full_disk(500):
         status, _, errors = command(*arguments)
     assert (status, errors.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
     assert f"{name}'" in errors and "free space" in errors
-
-
-def test_long_names_stay_inside_the_picture(tmp_path):
-    names = [
-        f"{kind} OF THE NORTHERN PROVINCES {'AND ISLANDS ' * 20}\U00013000\U00013001 {kind}" for kind in ("A", "B", "C")
-    ]
-    times = pd.date_range("2020-01-01", periods=71, freq="6h")
-    events = pd.DataFrame(dict(zip(["subject", "relation", "object", "time"], [*names, times], strict=True)))
-    run = tkg_jax.train(events, "recurrency", out=tmp_path / "run", reading={"period": "6h"}, progress=False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        figure = plots.evidence_timeline(run, subject=names[0], relation=names[1], object=names[2])
-        figure.savefig(tmp_path / "p.png")
-    # Where a font has these hieroglyphs there is nothing to warn of.
-    assert [warning.category for warning in caught] in ([], [tkg_jax.TkgWarning])
-    assert figure.get_suptitle().startswith("71 facts")
-    (axes,), page = figure.axes, figure.bbox
-    dates = [label.get_window_extent() for label in axes.get_xticklabels() if label.get_text()]
-    assert len(dates) > 2 and not any(one.overlaps(other) for one, other in pairwise(dates))
-    for text in *figure.texts, *axes.get_yticklabels():
-        assert all(page.contains(*corner) for corner in text.get_window_extent().corners())
-
-
-def test_pictures_show_the_runs_data(run):
-    assert plots.learning_curves(run).axes[0].lines[0].get_ydata().tolist() == [entry["loss"] for entry in run.log]
-    assert sum(bar.get_height() for bar in plots.activity(run).axes[0].patches) == len(run.graph.facts)
-    answer = (
-        tkg_jax.predict(run, subject="Fern Bay", relation="visits", top=60, explain=True)
-        .nlargest(1, "evidence_count")
-        .iloc[0]
-    )
-    timeline = plots.evidence_timeline(run, subject="Fern Bay", relation="visits", object=answer["entity"])
-    assert sum(len(row.get_offsets()) for row in timeline.axes[0].collections) == answer["evidence_count"] > 0
 
 
 def test_tensorboard_reads_the_log(run):

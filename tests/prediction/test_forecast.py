@@ -1,17 +1,21 @@
-"""The chance that an event happens."""
+"""The probability that an event happens."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize
 
 import tkg_jax
 from tests.helpers import SMALL_CYGNET, files_in, graph_of, named_facts, random_facts
 from tkg_jax import TkgError, TkgWarning
-from tkg_jax.prediction.events.activity import PARTS, Activity
-from tkg_jax.prediction.events.chances import Chances, Span, logistic_regression
+from tkg_jax.data import Calendar
+from tkg_jax.prediction.activity import PARTS, Activity
+from tkg_jax.prediction.calibration import Calibration, _saved, logistic_regression
+from tkg_jax.prediction.schedule import Span
 
 NAMES = ["subject", "relation", "object"]
 
@@ -21,6 +25,17 @@ def habits(tmp_path_factory):
     """Entity i always picks i + 1, and acts on a share i / 10 of the days. Its conditional probability is 1."""
     day, entity = np.nonzero(np.random.default_rng(0).random((150, 10)) < np.arange(10) / 10)
     graph = graph_of(np.column_stack([entity, 0 * day, (entity + 1) % 10, day]), 10, 2, valid_from=60, test_from=110)
+    return tkg_jax.train(graph, "cygnet", out=tmp_path_factory.mktemp("run"), progress=False, **SMALL_CYGNET)
+
+
+@pytest.fixture(scope="module")
+def monthly(tmp_path_factory):
+    """Facts on the first of 120 months, in periods of a day. Three users always pay, and one in every other month."""
+    months = pd.date_range("2014-01-01", periods=120, freq="MS")
+    days = (months - months[0]).days
+    facts = np.array([(user, 0, 4 + user, day) for user in range(4) for day in days[:: 1 + (user == 3)]])
+    graph = graph_of(facts, 10, 1, valid_from=days[96], test_from=days[108])
+    graph = replace(graph, calendar=Calendar("2014-01-01", "day"), kinds=["user"] * 4 + ["bank"] * 6)
     return tkg_jax.train(graph, "cygnet", out=tmp_path_factory.mktemp("run"), progress=False, **SMALL_CYGNET)
 
 
@@ -60,12 +75,12 @@ def test_the_regression_finds_the_minimum_of_its_objective():
 
 
 def test_a_span_between_two_fits_mixes_them_and_a_longer_one_repeats_the_longest():
-    chances = Chances(np.array([0, 3]), np.array([1]), np.array([[[0.0]], [[2.0]]]))
-    assert chances(np.zeros((1, 0)), Span(1, 1)) == pytest.approx(1 / (1 + np.exp(-1)))
-    assert chances(np.zeros((1, 0)), Span(0, 2)) == pytest.approx(0.75)
+    calibration = Calibration(np.array([0, 3]), np.array([1]), np.array([[[0.0]], [[2.0]]]))
+    assert calibration(np.zeros((1, 0)), Span(1, 1)) == pytest.approx(1 / (1 + np.exp(-1)))
+    assert calibration(np.zeros((1, 0)), Span(0, 2)) == pytest.approx(0.75)
 
 
-def test_a_chance_is_how_often_the_subject_acts_and_not_whom_it_would_pick(habits):
+def test_a_probability_is_how_often_the_subject_acts_and_not_whom_it_would_pick(habits):
     events = tkg_jax.forecast(habits, top=9)
     assert set(triples_of(events)) == {(f"e{i}", "r0", f"e{(i + 1) % 10}") for i in range(1, 10)}
     assert events["probability"].is_monotonic_decreasing and events.attrs["time"] == "2020-05-30"
@@ -80,10 +95,62 @@ def test_a_chance_is_how_often_the_subject_acts_and_not_whom_it_would_pick(habit
     assert np.abs(in_three_days["probability"] - truth).mean() < 0.15
 
 
+def test_empty_periods_do_not_dilute_a_probability(monthly):
+    def probability(**when):
+        return tkg_jax.forecast(monthly, subject="e0", object="e4", **when)["probability"][0]
+
+    assert probability(time="2024-01-01") > 0.95 and probability(time="2024-02-01") > 0.95
+    assert probability(time="2024-01-02") < 0.01 and probability(until="2023-12-31") < 0.01
+    assert probability(until="2024-01-15") == pytest.approx(probability(time="2024-01-01"))
+
+
+def test_only_snapshots_are_scored_and_the_baseline_counts_the_same(monthly):
+    result = tkg_jax.evaluate_forecasts(monthly, top=3).to_dict()
+    assert result["periods"] == 12 and result["frequency"]["mean_probability"] == result["frequency"]["precision"] == 1
+    assert result["model"]["mean_probability"] == pytest.approx(result["model"]["precision"], abs=0.05)
+
+
+def test_scores_on_validation_are_refused_or_labelled(monthly, command):
+    arguments = "evaluate", monthly.path, "--forecasts", "--split", "valid"
+    assert "--in-sample" in command(*arguments)[2] and "in-sample" in command(*arguments, "--in-sample")[1]
+    result = tkg_jax.evaluate_forecasts(monthly, split="valid", in_sample=True)
+    assert result.to_dict()["in_sample"] and result.events["in_sample"].all()
+    assert "in-sample" in result.plot().axes[0].get_title()
+
+
+def test_the_reliability_plot_draws_each_bin(monthly):
+    result = tkg_jax.evaluate_forecasts(monthly)
+    lines = {line.get_label(): line.get_xydata() for line in result.plot().axes[0].lines}
+    for method in "model", "frequency":
+        bins = result.events.groupby((result.events[method] * 10).astype(int).clip(upper=9))
+        np.testing.assert_allclose(lines[method], bins[[method, "happened"]].mean())
+
+
+def test_events_are_of_the_kinds_that_their_relation_has_had(monthly):
+    pairs = {(f"e{user}", "r0", f"e{bank}") for user in range(4) for bank in range(4, 10)}
+    assert set(triples_of(tkg_jax.forecast(monthly, time="2024-01-01", top=100))) == pairs
+    assert set(triples_of(tkg_jax.forecast(monthly, entity="e4"))) == {pair for pair in pairs if "e4" in pair}
+    assert tkg_jax.forecast(monthly, time="2024-01-01", subject="e4", object="e0")["probability"][0] == 0
+
+
+def test_a_saved_fit_that_counted_empty_periods_is_refused(monthly, tmp_path):
+    final = tkg_jax.open_run(shutil.copytree(monthly.path, tmp_path / "run"))
+    (final.path / "chances.json").write_text(json.dumps({"gaps": [0], "lengths": [1], "weights": [[[0] * 39]]}))
+    with pytest.raises(TkgError, match=r"periods without any fact.*tkg-jax finish"):
+        _saved(final)
+
+
+def test_the_query_of_a_regular_fact_is_asked_though_others_are_busier():
+    facts = np.array(
+        [fact for day in range(12) for fact in [(0, 0, 1, day), (2, 0, day % 9, day), (2, 0, (day + 4) % 9, day)]]
+    )
+    assert Activity(graph_of(facts), 12).likely_queries(1).tolist() == [[0, 0], [2, 0]]
+
+
 def test_events_can_be_kept_to_an_entity_and_to_new_ones(habits, command):
     about = json.loads(command("forecast", habits.path, "--entity", "e8", "--top", 99, "--json")[1])
     triples = [tuple(event[name] for name in NAMES) for event in about]
-    assert set(triples[:2]) == {("e7", "r0", "e8"), ("e8", "r0", "e9")} and len(set(triples)) == len(triples) == 2 * 19
+    assert set(triples[:2]) == {("e7", "r0", "e8"), ("e8", "r0", "e9")} and len(set(triples)) == len(triples) == 2 * 18
     known = {fact[:3] for fact in named_facts(habits.graph)}
     for entity in None, "e8":
         new = triples_of(tkg_jax.forecast(habits, new=True, entity=entity))
@@ -111,10 +178,12 @@ def test_no_forecast_depends_on_its_own_period_or_on_the_later_test(habits, tmp_
 
 def test_predict_leaves_out_known_answers_and_asks_for_the_relation(habits, runs, command):
     assert "e3" not in set(answers := tkg_jax.predict(habits, subject="e2", relation="r0", new=True)["entity"])
-    assert len(answers) == 9
+    assert len(answers) == 8
     relations = tkg_jax.predict(habits, subject="e2", object="e3", explain=True)
     assert relations["relation"].tolist() == ["r0", "r1"] and relations["probability"].sum() == pytest.approx(1)
     assert tkg_jax.predict(habits, subject="e2", object="e3", new=True)["relation"].tolist() == ["r1"]
+    with pytest.raises(TkgError, match="up to 2020-04-19"):  # The last day of validation.
+        tkg_jax.predict(habits, subject="e2", object="e3", time="2020-04-19")
     assert "conditional" in command("predict", habits.path, "--subject", "e2", "--relation", "r0")[1]
     subject, relation, answer, time = min(named_facts(runs("tcomplex").graph), key=lambda fact: fact[3][::-1] + fact[0])
     found = tkg_jax.predict(runs("tcomplex"), subject=subject, relation=relation, time=time, top=99, new=True)
@@ -126,10 +195,15 @@ def test_a_finished_run_has_trained_on_all_facts_and_still_forecasts(habits, com
     assert command("finish", habits.path, "--out", tmp_path)[0] == 0 and files_in(habits.path) == before
     final = tkg_jax.open_run(tmp_path)
     assert len(final.log) == habits.best_epoch and not any("valid" in entry for entry in final.log)
-    assert final.trainer._training["object"][0].facts == len(habits.graph.facts)
+    assert len(final.trainer.training_facts) == len(habits.graph.facts)
+    with pytest.raises(TkgError, match="fitted on facts up to 2020-05-29"):
+        tkg_jax.predict(final, subject="e2", relation="r0", time="2020-05-29")
     assert tkg_jax.forecast(final)["subject"][0] in ("e8", "e9")
     for flags in [], ["--forecasts"]:
         assert "none is held out" in command("evaluate", tmp_path, *flags)[2]
+    expected, saved = tkg_jax.forecast(final), json.loads((tmp_path / "chances.json").read_text())
+    (tmp_path / "chances.json").write_text(json.dumps({name: saved[name] for name in ("gaps", "lengths", "weights")}))
+    assert tkg_jax.forecast(tmp_path).equals(expected)
     (tmp_path / "chances.json").unlink()
     assert "tkg-jax finish" in command("forecast", tmp_path)[2]
     assert command("finish", habits.path, "--out", tmp_path)[0] == command("forecast", tmp_path)[0] == 0
@@ -150,15 +224,15 @@ def test_a_wrong_question_gets_one_line(habits, options, cause):
         tkg_jax.forecast(habits, **options)
 
 
-def test_a_far_date_warns_and_a_model_without_chances_names_one_with_them(habits, runs):
+def test_a_far_date_warns_and_a_model_without_probabilities_names_one_with_them(habits, runs):
     with pytest.warns(TkgWarning, match="not checked at that distance"):
         tkg_jax.forecast(habits, time="2021-01-01")
     for model in "recurrency", "distmult":
-        with pytest.raises(TkgError, match=r"cannot give the chance.*echo"):
+        with pytest.raises(TkgError, match=r"cannot give the probability.*echo"):
             tkg_jax.forecast(runs(model))
 
 
 @pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 def test_a_completion_model_can_be_finished_too(runs, tmp_path):
     final = tkg_jax.finish(runs("distmult"), out=tmp_path, progress=False)
-    assert len(final.trainer._examples) == 2 * len(final.graph.facts) and not (tmp_path / "chances.json").exists()
+    assert len(final.trainer.training_facts) == len(final.graph.facts) and not (tmp_path / "chances.json").exists()

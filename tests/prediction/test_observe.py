@@ -54,7 +54,7 @@ def test_new_events_inform_forecasts_and_then_training(copy_of, runs, model):
 
 @pytest.mark.parametrize("model", ["recurrency", "tcomplex"])
 def test_old_weights_keep_their_meaning_when_tables_grow(copy_of, runs, model):
-    query = dict(object="Elm Bay", relation="visits", time="2024-01-10", top=61)
+    query = dict(object="Elm Bay", relation="visits", time="2024-01-10", top=61, in_sample=True)
     tkg_jax.observe(path := copy_of(model), NEWS)
     before, after = (tkg_jax.predict(run, **query).set_index("entity")["score"] for run in (runs(model), path))
     np.testing.assert_allclose(after[before.index], before, rtol=1e-4, atol=1e-7)

@@ -24,8 +24,10 @@ def scores_of(run, side, name, relation, step):
 @pytest.mark.parametrize("model", [*FORECASTERS, "tcomplex", "distmult"])
 def test_answers_are_the_best_scores(runs, model, given, side):
     run = runs(model)
-    answers = tkg_jax.predict(run, **{given: " Elm Bay"}, relation="visits", time="12 Jan 2024", top=5)
-    scores = scores_of(run, side, "Elm Bay", "visits", 11)
+    answers = tkg_jax.predict(run, **{given: " Elm Bay"}, relation="visits", time="20 Jan 2024", top=5)
+    scores = scores_of(run, side, "Elm Bay", "visits", 19).drop("Elm Bay").astype(float)
+    if "probability" in answers:
+        scores -= np.log(np.exp(scores).sum())
     assert answers["rank"].tolist() == [1, 2, 3, 4, 5]
     np.testing.assert_allclose(answers["score"], scores.nlargest(5), rtol=1e-4, atol=1e-7)
     np.testing.assert_allclose(answers["score"], scores[answers["entity"]], rtol=1e-4, atol=1e-7)
@@ -36,14 +38,14 @@ def test_forecasts_reach_any_later_date(runs, model):
     run = runs(model)
     assert tkg_jax.predict(run, **ASK).equals(tkg_jax.predict(run, **ASK, time="2024-01-21"))
     answers = tkg_jax.predict(run, **ASK, time=pd.Timestamp("2031-06-01"), top=1000)
-    assert len(answers) == len(run.graph.entities)
+    assert set(answers["entity"]) == set(run.graph.entities) - {"Elm Bay"}
     assert model == "recurrency" or answers["probability"].sum() == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize("model", FORECASTERS)
 def test_evidence_is_exactly_the_earlier_facts(runs, graph, model):
-    facts = frame_of(graph).query("time < '2024-01-15'")
-    answers = tkg_jax.predict(runs(model), object="Elm Bay", relation="visits", time="2024-01-15", top=60, explain=True)
+    facts = frame_of(graph).query("time < '2024-01-20'")
+    answers = tkg_jax.predict(runs(model), object="Elm Bay", relation="visits", time="2024-01-20", top=60, explain=True)
     assert answers["evidence_count"].any()
     for answer in answers.itertuples():
         forward = (facts["subject"] == answer.entity) & (facts["object"] == "Elm Bay")
@@ -55,8 +57,10 @@ def test_evidence_is_exactly_the_earlier_facts(runs, graph, model):
 
 
 def test_cygnets_copied_probabilities_sum_to_alpha(runs):
-    answers = tkg_jax.predict(runs("cygnet"), **ASK, top=60, explain=True)
-    assert answers["copy"] @ answers["probability"] == pytest.approx(runs("cygnet").settings.alpha, abs=1e-4)
+    run = runs("cygnet")
+    answers = tkg_jax.predict(run, **ASK, top=60, explain=True)
+    probabilities = np.exp(scores_of(run, "object", "Elm Bay", "visits", 20)[answers["entity"]])
+    assert answers["copy"] @ probabilities.to_numpy() == pytest.approx(run.settings.alpha, abs=1e-4)
 
 
 def test_a_completion_model_says_that_it_has_no_evidence(runs):
@@ -87,10 +91,10 @@ def test_a_table_gives_what_its_rows_give_alone(runs, graph, model):
     parts = ["object", "subject"] + ["time"] * (model == "tcomplex")
     for row in queries.index:
         queries.loc[row, parts[row % len(parts)]] = [None, "?"][row % 2]
-    together = tkg_jax.predict(runs(model), queries, top=3)
+    together = tkg_jax.predict(runs(model), queries, top=3, in_sample=True)
     assert together["query"].tolist() == np.repeat(queries.index, 3).tolist()
     for row, query in queries.iterrows():
-        alone = tkg_jax.predict(runs(model), **query, top=3)
+        alone = tkg_jax.predict(runs(model), **query, top=3, in_sample=True)
         found = together[together["query"] == row]
         assert found[alone.columns[1]].tolist() == alone.iloc[:, 1].tolist()
         np.testing.assert_allclose(found["score"], alone["score"], rtol=1e-4, atol=1e-7)
@@ -124,7 +128,7 @@ def test_refusals(runs, model, query, message):
 def test_a_question_mark_that_is_a_name(graph, tmp_path):
     run = tkg_jax.train(frame_of(graph).replace("Fern Bay", "?"), "recurrency", out=tmp_path, progress=False)
     rows = [("Elm Bay", "?"), ("Elm Bay", ""), ("?", "Elm Bay"), ("", "Elm Bay"), ("?", "")]
-    queries = pd.DataFrame(rows, columns=["subject", "object"]).assign(relation="visits", time="2024-01-15")
+    queries = pd.DataFrame(rows, columns=["subject", "object"]).assign(relation="visits", time="2024-01-20")
     asked = tkg_jax.predict(run, queries, top=1)[["subject", "object"]].fillna("")
     assert list(asked.itertuples(index=False)) == [rows[1], rows[1], rows[3], rows[3], rows[4]]
     with pytest.raises(TkgError, match="also a name"):

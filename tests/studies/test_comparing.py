@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from tests.helpers import graph_of, random_facts
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.studies.intervals import over_seeds, over_snapshots
 
-NAMES = "=1+1", "a|b_$x$ & 5%", "[c]\n<d>"
+NAMES = "=1+1", "a|b_$x$ & 5%", "[c]\n<d>\x1b"
 GRAPH = replace(graph_of(random_facts(0)), relations=NAMES)
 
 
@@ -43,10 +44,10 @@ def test_an_interval_covers_the_truth_19_times_in_20(snapshots):
 
 
 def test_the_intervals_over_seeds_are_students_and_welchs():
-    scores, rivals = [0.4, 0.43, 0.41], [0.3, 0.39]
+    scores, baseline = [0.4, 0.43, 0.41], [0.3, 0.39]
     np.testing.assert_allclose(over_seeds(scores), stats.ttest_1samp(scores, 0).confidence_interval())
     np.testing.assert_allclose(
-        over_seeds(scores, rivals), stats.ttest_ind(scores, rivals, equal_var=False).confidence_interval()
+        over_seeds(scores, baseline), stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval()
     )
     assert over_seeds([0.4]) is None and over_snapshots(np.ones(3), np.zeros(3, int)) is None
 
@@ -83,8 +84,27 @@ def test_names_stay_text_in_every_file(four, command, tmp_path):
     markdown, latex = ((tmp_path / f"table.{suffix}").read_text() for suffix in ("md", "tex"))
     assert r"a\|b\_\$x\$ \& 5%" in markdown and r"\[c\] \<d\>" in markdown and markdown.count("\n") == 2 + 9
     assert r"a\textbar{}b\_\$x\$ \& 5\%" in latex and r"95\% interval" in latex
-    assert set(pd.read_csv(tmp_path / "table.csv")["relation"]) == {"'=1+1", *NAMES[1:]}
+    assert r"{[}c] \textless{}d\textgreater{}\textbackslash x1b" in latex and latex.count(r" \\") == 1 + 9
+    assert not any(b"\x1b" in path.read_bytes() for path in tmp_path.iterdir())
+    assert set(pd.read_csv(tmp_path / "table.csv")["relation"]) == {"'=1+1", NAMES[1], r"[c]\n<d>\x1b"}
     assert "a|b_$x$" in (tmp_path / "table.svg").read_text().replace("\\", "")
+
+
+@pytest.mark.filterwarnings("ignore:.*reads no history")
+def test_observed_events_do_not_change_a_comparison(four, tmp_path):
+    news = pd.DataFrame({"subject": ["e0"], "relation": NAMES[0], "object": "new", "time": "2020-01-13"})
+    tkg_jax.observe(path := shutil.copytree(four[0], tmp_path / "run"), news)
+    assert tkg_jax.compare({"before": [four[0]], "after": [path]}).differences[0]["interval"] == [0, 0]
+
+
+def test_the_plot_draws_each_mrr_with_its_interval(four):
+    comparison = tkg_jax.compare(four)
+    for axes, entries in zip(comparison.plot().axes, (comparison.groups, comparison.differences), strict=True):
+        assert [label.get_text().split() for label in axes.get_yticklabels()] == [e["name"].split() for e in entries]
+        expected = [[100 * entry["mrr"], row] for row, entry in enumerate(entries)]
+        np.testing.assert_allclose(axes.lines[0].get_xydata(), expected)
+        ends = np.array(axes.collections[0].get_segments())[..., 0]
+        np.testing.assert_allclose(ends / 100, [entry["interval"] for entry in entries])
 
 
 def test_other_data_and_other_protocols_are_refused_and_each_remedy_works(four, train, command):
@@ -99,7 +119,8 @@ def test_other_data_and_other_protocols_are_refused_and_each_remedy_works(four, 
 
 
 def test_runs_with_passed_objects_are_not_taken_for_one_group(train):
-    runs = [train(optimizer=optax.sgd(0.1), seed=seed) for seed in (0, 1)]
+    optimizer = optax.sgd(0.1)
+    runs = [train(optimizer=optimizer, seed=seed) for seed in (0, 1)]
     with pytest.warns(TkgWarning, match="a group of its own"):
         assert len(tkg_jax.compare(runs, progress=False).groups) == 2
     assert len(tkg_jax.compare({"sgd": runs}, progress=False).groups) == 1

@@ -105,6 +105,11 @@ def test_the_rate_of_a_ready_made_optimizer_is_not_searched(tmp_path):
     assert search.trials[0].state == "complete" and "learning_rate" not in search.trials[0].settings
 
 
+def test_only_true_prunes_a_trial(tmp_path):
+    search = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=1, on_epoch=lambda entry: 1, **SMALL)
+    assert search.trials[0].state == "complete"
+
+
 def test_a_search_whose_trials_were_all_pruned_says_so(tmp_path):
     search = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=1, on_epoch=lambda entry: True, **SMALL)
     with pytest.raises(TkgError, match="No trial ran to its end: 1 of 1 were pruned"):

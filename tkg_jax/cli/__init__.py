@@ -10,8 +10,8 @@ import typer
 
 import tkg_jax
 from tkg_jax._util.errors import TkgError, is_out_of_memory
+from tkg_jax._util.text import printable
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
-from tkg_jax.cli.output import printable
 from tkg_jax.cli.studies import compare, facts, score, tune
 from tkg_jax.cli.using import export, finish, forecast, observe, plot, predict
 
@@ -20,24 +20,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    demo,
-    inspect,
-    models,
-    train,
-    evaluate,
-    predict,
-    forecast,
-    observe,
-    finish,
-    plot,
-    export,
-    tune,
-    compare,
-    facts,
-    score,
-):
+for command in demo, inspect, models, train, evaluate, predict, forecast, observe, finish, plot, export:
     app.command()(command)
+for study in tune, compare, facts, score:
+    app.command(rich_help_panel="Studies")(study)
 
 
 @app.callback()

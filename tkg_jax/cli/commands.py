@@ -8,9 +8,10 @@ from typer import Argument, Option
 
 import tkg_jax
 from tkg_jax._util.errors import counted, require
+from tkg_jax._util.text import printable
 from tkg_jax.cli import options
 from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, changes_settings, given, reads_tables, settings_and_reading
-from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, printable, require_new_file, write_figure, write_table
+from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, require_new_file, write_figure, write_table
 
 _HOSTS = "Several hosts"
 
@@ -87,10 +88,11 @@ def evaluate(
     tgb: Annotated[Path | None, Option(help="The folder of the run's TGB set, for its official score.")] = None,
     ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV or Parquet file.")] = None,
     forecasts: Annotated[
-        bool, Option("--forecasts", help="Score the likeliest events of each period, and rank nothing.")
+        bool, Option("--forecasts", help="Score the likeliest events of each snapshot, and rank nothing.")
     ] = False,
-    top: Annotated[int | None, Option(help="With --forecasts: events per period. Default: 10.")] = None,
+    top: Annotated[int | None, Option(help="With --forecasts: events per snapshot. Default: 10.")] = None,
     plot: Annotated[Path | None, Option(help="With --forecasts: a new file for the reliability plot.")] = None,
+    in_sample: options.InSample = False,
     as_json: AsJson = False,
 ) -> None:
     """Rank the answers of a held-out split with the run's best epoch."""
@@ -100,9 +102,10 @@ def evaluate(
     tkg_jax.use_compilation_cache()
     if forecasts:
         of_ranking = history, exclude_self, online_rate, times, candidates, tgb, ranks, filter != "time-aware"
-        require(not any(of_ranking), "--forecasts ranks nothing. Leave out all but --split, --top, --plot and --json.")
-        return _check_forecasts(run, split, given({"top": top}), plot, as_json)
-    require(top is None and plot is None, "--top and --plot are for --forecasts. Add that, or leave them out.")
+        require(not any(of_ranking), "--forecasts ranks nothing. Leave out the options for ranking, such as --filter.")
+        return _evaluate_forecasts(run, plot, as_json, split=split, in_sample=in_sample, **given({"top": top}))
+    of_forecasts = top is not None, plot, in_sample
+    require(not any(of_forecasts), "--top, --plot and --in-sample are for --forecasts. Add that, or leave them out.")
     protocol: dict[str, Any] = dict(split=split, filter=filter, history=history, exclude_self=exclude_self)
     result = tkg_jax.evaluate(run, **protocol, online_rate=online_rate, times=times, candidates=candidates, tgb=tgb)
     if ranks:
@@ -110,11 +113,11 @@ def evaluate(
     (print_json if as_json else print_evaluation)(result.to_dict())
 
 
-def _check_forecasts(run: Path, split: str, top: dict[str, Any], plot: Path | None, as_json: bool) -> None:
-    from tkg_jax.cli.tables import print_forecast_check
+def _evaluate_forecasts(run: Path, plot: Path | None, as_json: bool, **keywords: Any) -> None:
+    from tkg_jax.cli.tables import print_forecast_evaluation
 
     require_new_file(plot, PICTURE_SUFFIXES)
-    check = tkg_jax.evaluate_forecasts(run, split=split, **top)
+    result = tkg_jax.evaluate_forecasts(run, **keywords)
     if plot:
-        write_figure(check.plot(), plot)
-    (print_json if as_json else print_forecast_check)(check.to_dict())
+        write_figure(result.plot(), plot)
+    (print_json if as_json else print_forecast_evaluation)(result.to_dict())

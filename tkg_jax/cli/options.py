@@ -14,9 +14,12 @@ from tkg_jax._util.settings import parse_value
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
-Subject = Annotated[str | None, Option(help="An entity's name.")]
-Relation = Annotated[str | None, Option(help="A relation's name.")]
+Subject = Annotated[str | None, Option(help="An entity's name, or KIND:NAME.")]
+Relation = Annotated[str | None, Option(help="A relation's name. A graph with one relation needs none.")]
 Time = Annotated[str | None, Option(help="A date. For a forecaster, the default is the period after its last event.")]
+InSample = Annotated[
+    bool, Option("--in-sample", help="Accept times that the forecaster was fitted on, and label the result.")
+]
 DATA_HELP = "Table files, a benchmark folder, or a benchmark's name such as yago."
 
 Model = Annotated[str | None, Option(help="Default: echo. `tkg-jax models` lists them.")]
@@ -27,10 +30,10 @@ History = Annotated[
     str | None, Option(help="Forecasters: single-step (the default), multi-step, train-only or online.")
 ]
 ExcludeSelf = Annotated[
-    bool, Option("--exclude-self", help="Strike the query's own entity from the rivals, unless it is the answer.")
+    bool, Option("--exclude-self", help="Filter out the query's own entity, unless it is the answer.")
 ]
 Candidates = Annotated[
-    Path | None, Option(help="An .npz file that lists each fact's rivals, under object and subject.")
+    Path | None, Option(help="An .npz file that lists each fact's candidates, under object and subject.")
 ]
 
 Command = Callable[..., None]
@@ -40,7 +43,7 @@ _SETTINGS = {
     "epochs": (int, "Train until the run has this many."),
     "seed": (int, "Seeds all that is random."),
     "dim": (int, "The width of the embeddings."),
-    "batch_size": (int, "Facts per step, over all devices."),
+    "batch_size": (int, "Queries per step, over all devices; a fact gives two. CyGNet: facts."),
     "learning_rate": (float, "The optimizer's step size."),
     "precision": (str, "Of matrix products: float32 or bfloat16."),
     "alpha": (float, "CyGNet: the weight of the copy mode."),

@@ -1,4 +1,4 @@
-"""Writing users' names to files and to the terminal, where they must stay text."""
+"""Writing results to files, where users' names must stay text."""
 
 import io
 import json
@@ -8,20 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from tkg_jax._util.errors import import_extra, require
 from tkg_jax._util.files import writing_whole
+from tkg_jax._util.text import CONTROL_CHARACTERS, printable
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
+_FORMULA_STARTS = "=", "+", "-", "@"
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 TABLE_SUFFIXES = ".csv", ".parquet"
 PICTURE_SUFFIXES = ".png", ".svg", ".pdf"
-
-
-def printable(text: object) -> str:
-    """Control characters are spelled out, so that a name cannot steer the terminal."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def print_json(value: Any) -> None:
@@ -39,12 +35,14 @@ def require_new_file(path: Path | None, suffixes: tuple[str, ...] = TABLE_SUFFIX
 
 
 def write_table(frame: "pd.DataFrame", path: Path) -> None:
-    """In a CSV, text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """In a CSV, control characters are spelled out, and what a spreadsheet would run gets an apostrophe in front."""
     with writing_whole(path) as partial:
         if path.suffix.lower() == ".parquet":
             frame.rename(columns=str).to_parquet(partial, index=False)
         else:
-            texts = {name: column.map(_as_cell) for name, column in frame.items() if column.dtype.kind == "O"}
+            # Times are the calendar's own text, and begin with a minus before the year 0.
+            users_columns = frame.drop(columns="time", errors="ignore").items()
+            texts = {name: column.map(_as_cell) for name, column in users_columns if column.dtype.kind == "O"}
             frame.assign(**texts).to_csv(partial, index=False, lineterminator="\r\n")  # type: ignore[arg-type]
 
 
@@ -57,5 +55,9 @@ def write_figure(figure: "Figure", path: Path) -> None:
 
 def _as_cell(value: Any) -> Any:
     if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        text = json.dumps(value, ensure_ascii=False)
+        return CONTROL_CHARACTERS.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    if not isinstance(value, str):
+        return value
+    is_formula = value.startswith(_FORMULA_STARTS) and not _NEGATIVE_NUMBER.fullmatch(value)
+    return printable(f"'{value}" if is_formula else value)

@@ -8,17 +8,10 @@ from typer import Argument, Option
 import tkg_jax
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.files import writing_whole
+from tkg_jax._util.text import printable
 from tkg_jax.cli import options
 from tkg_jax.cli.options import DATA_HELP, AsJson, changes_settings, given, reads_tables, settings_and_reading
-from tkg_jax.cli.output import (
-    PICTURE_SUFFIXES,
-    TABLE_SUFFIXES,
-    print_json,
-    printable,
-    require_new_file,
-    write_figure,
-    write_table,
-)
+from tkg_jax.cli.output import PICTURE_SUFFIXES, TABLE_SUFFIXES, print_json, require_new_file, write_figure, write_table
 
 Data = Annotated[list[str], Argument(help=DATA_HELP)]
 
@@ -36,7 +29,7 @@ def tune(
             metavar="NAME=VALUES", help="In place of the default space: dim=32,64 or n3=1e-4:0.1:log. May be repeated."
         ),
     ] = None,
-    prune: Annotated[bool, Option(help="Stop a trial that falls below the median of the earlier ones.")] = True,
+    prune: Annotated[bool, Option(help="Stop a trial whose best MRR is below the complete trials' median.")] = True,
     resume: Annotated[bool, Option("--resume", help="Accepted as in train. A search always resumes.")] = False,
     tensorboard: options.Tensorboard = False,
     as_json: AsJson = False,
@@ -63,11 +56,8 @@ def tune(
         return
     best = search.best
     flags = " ".join(f"--set {name}={value}" for name, value in best["settings"].items())
-    print(
-        printable(
-            f"The best of {len(search.trials)} trials is {best['run']}, with validation MRR {100 * best['mrr']:.2f}."
-        )
-    )
+    outcome = f"is {best['run']}, with validation MRR {100 * best['mrr']:.2f}"
+    print(printable(f"The best of {len(search.trials)} trials {outcome}."))
     print(printable(f"Its settings: {flags}"))
 
 
@@ -116,9 +106,9 @@ def facts(data: Data, out: Annotated[Path, Option(help="A new .npz file.")], **r
 
     require_new_file(out, (".npz",))
     graph = tkg_jax.load(data, **given(reading))
-    parts: dict[str, Any] = {part: getattr(graph, part) for part in ("train", "valid", "test", "entities", "relations")}
+    parts: dict[str, Any] = {part: getattr(graph, part) for part in ("train", "valid", "test", "relations")}
     with writing_whole(out) as partial, partial.open("wb") as file:
-        np.savez_compressed(file, **parts)
+        np.savez_compressed(file, **parts, entities=graph.labels)
     print(f"Wrote {len(graph.facts):,} facts to {out}.")
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tkg_jax._util.errors import counted
-from tkg_jax.cli.output import printable
+from tkg_jax._util.text import printable
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.summary import describe_notes
 from tkg_jax.data.tables.account import describe_rows
@@ -62,52 +62,58 @@ def _sizes(entities: int, relations: int, facts: int) -> str:
 
 def print_answers(answers: pd.DataFrame) -> None:
     formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
-    shown = answers.drop(columns=["evidence", "evidence_count", "paths"], errors="ignore")
+    lists = [name for name in answers if len(answers) and isinstance(answers[name].iloc[0], list)]
+    shown = answers.drop(columns=[*lists, "evidence_count"], errors="ignore")
     texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
     print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
+    print_in_sample_note(answers)
     if "probability" in answers:
         print("These probabilities are conditional: they assume that such a fact happens. `forecast` does not.")
-    if "evidence_count" not in answers:
-        return
-    for answer in answers.to_dict("records"):
-        facts, count = answer["evidence"][:_FACTS_SHOWN], answer["evidence_count"]
-        query, name = (
-            f"query {answer['query']}, " if "query" in answer else "",
-            answer.get("entity") or answer["relation"],
-        )
-        print(printable(f"{query}{answer['rank']}. {name}: {count or 'no'} earlier fact{'s' * (count != 1)}"))
-        for fact in facts:
-            print(printable(f"    {_dated(fact)}"))
-        if count > len(facts):
-            print(f"    and {count - len(facts):,} more")
-        for *first, last in answer.get("paths", ()):
-            print("    by way of a partner:" if first else "    by way of the same group:")
-            for fact in *first, last:
-                print(printable(f"        {_dated(fact)}"))
+    for answer in answers.to_dict("records") if "evidence_count" in answers else ():
+        _print_evidence(answer)
+        for chain in (chain for name in lists if name != "evidence" for chain in answer[name]):
+            print("    by way of a partner:" if len(chain) > 1 else "    by way of the same group:")
+            for fact in chain:
+                print(f"        {_dated(fact)}")
+
+
+def print_in_sample_note(answers: pd.DataFrame) -> None:
+    if "in_sample" in answers and answers["in_sample"].any():
+        print("The in-sample answers are no forecasts: the model was fitted on facts of their time or later.")
+
+
+def _print_evidence(answer: Mapping[Any, Any]) -> None:
+    facts, count = answer["evidence"][:_FACTS_SHOWN], answer["evidence_count"]
+    query = f"query {answer['query']}, " if "query" in answer else ""
+    name = answer["relation"] if pd.isna(answer.get("entity")) else answer["entity"]
+    amount = counted(count, "earlier fact") if count else "no earlier facts"
+    print(printable(f"{query}{answer['rank']}. {name}: {amount}"))
+    for fact in facts:
+        print(f"    {_dated(fact)}")
+    if count > len(facts):
+        print(f"    and {count - len(facts):,} more")
 
 
 def _dated(fact: Mapping[str, str]) -> str:
-    return "{time}  {subject} | {relation} | {object}".format(**fact)
+    return printable("{time}  {subject} | {relation} | {object}".format(**fact))
 
 
 def print_events(events: pd.DataFrame) -> None:
     first, last = events.attrs["time"], events.attrs["until"]
-    print("The chance that each event happens", f"in {first}:" if first == last else f"from {first} until {last}:")
+    print("The probability that each event happens", f"in {first}:" if first == last else f"from {first} until {last}:")
     shown = events.assign(probability=events["probability"].map("{:.1%}".format))
     print_table(list(shown.columns), shown.itertuples(index=False))
 
 
-def print_forecast_check(check: Mapping[str, Any]) -> None:
-    print("{split} split, the top {top} of each of {periods} periods, data {fingerprint}".format(**check))
+def print_forecast_evaluation(result: Mapping[str, Any]) -> None:
+    print("{split} split, the top {top} of each of {periods} periods with facts, data {fingerprint}".format(**result))
+    if result["in_sample"]:
+        print("These figures are in-sample: the probabilities were fitted on this split.")
+    formats = {"precision": ".1%", "mean_probability": ".1%", "brier": ".4f"}
     names = {"model": "the model", "frequency": "the most frequent past facts"}
     rows = (
-        [
-            name,
-            f"{check[rival]['precision']:.1%}",
-            f"{check[rival]['mean_probability']:.1%}",
-            f"{check[rival]['brier']:.4f}",
-        ]
-        for rival, name in names.items()
+        [name, *(format(result[method][figure], form) for figure, form in formats.items())]
+        for method, name in names.items()
     )
     print_table(["", "precision", "mean probability", "Brier score"], rows)
 
@@ -140,9 +146,9 @@ def _print_protocol(result: Mapping[str, Any]) -> None:
     protocol = result["protocol"]
     parts = [f"{protocol['split']} split", f"{protocol['filter']} filter"]
     if protocol.get("exclude_self"):
-        parts.append("own entity struck")
+        parts.append("own entity filtered out")
     if protocol.get("rivals"):
-        parts.append("listed rivals")
+        parts.append("listed candidates")
     if protocol["history"]:
         parts.append(f"{protocol['history']} history")
     print(*parts, f"data {result['fingerprint']}", sep=", ")
@@ -163,4 +169,4 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     print_table(["", "queries", "MRR", "Hits@1", "Hits@3", "Hits@10", "MR"], rows)
     if result["self_first"] is not None:
         print(f"{result['self_first']:.1%} of the queries score their own entity first.", end=" ")
-    print(f"{result['tied']:.1%} tie with a rival.")
+    print(f"{result['tied']:.1%} tie with another candidate.")

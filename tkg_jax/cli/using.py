@@ -8,8 +8,9 @@ from typer import Argument, Option
 import tkg_jax
 from tkg_jax._util.errors import require_choice
 from tkg_jax._util.reading import FIXED_BY_A_RUN
-from tkg_jax.cli.options import AsJson, Relation, RunPath, Subject, Time, given, reads_tables
-from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, printable, require_new_file, write_figure, write_table
+from tkg_jax._util.text import printable
+from tkg_jax.cli.options import AsJson, InSample, Relation, RunPath, Subject, Time, given, reads_tables
+from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, require_new_file, write_figure, write_table
 
 _OF_EVENTS = "start_column", "end_column", "mirror", "first_date", "last_date", "keep_one_sided"
 
@@ -25,17 +26,20 @@ def predict(
     top: Annotated[int, Option(help="Answers per query.")] = 10,
     explain: Annotated[bool, Option("--explain", help="Show the facts behind each answer.")] = False,
     new: Annotated[bool, Option("--new", help="Leave out the answers that are known already.")] = False,
+    in_sample: InSample = False,
     out: Annotated[Path | None, Option(help="Write the answers to this new CSV or Parquet file.")] = None,
     as_json: AsJson = False,
     **reading: Any,
 ) -> None:
     """Ask by name for the part that you leave out: object, subject, relation (forecasters) or time (completion)."""
-    from tkg_jax.cli.tables import print_answers
+    from tkg_jax.cli.tables import print_answers, print_in_sample_note
 
     require_new_file(out)
     tkg_jax.use_compilation_cache()
     parts = dict(subject=subject, relation=relation, object=object, time=time)
-    answers = tkg_jax.predict(run, queries, top=top, explain=explain, new=new, **parts, **given(reading))
+    answers = tkg_jax.predict(
+        run, queries, top=top, explain=explain, new=new, in_sample=in_sample, **parts, **given(reading)
+    )
     if "time" in answers.attrs:
         answers["time"] = answers.attrs["time"]
     if out:
@@ -44,6 +48,7 @@ def predict(
         print_json(answers.astype("O").where(answers.notna(), None).to_dict("records"))
     elif out:
         print(f"Wrote {len(answers):,} answers to {out}.")
+        print_in_sample_note(answers)
     else:
         print_answers(answers)
 
@@ -61,7 +66,7 @@ def forecast(
     out: Annotated[Path | None, Option(help="Write the events to this new CSV or Parquet file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the likeliest events of a date or a range, each with the chance that it happens."""
+    """List the likeliest events of a date or a range, each with the probability that it happens."""
     from tkg_jax.cli.tables import print_events
 
     require_new_file(out)
@@ -109,6 +114,7 @@ def plot(
     relation: Relation = None,
     object: Subject = None,
     time: Time = None,
+    in_sample: InSample = False,
     entity: Annotated[list[str] | None, Option(help="For a path: whose. May be repeated.")] = None,
 ) -> None:
     """Draw learning curves, activity over time, the evidence for an answer, or an entity's path through time."""
@@ -118,7 +124,7 @@ def plot(
         "learning": plots.learning_curves,
         "activity": plots.activity,
         "evidence": lambda run: plots.evidence_timeline(
-            run, subject=subject, relation=relation, object=object, time=time
+            run, subject=subject, relation=relation, object=object, time=time, in_sample=in_sample
         ),
         "path": lambda run: plots.entity_path(run, *entity or []),
     }

@@ -1,1 +1,1 @@
-"""Questions by name, and answers by name."""
+"""Queries by name, answers by name, and the probabilities of events."""

@@ -1,21 +1,20 @@
-"""The best answers to each question, by name."""
+"""The best answers to each query, by name."""
 
 import os
 import warnings
-from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
 from tkg_jax._util.errors import TkgWarning, require
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Graph
+from tkg_jax._util.reading import KIND_ROLES
+from tkg_jax.data.graph import OBJECT, SUBJECT, TIME
 from tkg_jax.data.tables.formats import TableData
-from tkg_jax.prediction.best import best_answers
-from tkg_jax.prediction.evidence import Meetings
-from tkg_jax.prediction.questions import BLANK, PARTS, Wording, understand
+from tkg_jax.prediction.evidence import Evidence
+from tkg_jax.prediction.queries import BLANK, PARTS, QueryTexts, flag_in_sample, names_of, resolve
+from tkg_jax.prediction.ranking import best_answers
 from tkg_jax.runs.run import Run, ready_to_answer
 
 MAX_ANSWERS = 100_000_000
@@ -33,43 +32,55 @@ def predict(
     top: int = 10,
     explain: bool = False,
     new: bool = False,
+    in_sample: bool = False,
     **reading: Any,
 ) -> pd.DataFrame:
     """The best answers for the part of a fact that is left out.
 
     A forecaster's `probability` is conditional: it assumes that some such fact happens. `forecast` does not.
+    Answers are of the kinds that the relation has had, and an entity answers itself only if the relation has done that.
 
     Args:
         run: a run, or its folder.
-        queries: a table of questions, in place of one. Each answer then repeats its question.
-        subject: an entity's name.
-        relation: a relation's name.
-        object: an entity's name.
+        queries: a table of queries, in place of one. Each answer then repeats its query.
+        subject: an entity's name, or `kind:name`.
+        relation: a relation's name. A graph with one relation needs none.
+        object: an entity's name, or `kind:name`.
         time: a date. For a forecaster, by default the next period, which a single query's `attrs["time"]` gives.
-        top: how many answers to each question.
+        top: how many answers to each query.
         explain: add the facts behind each answer.
         new: leave out known answers: for a forecaster those of any earlier time, and else those of that time.
-        **reading: keywords of `load`, for the table.
+        in_sample: let a forecaster answer for a time that it was fitted on. A column `in_sample` marks such answers.
+        **reading: keywords of `load`, for the table. One query takes `subject_kind` and `object_kind`.
+
+    Returns:
+        A row per answer, the best first: its `rank`, the answer, its `score`, and what else the model can give.
     """
     parts = dict(subject=subject, relation=relation, object=object, time=time)
     require(isinstance(top, Integral) and top >= 1, f"--top must be a whole number of at least 1, not {top!r}.")
     if queries is None:
-        require(not reading, f"{', '.join(reading)} is no part of a query. Give subject, relation, object or time.")
+        unused = ", ".join(name for name in reading if name not in KIND_ROLES)
+        require(not unused, f"{unused} is no part of a query. Give subject, relation, object or time.")
     else:
         require(all(part is None for part in parts.values()), "Give either a table of queries or one query, not both.")
     run = ready_to_answer(run)
     graph = run.graph
-    facts, asked = understand(Wording.of(**parts) if queries is None else Wording.read(queries, reading), run.trainer)
+    texts = QueryTexts.of(**parts, **reading) if queries is None else QueryTexts.read(queries, reading)
+    facts, asked = resolve(texts, run)
+    is_in_sample = flag_in_sample(texts, run, facts[:, TIME], asked, allow=in_sample)
     count = len(facts) * min(top, max(len(graph.entities), graph.num_times))
     require(count <= MAX_ANSWERS, f"{count:,} answers are past the limit of {MAX_ANSWERS:,}. Lower --top.")
     if explain and not run.forecasts:
-        message = f"{run.model} is a completion model. It scores by embeddings alone, and has no evidence to show."
+        message = f"{run.model} is a completion model, and has no evidence to show."
         warnings.warn(message, TkgWarning, stacklevel=2)
 
-    best = best_answers(run, facts, asked, top, explain and run.forecasts, new)
-    question, answer = best.pop("query"), best.pop("id")
-    require(np.isfinite(best["score"]).all(), "The model gave NaN or infinite scores. Train it again, more slowly.")
-    answered, column = facts[question], asked[question]
+    best = best_answers(run, facts, asked, top, explain=explain and run.forecasts, new=new)
+    query, answer, rank = best.pop("query"), best.pop("id"), best.pop("rank")
+    texts.refuse(
+        (np.bincount(query, minlength=len(facts)) == 0) & (not new),
+        "No fact has joined such entities in this way, so the query has no answer. Check its names and their kinds.",
+    )
+    answered, column = facts[query], asked[query]
     answered[np.arange(len(answer)), column] = answer
     if run.trainer.gives_log_probabilities:
         best["probability"] = np.exp(best["score"])
@@ -77,29 +88,21 @@ def predict(
         copy = best.pop("copy")
         best |= {"copy": copy, "generation": 1 - copy}
     if explain and run.forecasts:
-        best |= Meetings(run.trainer).explain(answered, column)
+        best |= run.cached(Evidence).columns(answered, column)
     elif explain:
         best["evidence"] = [[] for _ in answer]
+    if in_sample and run.forecasts:
+        best["in_sample"] = is_in_sample[query]
 
-    is_entity = np.isin(column, (SUBJECT, OBJECT))
-    entity = (
-        {"entity": _named(graph, SUBJECT, np.where(is_entity, answer, BLANK))}
-        if np.isin(asked, (SUBJECT, OBJECT)).any()
-        else {}
-    )
+    is_entity, entity = np.isin(column, (SUBJECT, OBJECT)), {}
+    if np.isin(asked, (SUBJECT, OBJECT)).any():
+        entity["entity"] = names_of(graph, SUBJECT, np.where(is_entity, answer, BLANK))
     if queries is None:
-        found = entity or {PARTS[asked[0]]: _named(graph, asked[0], answer)}
-        answers = pd.DataFrame({"rank": best.pop("rank"), **found, **best})
+        found = entity or {PARTS[asked[0]]: names_of(graph, asked[0], answer)}
+        answers = pd.DataFrame({"rank": rank, **found, **best})
         if run.forecasts:
             answers.attrs["time"] = graph.calendar.label(facts[0, TIME])
         return answers
-    asked_as = np.where(is_entity[:, None], facts[question], answered)
-    wording = {part: _named(graph, number, asked_as[:, number]) for number, part in enumerate(PARTS)}
-    return pd.DataFrame({"query": question, **wording, "rank": best.pop("rank"), **entity, **best})
-
-
-def _named(graph: Graph, column: int, ids: Int[np.ndarray, " rows"]) -> np.ndarray:
-    distinct, which = np.unique(ids, return_inverse=True)
-    names: Sequence[str] = graph.relations if column == RELATION else graph.entities
-    name = graph.calendar.label if column == TIME else names.__getitem__
-    return np.array([None if i == BLANK else name(i) for i in distinct.tolist()], object)[which]
+    asked_as = np.where(is_entity[:, None], facts[query], answered)
+    repeated = {part: names_of(graph, number, asked_as[:, number]) for number, part in enumerate(PARTS)}
+    return pd.DataFrame({"query": query, **repeated, "rank": rank, **entity, **best})

@@ -8,7 +8,7 @@ from typing import Any
 import optax
 
 from tkg_jax._util.errors import require
-from tkg_jax.prediction.events.chances import chances_of
+from tkg_jax.prediction.calibration import calibration_of
 from tkg_jax.runs.loop import train
 from tkg_jax.runs.run import Run, ready_to_answer
 
@@ -29,14 +29,14 @@ def finish(
     run = ready_to_answer(run)
     run.trainer.require_held_out()
     require(not run.trainer.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
-    # They can be fitted only while some facts are held out.
-    chances = chances_of(run) if run.trainer.gives_log_probabilities else None
+    # It can be fitted only while some facts are held out.
+    calibration = calibration_of(run) if run.trainer.gives_log_probabilities else None
     own: dict[str, Any] = asdict(run.settings) | {"epochs": run.best_epoch, "train_on": "all"}
     if isinstance(settings.get("optimizer"), optax.GradientTransformation):
         del own["learning_rate"], own["schedule"]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The setting .* has no effect")  # All are given, and not by the user.
         final = train(run.graph, run.model, out=out, resume=True, progress=progress, **own | settings)
-    if chances:
-        chances.save(final.path)
+    if calibration:
+        calibration.save(final.path)
     return final

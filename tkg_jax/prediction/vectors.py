@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tkg_jax._util.errors import require, require_choice
-from tkg_jax.data.graph import TIME
-from tkg_jax.prediction.questions import BLANK, Wording
+from tkg_jax.prediction.queries import BLANK, time_id
 from tkg_jax.runs.run import Run, ready_to_answer
 
 
@@ -25,9 +24,11 @@ def embeddings(
     require_choice("kind of embedding", of, ("entities", "relations"))
     require(of == "entities" or time is None, "Relations are exported without time. Leave the time out.")
     run = ready_to_answer(run)
-    names, step = getattr(run.graph, of), int(Wording.of(time=time).ids(run.graph)[0, TIME])
+    step = time_id(run.graph, time)
     if of == "entities":
+        names = run.graph.labels
         vectors = run.trainer.entity_vectors(run.params, None if step == BLANK else step)
     else:
+        names = run.graph.relations
         vectors = run.trainer.relation_vectors(run.params)[: len(names)]
     return pd.DataFrame(np.array(vectors).reshape(len(names), -1), pd.Index(names, name="name"))

@@ -18,7 +18,7 @@ AnyRun = Run | str | os.PathLike[str]
 
 _SETTINGS_IN_A_NAME = 3
 _UNKNOWN_OBJECT = (
-    "{run} does not record the Optax object that it was passed, so it is a group of its own. "
+    "{run} does not record the object that it was passed, such as an optimizer, so it is a group of its own. "
     "To group such runs, name the groups: `compare({{'mine': [RUN, ...]}})`."
 )
 
@@ -43,7 +43,7 @@ def compare(
         exclude_self: likewise.
         progress: show a bar on a terminal.
     """
-    named = _opened(runs) if isinstance(runs, Mapping) else _by_settings([as_run(run) for run in runs])
+    named = _opened(runs) if isinstance(runs, Mapping) else _by_settings([_as_trained(run) for run in runs])
     require(named and all(named.values()), "There is nothing to compare. Give the folders of runs.")
     opened = [run for members in named.values() for run in members if isinstance(run, Run)]
     for run in opened:
@@ -60,9 +60,15 @@ def compare(
     return Comparison(groups, opened[0].graph.relations if opened else None)
 
 
+def _as_trained(run: AnyRun) -> Run:
+    """Events that were observed since have no part in its scores."""
+    return as_run(run).before_observing()
+
+
 def _opened(named: Mapping[str, Sequence[AnyRun | Evaluation]]) -> dict[str, list[Any]]:
     return {
-        str(name): [run if isinstance(run, Evaluation) else as_run(run) for run in runs] for name, runs in named.items()
+        str(name): [run if isinstance(run, Evaluation) else _as_trained(run) for run in runs]
+        for name, runs in named.items()
     }
 
 
@@ -92,7 +98,7 @@ def _identity(run: Run) -> dict[str, Any]:
     """All that sets a group apart: the model, the settings but the seed, and the code of any plug-ins."""
     code = " ".join(plugin.fingerprint for plugin in run.folder.read_manifest().used_plugins())
     settings = {name: value for name, value in asdict(run.settings).items() if name != "seed"}
-    if PASSED in (settings.get("optimizer"), settings.get("schedule")):
+    if PASSED in settings.values():
         code = str(run.path)
         warn_of([_UNKNOWN_OBJECT.format(run=run.path)])
     return {"model": run.model, **settings, "code": code}

@@ -38,15 +38,15 @@ def over_snapshots(values: Float[np.ndarray, " facts"], times: Int[np.ndarray, "
     return _around(float(values.mean()), error, snapshots - 1)
 
 
-def over_seeds(scores: Sequence[float], rivals: Sequence[float] | None = None) -> Interval:
-    """Of the scores' mean, or by Welch's method of its lead over the rivals' mean."""
-    groups = [scores] if rivals is None else [scores, rivals]
+def over_seeds(scores: Sequence[float], baseline: Sequence[float] | None = None) -> Interval:
+    """Of the scores' mean, or by Welch's method of its lead over the baseline's mean."""
+    groups = [scores] if baseline is None else [scores, baseline]
     sizes = np.array([len(group) for group in groups])
     if sizes.min() < 2:
         return None
     variances = np.array([np.var(group, ddof=1) for group in groups]) / sizes
     freedom = variances.sum() ** 2 / np.sum(variances**2 / (sizes - 1)) if variances.any() else 1
-    mean = np.mean(scores) - (0 if rivals is None else np.mean(rivals))
+    mean = np.mean(scores) - (0 if baseline is None else np.mean(baseline))
     return _around(float(mean), np.sqrt(variances.sum()), freedom)
 
 

@@ -1,25 +1,17 @@
 """A comparison as a table, as Markdown, as LaTeX and as a picture. In each, users' names stay text."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tkg_jax._util.fonts import Lettering, shortened
+from tkg_jax._util.fonts import font_families, shortened, wrapped
+from tkg_jax._util.text import printable
 
-_LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # At the start of a row, these would become arguments of the line break before it.
-    "[": "{[}",
-    "*": "{*}",
-}
+_MORE_LATEX = str.maketrans({"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"})
+"""Beyond what pandas escapes. At the start of a row, the last two would be arguments of the line break before it."""
 _NAMING = "name", "relation", "answer"
 _ROWS_DRAWN, _ROW_INCHES, _LABEL_WIDTH = 40, 0.4, 60
 
@@ -46,17 +38,19 @@ def _figures(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {"queries": entry["queries"], "mrr": entry["mrr"], "low": low, "high": high}
 
 
-def cells(frame: pd.DataFrame, as_text: Callable[[str], str] = str) -> tuple[list[str], list[list[str]]]:
+def cells(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
     """A header and rows for people, in percent."""
     naming = [name for name in _NAMING if name in frame]
     hits = [name for name in frame.columns if name.startswith("hits@")]
     has_seeds = "seeds" in frame
-    header = ["", *naming[1:], "queries", "MRR", as_text("95% interval")]
-    header += ["seeds", "over seeds"] * has_seeds + [name.capitalize() for name in hits]
+    header = ["", *naming[1:], "queries", "MRR", "95% interval"]
+    if has_seeds:
+        header += ["seeds", "over seeds"]
+    header += [name.capitalize() for name in hits]
     rows = []
     for row in frame.to_dict("records"):
         sign = "+" if row["kind"] == "difference" else ""
-        texts = [as_text(" ".join(row[name].split())) for name in naming]
+        texts = [printable(" ".join(row[name].split())) for name in naming]
         texts += [f"{row['queries']:,}", _percent(row["mrr"], sign), _span(row["low"], row["high"], sign)]
         if has_seeds:
             texts += [
@@ -76,20 +70,23 @@ def _span(low: float, high: float, sign: str) -> str:
 
 
 def markdown(frame: pd.DataFrame) -> str:
-    header, rows = cells(frame, lambda text: re.sub(r"[\\`*_\[\]<>|~$&]", r"\\\g<0>", text))
+    header, rows = cells(frame)
+    rows = [[re.sub(r"[\\`*_\[\]<>|~$&]", r"\\\g<0>", cell) for cell in row] for row in rows]
     rule = ["---" if side == "l" else "---:" for side in _alignment(frame, header)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def latex(frame: pd.DataFrame) -> str:
-    header, rows = cells(frame, lambda text: text.translate(str.maketrans(_LATEX)))
-    alignment, groups = _alignment(frame, header), (frame["kind"] == "group").sum()
-    names = alignment.count("l")
-    signed = [row[:names] + [re.sub("[-+]", r"$\g<0>$", cell) for cell in row[names:]] for row in rows]
-    head, *lines = (" & ".join(row) + r" \\" for row in (header, *signed))
-    differences = [r"\midrule", *lines[groups:]] if lines[groups:] else []
-    body = [r"\toprule", head, r"\midrule", *lines[:groups], *differences, r"\bottomrule"]
-    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}", ""])
+    header, rows = cells(frame)
+    alignment = _alignment(frame, header)
+    table, names = pd.DataFrame(rows, columns=header), alignment.count("l")
+    return (
+        table.style.hide()
+        .format_index(escape="latex", axis="columns")
+        .format(lambda name: str(name).translate(_MORE_LATEX), table.columns[:names], escape="latex")
+        .format(lambda figure: re.sub("[-+]", r"$\g<0>$", str(figure)), table.columns[names:])
+        .to_latex(column_format=alignment, hrules=True)
+    )
 
 
 def _alignment(frame: pd.DataFrame, header: Sequence[str]) -> str:
@@ -100,16 +97,17 @@ def plot(frame: pd.DataFrame) -> Figure:
     """A panel for the groups and one for their differences, each with the rows that have the most queries."""
     frame = frame.assign(label=frame.filter(_NAMING).map(shortened).agg(": ".join, axis=1))
     panels = [rows.nlargest(_ROWS_DRAWN, "queries") for _, rows in frame.groupby("kind", sort=False)]
-    letter, heights = Lettering(*frame["label"]), [len(rows) + 2 for rows in panels]
+    heights = [len(rows) + 2 for rows in panels]
     figure = Figure((9, _ROW_INCHES * sum(heights)), layout="constrained")
     for (axes,), rows in zip(figure.subplots(len(panels), squeeze=False, height_ratios=heights), panels, strict=True):
         mrr, low, high = (100 * rows[name].to_numpy(float) for name in ("mrr", "low", "high"))
         places = range(len(rows))
         axes.hlines(places, low, high)
         axes.plot(mrr, places, "o")
-        axes.set_yticks(places, [letter(label, _LABEL_WIDTH) for label in rows["label"]], **letter.font)
+        axes.set_yticks(places, [wrapped(label, _LABEL_WIDTH) for label in rows["label"]], family=font_families())
         is_difference = rows["kind"].iloc[0] == "difference"
-        axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{'difference in ' * is_difference}MRR, with its 95% interval")
+        measure = "difference in MRR" if is_difference else "MRR"
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{measure}, with its 95% interval")
         if is_difference:
             axes.axvline(0, color="grey", linestyle=":")
     return figure

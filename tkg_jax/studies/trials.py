@@ -1,4 +1,4 @@
-"""The record of a search, and Optuna's advice from it."""
+"""The record of a search, and the trial that Optuna proposes next."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

@@ -9,6 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import optuna
 
 from tkg_jax._util.errors import TkgError, is_out_of_memory, require
@@ -44,7 +45,7 @@ def tune(
         trials: search until this many have ended.
         space: for each setting to search, a list, text such as `0.001:0.1:log`, or one of Optuna's distributions.
             By default, the model's rates, each from a tenth to ten times its default.
-        prune: stop a trial that falls below the median of the earlier ones at the same epoch.
+        prune: stop a trial whose best MRR so far is below the median MRR of the complete trials at the same epoch.
         reading: keywords of `load`.
         tensorboard: also write each trial's log for TensorBoard.
         progress: print a line per epoch and per trial to standard error.
@@ -71,20 +72,20 @@ def tune(
         ended = read_trials(folder.path, plan)
         write_trials(folder.path, plan, ended)
         while len(ended) < trials:
-            with next_trial(searched, ended, base.seed, first) as advice:
-                referee = _Referee(advice, advice.params.get("epochs", base.epochs), prune, on_epoch)
-                ended.append(_run_trial(start, RunFolder(folder.path / folder_of(len(ended))), advice, referee))
+            with next_trial(searched, ended, base.seed, first) as proposal:
+                pruner = _Pruner(proposal, proposal.params.get("epochs", base.epochs), prune, on_epoch)
+                ended.append(_run_trial(start, RunFolder(folder.path / folder_of(len(ended))), proposal, pruner))
             write_trials(folder.path, plan, ended)
             if progress:
                 print(_describe(ended[-1]), file=sys.stderr)
     return Search(folder.path, fixed, ended)
 
 
-class _Referee:
+class _Pruner:
     """Follows a trial's epochs, and says when to stop it."""
 
-    def __init__(self, advice: optuna.Trial, epochs: int, prune: bool, on_epoch: OnEpoch | None) -> None:
-        self._advice, self._epochs, self._prune, self._on_epoch = advice, epochs, prune, on_epoch
+    def __init__(self, proposal: optuna.Trial, epochs: int, prune: bool, on_epoch: OnEpoch | None) -> None:
+        self._proposal, self._epochs, self._prune, self._on_epoch = proposal, epochs, prune, on_epoch
         self.curve: list[tuple[int, float]] = []
         self.has_pruned = False
 
@@ -95,7 +96,8 @@ class _Referee:
 
     def __call__(self, entry: Mapping[str, Any]) -> bool:
         self._judge(entry)
-        if self._on_epoch and self._on_epoch({"trial": self._advice.number, **entry}):
+        answer = self._on_epoch and self._on_epoch({"trial": self._proposal.number, **entry})
+        if answer is True or answer is np.True_:
             self.has_pruned = entry["epoch"] < self._epochs
         return self.has_pruned
 
@@ -103,16 +105,16 @@ class _Referee:
         if "valid" in entry:
             epoch, mrr = entry["epoch"], entry["valid"]["mrr"]
             self.curve.append((epoch, mrr))
-            self._advice.report(mrr, epoch)
-            self.has_pruned |= self._prune and epoch < self._epochs and bool(self._advice.should_prune())
+            self._proposal.report(mrr, epoch)
+            self.has_pruned |= self._prune and epoch < self._epochs and bool(self._proposal.should_prune())
 
 
-def _run_trial(start: Callable[..., Any], folder: RunFolder, advice: optuna.Trial, referee: _Referee) -> Trial:
-    trial = partial(Trial, advice.number, settings=advice.params, curve=referee.curve)
-    referee.replay(folder.read_log() if folder.is_started else [])
+def _run_trial(start: Callable[..., Any], folder: RunFolder, proposal: optuna.Trial, pruner: _Pruner) -> Trial:
+    trial = partial(Trial, proposal.number, settings=proposal.params, curve=pruner.curve)
+    pruner.replay(folder.read_log() if folder.is_started else [])
     try:
-        if not referee.has_pruned:
-            start(out=folder.path, on_epoch=referee, **advice.params)
+        if not pruner.has_pruned:
+            start(out=folder.path, on_epoch=pruner, **proposal.params)
     except DamagedRun:
         raise
     except TkgError as error:
@@ -121,7 +123,7 @@ def _run_trial(start: Callable[..., Any], folder: RunFolder, advice: optuna.Tria
         if not is_out_of_memory(error):
             raise
         return trial("failed", error="The memory ran out.")
-    return trial("pruned" if referee.has_pruned else "complete")
+    return trial("pruned" if pruner.has_pruned else "complete")
 
 
 def _describe(trial: Trial) -> str:

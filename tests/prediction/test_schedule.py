@@ -1,0 +1,46 @@
+"""Which of the coming periods will have any fact."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tkg_jax.data import Calendar
+from tkg_jax.prediction.schedule import Schedule
+
+
+def schedule_of(times, calendar):
+    facts = np.column_stack([np.zeros((len(times), 3), int), times])
+    return Schedule(SimpleNamespace(graph=SimpleNamespace(facts=facts, calendar=calendar, num_times=times[-1] + 1)))
+
+
+@pytest.mark.parametrize(
+    ("frequency", "count"), [("B", 60), ("W-FRI", 20), ("2W", 20), ("ME", 30), ("BMS", 30), ("QS", 12), ("YE", 6)]
+)
+def test_a_regular_calendar_goes_on(frequency, count):
+    dates = pd.date_range("2010-01-01", periods=count + 3, freq=frequency)
+    days = np.asarray((dates - dates[0]).days)
+    schedule = schedule_of(days[:count], Calendar(str(dates[0].date()), "day"))
+    for ahead, day in enumerate(days[count:]):
+        has_snapshot, span = schedule.expect(day, day)
+        assert (has_snapshot, *span) == pytest.approx((1, ahead, 1), abs=0.01)
+    empty = np.setdiff1d(np.arange(days[count - 1], days[-1] + 7), days)[0]
+    assert schedule.expect(empty, empty)[0] < 0.01
+    assert schedule.expect(days[count - 1] + 1, days[-1])[1].length == pytest.approx(3, abs=0.01)
+
+
+def test_irregular_periods_have_facts_at_their_rate():
+    times = np.flatnonzero(np.random.default_rng(0).random(1000) < 0.2)
+    schedule, first = schedule_of(times, Calendar()), times[-1] + 1
+    rate = len(times) / (first - times[0])
+    assert schedule.expect(first, first)[0] == pytest.approx(rate, rel=1e-3)
+    has_snapshot, span = schedule.expect(first + 10, first + 14)
+    expected = 1 - (1 - rate) ** 5
+    assert (has_snapshot, *span) == pytest.approx((expected, 10 * rate, 5 * rate / expected), rel=1e-3)
+
+
+def test_a_long_pause_is_forgotten_once_facts_come_again():
+    schedule = schedule_of(np.r_[0:50, 5000:5005], Calendar())
+    assert schedule.expect(5005, 5005)[0] > 0.9 and schedule.next_snapshot == 5005
+    assert schedule_of(np.arange(0, 71, 7), Calendar()).next_snapshot == 77

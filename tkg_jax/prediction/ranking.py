@@ -1,0 +1,75 @@
+"""The best answers to queries, by id."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax._util.errors import require
+from tkg_jax.data.graph import TIME, Facts, Side, orient
+from tkg_jax.data.points import Points
+from tkg_jax.data.shapes import pad
+from tkg_jax.evaluation.batches import default_batch_size, make_batches
+from tkg_jax.prediction.allowed import AllowedAnswers, Masks, is_answer, top_answers
+from tkg_jax.prediction.events import relation_scorer
+from tkg_jax.prediction.queries import SIDES, trained_points
+from tkg_jax.prediction.schedule import Schedule
+from tkg_jax.runs.run import Run
+
+_TIME_BATCH = 256
+
+_Best = tuple[Int[np.ndarray, " queries"], dict[str, Any]]
+"""Positions of queries, and their `top_answers`."""
+
+
+def best_answers(
+    run: Run, facts: Facts, asked: Int[np.ndarray, " facts"], top: int, *, explain: bool, new: bool
+) -> dict[str, Any]:
+    """Columns with a row per answer, in the order of the queries."""
+    pieces = []
+    for column in np.unique(asked):
+        own = np.flatnonzero(asked == column)
+        if column == TIME:
+            require(not new, "--new is for entities and relations. Leave it out when you ask for the time.")
+            found = _best_times(run, facts[own], top)
+        else:
+            found = _best_of_side(run, SIDES[column], facts[own], top, explain, new)
+        for positions, values in found:
+            query, rank = np.meshgrid(own[positions], 1 + np.arange(values["id"].shape[1]), indexing="ij")
+            pieces.append({"query": query, "rank": rank, **values})
+    shared = [name for name in pieces[0] if all(name in piece for piece in pieces)]
+    columns = {name: np.concatenate([piece[name].ravel() for piece in pieces]) for name in shared}
+    order = np.argsort(columns["query"], kind="stable")
+    order = order[is_answer(columns["score"][order])]
+    return {name: values[order] for name, values in columns.items()}
+
+
+def _best_of_side(run: Run, side: Side, facts: Facts, top: int, explain: bool, new: bool) -> Iterator[_Best]:
+    if side == "relation" and not run.trainer.predicts_relations:
+        scorer, copy_scorer = relation_scorer(run), None
+    else:
+        scorer, copy_scorer = run.scorer, run.trainer.copy_shares(run.params) if explain else None
+    allowed, normalise = run.cached(AllowedAnswers), run.trainer.gives_log_probabilities
+    cutoffs = facts[:, TIME].clip(max=run.cached(Schedule).next_snapshot)
+    size = default_batch_size(len(run.graph.entities))
+    batches, pending = make_batches(side, orient(facts, side).astype(np.int32), cutoffs, size), []
+    for batch in batches:
+        scores, masks = scorer(batch.queries), allowed.masks(batch.queries, new=new)
+        copy_shares = copy_scorer(batch.queries) if copy_scorer else None
+        pending.append(top_answers(scores, top, masks, normalise=normalise, copy_shares=copy_shares))
+        # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
+        jax.block_until_ready(pending[max(len(pending) - 2, 0)])
+    for batch, values in zip(batches, jax.device_get(pending), strict=True):
+        positions, unpadded = np.unique(batch.facts, return_index=True)
+        yield positions, {name: rows[batch.row[unpadded]] for name, rows in values.items()}
+
+
+def _best_times(run: Run, facts: Facts, top: int) -> Iterator[_Best]:
+    scorer, size = run.trainer.time_scorer(run.params), min(len(facts), _TIME_BATCH)
+    is_trained, first_time = run.cached(trained_points)[None], Points(run.graph).askable.start
+    for positions in np.split(np.arange(len(facts)), range(size, len(facts), size)):
+        best = top_answers(scorer(pad(facts[positions, :TIME], size)), top, Masks(is_trained, is_trained))
+        values = {name: np.asarray(rows)[: len(positions)] for name, rows in best.items()}
+        yield positions, values | {"id": first_time + values["id"]}
