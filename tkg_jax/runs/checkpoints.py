@@ -3,11 +3,10 @@
 import logging
 import os
 import re
-import sys
+import asyncio
 import zlib
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,6 @@ def _without_orbaxs_log() -> Iterator[None]:
     def drop(record: logging.LogRecord) -> bool:
         return False
 
-    _ignore_late_callbacks()
     logging.getLogger("absl").addFilter(drop)
     try:
         yield
@@ -56,16 +54,32 @@ def _without_orbaxs_log() -> Iterator[None]:
         logging.getLogger("absl").removeFilter(drop)
 
 
-@cache
-def _ignore_late_callbacks() -> None:
-    """After an error, TensorStore's other reads and writes end at any later time, and find Orbax's loop closed."""
-    report = sys.unraisablehook
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Raises one array's error only when the other arrays are done.
 
-    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
-        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
+    Orbax closes its event loop at the first error, and each read or write that ends later would print a traceback.
+    """
 
-    sys.unraisablehook = report_others
+    def __init__(self) -> None:
+        super().__init__()
+        self._tasks: list[asyncio.Task[Any]] = []
+
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
+        read = super().deserialize
+        reads = (self._patiently(read([info], [arg])) for info, arg in zip(infos, args, strict=True))
+        return [array for (array,) in await asyncio.gather(*reads)]
+
+    async def _open_and_write(self, *arguments: Any) -> None:
+        await self._patiently(super()._open_and_write(*arguments))
+
+    async def _patiently(self, work: Coroutine[Any, Any, Any]) -> Any:
+        task = asyncio.create_task(work)
+        self._tasks.append(task)
+        try:
+            return await task
+        except Exception:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            raise
 
 
 def _checkpointer() -> ocp.Checkpointer:
@@ -73,7 +87,11 @@ def _checkpointer() -> ocp.Checkpointer:
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     # Trained weights hardly compress, and trying costs seconds per epoch.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False,
+        multiprocessing_options=alone,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler())),
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
