@@ -3,13 +3,18 @@
     python benchmarks/accelerator.py --out runs/accelerator.json
 
 Without a device it compiles for an H100, and the times are estimates. On a GPU or TPU it measures them, on a GPU beside
-the PyTorch baselines.
+the PyTorch baselines. Each result is saved as it comes, and a failure costs only its own cell.
+
+On a machine that has only jax, flax, optax, orbax, chex, jaxtyping, pandas and rich, and no benchmark data:
+
+    PYTHONPATH=. python benchmarks/accelerator.py --data generated
 """
 
 import argparse
 import json
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +24,10 @@ from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100, estimate_seconds
 from launches import count_step
 from machine import in_own_process, isolate_measurements
 from programs import Program, ranking_program, training_program
-from rivals import against_pytorch
+from rivals import time_variant
 from workloads import WORKLOADS, Workload
 
+from tkg_jax._util.files import writing_whole
 from tkg_jax._util.hardware import ABSENT_BYTES, describe_machine
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
@@ -35,6 +41,7 @@ _CASES = (
 )
 _MEASURING_SECONDS = 330
 """On a device, nothing new is begun after this, so that the command ends within 8 minutes."""
+_NO_TIME = "not measured, for want of time. Ask for it alone with --workloads."
 
 
 def compile_step(program: Program, is_absent: bool) -> Result:
@@ -55,21 +62,46 @@ def compile_step(program: Program, is_absent: bool) -> Result:
     return result
 
 
-def examine(workload: Workload, is_absent: bool) -> Result:
+def count_steps(workload: Workload, is_absent: bool) -> Result:
     ABSENT_BYTES.set(MEMORY_BYTES if is_absent else None)
     trainer = workload.trainer()
     programs = {"training": training_program(trainer), "ranking": ranking_program(trainer)}
-    result = {name: compile_step(program, is_absent) for name, program in programs.items() if program}
-    if not is_absent:
-        result.setdefault("training", {})["measured"] = workloads.time_epoch(trainer)
-        result["ranking"]["measured"] = workloads.time_evaluation(workload.trainer(one_side=False))
-    return result
+    return {name: compile_step(program, is_absent) for name, program in programs.items() if program}
 
 
-def describe(name: str, workload: Workload, result: Result) -> str:
-    lines = [f"{name} on {workload.data}"]
+def time_steps(workload: Workload) -> Result:
+    return {
+        "training": {"measured": workloads.time_epoch(workload.trainer())},
+        "ranking": {"measured": workloads.time_evaluation(workload.trainer(one_side=False))},
+    }
+
+
+def examine(workload: Workload, backend: str, with_pytorch: bool, deadline: float) -> Iterator[Result]:
+    """The workload's result so far, after each part of it."""
+    result: Result = {"data": workload.data, "training": {}, "ranking": {}, "pytorch": {}, "failed": {}}
+    is_absent = backend == "cpu"
+    parts = {} if is_absent else {"timing": (time_steps, workload)}
+    parts["counting"] = count_steps, workload, is_absent
+    for name, call in parts.items():
+        try:
+            for kind, figures in in_own_process(*call).items():
+                result[kind] |= figures
+        except Exception as error:
+            result["failed"][name] = repr(error)
+        yield result
+    ours = result["training"].get("measured")
+    for variant in workload.baselines if with_pytorch and ours else ():
+        if time.monotonic() > deadline:
+            result["failed"][f"PyTorch {variant}"] = _NO_TIME
+        else:
+            result["pytorch"][variant] = time_variant(workload, variant, ours, ("eager", "graphs"))
+        yield result
+
+
+def describe(name: str, result: Result) -> str:
+    lines = [f"{name} on {result['data']}"]
     for kind, whole in ("training", "an epoch"), ("ranking", "a validation"):
-        step, parts = result.get(kind, {}), []
+        step, parts = result[kind], []
         if "launches" in step:
             parts.append(f"{step['launches']} launches and {step['host_waits']} host waits per step")
         if "bytes" in step:
@@ -80,8 +112,10 @@ def describe(name: str, workload: Workload, result: Result) -> str:
             parts.append(f"{whole} in {step['measured']['seconds']:.3f} s")
         if parts:
             lines.append(f"  {kind}: {'; '.join(parts)}")
-    for variant, run in result.get("pytorch", {}).items():
-        lines.append(f"  PyTorch {variant}: {run['times_ours']:.2f} x as long ({run['mode']})")
+    for variant, run in result["pytorch"].items():
+        outcome = f"{run['times_ours']:.2f} x as long ({run['mode']})" if "seconds" in run else "failed"
+        lines.append(f"  PyTorch {variant}: {outcome}")
+    lines += [f"  {part}: {cause}" for part, cause in result["failed"].items()]
     return "\n".join(lines)
 
 
@@ -104,23 +138,16 @@ def main() -> None:
     report |= {"target": "an absent H100: times are estimates" if is_absent else "this device", "workloads": {}}
     print(f"{report['machine']}; compiled for {report['target']}", flush=True)
 
-    def keep(name: str, workload: Workload, result: Result) -> None:
-        report["workloads"][name] = {"data": workload.data, **result}
-        arguments.out.write_text(json.dumps(report, indent=2))
-        print(describe(name, workload, result), flush=True)
-
-    chosen = {name: _CASES[name].on(arguments.data) for name in arguments.workloads}
-    for name, workload in chosen.items():
+    with_pytorch = report["backend"] == "gpu" and not arguments.no_pytorch
+    for name in arguments.workloads:
         if not is_absent and time.monotonic() > deadline:
-            print(f"{name}: not measured, for want of time. Ask for it alone with --workloads.")
+            print(f"{name}: {_NO_TIME}")
             continue
-        result = in_own_process(examine, workload, is_absent)
-        wants_pytorch = report["backend"] == "gpu" and not arguments.no_pytorch
-        if wants_pytorch and time.monotonic() > deadline:
-            print(f"{name}: PyTorch not measured, for want of time. Ask for it alone with --workloads.")
-        elif wants_pytorch:
-            result["pytorch"] = against_pytorch(workload, result["training"]["measured"], ("eager", "graphs"))
-        keep(name, workload, result)
+        for result in examine(_CASES[name].on(arguments.data), report["backend"], with_pytorch, deadline):
+            report["workloads"][name] = result
+            with writing_whole(arguments.out) as path:
+                path.write_text(json.dumps(report, indent=2))
+        print(describe(name, result), flush=True)
 
 
 if __name__ == "__main__":

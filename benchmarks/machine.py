@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -47,6 +46,8 @@ def isolate_measurements() -> None:
 
 def peak_host_bytes() -> int:
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     import resource  # Windows lacks it.
 

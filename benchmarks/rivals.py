@@ -16,24 +16,26 @@ _LOSS_TOLERANCE = 0.02
 
 
 def against_pytorch(workload: Workload, ours: Result, modes: Sequence[str]) -> dict[str, Result]:
-    """For each variant, its quickest mode."""
-    best = {}
-    for variant in workload.baselines:
-        runs, failures = [], {}
-        for mode in modes:
-            try:
-                runs.append(in_own_process(_time_pytorch, workload, variant, mode))
-            except RuntimeError as error:  # Not every step can be compiled or captured.
-                if mode == "eager":
-                    raise
-                failures[mode] = str(error)
-                print(f"PyTorch {variant} failed in mode {mode}: {error}", file=sys.stderr)
-        for run in runs:
+    """For each variant, its quickest mode. It is an error if a variant fails in all modes."""
+    results = {variant: time_variant(workload, variant, ours, modes) for variant in workload.baselines}
+    if any("seconds" not in result for result in results.values()):
+        raise SystemExit(f"A PyTorch baseline of {workload.model} failed.")
+    return results
+
+
+def time_variant(workload: Workload, variant: str, ours: Result, modes: Sequence[str]) -> Result:
+    """The quickest mode that reaches our loss, if any does. `failed` has the cause for each mode that does not."""
+    runs, failures = [], {}
+    for mode in modes:
+        try:
+            run = in_own_process(_time_pytorch, workload, variant, mode)
             if not abs(run["loss"] / ours["loss"] - 1) < _LOSS_TOLERANCE:
-                raise SystemExit(f"{workload.model}: our loss is {ours['loss']:.4f}, and PyTorch's {run['loss']:.4f}.")
-        quickest = min(runs, key=lambda run: run["seconds"])
-        best[variant] = quickest | {"times_ours": quickest["seconds"] / ours["seconds"], "failed": failures}
-    return best
+                raise ValueError(f"our loss is {ours['loss']:.4f}, and PyTorch's {run['loss']:.4f}")
+            runs.append(run | {"times_ours": run["seconds"] / ours["seconds"]})
+        except Exception as error:  # PyTorch may be missing, and not every step can be compiled or captured.
+            failures[mode] = repr(error)
+            print(f"PyTorch {variant} failed in mode {mode}: {error!r}", file=sys.stderr)
+    return min(runs, key=lambda run: run["seconds"], default={}) | {"failed": failures}
 
 
 def _time_pytorch(workload: Workload, variant: str, mode: str) -> Result:

@@ -1,7 +1,7 @@
 """TNTComplEx, and the WGAN round with a TTransE critic, in PyTorch.
 
 They start from the weights of tkg-jax and take its batches. Scoring all entities is one matrix product, the optimizers
-are fused, and all indices are prepared ahead of time.
+are fused where PyTorch allows it, and all indices are prepared ahead of time.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding, linear
 from torch_cygnet import coordinates
-from torch_epoch import DEVICE, Baseline, descend, parameter
+from torch_epoch import DEVICE, Baseline, adagrad, descend, parameter
 
 from tkg_jax.completion.epoch import plan_epoch
 from tkg_jax.completion.proposals import MASKED
@@ -82,7 +82,7 @@ def tntcomplex_baseline(trainer: CompletionTrainer) -> Baseline:
     model = TNTComplEx(trainer.init().params["critic"]["params"], trainer.settings)
 
     def make_step() -> Callable[[list[Batch]], Tensor]:
-        optimizer = torch.optim.Adagrad(model.parameters(), trainer.settings.learning_rate, fused=True)
+        optimizer = adagrad(model, trainer.settings.learning_rate)
         return lambda batches: len(batches[0].answer) * descend(optimizer, model(batches[0]))
 
     return _baseline(model, trainer, make_step)
@@ -154,8 +154,8 @@ def wgan_baseline(trainer: CompletionTrainer) -> Baseline:
     )
 
     def make_step() -> Callable[[list[Batch]], Tensor]:
-        of_critic = torch.optim.Adagrad(critic.parameters(), settings.learning_rate, fused=True)
-        of_generator = torch.optim.Adagrad(generator.parameters(), settings.generator_learning_rate, fused=True)
+        of_critic = adagrad(critic, settings.learning_rate)
+        of_generator = adagrad(generator, settings.generator_learning_rate)
 
         def play(batches: list[Batch]) -> Tensor:
             total = sum(len(batch.answer) * descend(of_critic, critic(batch, *generator(batch))) for batch in batches)

@@ -76,6 +76,11 @@ def _as_cuda_graphs(calls: list[Callable[[], None]]) -> list[Callable[[], None]]
     return [graph.replay for graph in graphs]
 
 
+def adagrad(model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
+    """PyTorch 2.11 fuses it on a CPU only. Its default on a GPU updates all tensors at once."""
+    return torch.optim.Adagrad(model.parameters(), learning_rate, fused=True if DEVICE == "cpu" else None)
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
     optimizer.zero_grad()
     with torch.autocast(DEVICE, enabled=False):

@@ -1,6 +1,7 @@
 """Forecasting and completion on temporal knowledge graphs."""
 
-from importlib import import_module
+import ast
+from importlib import import_module, resources
 from typing import TYPE_CHECKING, Any
 
 from tkg_jax._util.errors import TkgError, TkgWarning
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from tkg_jax.runs.run import Run, open_run
     from tkg_jax.studies.comparing import compare
     from tkg_jax.studies.tuning import tune
-    from tkg_jax.training.compilation_cache import use_compilation_cache
+    from tkg_jax.training.devices import use_compilation_cache
 
 __all__ = [
     "Graph",
@@ -46,33 +47,19 @@ __all__ = [
     "use_compilation_cache",
 ]
 
-# Imported on first use, so that `--help` and the data tools do not wait for JAX.
+# The imports above run on first use, so that `--help` and the data tools do not wait for JAX.
 _HOMES = {
-    "Graph": "data",
-    "inspect": "data",
-    "load": "data",
-    "train": "runs.loop",
-    "Run": "runs.run",
-    "evaluate": "runs.evaluating",
-    "evaluate_scores": "evaluation.exchange",
-    "load_plugin": "_util.plugins",
-    "compare": "studies.comparing",
-    "tune": "studies.tuning",
-    "open_run": "runs.run",
-    "observe": "runs.observing",
-    "predict": "prediction.answers",
-    "forecast": "prediction.events",
-    "evaluate_forecasts": "prediction.event_evaluation",
-    "finish": "prediction.finishing",
-    "embeddings": "prediction.vectors",
-    "use_compilation_cache": "training.compilation_cache",
+    alias.name: str(node.module)
+    for node in ast.walk(ast.parse(resources.files(__name__).joinpath("__init__.py").read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

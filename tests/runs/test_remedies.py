@@ -13,7 +13,8 @@ import pytest
 import tkg_jax
 from tests.helpers import SMALL_CYGNET, frame_of, write_folder
 from tkg_jax import TkgError
-from tkg_jax.training import devices, host_memory
+from tkg_jax._util import hardware
+from tkg_jax.training import devices
 
 
 def flags_in(message, pattern):
@@ -91,10 +92,10 @@ def test_the_width_that_is_blamed_is_the_one_to_lower(command, graph, tmp_path, 
     ids=["container", "batch job", "version 1"],
 )
 def test_the_limit_of_a_container_counts(tmp_path, monkeypatch, groups, files):
-    monkeypatch.setattr(host_memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
-    assert host_memory.host_bytes() == psutil.virtual_memory().total
+    monkeypatch.setattr(hardware, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(hardware, "_GROUPS", tmp_path)
+    assert hardware.host_bytes() == psutil.virtual_memory().total
     for name, text in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host_memory.host_bytes() == 123456
+    assert hardware.host_bytes() == 123456

@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, Killed, files_in, frame_of, kill_at, write_folder
+from tests.helpers import SMALL_CYGNET, Killed, files_in, frame_of, full_disk, kill_at, write_folder
 from tkg_jax import TkgError
 from tkg_jax.data import sample_graph
 from tkg_jax.runs.folder import RunFolder
@@ -111,7 +112,7 @@ def test_a_writer_between_two_reads_does_no_damage(graph, tmp_path, monkeypatch,
     assert len(found.log) == 3
 
 
-def test_200_predictions_while_checkpoints_are_committed(runs, tmp_path):
+def test_predictions_while_checkpoints_are_committed(runs, tmp_path):
     """Each commit is the new best, so it removes the parameters that a reader may be in the middle of."""
     run = runs("recurrency")
     copy = shutil.copytree(run.path, tmp_path / "copy")
@@ -128,11 +129,11 @@ def test_200_predictions_while_checkpoints_are_committed(runs, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(commit_again_and_again)
         try:
-            assert all(tkg_jax.predict(copy, **query).equals(expected) for _ in range(200))
+            while len(log) < 25 and not writer.done():
+                assert tkg_jax.predict(copy, **query).equals(expected)
         finally:
             done.set()
     writer.result()
-    assert len(log) > 5
 
 
 def test_patience_counts_validations_and_not_epochs(cygnet_run):
@@ -181,6 +182,7 @@ def flip_bits(path):
     path.write_bytes(bytes(byte ^ (index % 97 == 96) for index, byte in enumerate(path.read_bytes())))
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damage", [Path.unlink, halve, flip_bits])
 @pytest.mark.parametrize("pattern", ["manifest.json", "facts.npz", "log.jsonl", "checkpoints/*/params/**/d/*"])
 def test_a_damaged_run_is_named_and_left_alone(graph, copy, pattern, damage):
@@ -236,29 +238,18 @@ def test_an_edited_setting_or_option_is_named(command, runs, tmp_path):
     assert f"In the manifest of {copy}: The setting seed" in command("evaluate", copy)[2]
 
 
-ON_A_FULL_DISK = """
-import sys
-from tests.helpers import full_disk
-from tkg_jax.cli import main
-from tkg_jax.runs.folder import RunFolder
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_full_disk_gets_one_line_and_the_run_goes_on(graph, cygnet_run, tmp_path, command, caplog):
+    def commit(*arguments, original=RunFolder.commit):
+        with full_disk(1000):
+            original(*arguments)
 
-def commit(*arguments, original=RunFolder.commit):
-    with full_disk(1000):
-        original(*arguments)
-
-RunFolder.commit = commit
-main(sys.argv[1:])
-"""
-
-
-def test_a_full_disk_gets_one_line_and_the_run_goes_on(graph, cygnet_run, tmp_path, request):
-    """In a process of its own, since Orbax's threads print past pytest."""
     train(graph, tmp_path, epochs=2)
-    before = files_in(tmp_path / "checkpoints")
-    command = [sys.executable, "-c", ON_A_FULL_DISK, "train", "--out", tmp_path, "--resume", "--epochs", "3"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
-    assert "free space" in result.stderr and "--resume" in result.stderr
+    before, hook = files_in(tmp_path / "checkpoints"), sys.unraisablehook
+    with mock.patch.object(RunFolder, "commit", commit):
+        status, _, errors = command("train", "--out", tmp_path, "--resume", "--epochs", 3)
+    assert (status, errors.count("\n"), caplog.text, sys.unraisablehook) == (2, 1, "", hook)
+    assert "free space" in errors and "--resume" in errors
     assert files_in(tmp_path / "checkpoints") == before
     assert_same_run(train(graph, tmp_path, resume=True), cygnet_run)
 

@@ -3,14 +3,18 @@
 import os
 import platform
 import warnings
+from collections.abc import Iterator
 from contextvars import ContextVar
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import jax
 
 from tkg_jax._util.errors import TkgWarning
 
 _DEVICE_FILES = Path("/dev")
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+"""By controller: version 2 of Linux's control groups names none, and version 1 has a folder for each."""
 
 ABSENT_BYTES: ContextVar[int | None] = ContextVar("absent_bytes", default=None)
 """The memory of an accelerator that is compiled for without being there, so that batches get its shapes."""
@@ -25,6 +29,29 @@ def accelerator_bytes() -> int | None:
     """The memory of one GPU or TPU, or None on a CPU."""
     stats = jax.local_devices()[0].memory_stats()
     return stats["bytes_limit"] if stats else ABSENT_BYTES.get()
+
+
+def host_bytes() -> int:
+    """The least of the machine's memory, the limit of a container or batch job, and `ulimit -v`."""
+    import psutil  # Work on an accelerator does without it.
+
+    limits = [psutil.virtual_memory().total, *_group_limits()]
+    if hasattr(psutil, "RLIMIT_AS"):
+        address_space, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)
+        if address_space != psutil.RLIM_INFINITY:
+            limits.append(address_space)
+    return min(limits)
+
+
+def _group_limits() -> Iterator[int]:
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            # Every group above binds too. In a container, its own group may be mounted as the root.
+            own = PurePosixPath(group.lstrip("/"))
+            files = (_GROUPS / controller / folder / _LIMIT_FILES[controller] for folder in (own, *own.parents))
+            limits = (file.read_text().strip() for file in files if file.exists())
+            yield from (int(limit) for limit in limits if limit.isdecimal())
 
 
 def warn_of_idle_gpu() -> None:

@@ -1,21 +1,24 @@
-"""Saving and restoring trees of arrays with Orbax."""
+"""Saving and loading named arrays with Orbax, and saving an epoch while the next one trains."""
 
+import asyncio
 import logging
 import os
 import re
-import asyncio
 import zlib
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
 from tkg_jax._util.errors import require
+from tkg_jax._util.progress import Report
 
 
 def save(path: Path, leaves: dict[str, np.ndarray]) -> None:
@@ -105,3 +108,44 @@ def _checksum(leaves: dict[str, np.ndarray]) -> np.ndarray:
     for name in sorted(leaves):
         checksum = zlib.crc32(np.ascontiguousarray(leaves[name]).data, checksum)
     return np.array(checksum, np.uint32)
+
+
+class Saver:
+    """One save runs at a time, so a kill loses at most the epoch that is being saved.
+
+    However its `with` block ends, the save under way is finished first.
+    """
+
+    def __enter__(self) -> Self:
+        self._thread = ThreadPoolExecutor(1, "tkg-jax-save")
+        self._latest: Future[None] | None = None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._thread:
+            self._wait()
+
+    def start(self, save: Callable[[PyTree], None], state: PyTree) -> None:
+        """`save` gets a copy, since the next epoch consumes the state."""
+        self._wait()
+        self._latest = self._thread.submit(save, _copy(state))
+
+    def watching(self, report: Report) -> Report:
+        """The report, which also raises the error of a save that has failed, so that no long epoch runs in vain."""
+
+        def check_and_report(share: float) -> None:
+            if self._latest and self._latest.done():
+                self._wait()
+            report(share)
+
+        return check_and_report
+
+    def _wait(self) -> None:
+        latest, self._latest = self._latest, None
+        if latest:
+            latest.result()
+
+
+@jax.jit
+def _copy(state: PyTree) -> PyTree:
+    return jax.tree.map(jnp.copy, state)

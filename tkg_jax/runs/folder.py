@@ -13,7 +13,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
 import jax
 import numpy as np
 from jaxtyping import PyTree
@@ -64,6 +63,8 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out. The system frees the lock when its process dies."""
+        import filelock  # Reading a run, and the benchmarks, do without it.
+
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / _LOCK, timeout=0).acquire()

@@ -20,13 +20,12 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
+from tkg_jax.runs.checkpoints import Saver
 from tkg_jax.runs.folder import Log, RunFolder
 from tkg_jax.runs.run import Run, best_epoch, restore
-from tkg_jax.runs.saving import saving_in_background
 from tkg_jax.runs.starting import FIXED_ON_RESUME, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
 from tkg_jax.training import devices
-from tkg_jax.training.compilation_cache import avoid_cache_among_hosts
 from tkg_jax.training.memory import require_memory
 from tkg_jax.training.optimizers import TrainState
 from tkg_jax.training.trainer import Trainer
@@ -65,7 +64,7 @@ def train(
     """
     folder = RunFolder(Path(out).expanduser())
     _require_room(folder, resume)
-    avoid_cache_among_hosts()
+    devices.prepare_hosts()
     warn_of_idle_gpu()
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
@@ -130,7 +129,7 @@ def _train_epochs(
             print(_describe(log[-1]), file=sys.stderr)
 
     is_stopped = False
-    with saving_in_background() as saver:
+    with Saver() as saver:
         # Only the first host knows the validation results, so it decides.
         while not devices.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
             epoch, started = len(log) + 1, time.perf_counter()

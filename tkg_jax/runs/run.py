@@ -19,8 +19,7 @@ from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.folder import Log, RunFolder
 from tkg_jax.runs.trainers import choose_trainer, make_trainer
-from tkg_jax.training.growth import grow
-from tkg_jax.training.trainer import Trainer
+from tkg_jax.training.trainer import Newcomers, Trainer
 
 _Built = TypeVar("_Built")
 
@@ -153,7 +152,23 @@ def restore(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTre
         return folder.restore(epoch, part, like)
     larger = type(trainer)(trainer.model, replace(graph, relations=(*graph.relations, "")), trainer.settings)
     wanted, probe = named(like), named(getattr(larger.shapes(), part))
-    return folder.restore(epoch, part, like, lambda name, x: grow(x, wanted[name], probe[name], trainer.newcomers))
+    return folder.restore(epoch, part, like, lambda name, x: _grow(x, wanted[name], probe[name], trainer.newcomers))
+
+
+def _grow(saved: np.ndarray, wanted: PyTree, with_another_relation: PyTree, newcomers: Newcomers) -> np.ndarray:
+    """Lengthen an array to the shape of `wanted`.
+
+    An axis of relations is made of blocks, such as the relations and then their inverses, and each block grows.
+    How much one more relation would add to the axis tells their number.
+    """
+    for axis, (size, larger) in enumerate(zip(wanted.shape, with_another_relation.shape, strict=True)):
+        if missing := size - saved.shape[axis]:
+            require(missing > 0, "its arrays do not fit the run's settings")
+            blocks = max(larger - size, 1)
+            parts = saved.reshape(*saved.shape[:axis], blocks, -1, *saved.shape[axis + 1 :])
+            padding = [(0, missing // blocks * (other == axis + 1)) for other in range(parts.ndim)]
+            saved = np.pad(parts, padding, newcomers).reshape(*saved.shape[:axis], size, *saved.shape[axis + 1 :])
+    return saved
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

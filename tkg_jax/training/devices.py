@@ -1,7 +1,10 @@
 """Running a step on all devices, of this host and of any others."""
 
 import atexit
+import ipaddress
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -10,13 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.hardware import accelerator_bytes
+from tkg_jax._util.hardware import accelerator_bytes, host_bytes
 from tkg_jax._util.progress import Report, in_parts
-from tkg_jax.training.host_memory import host_bytes
 
 AXIS = "devices"
 
@@ -99,6 +102,14 @@ def _by_device() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
 
 
+def use_compilation_cache() -> None:
+    """Turn JAX's persistent cache on, in the user's cache folder unless it has been given another."""
+    import platformdirs  # Training and ranking do without it.
+
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("tkg-jax") / "compiled"))
+
+
 @contextmanager
 def among_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> Iterator[None]:
     """Wait for the job's other hosts. Without arguments, JAX finds them from the cluster's environment."""
@@ -113,18 +124,43 @@ def among_hosts(coordinator: str | None, hosts: int | None, index: int | None) -
 
 
 def _join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     if (coordinator, hosts, index) == (None, None, None):
         try:
             return jax.distributed.initialize()
         except ValueError:
             raise TkgError("This is no Slurm or TPU job. Give --coordinator, --hosts and --host-index.") from None
+    address, _, port = (coordinator or "").rpartition(":")
     require(
-        coordinator and coordinator.rpartition(":")[2].isdecimal() and index in range(hosts or 0),
+        port.isdecimal() and index in range(hosts or 0),
         "Several hosts need --coordinator ADDRESS:PORT, --hosts N, and a --host-index from 0 to N - 1.",
     )
+    # JAX listens on all interfaces, unless that variable says otherwise. A job within one machine needs none of them.
+    is_local = _is_loopback(address) and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ
+    bound = coordinator if is_local else None
     jax.distributed.initialize(
-        coordinator, hosts, index, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+        coordinator, hosts, index, cluster_detection_method="deactivate", coordinator_bind_address=bound
     )
+
+
+def _is_loopback(address: str) -> bool:
+    """By its spelling. A machine's own name may resolve to loopback on that machine alone."""
+    try:
+        return ipaddress.ip_address(address.strip("[]")).is_loopback
+    except ValueError:
+        return address.lower() == "localhost"
+
+
+def prepare_hosts() -> None:
+    """What training on several hosts needs, whoever has joined them."""
+    if jax.process_count() == 1:
+        return
+    # Under jax 0.12 on CPUs, hosts deadlock in a step that came from the cache, as it does on resuming.
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    # JAX's preemption service takes SIGTERM over behind Python's back. Put back the handler that Python knows.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
 def is_first_host() -> bool:

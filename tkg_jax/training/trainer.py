@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import jax
 import numpy as np
@@ -18,10 +18,11 @@ from tkg_jax.evaluation.times import TimeScorer
 from tkg_jax.forecasting.echo.paths import Paths
 from tkg_jax.forecasting.history.view import repeats
 from tkg_jax.training.devices import Steps
-from tkg_jax.training.growth import Newcomers
 from tkg_jax.training.optimizers import TrainState
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
+Newcomers = Literal["mean", "constant"]
+"""What the row of a newly observed name starts as: the mean of the old rows, or zero."""
 
 
 class Trainer(ABC, Generic[SettingsT]):
