@@ -27,6 +27,8 @@ def pytest_configure():
     if jax.__version_info__ < (0, 11):  # The older code generator takes half the time. A later XLA would abort.
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*os.environ.get("XLA_FLAGS", "").split(), *flags]))
+    # Idle BLAS threads spin. The workers, and the processes that tests start, inherit this.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # JAX's caches hold millions of objects, which each full collection would walk.
     gc.set_threshold(100_000)
 
