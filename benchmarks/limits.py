@@ -19,8 +19,8 @@ from machine import peak_host_bytes
 import tkg_jax
 from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
-from tkg_jax.data.tables.formats import MAX_CELL
 from tkg_jax.data.tables.sources import UNPACKED_BYTES
+from tkg_jax.data.tables.text import MAX_CELL
 
 CAP = 6_000_000_000
 """Of the address space, as `ulimit -v` sets it."""

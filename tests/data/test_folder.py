@@ -98,6 +98,7 @@ def test_a_missing_validation_split_is_cut_from_the_end_of_training(read):
         (BY_ID | {"test.txt": "0\t-1\t1\t144\t0"}, "relation id -1 is out of range"),
         (BY_ID | {"test.txt": "0\t0\t1\t1700000000001\t0"}, "past the limit"),
         (BY_ID | {"relation2id.txt": "a\t0\nb\t0\n"}, "relation2id.txt, line 2: id 0 already"),
+        (BY_ID | {"train.txt": "NaN\t0\t1\t24\t0\n" + BY_ID["train.txt"]}, "line 1: .* name where most rows have ids"),
         (BY_ID | {"stat.txt": "99999999999\t2"}, "stat.txt, line 1"),
         (BY_NAME | {"test.txt": "a\tb\tc\t2014-02-30"}, "test.txt, line 1: '2014-02-30' is not a possible date"),
         (BY_NAME | {"test.txt": "é\tb\tc\t2014-02-03".encode("latin-1")}, "test.txt is not UTF-8"),
@@ -161,14 +162,10 @@ def test_times_get_their_dates_by_name(read, listing, calendar, last):
     [
         (SHARED_BOUNDARY | {"time2id.txt": "2020-03-01\t0\n"}, "time2id.txt is not used.*no date for the time 1"),
         (BY_NAME | {"test.txt": "7\t20\tNone\t2041-02-27\n"}, "test.txt, line 1: 2041-02-27 lies far"),
-        (
-            BY_ID | {"train.txt": "NaN\t0\t1\t24\t0\n" + BY_ID["train.txt"]},
-            "line 1 has a name where most rows have ids",
-        ),
         (BY_NAME | {"test.txt": "são paulo\t20\tNone\t2014-02-27\n"}, "'São Paulo' and 'são paulo'"),
     ],
 )
-def test_doubtful_times_and_names_get_a_warning(read, files, message):
+def test_odd_times_and_names_get_a_warning(read, files, message):
     with pytest.warns(TkgWarning, match=message):
         read(files)
 

@@ -46,7 +46,7 @@ def read_folder(folder: Path) -> Graph:
     else:
         times, calendar = _read_points(files, dated=not _INTEGER.fullmatch(first[TIME]))
         times, calendar = with_named_times(folder, times, calendar)
-        warn_of(_doubts_about_times(files, times, calendar))
+        warn_of(_warnings_about_times(files, times, calendar))
 
     sized = (folder / "stat.txt").exists() or (folder / "entity2id.txt").exists()
     by_id = _holds_ids(files["train"], columns=3 if sized else 4)
@@ -84,12 +84,11 @@ def _holds_ids(train: Cells, columns: int) -> bool:
     is_whole = [train.parse(column, lambda text: bool(_INTEGER.fullmatch(text))) for column in range(columns)]
     has_ids = np.logical_and.reduce(is_whole)
     if not has_ids[0] and 2 * has_ids.sum() > len(has_ids):
-        place = train.place(train.frame.index[0])
-        warn_of([f"{place} has a name where most rows have ids, so all are read as names. Correct it if it is a slip."])
+        raise train.error(train.frame.index[0], "it has a name where most rows have ids")
     return bool(has_ids[0])
 
 
-def _doubts_about_times(files: Mapping[str, Cells], times: Times, calendar: Calendar) -> Iterator[str]:
+def _warnings_about_times(files: Mapping[str, Cells], times: Times, calendar: Calendar) -> Iterator[str]:
     if found := find_stray(np.concatenate(times), calendar):
         stray, rest = found
         cells, time = next(pair for pair in zip(files.values(), times, strict=True) if stray in pair[1])

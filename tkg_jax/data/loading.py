@@ -17,7 +17,7 @@ from tkg_jax.data.summary import summarise, summarise_unsplit
 from tkg_jax.data.tables.events import Events, read_events
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.data.tables.splits import TooLittleToSplit, split_anew, split_events
-from tkg_jax.data.tables.suspects import doubts_about_spellings
+from tkg_jax.data.tables.warnings import warnings_about_spellings
 from tkg_jax.data.tgb import read_tgb
 
 Data = Graph | TableData | Sequence[TableData]
@@ -58,7 +58,7 @@ def inspect(data: Data, **reading: Any) -> dict[str, Any]:
 
 def _events(data: Data, reading: Mapping[str, Any]) -> Events:
     events = read_events(as_list(data), Reading.of(reading))
-    warn_of(events.doubts)
+    warn_of(events.warnings)
     return events
 
 
@@ -100,6 +100,6 @@ def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, A
     else:
         graph = read_folder(Path(first).expanduser())
         for names in graph.entities, graph.relations:
-            warn_of(doubts_about_spellings(names, (), lambda _: str(first)))
+            warn_of(warnings_about_spellings(names, (), lambda _: str(first)))
     splitting = {name: value for name, value in defaults.items() if name in SPLITTING} | dict(reading)
     return split_anew(graph, Reading.of(splitting)) if reading else graph

@@ -10,8 +10,7 @@ from jaxtyping import Int
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
 from tkg_jax.data.graph import MAX_IDS
-from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, STEP, UNKNOWN, parse_times
-from tkg_jax.data.tables.suspects import SERIAL_DAYS
+from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, SERIAL_DAYS, STEP, UNKNOWN, parse_times
 
 Times = Sequence[Int[np.ndarray, " facts"]]
 """Each file's steps."""

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from tkg_jax._util.errors import counted
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import (
     ENTITY_SIDES,
@@ -51,8 +52,12 @@ def summarise(graph: Graph) -> dict[str, Any]:
 
 
 def describe_loading(graph: Graph) -> list[str]:
-    """Lines that account for the rows, and for the oddities among them."""
-    return [describe_rows(_rows(graph)), *describe_notes(graph.notes)]
+    """Lines that account for the rows, for their times, and for the oddities among them."""
+    first, last = _extent(graph.facts, graph.calendar).values()
+    times = f"The facts run from {first} to {last}"
+    if isinstance(graph.calendar, Calendar):
+        times += f", in {counted(graph.num_times, 'period')} of {counted(graph.calendar.stride, graph.calendar.unit)}"
+    return [describe_rows(_rows(graph)), f"{times}.", *describe_notes(graph.notes)]
 
 
 def describe_notes(notes: Mapping[str, int]) -> list[str]:

@@ -12,10 +12,10 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, TIME, Graph, Side, orient
 from tkg_jax.data.pickles import read_arrays
+from tkg_jax.data.tables.layouts import TGB, held_share
 
 _ENDING = "_edgelist.csv"
 _COLUMNS = "time", "head", "tail", "relation"
-_HELD_SHARE = 0.15
 _DAY, _HOUR = 86_400, 3_600
 
 
@@ -30,7 +30,7 @@ class TgbSet(NamedTuple):
         return ENTITY_SIDES if self.graph.name.startswith("tkgl") else ("object",)
 
     def rivals(self, split: str) -> dict[Side, Int[np.ndarray, "facts listed"]] | None:
-        """None for the sets in which all entities are rivals."""
+        """None for the sets in which all entities are candidates."""
         name = self.graph.name
         if name.startswith("tkgl") and name != "tkgl-wikidata":
             return None
@@ -48,7 +48,7 @@ class TgbSet(NamedTuple):
             rows = [negatives[key].ravel() for key in keys]
         except KeyError as key:
             raise TkgError(
-                f"{path} has no rivals for (time, head, relation) {key}. Use the files of one version."
+                f"{path} has no negatives for (time, head, relation) {key}. Use the files of one version."
             ) from None
         listed = np.full((len(rows), max(map(len, rows))), -1, np.int32)
         for padded, row in zip(listed, rows, strict=True):
@@ -67,7 +67,8 @@ def read_tgb(path: Path) -> TgbSet:
     facts = np.column_stack([ends[::2], relation, ends[1::2], time])
 
     with_inverses = np.tile(stamp, 2 if name.startswith("tkgl") else 1)
-    last_of_split = np.quantile(with_inverses, [1 - _HELD_SHARE - _HELD_SHARE, 1 - _HELD_SHARE])
+    share = held_share(TGB, name)
+    last_of_split = np.quantile(with_inverses, [1 - share - share, 1 - share])
     part = np.searchsorted(last_of_split, stamp)
     train, valid, test = (facts[part == number] for number in range(3))
     graph = Graph(tuple(entities), relations, train, valid, test, calendar, name, reading={"tgb": True})

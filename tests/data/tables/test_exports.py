@@ -12,7 +12,7 @@ import pytest
 import tkg_jax
 from tests.helpers import gdelt_row, named_facts, write_rows
 from tkg_jax import TkgError, TkgWarning
-from tkg_jax.data.tables import formats
+from tkg_jax.data.tables import text
 
 pytestmark = pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 
@@ -53,7 +53,7 @@ def following(command):
 @pytest.mark.parametrize("options", [{}, SIDES])
 def test_ucdp_is_read_by_its_days(table, options):
     graph = tkg_jax.load(table(UCDP, *BATTLES), **options)
-    assert named_facts(graph) == {("Elm", "1", "Ash", row[5][:10]) for row in BATTLES}
+    assert named_facts(graph) == {("Elm", "state-based conflict", "Ash", row[5][:10]) for row in BATTLES}
 
 
 @pytest.mark.parametrize("finer", ["date_seen", "eventDate", "When"])
@@ -97,13 +97,11 @@ def test_numbered_columns_lose_no_row(table, rows):
 @pytest.mark.parametrize("date", ["", "2020-13-01"])
 def test_a_first_row_with_a_bad_date_is_not_lost_in_silence(table, date):
     path = table(["Oak", "visits", "Ash", date], *ROWS)
-    with pytest.warns(TkgWarning, match="header .*Oak.* looks like a fact.*--no-header"):
-        tkg_jax.load(path, **NUMBERS)
     if date:
         with pytest.raises(TkgError, match="line 1"):
-            tkg_jax.load(path, no_header=True, **NUMBERS)
+            tkg_jax.load(path, **NUMBERS)
     else:
-        assert tkg_jax.load(path, no_header=True, **NUMBERS).rows["dropped"] == {"blank time": 1}
+        assert tkg_jax.load(path, **NUMBERS).rows["dropped"] == {"blank time": 1}
 
 
 def test_a_first_row_is_known_by_the_users_date_format(table):
@@ -113,9 +111,11 @@ def test_a_first_row_is_known_by_the_users_date_format(table):
 
 def test_rows_above_the_header_and_rows_without_a_fact_are_counted(table):
     rows = [[*row, "note"] for row in [ROWS[0], HEADER, *ROWS[1:], [""] * 4]]
-    with pytest.warns(TkgWarning, match="Move the header"):
-        account = tkg_jax.load(table(["Exported", "", "", DAYS[0]], *rows, [""] * 5)).rows
-    assert account == {"read": 21, "kept": 19, "dropped": {"blank subject": 1, "stands above the header": 1}}
+    path = table(["Exported", "", "", DAYS[0]], *rows, [""] * 5)
+    with pytest.raises(TkgError, match="line 2: a fact stands above the header"):
+        tkg_jax.load(path)
+    account = tkg_jax.load(path, skip_bad_lines=True).rows
+    assert account == {"read": 21, "kept": 19, "dropped": {"bad line": 1, "blank subject": 1}}
 
 
 def test_events_with_one_actor(table, following):
@@ -264,13 +264,11 @@ def test_a_folder_of_exports(tmp_path):
     for note in "README.txt", "LICENSE", "MANIFEST.TXT":
         (tmp_path / note).write_text("Our events.")
     assert named_facts(tkg_jax.load(tmp_path)) == set(map(tuple, ROWS))
-    deals = write_rows(tmp_path / "licensing_deals.csv", [HEADER, ["Oak", "licenses", "Ash", DAYS[0]]])
-    with pytest.warns(TkgWarning, match="licensing_deals.csv is taken for a note.*Rename"):
-        tkg_jax.load(tmp_path)
-    deals.rename(tmp_path / "deals.csv")
-    assert "Oak" in tkg_jax.load(tmp_path).entities
+    write_rows(tmp_path / "licensing_deals.csv", [HEADER, ["Oak", "licenses", "Ash", DAYS[0]]])
     (tmp_path / "older").mkdir()
-    with pytest.warns(TkgWarning, match="older is a folder, and is not read"):
+    assert "Oak" in tkg_jax.load(tmp_path).entities
+    write_rows(tmp_path / "older" / "0.csv", [HEADER, *ROWS])
+    with pytest.raises(TkgError, match=r"0\.csv lies in a subfolder"):
         tkg_jax.load(tmp_path)
 
 
@@ -278,7 +276,8 @@ def test_a_folder_of_exports(tmp_path):
 def test_a_long_cell(table, cell, monkeypatch):
     path, limit = table([*HEADER, "story"], *([*row, cell] for row in ROWS[:3])), csv.field_size_limit()
     assert len(tkg_jax.load(path).facts) == 3 and csv.field_size_limit() == limit
-    monkeypatch.setattr(formats, "MAX_CELL", 150_000)
+    monkeypatch.setattr(text, "MAX_CELL", 150_000)
+    monkeypatch.setattr(text, "_TOP_CHARACTERS", 1000)
     with pytest.raises(TkgError, match=r"line 2: .*shorten the cell"):
         tkg_jax.load(path)
 

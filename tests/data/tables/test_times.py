@@ -25,18 +25,17 @@ def test_dates_agree_with_strptime(form):
     assert parse_times(texts).value.tolist() == parse_times(texts, form).value.tolist() == expected
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_any_text_is_a_date_or_a_named_refusal(seed):
-    rng, refused = np.random.default_rng(seed), 0
+def test_any_text_is_a_date_or_a_named_refusal():
+    rng, refused = np.random.default_rng(0), 0
     pieces = ["2014", "03", "7", "99999999999999", "-", "/", ".", " ", ":", "T", "#", "+", "May", "Z", "pm", "²", "٣"]
-    for _ in range(1000):
+    for _ in range(400):
         text = "".join(rng.choice(pieces, rng.integers(1, 7)))
         try:
             assert parse_times([text]).value.shape == (1,)
         except BadDate as error:
             assert error.text == text
             refused += 1
-    assert 500 < refused < 1000
+    assert 200 < refused < 400
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ Account = Mapping[str, Any]
 """`read`, `kept`, and `dropped` by reason."""
 
 REPEATED = "repeats a fact within its period"
-HEADER, TAGS, ABOVE = "repeats the header", "holds #tags", "stands above the header"
+HEADER, TAGS, BROKEN = "repeats the header", "holds #tags", "bad line"
 EARLIER, LATER, TOO_EARLY = "before --first-date", "after --last-date", "too early, before the run's first period"
 
-_SET_APART = REPEATED, HEADER, TAGS, ABOVE, EARLIER, LATER
-"""Reasons that are no loss, or that have a warning of their own."""
+_SET_APART = REPEATED, HEADER, TAGS, EARLIER, LATER
+"""Reasons that are no loss."""
 _MUCH_LOST, _MUCH_MERGED = 1 / 10, 1 / 3
 """The shares of the rows that earn a warning. Event data repeats itself as a matter of course."""
 
@@ -34,19 +34,19 @@ def remedy_for(dropped: Mapping[str, int], reading: Reading) -> str:
         return "Check the columns, or add --keep-one-sided to keep events with one actor."
     if commonest in (EARLIER, LATER):
         return "Widen --first-date and --last-date."
+    if commonest == BROKEN:
+        return "Leave --skip-bad-lines out to see the first."
     if commonest == TOO_EARLY:
         return "To use earlier events, train on them in a new folder."
     return "Check the columns."
 
 
-def doubts_about_rows(label: str, rows: Account, reading: Reading) -> Iterator[str]:
+def warnings_about_rows(label: str, rows: Account, reading: Reading) -> Iterator[str]:
     losses = {reason: count for reason, count in rows["dropped"].items() if reason not in _SET_APART}
     lost, merged = sum(losses.values()), rows["dropped"].get(REPEATED, 0)
     if lost > _MUCH_LOST * rows["read"]:
         reasons = ", ".join(f"{count:,} ({reason})" for reason, count in losses.items())
         yield f"{label}: {lost:,} of {rows['read']:,} rows are dropped: {reasons}. {remedy_for(losses, reading)}"
-    if above := rows["dropped"].get(ABOVE):
-        yield f"{label}: {above:,} of the lines above the header look like facts, and are dropped. Move the header up."
     if merged > _MUCH_MERGED * (merged + rows["kept"]) and reading.period is None:
         yield (
             f"{label}: {merged + rows['kept']:,} rows fall together into {rows['kept']:,} facts. If they are different "

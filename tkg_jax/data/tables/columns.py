@@ -1,27 +1,32 @@
 """The columns of the facts, as text. Each distinct text is held once."""
 
 import datetime
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tkg_jax._util.errors import require
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
+from tkg_jax.data.tables.account import BROKEN, HEADER
 from tkg_jax.data.tables.header import Header
+
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
 class Table(NamedTuple):
     header: Header
     cells: Cells
     """A column per role."""
-    repeated_headers: int = 0
+    skipped: Mapping[str, int]
+    """The rows that are gone already, by reason."""
 
     @property
     def time_roles(self) -> list[str]:
@@ -35,22 +40,31 @@ class Columns:
     """Gathers a table's rows, some at a time, and refuses them as soon as they pass a limit."""
 
     def __init__(self, label: str, header: Header, reading: Reading) -> None:
-        self._label, self._header, self._reading = label, header, reading
+        self.label, self._header, self._reading = label, header, reading
         self._markers = set(reading.markers)
-        self._rows = 0
+        self._rows = self._broken = 0
         self._lines: list[np.ndarray] = [np.zeros(0, int)]
         self._codes: dict[str, list[np.ndarray]] = {role: [np.zeros(0, np.int32)] for role in header.positions}
         self._values: dict[str, dict[Any, int]] = {
             _vocabulary(role): defaultdict(count().__next__) for role in self._codes
         }
+        for line in header.facts_above:
+            self.reject(line, "a fact stands above the header")
+
+    def reject(self, line: int, problem: str) -> None:
+        if not self._reading.skip_bad_lines:
+            remedy = "Correct it, or add --skip-bad-lines to drop and count such lines."
+            raise TkgError(f"{self.label}, line {line}: {problem}. {remedy}")
+        self._broken += 1
 
     def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[pd.Series | tuple[str, ...]]) -> None:
         self._rows += len(lines)
-        require_rows(self._label, self._rows)
+        require_rows(self.label, self._rows)
         self._lines.append(np.asarray(lines))
         for (role, codes), column in zip(self._codes.items(), columns, strict=True):
             known = self._values[_vocabulary(role)]
-            if isinstance(column, pd.Series):
+            # pandas would take Python's strings to end at a NUL.
+            if isinstance(column, pd.Series) and column.dtype != object:
                 which, values = pd.factorize(column, use_na_sentinel=False)
                 self._require_names(role, len(values))
                 codes.append(np.fromiter(map(known.__getitem__, values), np.int32)[which])
@@ -60,7 +74,7 @@ class Columns:
 
     def _require_names(self, role: str, names: int) -> None:
         if role in ("subject", "relation", "object"):
-            require_names(self._label, _vocabulary(role), names)
+            require_names(self.label, _vocabulary(role), names)
 
     def table(self, unit: str) -> Table:
         """`unit` is what a position in it is called: a line or a row."""
@@ -68,13 +82,16 @@ class Columns:
         columns = {role: texts[_vocabulary(role)].take(np.concatenate(codes)) for role, codes in self._codes.items()}
         frame = pd.DataFrame(columns, np.concatenate(self._lines))
         is_header = self._repeats_header(frame)
+        frame = frame[~is_header].copy() if is_header.any() else frame
+        for role in frame.columns.intersection(["subject", "relation", "object"]):
+            frame[role] = _without_added_decimals(frame[role])
         implied = self._reading.implied_relation or self._header.layout.implied_relation
         if implied and "relation" not in frame:
             frame.insert(1, "relation", pd.Series(self._clean(implied), frame.index, "category"))
         for role in KIND_ROLES:
             if kind := getattr(self._reading, role):
                 frame[role] = pd.Series(kind.strip(), frame.index, "category")
-        return Table(self._header, Cells(self._label, frame[~is_header], unit), int(is_header.sum()))
+        return Table(self._header, Cells(self.label, frame, unit), {HEADER: int(is_header.sum()), BROKEN: self._broken})
 
     def _repeats_header(self, frame: pd.DataFrame) -> np.ndarray:
         names = {role: self._clean(self._header.names[position]) for role, position in self._header.positions.items()}
@@ -84,13 +101,12 @@ class Columns:
         return np.logical_and.reduce([frame[role] == name for role, name in names.items()])
 
     def _texts(self, values: Iterable[Any]) -> pd.Categorical:
-        codes, texts = pd.factorize(np.array([self._clean(text_of(value)) for value in values], object))
-        return pd.Categorical.from_codes(codes, pd.Index(texts, dtype=object))
+        texts: dict[str, int] = defaultdict(count().__next__)
+        codes = np.fromiter((texts[self._clean(text_of(value))] for value in values), np.int32)
+        return pd.Categorical.from_codes(codes, pd.Index(list(texts), dtype=object))
 
     def _clean(self, text: str) -> str:
         text = text.strip()
-        if text[:1] == text[-1:] == '"' and is_unquoted(self._header) and '"' not in text[1:-1].replace('""', ""):
-            text = text[1:-1].replace('""', '"').strip()
         is_marker = self._markers and (text in self._markers or self._markers.issuperset(listed_in(text)))
         return "" if is_marker or text == self._header.layout.missing else unicodedata.normalize("NFC", text)
 
@@ -107,8 +123,14 @@ def require_names(label: str, kind: str, names: int) -> None:
     require(names <= MAX_IDS, f"{label} has over {MAX_IDS:,} different {kind}, the limit. Check the columns.")
 
 
-def is_unquoted(header: Header) -> bool:
-    return header.layout.stray_quotes and header.separator == "\t"
+def _without_added_decimals(column: pd.Series) -> pd.Series:
+    """One blank makes pandas write a whole column of integers as `1.0`, `2.0`."""
+    if not (column == "").any():
+        return column
+    used = column.cat.remove_unused_categories()
+    if not all(_WHOLE_FLOAT.fullmatch(text) for text in used.cat.categories if text):
+        return column
+    return used.cat.rename_categories(lambda text: text.removesuffix(".0"))
 
 
 def listed_in(text: str) -> list[str]:

@@ -1,31 +1,61 @@
-"""Reading a column of times. Everything is UTC."""
+"""Reading a column of times, and what to tell a user whose date cannot be read. Everything is UTC."""
 
 import datetime
 import re
 import shlex
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Int
+
+from tkg_jax._util.errors import TkgError
 
 UNKNOWN = np.iinfo(np.int64).min
 PRECISIONS = ("minute", "day", "month", "year", "step")
 MINUTE, DAY, MONTH, YEAR, STEP = range(5)
-_SECONDS_PER_DAY = 86_400
+SECONDS_PER_DAY = 86_400
+
+MARKER = re.compile(r"n\.?/?a\.?|nan|nat|null|none|nil|unknown|<na>|\\n|-+|\?+|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+"""What R, pandas, databases, spreadsheets and people write for a missing value."""
+ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d")
+"""A long number as a spreadsheet saves it."""
+SERIAL_DAYS = range(10_000, 73_051)
+"""A spreadsheet's numbers for the days from 1927 to 2099. Smaller ones are more likely steps."""
+
+_INVALID = UNKNOWN + 1
 _SERIAL_OF_1970 = 25_569
+_SAMPLE = 1000
+"""This many of a column's texts decide its format."""
+_NEARLY_ALL = 0.9
+_USUAL_YEARS = np.array(["1500", "2200"], "datetime64[s]").astype(np.int64)
 
 _NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.0*)?|\d{9,10}\.\d+", re.ASCII)
-_MOMENT = re.compile(r"([^:]*)(?:,? |T|t)(\d\d?:.*)")
-_CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([ap]m)? ?(?:z|utc|gmt)?(?:([-+])(\d\d):?(\d\d)?)?")
+_MOMENT = re.compile(r"([^:]*)(?:,? |T|t)(\d\d?:.*)|(\d{4}-\d\d-\d\d)[ Tt](\d\d.*)")
 _YEAR_FIRST = re.compile(r"([-+]?[\d#]{3,4}|-\d\d?|\d\d?(?=-#))(?:[-/.]([\d#]{1,2})(?:[-/.]([\d#]{1,2}))?)?")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4})")
-_ISO = re.compile(r"\d{4}-\d\d-\d\d")
-"""A workbook's real dates arrive like this, whatever its other cells hold."""
-_COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)?(\d\d)?(\d\d)?(\d\d)?")
-_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
-_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_ISO = re.compile(r"\d{4}-\d\d(?!\d)")
+_DECORATION = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|\bof\b")
+
+_COMPACT = "%Y%m%d", "%Y%m", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S"
+_OTHER_DIGITS = [
+    *(day + clock for day in ("%d%m%Y", "%m%d%Y", "%y%m%d", "%d%m%y", "%m%d%y") for clock in ("", "%H%M", "%H%M%S")),
+    *("%m%Y", "%Y%j"),
+]
+_DAYS = [
+    *(form.format(month) for month in ("%B", "%b") for form in ("%d {} %Y", "{} %d %Y", "%Y {} %d", "{} %Y", "%Y {}")),
+    *("%m %Y", "%Y%m%d", "%G w %V %u", "%G w %V"),
+]
+_CLOCKS = [
+    clock + zone
+    for zone in ("", "%z")
+    for clock in ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M%p", "%I:%M:%S%p", "%I:%M:%S.%f%p", "%H")
+]
+
+_Parsed = Int[np.ndarray, "texts 2"]
+"""A value, which is `_INVALID` where the text does not fit, and a precision."""
 
 
 class Moments(NamedTuple):
@@ -40,45 +70,128 @@ class BadDate(ValueError):
         self.text, self.remedy = text, remedy
 
 
+class _AmbiguousDate(BadDate):
+    def __init__(self, text: str, problem: str, formats: Iterable[str]) -> None:
+        super().__init__(text, problem, f"Add {_offer(formats)}")
+
+
 def parse_times(texts: Sequence[str], date_format: str | None = None, *, month_first: bool = False) -> Moments:
-    """The distinct texts of one column, which settle each other's meaning. `month_first` breaks a tie."""
-    date_format = date_format or _number_format(texts)
-    parse = _PLAIN.get(date_format or "")
-    if parse is None:
-        parse = _strptime(date_format) if date_format else _spelled(_is_day_first(texts, month_first))
+    """Read the distinct texts of one column, which settle each other's meaning.
 
-    def checked(text: str) -> tuple[int, int]:
-        try:
-            return parse(text) if text.strip("#-") or text == "#" else (UNKNOWN, MINUTE)
-        except (ValueError, OverflowError, re.error):
-            raise BadDate(text, f"is no possible date{f' of the form {date_format}' * bool(date_format)}") from None
-
-    return Moments(*np.fromiter(map(checked, texts), np.dtype((np.int64, 2)), len(texts)).T)
+    Args:
+        texts: stripped of spaces.
+        date_format: a `strptime` pattern, or the name of a kind of number.
+        month_first: the publisher writes `3/2/2017` for a day in March.
+    """
+    is_filled = np.array([bool(text.strip("#-")) or text == "#" for text in texts], bool)
+    filled = np.array(texts, object)[is_filled].tolist()
+    date_format = date_format or _number_format(filled)
+    parsed = np.full((len(texts), 2), (UNKNOWN, MINUTE))
+    parsed[is_filled] = _in_format(filled, date_format) if date_format else _spelled(filled, month_first)
+    for position in np.flatnonzero(parsed[:, 0] == _INVALID)[:1]:
+        raise BadDate(texts[position], f"is no possible date{f' of the form {date_format}' * bool(date_format)}")
+    return Moments(*parsed.T)
 
 
 def is_time(text: str, date_format: str | None) -> bool:
     try:
-        return bool(parse_times([text], date_format, month_first=True).value[0] != UNKNOWN) or text.startswith("####")
-    except BadDate:
-        return False
+        return bool(parse_times([text], date_format).value[0] != UNKNOWN) or text.startswith("####")
+    except BadDate as error:
+        return isinstance(error, _AmbiguousDate)
 
 
 def _number_format(texts: Sequence[str]) -> str | None:
     """What a column of bare numbers is. Most of them decide, so that a stray one is an error and changes nothing."""
-    filled = [text for text in texts if text.strip("#-")]
-    numbers = [text.partition(".")[0] for text in filled[:: len(filled) // 1000 + 1] if _NUMBER.fullmatch(text)]
-    if 2 * len(numbers) <= min(len(filled), 500):
+    sample = texts[:: len(texts) // _SAMPLE + 1]
+    numbers = [text for text in sample if _NUMBER.fullmatch(text)]
+    if 2 * len(numbers) <= len(sample):
         return None
-    middle = sorted(map(int, numbers), key=abs)[len(numbers) // 2]
-    dated = sum(bool(re.fullmatch(r"(1[5-9]|2[01])\d\d(0[1-9]|1[0-2])([0-3]\d(\d\d){0,3})?", n)) for n in numbers)
-    if 2 * dated > len(numbers) and (len(str(middle)) in (8, 12, 14) or (dated == len(numbers) and middle >= 1.9e9)):
-        return "compact"
-    if dated == len(numbers) and len(str(middle)) == 6:
-        return "compact"
-    if abs(middle) >= 10**7:
-        return "unix" if abs(middle) < 10**11 else "unix-ms"
+    middle = sorted(map(_whole, numbers), key=abs)[len(numbers) // 2]
+    digits = len(str(middle))
+    if digits > len("2014"):
+        share = _share_of_dates(numbers, "compact")
+        # Six digits may also be steps, and ten Unix seconds up to the year 2030.
+        if (share > 0.5 and digits in (8, 12, 14)) or (share == 1 and (digits == 6 or middle >= 1.9e9)):
+            return "compact"
+        shares = {form: _share_of_dates(numbers, form) for form in _OTHER_DIGITS if _width(form) - digits in (0, 1)}
+        fitting = [form for form, share in shares.items() if share >= _NEARLY_ALL and share == max(shares.values())]
+        if fitting in (["%d%m%Y"], ["%m%d%Y"]):
+            return fitting[0]
+        if fitting:
+            others = ["excel"] * (middle in SERIAL_DAYS) + [_plain_number_format(middle)]
+            raise _AmbiguousDate(numbers[0], "can be read in several ways", fitting + others)
     # Steps that count up from 0 pass through the years too.
-    return "year" if middle >= 1500 and all(1000 <= int(number) < 2200 for number in numbers) else "step"
+    are_years = middle >= 1500 and all(1000 <= _whole(number) < 2200 for number in numbers)
+    return "year" if are_years else _plain_number_format(middle)
+
+
+def _plain_number_format(typical: int) -> str:
+    return "step" if abs(typical) < 10**7 else "unix" if abs(typical) < 10**11 else "unix-ms"
+
+
+def _share_of_dates(texts: Sequence[str], date_format: str) -> float:
+    return float(np.mean(np.searchsorted(_USUAL_YEARS, _in_format(texts, date_format)[:, 0], "right") == 1))
+
+
+def _in_format(texts: Sequence[str], date_format: str) -> _Parsed:
+    if date_format == "compact":
+        return _by_patterns([text.partition(".")[0] for text in texts], _COMPACT)
+    if date_format in _NUMBERS:
+        parsed = _each(_NUMBERS[date_format], texts)
+    elif "%" not in date_format:
+        raise TkgError(f"Unknown --date-format {date_format!r}. Give one like %d/%m/%Y, or {', '.join(_NUMBERS)}.")
+    elif width := _width(date_format):
+        # Saved as a number, a date loses its leading zero.
+        digits = (text.removesuffix(".0") for text in texts)
+        parsed = _by_patterns([text.zfill(width) if len(text) == width - 1 else text for text in digits], [date_format])
+    else:
+        parsed = _by_patterns(texts, [date_format])
+    # A run prints its times as ISO text, and a workbook's real dates arrive so, whatever its other cells hold.
+    if date_format not in ("step", "year") and not date_format.startswith(("%Y-", "%G-")):
+        iso = [position for position in np.flatnonzero(parsed[:, 0] == _INVALID) if _ISO.match(texts[position])]
+        parsed[iso] = _spelled([texts[position] for position in iso], month_first=False)
+    return parsed
+
+
+def _each(parse: Callable[[str], tuple[int, int]], texts: Sequence[str]) -> _Parsed:
+    def guarded(text: str) -> tuple[int, int]:
+        try:
+            return parse(text)
+        except (ValueError, OverflowError):
+            return _INVALID, MINUTE
+
+    return np.fromiter(map(guarded, texts), np.dtype((np.int64, 2)), len(texts))
+
+
+def _by_patterns(texts: Sequence[str], patterns: Iterable[str]) -> _Parsed:
+    """Each text by the first `strptime` pattern that fits it."""
+    parsed, cells = np.full((len(texts), 2), (_INVALID, MINUTE)), np.array(texts, object)
+    lengths = np.fromiter(map(len, texts), np.int32, len(texts))
+    is_left = (cells != "now") & (cells != "today")  # pandas reads these under any pattern.
+    for pattern in patterns:
+        width = _width(pattern)
+        rows = np.flatnonzero(is_left & (lengths == width) if width else is_left)
+        if len(rows):
+            seconds = _to_seconds(cells[rows], pattern)
+            rows, seconds = rows[seconds != UNKNOWN], seconds[seconds != UNKNOWN]
+            finest = [bool(re.search(codes, pattern)) for codes in ("%[HIXc]", "%[djxUVW]", "%[mbB]", "")]
+            parsed[rows, 0], parsed[rows, 1], is_left[rows] = seconds, finest.index(True), False
+    return parsed
+
+
+def _to_seconds(texts: np.ndarray, pattern: str) -> Int[np.ndarray, " texts"]:
+    if re.search("%[UVW]", pattern) and not re.search("%[uwaAdj]", pattern):
+        texts, pattern = texts + " 1", pattern + " %w"  # Without a weekday, the week would be ignored.
+    try:
+        moments = pd.to_datetime(texts, format=pattern, utc=True, errors="coerce", cache=False)
+    except (ValueError, re.error) as error:
+        raise TkgError(f"--date-format {pattern} cannot be used: {error}") from None
+    return moments.to_numpy("datetime64[s]").astype(np.int64)
+
+
+def _width(pattern: str) -> int:
+    """The digits of a pattern that has nothing between its numbers, or else 0."""
+    return len(datetime.date(2000, 1, 1).strftime(pattern)) if re.fullmatch("(%[YymdjHMS]){2,}", pattern) else 0
 
 
 def _whole(text: str) -> int:
@@ -87,135 +200,141 @@ def _whole(text: str) -> int:
     return int(text.partition(".")[0])
 
 
-def _unix(seconds: int) -> tuple[int, int]:
+def _seconds(seconds: float) -> tuple[int, int]:
     if abs(seconds) > 10**11:
         raise ValueError
-    return seconds, MINUTE
-
-
-def _serial(text: str) -> tuple[int, int]:
-    """Days as spreadsheets count them, with the time of day as a fraction."""
-    if not re.fullmatch(r"\d{1,7}(?:[.,]\d+)?", text, re.ASCII):
-        if _ISO.match(text):
-            return _spelled(day_first=False)(text)
-        raise ValueError
-    return _unix(round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * _SECONDS_PER_DAY))
+    return int(seconds // 1), MINUTE
 
 
 def _date(year: int, month: int | None = None, day: int | None = None) -> tuple[int, int]:
+    """By NumPy, which also knows the years before Christ."""
     precision = YEAR if month is None else MONTH if day is None else DAY
     if abs(year) > 9999:
         raise ValueError
-    text = f"{year:0{4 + (year < 0)}}-{1 if month is None else month:02}-{1 if day is None else day:02}"
+    text = f"{year:0{4 + (year < 0)}}-{month or 1:02}-{day or 1:02}"
     return int(np.datetime64(text, "s").astype(np.int64)), precision
 
 
-def _compact(text: str) -> tuple[int, int]:
-    if not (match := _COMPACT.fullmatch(str(_whole(text)))):
-        raise ValueError
-    year, month, day, *clock = (part and int(part) for part in match.groups())
-    start, precision = _date(year, month, day)  # type: ignore[arg-type]
-    if clock[0] is None:
-        return start, precision
-    return start + _clock("{}:{:02}:{:02}".format(*(part or 0 for part in clock))), MINUTE
-
-
-_PLAIN: dict[str, Callable[[str], tuple[int, int]]] = {
+_NUMBERS: dict[str, Callable[[str], tuple[int, int]]] = {
     "step": lambda text: (_whole(text), STEP),
     "year": lambda text: _date(_whole(text)),
-    "unix": lambda text: _unix(_whole(text)),
-    "unix-ms": lambda text: _unix(_whole(text) // 1000),
-    "compact": _compact,
-    "excel": _serial,
+    "seconds": lambda text: _seconds(float(text)),
+    "unix": lambda text: _seconds(float(text)),
+    "unix-ms": lambda text: _seconds(_whole(text) // 1000),
+    "excel": lambda text: _seconds(round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * SECONDS_PER_DAY)),
 }
 
 
-def _strptime(date_format: str) -> Callable[[str], tuple[int, int]]:
-    finest = [bool(re.search(pattern, date_format)) for pattern in ("%[HIXc]", "%[djx]", "%[mbB]", "")].index(True)
-    spelled = _spelled(day_first=False)
+def _spelled(texts: Sequence[str], month_first: bool) -> _Parsed:
+    """Dates in any usual spelling. Days and clocks repeat, so each is read once."""
+    days: dict[str, int] = {}
+    clocks = {"00:00": 0}
+    day_of, clock_of, has_clock = np.zeros((3, len(texts)), np.int32)
+    for position, text in enumerate(texts):
+        if match := _MOMENT.fullmatch(text):
+            text, has_clock[position] = match[3] or match[1], True
+            clock_of[position] = clocks.setdefault(match[2] or match[4], len(clocks))
+        day_of[position] = days.setdefault(text, len(days))
+    value, precision = _days(list(days), _is_day_first(texts, month_first))[day_of].T
+    seconds = _clocks(list(clocks))[clock_of] if has_clock.any() else clock_of
+    is_timed = (has_clock == 1) & (precision == DAY)
+    value = np.where(is_timed, np.where(seconds == _INVALID, _INVALID, value + seconds * is_timed), value)
+    return np.column_stack([value, np.where(is_timed, MINUTE, precision)])
 
-    def parse(text: str) -> tuple[int, int]:
-        try:
-            moment = datetime.datetime.strptime(text, date_format)
-        except ValueError:
-            if _ISO.match(text) and not date_format.startswith("%Y-"):
-                return spelled(text)
-            raise
-        return int(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() // 1), finest
 
-    return parse
+def _days(texts: Sequence[str], day_first: bool) -> _Parsed:
+    texts = [_DECORATION.sub("", text.lower()).strip(" ,.") for text in texts]
+    parsed = _each(_year_first, texts)
+    others = [position for position in np.flatnonzero(parsed[:, 0] == _INVALID) if re.search(r"\d{4}", texts[position])]
+    fields = [" ".join(re.findall(r"\d+|[^\W\d]+|[^-/., ]", texts[position])) for position in others]
+    parsed[others] = _by_patterns(fields, ["%d %m %Y" if day_first else "%m %d %Y", *_DAYS])
+    return parsed
+
+
+def _year_first(text: str) -> tuple[int, int]:
+    """Also partial dates, in which `##` and Wikidata's 00 both mean unknown."""
+    if text.startswith("####"):
+        return UNKNOWN, MINUTE
+    if not (match := _YEAR_FIRST.fullmatch(text)):
+        raise ValueError
+    month, day = (int(part) or None if part and "#" not in part else None for part in match.groups()[1:])
+    return _date(int(match[1].replace("#", "0")), month, month and day)
+
+
+def _clocks(texts: Sequence[str]) -> Int[np.ndarray, " texts"]:
+    """Seconds after midnight in UTC."""
+    plain = (re.sub(r"\s|UTC|GMT", "", text.upper()).replace(",", ".") for text in texts)
+    on_day_0 = ["1970 " + re.sub(r"([-+]\d\d)$", r"\1:00", text) for text in plain]
+    return _by_patterns(on_day_0, [f"%Y {clock}" for clock in _CLOCKS])[:, 0]
 
 
 def _is_day_first(texts: Sequence[str], month_first: bool) -> bool:
-    pairs = [(int(match[1]), int(match[3]), text) for text in texts if (match := _YEAR_LAST.match(text))]
+    dates = (_YEAR_LAST.search(text) for text in texts if not _ISO.match(text))
+    pairs = [(int(date[1]), int(date[3]), date.string) for date in dates if date]
     for_day, for_month = sum(a > 12 >= b for a, b, _ in pairs), sum(b > 12 >= a for a, b, _ in pairs)
-    if not (for_day or for_month or month_first):
+    if not (for_day or for_month):
         for text in (text for a, b, text in pairs if a != b and a <= 12):
-            forms = (_in_order(text, order) for order in (("%d", "%m"), ("%m", "%d")))
-            remedy = "Add " + " or ".join(f"--date-format {shlex.quote(form)}" for form in forms)
-            raise BadDate(text, "may begin with its day or its month", remedy)
+            # Another spelling than the publisher's shows that a program has saved the file, in its own order.
+            if not (month_first and re.fullmatch(r"[1-9]\d?/[1-9]\d?/\d{4}", text)):
+                formats = (_pattern_of(text, order) for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y")))
+                raise _AmbiguousDate(text, "may begin with its day or its month", formats)
     return for_day > for_month
 
 
-def _in_order(text: str, order: tuple[str, str]) -> str:
-    """The format of a text such as `03.04.2014 9:30 PM`, given what its first two numbers are."""
+def _pattern_of(text: str, order: Sequence[str]) -> str:
+    """The pattern of a text such as `03.04.2014 9:30 PM`, given the order of its date's fields."""
     has_noon = re.search(r"[ap]m$", text, re.IGNORECASE)
-    codes = iter((*order, "%Y", "%I" if has_noon else "%H", "%M", "%S", "%f"))
-    return re.sub(r"[ap]m$", "%p", re.sub(r"\d+", lambda number: next(codes, number[0]), text), flags=re.IGNORECASE)
+    codes = iter((*order, "%I" if has_noon else "%H", "%M", "%S", "%f"))
+
+    def code_of(field: re.Match[str]) -> str:
+        code = next(codes, field[0])
+        return code if code != "%m" or field[0].isdecimal() else "%b" if len(field[0]) == len("Jan") else "%B"
+
+    return re.sub(r"[ap]m$", "%p", re.sub(r"\d+|[^\W\d]{3,}", code_of, text), flags=re.IGNORECASE)
 
 
-def _spelled(day_first: bool) -> Callable[[str], tuple[int, int]]:
-    day_of, clock_of = cache(lambda text: _day(text, day_first)), cache(_clock)
-
-    def parse(text: str) -> tuple[int, int]:
-        if not (match := _MOMENT.fullmatch(text)):
-            return day_of(text)
-        start, precision = day_of(match[1])
-        return (start + clock_of(match[2]), MINUTE) if precision == DAY else (start, precision)
-
-    return parse
-
-
-def _day(text: str, day_first: bool) -> tuple[int, int]:
-    text = _WEEKDAY.sub("", text.strip(" ,").lower())
-    if text.startswith("####"):
-        return UNKNOWN, MINUTE
-    if match := _YEAR_FIRST.fullmatch(text):
-        # `##` and Wikidata's 00 both mean unknown.
-        month, day = (int(part) or None if part and "#" not in part else None for part in match.groups()[1:])
-        return _date(int(match[1].replace("#", "0")), month, month and day)
-    if match := _YEAR_LAST.fullmatch(text):
-        first, second, year = (int(match[group]) for group in (1, 3, 4))
-        return _date(year, second, first) if day_first else _date(year, first, second)
-    if match := re.fullmatch(r"(\d\d?)[-/.](\d{4})", text):
-        return _date(int(match[2]), int(match[1]))
-    if re.fullmatch(r"\d{8}", text):
-        return _compact(text)
-    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", text)
-    (name,), numbers = re.findall(r"[^\W\d]{3,}", text), sorted(re.findall(r"\d+", text), key=len, reverse=True)
-    (number,) = (number for number, month in enumerate(_MONTHS, 1) if month.startswith(name))
-    if len(numbers) not in (1, 2) or len(numbers[0]) != 4:
-        raise ValueError
-    return _date(int(numbers[0]), number, *map(int, numbers[1:]))
+def advise(text: str, column: Sequence[str]) -> str:
+    """The remedy for a text of this column that is no date."""
+    if MARKER.fullmatch(text):
+        return f"If it means no date, add --missing={shlex.quote(text)}"
+    if ROUNDED.fullmatch(text):
+        return "A spreadsheet has rounded it: use the file as it was published"
+    if re.fullmatch(r"\d{5}(\.\d+)?", text, re.ASCII) and int(text[:5]) in SERIAL_DAYS:
+        return "If it is a spreadsheet's day number, add --date-format excel"
+    if fitting := _offer(_short_year_formats(text, column)):
+        return f"If its year has two digits, add {fitting}"
+    if re.fullmatch(r"\d+\.\d+", text, re.ASCII):
+        return "If it counts seconds, add --date-format seconds"
+    return "Correct it, or say how to read it with --date-format"
 
 
-def _clock(text: str) -> int:
-    """Seconds after midnight in UTC."""
-    if not (match := _CLOCK.fullmatch(" ".join(text.lower().split()))):
-        raise ValueError
-    hour, minute, second, _, _, zone_hours, zone_minutes = (int(p) if p and p.isdigit() else 0 for p in match.groups())
-    if hour > (12 if match[4] else 23) or minute > 59 or second > 60:
-        raise ValueError
-    hour = hour % 12 + 12 * (match[4] == "pm") if match[4] else hour
-    offset = (60 * zone_hours + zone_minutes) * (-1 if match[5] == "-" else 1)
-    return 3600 * hour + 60 * (minute - offset) + min(second, 59)
+def _short_year_formats(text: str, column: Sequence[str]) -> Iterator[str]:
+    for order in ("%d", "%m", "%y"), ("%m", "%d", "%y"), ("%y", "%m", "%d"), ("%m", "%y"):
+        if "%y" in (pattern := _pattern_of(text, order)) and ("%H" not in pattern or ":" in text):
+            with suppress(BadDate, TkgError):
+                parse_times([text, *column[:_SAMPLE]], pattern)
+                yield pattern
+
+
+def _offer(formats: Iterable[str]) -> str:
+    return " or ".join(f"--date-format {shlex.quote(form)}" for form in dict.fromkeys(formats))
 
 
 def at_nearest_midnight(moments: Moments) -> Moments:
     """Undo a time zone, where every moment is midnight in its summer or winter time."""
-    clocks = np.unique(moments.value[moments.value != UNKNOWN] % _SECONDS_PER_DAY)
+    clocks = np.unique(moments.value[moments.value != UNKNOWN] % SECONDS_PER_DAY)
     apart = np.ptp(clocks) if clocks.size else 0
     if (moments.precision != MINUTE).any() or len(clocks) > 2 or apart not in (0, 3600, 82_800) or (clocks % 900).any():
         return moments
-    nearest = (moments.value + _SECONDS_PER_DAY // 2 - 1) // _SECONDS_PER_DAY * _SECONDS_PER_DAY
+    nearest = (moments.value + SECONDS_PER_DAY // 2 - 1) // SECONDS_PER_DAY * SECONDS_PER_DAY
     return Moments(np.where(moments.value == UNKNOWN, UNKNOWN, nearest), moments.precision)
+
+
+def at_last_second(moments: Moments) -> Moments:
+    """The end of each day, month or year, so that a range that ends in `2020` holds all of that year."""
+    value = moments.value.copy()
+    for precision, unit in (DAY, "D"), (MONTH, "M"), (YEAR, "Y"):
+        rows = moments.precision == precision
+        following = value[rows].astype("datetime64[s]").astype(f"datetime64[{unit}]") + 1
+        value[rows] = following.astype("datetime64[s]").astype(np.int64) - 1
+    return Moments(value, moments.precision)

@@ -18,12 +18,11 @@ from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import Facts, Graph, distinct_rows, orient
 from tkg_jax.data.tables import account
 from tkg_jax.data.tables.columns import Table, require_names
-from tkg_jax.data.tables.doubts import doubts_about_columns, doubts_about_times
 from tkg_jax.data.tables.formats import TableData, TableReader
-from tkg_jax.data.tables.layouts import Layout
+from tkg_jax.data.tables.layouts import Layout, name_the_same_things, normal
 from tkg_jax.data.tables.periods import Period, parse_period
-from tkg_jax.data.tables.suspects import doubts_about_names
 from tkg_jax.data.tables.times import Dated, choose_calendar, place_of
+from tkg_jax.data.tables.warnings import warnings_about_columns, warnings_about_names, warnings_about_times
 
 MAX_EXPANDED = 50_000_000
 """The limit on the facts that intervals become."""
@@ -33,6 +32,8 @@ Spans = Int[np.ndarray, "rows 5"]
 Names = tuple[str, ...]
 Ids = Int[np.ndarray, " rows"]
 
+_TELLING_IDS = 20
+"""Fewer ids may lack a gap by chance."""
 _TAG = re.compile(r"#[a-z]\w*(?: ?\+\w+)*", re.IGNORECASE)
 """As in the row that the Humanitarian Exchange Language puts below a header: `#date+start`."""
 
@@ -53,10 +54,14 @@ class Events:
     reading: Reading
     rows: dict[str, Any]
     """`read`, `kept`, and `dropped` by reason."""
-    doubts: list[str]
+    warnings: list[str]
     """What the user is to be warned of."""
     place_of: Callable[[int], str]
     """The file, line and text of a time in the given step."""
+
+    @property
+    def doubts(self) -> list[str]:
+        return self.warnings
 
     def facts_of(self, spans: Spans) -> Facts:
         """A fact for each step of each span, in the order of time."""
@@ -78,7 +83,7 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     date_format = "step" if unit == "step" else reading.date_format
     dropped: Counter[str] = Counter()
     _require_kinds(reading, joining)
-    filled = [_filled(table, reading, dropped) for part in data for table in reader.read(part)]
+    filled = [_filled(_decoded(table, joining), reading, dropped) for part in data for table in reader.read(part)]
     dated = [Dated.of(table, date_format).timed(dropped).in_range(reading, calendar, dropped) for table in filled]
     tables = [part.table for part in dated]
     label = ", ".join(str(table.cells.path) for table in tables[:3]) + " and more" * (len(tables) > 3)
@@ -86,6 +91,9 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
         # Without any time, no row is kept, and any calendar will do.
         calendar = choose_calendar(dated, period) if any(len(part.known.value) for part in dated) else Calendar()
 
+    if not (joining or "subject_kind" in tables[0].cells.frame):
+        for table in tables:
+            _refuse_shared_numbers(table)
     steps = np.vstack([part.steps(calendar) for part in dated])
     entities, kinds, subject, object_ = _entities(label, tables)
     relations, (relation,) = _numbered(label, tables, "relations", ["relation"])
@@ -97,8 +105,7 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
         remedy = account.remedy_for(+dropped, reading)
         raise TkgError(f"{label} holds no complete fact. {account.describe_rows(rows)}. {remedy}")
 
-    points = [steps[:, 0], steps[:, 1]] if any(len(part.columns) == 2 for part in dated) else [steps[:, 0]]
-    strays = list(doubts_about_times(dated, np.concatenate([times[times >= 0] for times in points]), calendar))
+    strays = list(warnings_about_times(dated, steps, calendar))
     expanded = np.sum(spans[:, 4] - spans[:, 3], dtype=np.int64)
     require(
         expanded <= MAX_EXPANDED,
@@ -106,15 +113,15 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
         + " ".join(["Use a longer --period, or fewer dates.", *strays]),
     )
     place_of_name = partial(_place_of_name, tables)
-    doubts = [
-        *account.doubts_about_rows(label, rows, reading),
-        *next(filter(None, (list(doubts_about_columns(part, reading)) for part in dated)), []),
+    warnings = [
+        *account.warnings_about_rows(label, rows, reading),
+        *next(filter(None, (list(warnings_about_columns(part, reading)) for part in dated)), []),
         *strays,
-        *doubts_about_names(entities, joining.entities if joining else (), place_of_name),
-        *doubts_about_names(relations, joining.relations if joining else (), place_of_name),
+        *warnings_about_names(entities, joining.entities if joining else (), place_of_name),
+        *warnings_about_names(relations, joining.relations if joining else (), place_of_name),
     ]
     layout, locate = tables[0].header.layout, partial(place_of, tables=dated, calendar=calendar)
-    return Events(entities, kinds, relations, spans, open_triples, calendar, layout, reading, rows, doubts, locate)
+    return Events(entities, kinds, relations, spans, open_triples, calendar, layout, reading, rows, warnings, locate)
 
 
 def _require_kinds(reading: Reading, joining: Graph | None) -> None:
@@ -127,10 +134,46 @@ def _require_kinds(reading: Reading, joining: Graph | None) -> None:
         require(not of_subject, "The run's entities have no kinds. Leave them out, or train with them in a new folder.")
 
 
+def _refuse_shared_numbers(table: Table) -> None:
+    """User 1 and item 1 are two entities, and sender 1 and recipient 1 are one. Only the user can say which holds."""
+    header, frame = table.header, table.cells.frame
+    names = [header.names[header.positions[end]].strip() for end in ("subject", "object")]
+    others = set(map(normal, header.unused))
+    stems = [normal(name).removesuffix(" id") for name in names]
+    has_kinds = all(others & {f"{stem} type", f"{stem} kind"} for stem in stems)
+    is_named = any(re.search(r"[^\W\d]", name) for name in names)
+    if is_named and name_the_same_things(*names) and not has_kinds:
+        return
+    subjects, objects = (set(frame[end].unique()) - {NOBODY} for end in ("subject", "object"))
+    if not (shared := subjects & objects) or not all(map(str.isdecimal, subjects | objects)):
+        return
+    if not is_named:
+        # Without names, the sign is that each column is numbered through on its own.
+        fewer, more = sorted(({int(text) for text in texts} for texts in (subjects, objects)), key=len)
+        is_numbered_through = all(ids == set(range(min(more), min(more) + len(ids))) for ids in (fewer, more))
+        if not (is_numbered_through and _TELLING_IDS <= len(fewer) < len(more)):
+            return
+    suffix, both = "-column" * has_kinds, " and ".join(map(repr, names)) if is_named else "the subjects and the objects"
+    raise TkgError(
+        f"{table.cells.path}: {both} share numbers such as {min(shared)}. Do they name the same things? If not, tell "
+        f"them apart with --subject-kind{suffix} and --object-kind{suffix}. "
+        f"If so, add --subject-kind entity --object-kind entity."
+    )
+
+
+def _decoded(table: Table, joining: Graph | None) -> Table:
+    """With a publisher's names for its codes of relations, unless the graph to be joined has the codes themselves."""
+    header, names = table.header, table.header.layout.relation_names
+    column = normal(header.names[header.positions["relation"]]) if "relation" in header.positions else ""
+    if names and column in header.layout.columns["relation"] and not (joining and names.keys() & joining.relations):
+        frame = table.cells.frame
+        frame["relation"] = frame["relation"].map(lambda code: names.get(code, code)).astype("category")
+    return table
+
+
 def _filled(table: Table, reading: Reading, dropped: Counter[str]) -> Table:
     """The rows that name both actors and the relation."""
-    dropped[account.HEADER] += table.repeated_headers
-    dropped[account.ABOVE] += table.header.facts_above
+    dropped.update(table.skipped)
     if reading.keep_one_sided:
         table = _with_nobody(table)
     frame = table.cells.frame

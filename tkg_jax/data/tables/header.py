@@ -1,13 +1,17 @@
 """Finding a table's header, and in it the columns that hold the facts."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import KIND_ROLES, ROLES, Reading, flag
-from tkg_jax.data.tables.dates import is_time
+from tkg_jax.data.tables.dates import MARKER, is_time
 from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normal
+
+TOP_LINES = 100
+"""The header is looked for within these."""
 
 _Found = dict[str, list[int]]
 """For each role, the columns that could serve it."""
@@ -19,6 +23,8 @@ class Candidate(NamedTuple):
     line: int
     separator: str
     cells: Sequence[str]
+    is_comment: bool = False
+    """It begins with `# ` or `% `. It may name the columns, but is no fact."""
 
 
 class Header(NamedTuple):
@@ -30,8 +36,12 @@ class Header(NamedTuple):
     lines_above: int
     """The lines before the first row of data."""
     separator: str
-    facts_above: int = 0
+    facts_above: Sequence[int] = ()
     """Those of the lines above that look like facts, as when a file was sorted together with its header."""
+
+    @property
+    def time_positions(self) -> list[int]:
+        return _time_positions(self.positions)
 
     @property
     def unused(self) -> list[str]:
@@ -43,10 +53,11 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
 
     A `partial` table, of queries, needs only two of them. `clock` asks for times of day where there is a choice.
     """
+    is_numbered = reading.no_header or any(map(str.isdecimal, reading.columns.values()))
     passed: list[Candidate] = []
     nearest: tuple[Sequence[str], _Found, Layout] = [], {}, USUAL
     for candidate in candidates:
-        if not any(map(str.strip, candidate.cells)):
+        if not any(map(str.strip, candidate.cells)) or (candidate.is_comment and is_numbered):
             continue
         implicit = _implicit_names(candidate.cells, reading)
         names = implicit or candidate.cells
@@ -54,12 +65,10 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
         for layout in layouts_for(spelled):
             found = _find_columns(spelled, layout, reading, clock)
             enough = not _lacking(found, layout, reading) or (partial and layout is USUAL and len(found) >= 2)
-            if enough and found.keys() >= reading.columns.keys():
+            if enough and found.keys() >= reading.columns.keys() and len(names) >= len(set(reading.columns.values())):
                 positions = _settled(label, names, found)
-                above = (other.cells for other in passed if other.separator == candidate.separator)
-                facts_above = sum(
-                    _is_fact(cells, positions, reading) and _is_filled(cells, positions) for cells in above
-                )
+                above = (other for other in passed if other.separator == candidate.separator and not other.is_comment)
+                facts_above = [other.line for other in above if _is_fact(other.cells, positions, reading)]
                 lines_above = candidate.line - 1 if implicit else candidate.line
                 return Header(layout, positions, names, lines_above, candidate.separator, facts_above)
             if (len(found), len(names)) > (len(nearest[1]), len(nearest[0])):
@@ -87,19 +96,25 @@ def _implicit_names(cells: Sequence[str], reading: Reading) -> list[str] | None:
     numbered = {role: int(given) - 1 for role, given in reading.columns.items() if given.isdecimal()}
     # pandas writes the columns' own numbers where a frame has no names.
     counts_up = any(list(map(str.strip, cells)) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
-    is_fact = numbered.keys() >= {"subject", "object"} and _is_fact(cells, numbered, reading) and not counts_up
+    times = [cells[position].strip() for position in _time_positions(numbered) if position < len(cells)]
+    # A first fact may have a blank or impossible date, but a column's name has a letter.
+    is_unnamed = any(
+        is_time(t, reading.date_format) or MARKER.fullmatch(t) or not re.match(r".*[^\W\d]", t) for t in times
+    )
+    is_fact = numbered.keys() >= {"subject", "object"} and is_unnamed and not counts_up
     return gdelt_names(cells) or ([""] * len(cells) if reading.no_header or is_fact else None)
 
 
+def _time_positions(positions: Mapping[str, int]) -> list[int]:
+    return [positions[role] for role in ROLES[3:] if role in positions]
+
+
 def _is_fact(cells: Sequence[str], positions: Mapping[str, int], reading: Reading) -> bool:
-    times = [positions[role] for role in ("time", "start", "end") if role in positions]
-    return max(positions.values()) < len(cells) and any(
-        is_time(cells[position].strip(), reading.date_format) for position in times
+    return (
+        max(positions.values()) < len(cells)
+        and all(cells[positions[role]].strip() for role in ROLES[:3] if role in positions)
+        and any(is_time(cells[position].strip(), reading.date_format) for position in _time_positions(positions))
     )
-
-
-def _is_filled(cells: Sequence[str], positions: Mapping[str, int]) -> bool:
-    return all(cells[positions[role]].strip() for role in ROLES[:3] if role in positions)
 
 
 def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock: bool) -> _Found:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tkg_jax._util.reading import ROLES
 
@@ -19,9 +19,9 @@ class Layout:
     missing: str = ""
     """What stands for a blank cell."""
     month_first: bool = False
-    stray_quotes: bool = False
-    """In its tab-separated files, a quote need not be closed."""
     local_midnights: bool = False
+    relation_names: Mapping[str, str] = field(default_factory=dict)
+    """What the codes in its column of relations stand for."""
     held_share: float = 0.1
     """Of validation, and of the test."""
 
@@ -45,24 +45,29 @@ USUAL = Layout(
         "end|end date|end time",
     ),
 )
-ICEWS = Layout(
-    "ICEWS", _named("source name", "event text", "target name", "event date"), month_first=True, stray_quotes=True
-)
-POLECAT = Layout(
-    "POLECAT", _named("actor name", "event type", "recipient name", "event date"), missing="None", stray_quotes=True
-)
+ICEWS = Layout("ICEWS", _named("source name", "event text", "target name", "event date"), month_first=True)
+POLECAT = Layout("POLECAT", _named("actor name", "event type", "recipient name", "event date"), missing="None")
 ACLED = Layout("ACLED", _named("actor1", "event type", "actor2", "event date"))
 TGB = Layout("TGB", _named("head", "relation type", "tail", "date|ts|timestamp"), local_midnights=True, held_share=0.15)
-GDELT = Layout(
-    "GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), clock="dateadded", stray_quotes=True
+GDELT = Layout("GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), clock="dateadded")
+UCDP = Layout(
+    "UCDP",
+    _named("side a", "type of violence", "side b", "date start"),
+    relation_names={"1": "state-based conflict", "2": "non-state conflict", "3": "one-sided violence"},
 )
-UCDP = Layout("UCDP", _named("side a", "type of violence", "side b", "date start"))
 EDGES = Layout(
     "edge list",
     _named("src|source", _RELATION, "dst|destination|target", f"{_TIME}|ts|day"),
     implied_relation="links to",
     held_share=TGB.held_share,
 )
+
+_ENDS = frozenset(
+    "subject object head tail source target src dst dest destination tgt origin from to sender receiver recipient "  # noqa: SIM905
+    "citing cited follower followee followed caller callee home away winner loser parent child actor node entity "
+    "id name a b h i j o s t u v".split()
+)
+"""Words that say which end of a fact a column holds, and nothing of its kind."""
 
 _TELLING = 2
 """A header shows whose file it is by this many of a layout's columns. A lone `date` could be anyone's."""
@@ -83,8 +88,20 @@ def _taking_cells_as_written(layout: Layout) -> Layout:
     return replace(layout, missing="", month_first=False, local_midnights=False)
 
 
+def held_share(layout: Layout, name: str) -> float:
+    """TGB makes an exception for its YAGO."""
+    return USUAL.held_share if layout.name == TGB.name and "yago" in name else layout.held_share
+
+
+def name_the_same_things(subject: str, object_: str) -> bool:
+    """Whether two columns' names say that they hold one kind of entity, as `from_user` and `to_user` do."""
+    words = (re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name) for name in (subject, object_))
+    subject_words, object_words = ({word.lower() for word in some} - _ENDS for some in words)
+    return subject_words == object_words
+
+
 def normal(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(name.removeprefix("#").replace("_", " ").casefold().split())
 
 
 def gdelt_names(cells: Sequence[str]) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxtyping import Int
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar, Unit
 from tkg_jax.data.graph import MAX_IDS
-from tkg_jax.data.tables.dates import PRECISIONS, STEP, UNKNOWN, BadDate, Moments, parse_times
+from tkg_jax.data.tables.dates import PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN, BadDate, Moments, parse_times
 
 
 class Period(NamedTuple):
@@ -30,6 +31,18 @@ _NAMES = {
 }
 _STRIDES = {"minute": (15, 525_600), "day": (1, 366), "month": (1, 12), "year": (1, 1), "step": (1, 10**18)}
 _A_MONDAY = 4
+_DAYS_IN = {
+    Period("year"): 365,
+    Period("month", 6): 183,
+    Period("month", 3): 91,
+    Period("month"): 30,
+    Period("day", 7): 7,
+}
+_NEARLY_ALL = 0.9
+_SLACK_DAYS = 4
+"""Months differ in length, and weekends and holidays move a date."""
+_TELLING_TIMES = 10
+"""Fewer times may be evenly spaced by chance."""
 
 
 def parse_period(text: str) -> Period:
@@ -56,6 +69,40 @@ def calendar_from(first: int, period: Period) -> Calendar:
     start = int(_in_units(np.array(first), unit))
     start -= (start - _A_MONDAY * (unit == "day" and stride % 7 == 0)) % stride
     return Calendar(str(np.array(start, f"datetime64[{NUMPY_UNITS[unit]}]")), unit, stride)
+
+
+def calendar_of_spacing(values: Int[np.ndarray, " times"], precision: Period) -> Calendar:
+    """The calendar of times that keep a rhythm, such as the first of each month; else that of their precision."""
+    first = int(values.min())
+    times = np.unique(values if precision.unit == "step" else values // SECONDS_PER_DAY)
+    stride = int(np.gcd.reduce(gaps := np.diff(times)))
+    is_even = len(times) >= _TELLING_TIMES and np.median(gaps) == stride
+    if precision.unit in ("day", "month") and len(times) >= 3:
+        for period in _DAYS_IN:
+            # Fortnights are no weeks.
+            is_too_short = period.unit == "day" and (precision.unit == "month" or (is_even and stride > period.stride))
+            if not is_too_short and _is_rhythm(times, period):
+                return calendar_from(first, period)
+    calendar = calendar_from(first, precision)
+    return replace(calendar, stride=stride) if is_even and precision.unit in ("day", "step") else calendar
+
+
+def _is_rhythm(days: Int[np.ndarray, " days"], period: Period) -> bool:
+    """Whether each of these sorted days has a period to itself, and they all take about the same place in theirs."""
+
+    def steps(days: np.ndarray) -> np.ndarray:
+        units = _in_units(days * SECONDS_PER_DAY, period.unit)
+        return (units - _A_MONDAY * (period.unit == "day")) // period.stride
+
+    step, gaps = steps(days), np.diff(days)
+    if (np.diff(step) == 0).any():
+        return False
+    if period.unit == "day" and not (gaps % period.stride).any():
+        return True
+    if (steps(days - 1) < step).all() or (steps(days + 1) > step).all():
+        return True
+    is_regular = np.abs(gaps - _DAYS_IN[period]) <= min(_SLACK_DAYS, _DAYS_IN[period] // 3)
+    return bool(is_regular.mean() >= _NEARLY_ALL) and (len(days) >= _TELLING_TIMES or period.unit != "day")
 
 
 def end_of(step: int, calendar: Calendar) -> str | int:

@@ -1,6 +1,7 @@
 """The files behind a path: itself, a gzip's content, or each member of a zip or a folder."""
 
 import gzip
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, NamedTuple, cast
 
-from tkg_jax._util.errors import TkgError, require, warn_of
+from tkg_jax._util.errors import TkgError, require
 
 UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
 """An archive may unpack to this size, or to this many times its own, whichever is more."""
@@ -28,12 +29,12 @@ def open_sources(path: Path) -> Iterator[Source]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    entries = sorted(entry for entry in folder.iterdir() if not _is_clutter(entry, str(entry)))
+    entries = sorted(entry for entry in folder.iterdir() if not _is_clutter(entry))
     files = [entry for entry in entries if entry.is_file()]
     require(files, f"{folder} holds no table. Name the files, or the folder that they are in.")
-    warn_of(
-        f"{entry} is a folder, and is not read. Name it too if it holds events." for entry in entries if entry.is_dir()
-    )
+    suffixes = {file.suffix for file in files}
+    for below in (file for entry in entries for file in entry.rglob("*") if file.is_file() and not _is_clutter(file)):
+        require(below.suffix not in suffixes, f"{below} lies in a subfolder. Name each file or folder to be read.")
     return files
 
 
@@ -55,18 +56,16 @@ def _unpacked(source: Source, size: int) -> Iterator[Source]:
             yield source
 
 
-def _is_clutter(path: PurePath, label: str) -> bool:
+def _is_clutter(path: PurePath) -> bool:
     """Archivers, systems and editors add hidden files, and publishers add notes."""
     name = path.name.lower()
-    is_note = name.startswith(("readme", "licen", "manifest.txt")) or name.endswith((".pdf", ".md"))
-    if is_note and not name.endswith((".txt", ".pdf", ".md", ".html")) and path.suffix:
-        warn_of([f"{label} is taken for a note by its name, and is not read. Rename it if it holds events."])
+    is_note = re.fullmatch(r"(readme.*|licen[cs]e|manifest)\.txt|readme|licen[cs]e|.*\.(pdf|md|html)", name) is not None
     return is_note or name.startswith((".", "~$", "thumbs.db", "desktop.ini"))
 
 
 def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
     paths = {member: PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()}
-    members = [member for member, path in paths.items() if not _is_clutter(path, f"{label}:{path}")]
+    members = [member for member, path in paths.items() if not _is_clutter(path)]
     require(members, f"{label} holds no table. Check its content.")
     for member in members:
         name, suffix = f"{label}:{member.filename}", paths[member].suffix.lower()

@@ -3,15 +3,19 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Int
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.graph import TIME, Facts, Graph, distinct_rows
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.tables.events import Events
-from tkg_jax.data.tables.layouts import USUAL, Layout
+from tkg_jax.data.tables.layouts import USUAL, held_share
 from tkg_jax.data.tables.periods import step_at
+
+_BOTH_WAYS = 0.8
+"""A relation is listed both ways if this share of its facts has its reverse."""
 
 
 class TooLittleToSplit(TkgError):
@@ -19,7 +23,7 @@ class TooLittleToSplit(TkgError):
 
 
 def split_events(events: Events, name: str) -> Graph:
-    reading, shares = events.reading, _shares(events.reading, events.layout)
+    reading, shares = events.reading, _shares(events.reading, held_share(events.layout, name))
     if reading.split == "random":
         splits = _split_at_random(events, shares)
     else:
@@ -42,9 +46,9 @@ def split_events(events: Events, name: str) -> Graph:
 
 def split_anew(graph: Graph, reading: Reading) -> Graph:
     """The same facts in other splits. Repeated rows are kept, and stay together."""
-    facts, shares = graph.facts[np.lexsort(graph.facts.T)], _shares(reading, USUAL)
+    facts, shares = graph.facts[np.lexsort(graph.facts.T)], _shares(reading, USUAL.held_share)
     if reading.split == "random":
-        part = _deal(facts, shares)
+        part = _deal(_undirected(facts, mirror=False), shares)
         splits = _require_all([facts[part == number] for number in range(3)], len(facts))
     elif isinstance(graph.calendar, Calendar):
         splits = split_in_time(facts, shares, *_first_steps(reading, graph.calendar))
@@ -55,8 +59,8 @@ def split_anew(graph: Graph, reading: Reading) -> Graph:
     return replace(graph, train=train, valid=valid, test=test, observed=facts[:0], reading=options)
 
 
-def _shares(reading: Reading, layout: Layout) -> tuple[float, float]:
-    shares = reading.valid_share or layout.held_share, reading.test_share or layout.held_share
+def _shares(reading: Reading, default: float) -> tuple[float, float]:
+    shares = reading.valid_share or default, reading.test_share or default
     require(sum(shares) < 1, "--valid-share and --test-share leave nothing to train on. Lower them.")
     return shares
 
@@ -92,14 +96,25 @@ def split_in_time(
 def _split_at_random(events: Events, shares: tuple[float, float]) -> list[Facts]:
     """Rows are dealt out before they are expanded or mirrored, or a test fact's twin would be trained on."""
     spans = events.spans
-    pairs = np.sort(spans[:, [0, 2]], axis=1) if events.reading.mirror else spans[:, [0, 2]]
-    part = _deal(np.column_stack([pairs, spans[:, [1, 3, 4]]]), shares)
+    part = _deal(_undirected(spans, events.reading.mirror)[:, [SUBJECT, OBJECT, RELATION, 3, 4]], shares)
     splits = [events.facts_of(spans[part == number]) for number in range(3)]
     # Where intervals overlap, a fact stays in the first split that has it.
     is_first = np.zeros(sum(map(len, splits)), bool)
     is_first[distinct_rows(np.vstack(splits))] = True
     firsts = np.split(is_first, np.cumsum([len(split) for split in splits[:2]]))
     return _require_all([split[first] for split, first in zip(splits, firsts, strict=True)], len(spans))
+
+
+def _undirected(rows: Int[np.ndarray, "rows columns"], mirror: bool) -> Int[np.ndarray, "rows columns"]:
+    """A fact and its reverse become equal rows, if they are mirrored or their relation is listed both ways."""
+    ordered = rows.copy()
+    ordered[:, [SUBJECT, OBJECT]] = np.sort(rows[:, [SUBJECT, OBJECT]], axis=1)
+    if mirror:
+        return ordered
+    distinct = distinct_rows(rows)
+    pairs = pd.DataFrame(ordered[distinct[rows[distinct, SUBJECT] != rows[distinct, OBJECT]]])
+    share = pairs.duplicated(keep=False).groupby(pairs[RELATION]).mean()
+    return np.where(np.isin(rows[:, [RELATION]], share.index[share >= _BOTH_WAYS]), ordered, rows)
 
 
 def _deal(rows: Int[np.ndarray, "rows columns"], shares: tuple[float, float]) -> Int[np.ndarray, " rows"]:

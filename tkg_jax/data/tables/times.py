@@ -11,12 +11,23 @@ from jaxtyping import Bool, Int
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading, flag
-from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
+from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
 from tkg_jax.data.tables.columns import Table
-from tkg_jax.data.tables.date_advice import advise
-from tkg_jax.data.tables.dates import DAY, PRECISIONS, STEP, UNKNOWN, BadDate, Moments, at_nearest_midnight, parse_times
-from tkg_jax.data.tables.periods import Period, calendar_from, steps_of
+from tkg_jax.data.tables.dates import (
+    DAY,
+    MINUTE,
+    PRECISIONS,
+    STEP,
+    UNKNOWN,
+    BadDate,
+    Moments,
+    advise,
+    at_last_second,
+    at_nearest_midnight,
+    parse_times,
+)
+from tkg_jax.data.tables.periods import Period, calendar_from, calendar_of_spacing, steps_of
 
 _EVER = np.iinfo(np.int64).max
 
@@ -55,9 +66,8 @@ class Dated(NamedTuple):
             texts = distinct.tolist()
             with _blaming(table, role, texts):
                 moments = parse_times(texts, date_format, month_first=layout.month_first)
-            columns.append(
-                TimeColumn(role, codes, texts, at_nearest_midnight(moments) if layout.local_midnights else moments)
-            )
+            moments = at_nearest_midnight(moments) if layout.local_midnights else moments
+            columns.append(TimeColumn(role, codes, texts, at_last_second(moments) if role == "end" else moments))
         return cls(table, columns)
 
     @property
@@ -100,9 +110,8 @@ class Dated(NamedTuple):
         start = np.where(start == UNKNOWN, end, start)
         outside = (start > high) | ((end < low) & (end != UNKNOWN))
         dropped[reason] += int(outside.sum())
-        return Dated(
-            self.table.keeping(~outside), [column.keeping(~outside).clipped(low, high) for column in self.columns]
-        )
+        table, columns = self._keeping(~outside)
+        return Dated(table, [column.clipped(low, high) for column in columns])
 
     def steps(self, calendar: Calendar) -> Int[np.ndarray, "rows 2"]:
         """Each row's first and last step, or -1 where that is unknown."""
@@ -124,31 +133,34 @@ def place_of(step: int, tables: Sequence[Dated], calendar: Calendar) -> str:
 
 
 def choose_calendar(tables: Sequence[Dated], period: Period | None) -> Calendar:
+    """By default, the period has the precision of most cells, or else the spacing of the times."""
     value, precision = np.hstack([dated.known for dated in tables])
-    # Intervals mix years with days as a matter of course. Among points, a lone year is more likely a mistake.
-    own = precision.max() if any(len(dated.columns) == 2 for dated in tables) else precision.min()
-    own_period = Period(PRECISIONS[max(own, DAY)])  # type: ignore[arg-type]
+    cells = np.zeros(len(PRECISIONS))
+    for column in (column for dated in tables for column in dated.columns):
+        rows = np.bincount(column.codes, minlength=len(column.texts)) * (column.moments.value != UNKNOWN)
+        cells += np.bincount(column.moments.precision, rows, len(PRECISIONS))
+    middle = int(np.searchsorted(cells.cumsum(), cells.sum() / 2))
+    own = Period(PRECISIONS[max(middle, DAY)])  # type: ignore[arg-type]
     require(
-        period is None or own_period.unit != "step" or period.unit == "step",
-        "These times are step numbers, so --period must be a number of steps. "
-        "If they are dates, give --date-format: excel reads a spreadsheet's day numbers.",
+        period is None or own.unit != "step" or period.unit == "step",
+        "These times are step numbers, so --period must be a number of steps. If they count seconds, add "
+        "--date-format seconds; if a spreadsheet's days, --date-format excel.",
     )
-    return calendar_from(int(value[(precision == STEP) == (own_period.unit == "step")].min()), period or own_period)
+    value = value[(precision == STEP) == (own.unit == "step")]
+    return calendar_from(int(value.min()), period) if period else calendar_of_spacing(value, own)
 
 
 def _extent(option: str, text: str, in_steps: bool) -> tuple[int, int]:
-    """The first and the last second that a text covers, so that a range ending in `2020` holds all of that year."""
+    """The first and the last second that a text covers."""
     is_year = text.removeprefix("-").isdecimal() and len(text.removeprefix("-")) <= 4
     remedy = f"Write {flag(option)} like {'12' if in_steps else '2020-03-31'}."
     try:
-        (first,), (precision,) = parse_times([text.strip()], "step" if in_steps else "year" if is_year else None)
+        moments = parse_times([text.strip()], "step" if in_steps else "year" if is_year else None)
     except BadDate as error:
         raise TkgError(f"{error}. {remedy}") from None
+    (first,), (precision,) = moments
     require(first != UNKNOWN and in_steps == (precision == STEP), f"{text!r} is no time. {remedy}")
-    if in_steps:
-        return first, first
-    following = first.astype("datetime64[s]").astype(f"datetime64[{NUMPY_UNITS[PRECISIONS[precision]]}]") + 1
-    return first, following.astype("datetime64[s]").astype(int) - 1
+    return first, first // 60 * 60 + 59 if precision == MINUTE else at_last_second(moments).value[0]
 
 
 @contextmanager

@@ -1,0 +1,132 @@
+"""Signs that a table was read otherwise than its owner meant. Each is the text of a warning."""
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from tkg_jax._util.errors import counted
+from tkg_jax._util.reading import Reading
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.strays import find_stray
+from tkg_jax.data.tables.columns import listed_in
+from tkg_jax.data.tables.dates import MARKER, MONTH, PRECISIONS, ROUNDED, SERIAL_DAYS, STEP, YEAR
+from tkg_jax.data.tables.layouts import normal
+from tkg_jax.data.tables.periods import end_of
+from tkg_jax.data.tables.times import Dated, place_of
+
+_ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start|when)|(date|time|day|month)\b")
+_PADDED = re.compile(r"0*(\d+?)(?:\.0+)?")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
+"""Colour codes, control characters and characters without width."""
+_SHOWN = 5
+_MANY_STEPS, _STEPS_PER_TIME = 10_000, 100
+"""Steps look like seconds when they are this many, and this many more than the times that occur."""
+
+
+def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
+    header, label, (value, precision) = dated.table.header, dated.table.cells.path, dated.known
+    if "relation" not in header.positions and not reading.implied_relation and header.unused:
+        yield (
+            f"{label} has no relation column, so every fact has the relation {header.layout.implied_relation!r}. "
+            f"If one of {header.unused[:8]} holds it, name it with --relation-column; else give --implied-relation."
+        )
+    if not len(value):
+        return
+    finer = [name for name in header.unused if _ABOUT_TIME.search(normal(name))]
+    is_unchosen = "time" in header.positions and reading.time_column is None and reading.period is None
+    if finer and is_unchosen and precision.min() in (MONTH, YEAR):
+        taken = header.names[header.positions["time"]]
+        yield (
+            f"{label}: the times are whole {PRECISIONS[precision.min()]}s, from the column {taken!r}, "
+            f"and {' or '.join(map(repr, finer))} may be finer. Choose with --time-column, "
+            f"after joining any parts of a date into one column."
+        )
+    are_steps = precision.min() == STEP
+    if are_steps and not reading.date_format and int(value.min()) in SERIAL_DAYS and int(value.max()) in SERIAL_DAYS:
+        yield (
+            f"{label}: times such as {value[0]} are read as steps, but look like the day numbers that a spreadsheet "
+            f"saves for dates. Choose with --date-format excel or --date-format step."
+        )
+    span = int(np.ptp(value)) + 1
+    is_sparse = span > max(_MANY_STEPS, _STEPS_PER_TIME * len(value))
+    if are_steps and is_sparse and not (reading.date_format or reading.period):
+        yield (
+            f"{label}: {counted(len(dated.table.cells.frame), 'fact')} lie in {span:,} steps. If the times count "
+            f"seconds, add --date-format seconds and a --period; else --date-format step."
+        )
+
+
+def warnings_about_times(
+    tables: Sequence[Dated], steps: Int[np.ndarray, "rows 2"], calendar: Calendar
+) -> Iterator[str]:
+    """`steps` are each row's first and last, or -1."""
+    times = steps.ravel() if any(len(dated.columns) == 2 for dated in tables) else steps[:, 0]
+    times = times[times >= 0]
+    if found := find_stray(times, calendar):
+        stray, rest = found
+        first, last = calendar.label(rest[0]), calendar.label(rest[-1])
+        bounds = [f"--first-date={first}"] if times.min() < rest[0] else []
+        if times.max() > rest[-1]:
+            bounds.append(f"--last-date={end_of(rest[-1], calendar)}")
+        start, end = np.where(steps[:, 0] < 0, steps[:, 1], steps[:, 0]), steps[:, 1]
+        outside = int(np.sum((start > rest[-1]) | ((end >= 0) & (end < rest[0]))))
+        yield (
+            f"{place_of(stray, tables, calendar)} lies far from the other times, {first} to {last}, and stretches them "
+            f"to {np.ptp(times) + 1:,} periods. If it is a slip, correct it, or drop {counted(outside, 'row')} "
+            f"with {' '.join(bounds)}."
+        )
+
+
+def warnings_about_names(names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]) -> Iterator[str]:
+    """`known` are the names of the run that these are about to join. `place_of` finds a name's file and line."""
+    if markers := [name for name in names if _is_marker(name)][:_SHOWN]:
+        flags = dict.fromkeys(f"--missing={shlex.quote(part)}" for name in markers for part in listed_in(name))
+        yield (
+            f"{place_of(markers[0])}: {', '.join(map(repr, markers))} may mark a missing value, but count as names. "
+            f"To make them blanks, add {' '.join(flags)}."
+        )
+    yield from warnings_about_spellings(names, known, place_of)
+
+
+def warnings_about_spellings(
+    names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]
+) -> Iterator[str]:
+    if rounded := next(filter(ROUNDED.fullmatch, names), None):
+        yield (
+            f"{place_of(rounded)}: {rounded!r} looks like a long number that a spreadsheet has rounded, so different "
+            f"names may have become one. Use the file as it was published."
+        )
+    if pairs := _alike(names, known, _plainly):
+        yield (
+            f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in case, spacing, "
+            f"invisible characters or a full stop, such as {pairs[0][0]!r} and {pairs[0][1]!r}. "
+            f"They stay apart: spell them alike if they are the same."
+        )
+    if pairs := _alike(names, known, _as_number):
+        yield (
+            f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in zeros, such as "
+            f"{pairs[0][0]!r} and {pairs[0][1]!r}. They stay apart. A spreadsheet strips leading zeros: if one has "
+            f"saved this file, use the file as it was published."
+        )
+
+
+def _is_marker(name: str) -> bool:
+    return bool(MARKER.match(name)) and all(map(MARKER.fullmatch, listed_in(name)))
+
+
+def _alike(names: Sequence[str], known: Sequence[str], key: Callable[[str], str]) -> list[tuple[str, str]]:
+    """Different names with the same key. They may be two things or a slip, and only the user knows."""
+    first = {key(name): name for name in known}
+    return [(other, name) for name in names if (other := first.setdefault(key(name), name)) != name]
+
+
+def _plainly(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).casefold().split()).rstrip(".")
+
+
+def _as_number(name: str) -> str:
+    return match[1] if (match := _PADDED.fullmatch(name)) else name
