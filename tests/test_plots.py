@@ -59,7 +59,7 @@ def test_entity_path(runs):
     vectors = np.stack([tkg_jax.embeddings(run, time=date).loc[names] for date in dates], axis=1).reshape(24, -1)
     left, sizes, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     expected, drawn = (left * sizes)[:, :2], np.vstack([line.get_xydata() for line in axes.lines])
-    signs = np.sign(np.sum(expected * drawn, axis=0))
+    signs = np.where(np.sum(expected * drawn, axis=0) < 0, -1, 1)
     np.testing.assert_allclose(drawn, signs * expected, atol=1e-3 * sizes[0])
     assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == names
     assert [to_hex(line.get_color()) for line in figure.legends[0].get_lines()] == [

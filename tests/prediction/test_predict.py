@@ -125,6 +125,7 @@ def test_refusals(runs, model, query, message):
         tkg_jax.predict(runs(model), **query)
 
 
+@pytest.mark.filterwarnings("ignore:.*may mark a missing value")
 def test_a_question_mark_that_is_a_name(graph, tmp_path):
     run = tkg_jax.train(frame_of(graph).replace("Fern Bay", "?"), "recurrency", out=tmp_path, progress=False)
     rows = [("Elm Bay", "?"), ("Elm Bay", ""), ("?", "Elm Bay"), ("", "Elm Bay"), ("?", "")]
@@ -133,6 +134,15 @@ def test_a_question_mark_that_is_a_name(graph, tmp_path):
     assert list(asked.itertuples(index=False)) == [rows[1], rows[1], rows[3], rows[3], rows[4]]
     with pytest.raises(TkgError, match="also a name"):
         tkg_jax.predict(run, subject="?", relation="visits", object="?")
+
+
+@pytest.mark.parametrize("pattern", ["%d%m%Y", "%y%m%d"])
+def test_a_time_is_read_as_the_data_writes_it_or_as_the_run_prints_it(runs, tmp_path, pattern):
+    events = frame_of(runs("recurrency").graph)
+    events["time"] = pd.to_datetime(events["time"]).dt.strftime(pattern)
+    run = tkg_jax.train(events, "recurrency", out=tmp_path, reading={"date_format": pattern}, progress=False)
+    for time in pd.Timestamp("2024-02-03").strftime(pattern), "2024-02-03":
+        assert tkg_jax.predict(run, **ASK, time=time).attrs["time"] == "2024-02-03"
 
 
 def test_a_moved_run_needs_no_source(graph, tmp_path):

@@ -1,5 +1,6 @@
 """The commands that train and measure. Each imports what it needs when it runs, to keep `--help` quick."""
 
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,9 +19,19 @@ _HOSTS = "Several hosts"
 
 def demo() -> None:
     """Train on a small generated graph, then print scores and a forecast."""
-    from tkg_jax.cli.demo import run_demo
+    from tkg_jax.cli.tables import print_answers, print_evaluation
+    from tkg_jax.data.graph import RELATION, SUBJECT
+    from tkg_jax.data.sample import sample_graph
 
-    run_demo()
+    graph = sample_graph(days=30)
+    print(f"A generated graph: {len(graph.entities)} regions, {len(graph.facts):,} events.", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        run = tkg_jax.train(graph, "echo", out=folder)
+        print(f"\n{run.model} on the last days, which it never trained on:")
+        print_evaluation(tkg_jax.evaluate(run).to_dict())
+        subject, relation = graph.entities[graph.test[-1, SUBJECT]], graph.relations[graph.test[-1, RELATION]]
+        print(f"Forecast for {graph.calendar.label(graph.num_times)}: {subject} {relation} ...")
+        print_answers(tkg_jax.predict(run, subject=subject, relation=relation, top=3, explain=True))
 
 
 @reads_tables()

@@ -3,10 +3,11 @@
 import io
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tkg_jax._util.errors import import_extra, require
+from tkg_jax._util.errors import counted, import_extra, require
 from tkg_jax._util.files import writing_whole
 from tkg_jax._util.text import CONTROL_CHARACTERS, printable
 
@@ -22,6 +23,18 @@ PICTURE_SUFFIXES = ".png", ".svg", ".pdf"
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def deliver(frame: "pd.DataFrame", row: str, show: Callable[[Any], None], out: Path | None, as_json: bool) -> None:
+    """As a file, as JSON, or else on the terminal. `row` is what one row is called."""
+    if out:
+        write_table(frame, out)
+    if as_json:
+        print_json(frame.astype("O").where(frame.notna(), None).to_dict("records"))
+    elif out:
+        print(f"Wrote {counted(len(frame), row)} to {out}.")
+    else:
+        show(frame)
 
 
 def require_new_file(path: Path | None, suffixes: tuple[str, ...] = TABLE_SUFFIXES) -> None:

@@ -66,7 +66,6 @@ def print_answers(answers: pd.DataFrame) -> None:
     shown = answers.drop(columns=[*lists, "evidence_count"], errors="ignore")
     texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
     print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
-    print_in_sample_note(answers)
     if "probability" in answers:
         print("These probabilities are conditional: they assume that such a fact happens. `forecast` does not.")
     for answer in answers.to_dict("records") if "evidence_count" in answers else ():

@@ -10,7 +10,7 @@ from tkg_jax._util.errors import require_choice
 from tkg_jax._util.reading import FIXED_BY_A_RUN
 from tkg_jax._util.text import printable
 from tkg_jax.cli.options import AsJson, InSample, Relation, RunPath, Subject, Time, given, reads_tables
-from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, require_new_file, write_figure, write_table
+from tkg_jax.cli.output import PICTURE_SUFFIXES, deliver, print_json, require_new_file, write_figure, write_table
 
 _OF_EVENTS = "start_column", "end_column", "mirror", "first_date", "last_date", "keep_one_sided"
 
@@ -42,15 +42,9 @@ def predict(
     )
     if "time" in answers.attrs:
         answers["time"] = answers.attrs["time"]
-    if out:
-        write_table(answers, out)
-    if as_json:
-        print_json(answers.astype("O").where(answers.notna(), None).to_dict("records"))
-    elif out:
-        print(f"Wrote {len(answers):,} answers to {out}.")
+    deliver(answers, "answer", print_answers, out, as_json)
+    if not as_json:
         print_in_sample_note(answers)
-    else:
-        print_answers(answers)
 
 
 def forecast(
@@ -73,14 +67,7 @@ def forecast(
     tkg_jax.use_compilation_cache()
     fact = dict(subject=subject, relation=relation, object=object)
     events = tkg_jax.forecast(run, time=time, until=until, entity=entity, new=new, top=top, **fact)
-    if out:
-        write_table(events, out)
-    if as_json:
-        print_json(events.to_dict("records"))
-    elif out:
-        print(f"Wrote {len(events):,} events to {out}.")
-    else:
-        print_events(events)
+    deliver(events, "event", print_events, out, as_json)
 
 
 def finish(run: RunPath, out: Annotated[Path, Option(help="The new run's folder.")]) -> None:

@@ -90,8 +90,9 @@ class QueryTexts:
     def _times(self, graph: Graph) -> Int[np.ndarray, " queries"]:
         codes, distinct = pd.factorize(self.texts["time"].replace("?", ""))
         texts, calendar, own_format = distinct.tolist(), graph.calendar, str(graph.reading.get("date_format"))
-        # The run's format settles day and month. A time as the run prints it must always be understood.
-        date_format = self.date_format or (own_format if own_format.startswith(("%d", "%m")) else None)
+        # The run's pattern settles day and month. One that begins with the year could misread a time as it is printed.
+        is_needed = own_format.startswith("%") and not own_format.startswith(("%Y", "%G"))
+        date_format = self.date_format or (own_format if is_needed else None)
         try:
             if isinstance(calendar, IntervalCalendar):
                 return _bucket_times(texts, calendar, date_format)[codes]
