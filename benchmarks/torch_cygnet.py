@@ -17,7 +17,7 @@ from torch_epoch import DEVICE, Baseline, descend, parameter
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.data.index import HistoryIndex, Slices
 from tkg_jax.data.shapes import cut_snapshots
-from tkg_jax.forecasting.cygnet.network import OUTSIDE, CyGNetSettings
+from tkg_jax.forecasting.cygnet import OUTSIDE, CyGNetSettings
 from tkg_jax.training.trainer import Trainer
 
 BLOCKS = "subject", "relation", "time"

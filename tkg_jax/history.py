@@ -2,7 +2,8 @@
 
 from tkg_jax._util.expand import dense_rows
 from tkg_jax.data.index import HistoryIndex
-from tkg_jax.forecasting.echo.neighbours import Capacity, NeighbourIndex, Neighbours
+from tkg_jax.forecasting.echo.index import Capacity, NeighbourIndex
+from tkg_jax.forecasting.echo.neighbours import Neighbours
 from tkg_jax.forecasting.history.answers import Answers
 from tkg_jax.forecasting.history.episodes import Episodes
 from tkg_jax.forecasting.history.events import Events

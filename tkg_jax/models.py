@@ -4,9 +4,9 @@ from tkg_jax._util.norms import BatchNorm
 from tkg_jax.completion.models.distance import DistanceModel
 from tkg_jax.completion.scoring import ProductModel, ScoringModel, Sizes
 from tkg_jax.completion.wgan.generator import Generator
-from tkg_jax.forecasting.cygnet.network import CyGNet, CyGNetSettings
+from tkg_jax.forecasting.cygnet import CyGNet, CyGNetSettings
 from tkg_jax.forecasting.echo.forecaster import Echo
-from tkg_jax.forecasting.echo.settings import EchoSettings
+from tkg_jax.forecasting.echo.network import EchoSettings
 from tkg_jax.forecasting.forecaster import Batching, Forecaster, ForecasterSettings
 from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS, register
 

@@ -13,9 +13,8 @@ from tkg_jax.completion.registry import (
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import sampled_step
 from tkg_jax.completion.wgan.round import WganState, wgan_round
-from tkg_jax.forecasting.cygnet.step import SnapshotBatch, snapshot_step
+from tkg_jax.forecasting.cygnet import SnapshotBatch, amsgrad, snapshot_step
 from tkg_jax.forecasting.forecaster import Batch
-from tkg_jax.forecasting.optimizers import amsgrad
 from tkg_jax.forecasting.step import forecast_step
 from tkg_jax.training.optimizers import TrainState, adagrad, register_optimizer, register_schedule
 

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from functools import partial
+
 import chex
 import jax
 import numpy as np
@@ -6,8 +9,10 @@ import pytest
 from tests.helpers import float64, graph_of, log_softmax, numerical_gradient, random_facts, randomised, trainer_of
 from tkg_jax import TkgError
 from tkg_jax._util.progress import ignore_progress
+from tkg_jax.evaluation import Queries
+from tkg_jax.forecasting import cygnet
 from tkg_jax.forecasting.batches import Batches
-from tkg_jax.forecasting.cygnet import forecaster, step
+from tkg_jax.forecasting.cygnet import SnapshotQueries
 from tkg_jax.forecasting.history.answers import AnswerIndex
 from tkg_jax.forecasting.step import Carry, Pace, forecast_step, train_steps
 from tkg_jax.models import CyGNet, CyGNetSettings
@@ -16,7 +21,12 @@ from tkg_jax.training.optimizers import TrainState, descend
 
 N, R = 9, 3
 FACTS = random_facts(0, 120, times=5)
-VARIANTS = [{}, {"alpha": 0.8, "train_time": True}, {"alpha": 1.0}, {"alpha": 0.0}, {"generation_new": True}]
+VARIANTS = [
+    {"alpha": 0.8, "train_time": True},
+    {"alpha": 1.0},
+    {"alpha": 0.0},
+    {"generation_new": True, "regularisation": 0.3},
+]
 
 
 def history_of(facts):
@@ -29,17 +39,17 @@ def history_of(facts):
 def initial_params(entities=N, dim=3):
     queries = SnapshotBatch.from_facts(FACTS[:1]).queries
     model = CyGNet((entities, R, entities), CyGNetSettings(dim=dim))
-    return jax.jit(model.init)(jax.random.key(0), queries, np.zeros((1, entities)))
+    return model.init(jax.random.key(0), queries, np.zeros((1, entities)))
 
 
 def batches_of(facts, entities=N, **changes):
-    model = forecaster.CyGNetForecaster(entities, R, CyGNetSettings(dim=3, **changes), "object")
+    model = cygnet.CyGNetForecaster(entities, R, CyGNetSettings(dim=3, **changes), "object")
     return model, Batches(facts, model, AnswerIndex(facts))
 
 
 @pytest.fixture(scope="module")
 def params():
-    return randomised(initial_params())
+    return randomised(jax.eval_shape(initial_params))
 
 
 def paper(params, facts, history, settings, time_unit):
@@ -54,7 +64,7 @@ def paper(params, facts, history, settings, time_unit):
     copy = np.tanh(copy) - 100 * ~history
     generation = generation - 100 * history * settings.generation_new
     mixture = settings.alpha * np.exp(log_softmax(copy)) + (1 - settings.alpha) * np.exp(log_softmax(generation))
-    penalty = 0.01 * sum(np.mean(p[table] ** 2) for table in ("entity", "relation", "time_unit"))
+    penalty = settings.regularisation * sum(np.mean(p[table] ** 2) for table in ("entity", "relation", "time_unit"))
     return copy, generation, -np.log(mixture[np.arange(len(o)), o]).mean() + penalty
 
 
@@ -71,14 +81,51 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
     padded = shape._replace(empty_rows=shape.empty_rows + 5, ones=shape.ones + 7)
     dense = SnapshotBatch.from_facts(facts), history
 
-    chex.assert_trees_all_close(tuple(snapshot_step(params, *dense, settings=settings)), expected, rtol=1e-5, atol=1e-5)
-    for loss_of in (
-        lambda p: snapshot_step(p, *dense, settings=settings).loss,
-        lambda p: forecast_step(p, third, batches.index.tables, model=model, shape=padded).loss,
-    ):
-        loss, found = jax.jit(jax.value_and_grad(loss_of))(params)
+    @jax.jit
+    def both_ways(params):
+        of_dense = jax.value_and_grad(lambda p: snapshot_step(p, *dense, settings=settings).loss)
+        of_sparse = jax.value_and_grad(
+            lambda p: forecast_step(p, third, batches.index.tables, model=model, shape=padded).loss
+        )
+        return snapshot_step(params, *dense, settings=settings), of_dense(params), of_sparse(params)
+
+    output, *ways = both_ways(params)
+    chex.assert_trees_all_close(tuple(output), expected, rtol=1e-5, atol=1e-5)
+    for loss, found in ways:
         np.testing.assert_allclose(loss, expected[2], rtol=1e-5)
         chex.assert_trees_all_close(found, gradient, atol=2e-5)
+
+
+def test_scores_copy_shares_and_vectors_match_numpy(params):
+    trainer, facts = (
+        trainer_of("cygnet", graph_of(FACTS, valid_from=3, test_from=4), dim=3, alpha=0.8),
+        FACTS[FACTS[:, 3] == 2],
+    )
+    logits = paper(float64(params), facts, history_of(facts), trainer.settings, params["params"]["time_unit"])[:2]
+    copied, generated = 0.8 * np.exp(log_softmax(logits[0])), 0.2 * np.exp(log_softmax(logits[1]))
+    both, queries = {"object": params, "subject": params}, Queries("object", facts[:, 0], facts[:, 1], 2, 2)
+    np.testing.assert_allclose(trainer.scorer(both)(queries), np.log(copied + generated), atol=1e-5)
+    np.testing.assert_allclose(trainer.copy_shares(both)(queries), copied / (copied + generated), atol=1e-5)
+    np.testing.assert_array_equal(trainer.entity_vectors(both, None), params["params"]["entity"])
+    np.testing.assert_array_equal(trainer.relation_vectors(both), params["params"]["relation"])
+
+
+def test_the_steps_work_bare_and_under_jit_vmap_and_pmap(params):
+    facts, (model, batches) = FACTS[FACTS[:, 3] == 2], batches_of(FACTS)
+    third = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches)
+    expected = paper(float64(params), facts, history_of(facts), model.settings, params["params"]["time_unit"])[2]
+    for step, arguments in [
+        (snapshot_step, (params, SnapshotBatch.from_facts(facts), history_of(facts))),
+        (partial(forecast_step, model=model, shape=batches.shapes[0].view), (params, third, batches.index.tables)),
+    ]:
+        stacked = jax.tree.map(lambda leaf: np.asarray(leaf)[None], arguments)
+        for output in step(*arguments), jax.jit(step)(*arguments), jax.vmap(step)(*stacked), jax.pmap(step)(*stacked):
+            np.testing.assert_allclose(output.loss, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("data", "alpha"), [("icews14s", 0.8), ("ICEWS18", 0.8), ("gdelt", 0.7), ("icews05-15", 0.5)])
+def test_alpha_is_the_papers_on_its_data(data, alpha):
+    assert trainer_of("cygnet", replace(graph_of(random_facts(0)), name=data)).settings.alpha == alpha
 
 
 def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
@@ -94,10 +141,11 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
         snapshot = FACTS[FACTS[:, 3] == time]
         for facts in np.split(snapshot, range(16, len(snapshot), 16)):
             filled = np.resize(facts, (16, 4))
-            batch = SnapshotBatch.from_facts(filled)._replace(weight=1.0 * (np.arange(16) < len(facts)))
+            queries = SnapshotQueries(filled[:, 0], filled[:, 1], np.arange(R), time)
+            batch = SnapshotBatch(queries, np.arange(16), filled[:, 2], 1.0 * (np.arange(16) < len(facts)))
             expected = update(expected, batch, history_of(filled))
 
-    monkeypatch.setattr(forecaster, "COMPILING_A_STEP", 0)
+    monkeypatch.setattr(cygnet, "COMPILING_A_STEP", 0)
     model, batches = batches_of(FACTS, batch_size=16, learning_rate=0.01)
     schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), batches.epoch(0, 1))
     start = Carry(TrainState(jax.device_put(params), optimizer.init(params)), None)
@@ -114,7 +162,7 @@ def test_dense_history_trains_through_the_dense_step_to_the_same_loss(monkeypatc
         return trainer.train_epoch(trainer.init(), 1, ignore_progress)
 
     sparse_state, sparse = epoch()
-    monkeypatch.delattr(step, "_sparse_log_copy")
+    monkeypatch.delattr(cygnet, "_sparse_log_copy")
     dense_state, dense = epoch(dense_history=True)
     assert dense["loss"] == pytest.approx(sparse["loss"], rel=1e-5)
     chex.assert_trees_all_close(dense_state.params, sparse_state.params, atol=1e-4)
@@ -133,7 +181,7 @@ def test_snapshots_of_any_size_need_few_shapes():
 
 
 def test_initial_weights_have_the_authors_ranges():
-    weights = initial_params(entities=500, dim=40)["params"]
+    weights = jax.jit(lambda: initial_params(entities=500, dim=40))()["params"]
     assert np.abs(weights["entity"]).max() == pytest.approx(np.sqrt(2 * 6 / 540), rel=0.01)
     for values in jax.tree.leaves([weights["copy_mode"], weights["generation_mode"]]):
         assert np.abs(values).max() == pytest.approx(1 / np.sqrt(120), rel=0.02)

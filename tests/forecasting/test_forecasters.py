@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import chex
 import jax
@@ -10,18 +11,13 @@ import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import graph_of, random_facts, trainer_of, weights_of
+from tests.forecasting.small import FACTS, LEARNED, RELATIONS, SUBJECTS, small, step_arguments, step_at
+from tests.helpers import trainer_of, weights_of
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting import step as forecast
-from tkg_jax.forecasting.batches import Batches
-from tkg_jax.runs.registry import FORECASTERS
-
-FACTS = random_facts(0, 250, entities=8, relations=2)
-SUBJECTS, RELATIONS = np.divmod(np.arange(27), 3)
-"""Entity 8 and relation 2 never occur."""
-LEARNED = [name for name in FORECASTERS if name != "recurrency"]
+from tkg_jax.forecasting.registry import FORECASTERS
 
 SAMPLE = sample_graph(days=30, facts_per_day=40)
 COPYING = "echo", "cygnet", "recurrency"
@@ -36,8 +32,8 @@ OWN = {
 """Less to compile, and quicker to learn."""
 
 
-def bind(model, facts):
-    return trainer_of(model, graph_of(facts), **OWN.get(model, {}) | ({"dim": 4} if model in LEARNED else {}))
+def rewritten_from(time):
+    return np.where(FACTS[:, 3:] < time, FACTS, FACTS[:, [2, 1, 0, 3]])
 
 
 @pytest.fixture(scope="module", params=FORECASTERS)
@@ -47,18 +43,19 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def score(model):
-    params = weights_of(bind(model, FACTS))
+    params = weights_of(small(model, FACTS))
 
     def scores(facts, side, time, cutoff, rows=slice(None)):
-        return np.array(bind(model, facts).scorer(params)(Queries(side, SUBJECTS[rows], RELATIONS[rows], time, cutoff)))
+        return np.array(
+            small(model, facts).scorer(params)(Queries(side, SUBJECTS[rows], RELATIONS[rows], time, cutoff))
+        )
 
     return scores
 
 
 @pytest.mark.parametrize(("time", "cutoff"), [(9, 9), (11, 9)])
 def test_no_score_depends_on_facts_at_the_cutoff_or_later(score, time, cutoff):
-    other = random_facts(1, 250)
-    rewritten = np.concatenate([FACTS[FACTS[:, 3] < cutoff], other[other[:, 3] >= cutoff]])
+    rewritten = rewritten_from(cutoff)
     for side in "object", "subject":
         before = score(FACTS, side, time, cutoff)
         assert np.isfinite(before).all()
@@ -77,7 +74,7 @@ def test_no_score_depends_on_its_batch_or_padding(score):
 
 
 def test_no_score_depends_on_what_was_asked_before(model, score):
-    trainer = bind(model, FACTS)
+    trainer = small(model, FACTS)
     scorer = trainer.scorer(weights_of(trainer))
     for time in 5, 11, 0, 7:
         found = scorer(Queries("object", SUBJECTS, RELATIONS, time, time))
@@ -87,22 +84,30 @@ def test_no_score_depends_on_what_was_asked_before(model, score):
 
 @pytest.mark.parametrize("name", LEARNED)
 def test_no_step_reads_its_own_snapshot_or_loops_for_an_unknown_time(name):
-    """The loss of a step at time 5, with other facts in the tables from then on."""
-    trainer = bind(name, FACTS)
-    side, module = next(iter(trainer.modules.items()))
-    params = weights_of(trainer)[side] if side else weights_of(trainer)
-    facts = trainer._directed(FACTS, side)
-    changed = np.where(facts[:, 3:] < 5, facts, facts[:, [2, 1, 0, 3]])
-    losses = []
-    for history in facts, changed:
-        batches = Batches(facts[facts[:, 3] <= 5], module, module.view().index(history, trainer.graph.entities))
-        schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(0, 1))
-        batch = jax.tree.map(lambda rows, at=schedule.batches.queries.time.argmax(): rows[at], schedule.batches)
-        arguments = params, batch, batches.index.tables, None, module.bind(params).start()
-        losses.append(forecast.forecast_step(*arguments, model=module, shape=batches.shapes[0].view).loss)
-    np.testing.assert_allclose(*losses, rtol=1e-5)
-    traced = forecast.forecast_step.trace(*arguments, model=module, shape=batches.shapes[0].view)
-    assert "while[" not in str(traced.jaxpr)
+    trainer = small(name)
+    params = weights_of(trainer)
+    losses = [step_at(each, params, 9).loss for each in (trainer, small(name, rewritten_from(9)))]
+    np.testing.assert_allclose(*losses, rtol=1e-5, equal_nan=False)
+    arguments, static = step_arguments(trainer, params, 9)
+    assert "while[" not in str(forecast.forecast_step.trace(*arguments, **static).jaxpr)
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_a_step_can_be_mapped_over_weights_and_batches(name):
+    trainer = small(name)
+    arguments, static = step_arguments(trainer, weights_of(trainer), 9)
+    stacked = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((2, *leaf.shape), leaf.dtype), arguments)
+    assert jax.eval_shape(jax.vmap(partial(forecast.forecast_step, **static)), *stacked).loss.shape == (2,)
+
+
+@pytest.mark.parametrize("name", ["echo", "cygnet", "renet"])
+def test_too_small_a_shape_does_not_pass_in_silence(name):
+    trainer = small(name)
+    (params, batch, *rest), static = step_arguments(trainer, weights_of(trainer), 9)
+    for field in static["model"].view().entries_of:
+        slices = getattr(batch.queries, field)
+        longer = batch.queries._replace(**{field: slices._replace(length=slices.length + 100_000)})
+        assert np.isnan(forecast.forecast_step(params, batch._replace(queries=longer), *rest, **static).loss)
 
 
 def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monkeypatch):
@@ -115,7 +120,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     assert 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
-        assert result.metrics["mrr"] > (0.35 if model in COPYING else 0.2), "chance is 0.08"
+        assert result.metrics["mrr"] > (0.35 if model in COPYING else 0.2), "guessing gives 0.08"
     reloaded = tkg_jax.evaluate(run.path, history=history)
     np.testing.assert_array_equal(reloaded.ranks["object"], result.ranks["object"])
 
@@ -142,7 +147,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
 
 
 def test_a_random_split_is_refused_before_anything_is_written(model, tmp_path):
-    graph = Graph(tuple("abcdefgh"), ("r", "s"), FACTS[:150], FACTS[150:200], FACTS[200:])
+    graph = Graph(tuple("abcdefgh"), tuple("rst"), FACTS[:60], FACTS[60:90], FACTS[90:])
     with pytest.raises(tkg_jax.TkgError, match="overlap in time"):
         tkg_jax.train(graph, model, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

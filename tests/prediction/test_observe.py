@@ -12,7 +12,7 @@ import pytest
 import tkg_jax
 from tests.helpers import Killed, files_in, full_disk, gdelt_row, kill_at, named_facts, write_rows
 from tkg_jax import TkgError
-from tkg_jax.forecasting import spares
+from tkg_jax.forecasting import padding
 from tkg_jax.training import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
@@ -174,7 +174,7 @@ def test_a_day_with_a_new_name_compiles_nothing(copy_of, compilations, monkeypat
         quiet_days += not compiled
     assert quiet_days >= 2  # The first day compiles, and so may one on which a table outgrows its room.
     chex.assert_trees_all_equal_shapes_and_dtypes(run.trainer.shapes(), jax.eval_shape(run.trainer.init))
-    monkeypatch.setattr(spares, "_FEW_SCORES", 0)
+    monkeypatch.setattr(padding, "_FEW_SCORES", 0)
     pd.testing.assert_frame_equal(answers, tkg_jax.predict(run, **query), atol=1e-5)
 
 

@@ -2,7 +2,8 @@
 
 An archive holds a tiny run of each family, of one epoch. `scores.json` has what the release itself gave for each: the
 test MRR, and the scores of three queries at the last time. `observed` is the CyGNet run after an `observe` of a new
-entity and a new relation, and its MRR is that from before.
+entity and a new relation, and its MRR is that from before. `echo-switched-off` had
+`own_logit`, `reads_rivals`, `muon` and `latest_last` off, and `later_names` on.
 """
 
 import json
@@ -12,14 +13,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from jax import ShapeDtypeStruct
 
 import tkg_jax
 from tests.helpers import Killed, files_in, full_disk, kill_at
 from tkg_jax.evaluation import Queries
+from tkg_jax.runs import checkpoints, migrate
 from tkg_jax.runs.folder import FORMAT
 
 IN_BOTH = "cygnet", "echo", "recurrency", "conve", "wgan", "observed"
-ARCHIVED = {"0.1.0": (*IN_BOTH, "de-simple"), "0.2.0": (*IN_BOTH, "regcn", "know-evolve", "distmult")}
+ARCHIVED = {
+    "0.1.0": (*IN_BOTH, "de-simple"),
+    "0.2.0": (*IN_BOTH, "regcn", "know-evolve", "distmult", "echo-switched-off"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +71,43 @@ def test_an_archived_run_gives_its_old_scores_and_trains_on(archived, release, n
     assert 0 < second["loss"] < 1.5 * first["loss"]
     assert json.loads((path / "manifest.json").read_text())["format"] == FORMAT
     assert np.isfinite(tkg_jax.open_run(path).score(Queries("object", np.arange(3), np.arange(3), 9, 9))).all()
+    if (release, name) == ("0.1.0", "echo"):
+        latest = checkpoints.load(path / "checkpoints" / "2" / "params")
+        for layer in "own_logit", "copy_mode.partners", "copy_mode.Dense_0":
+            assert latest[f"params.{layer}.kernel"][-3:].any(), "what was padded must learn"
+
+
+@pytest.mark.parametrize(
+    ("name", "moved"),
+    [
+        ("cygnet", {"object.step": "object.count", "subject.peak.params.entity": "subject.nu_max.params.entity"}),
+        (
+            "cygnet",
+            {
+                f"object.{old}.params.entity": f"object.{new}.params.entity"
+                for old, new in [("mean", "mu"), ("square", "nu")]
+            },
+        ),
+        (
+            "echo-switched-off",
+            {"1.0.nu.params.ask.relation.rows": "1.0.inner_states.adam.inner_state.nu.params.ask.relation.rows"},
+        ),
+    ],
+)
+def test_an_optimizer_keeps_its_moments(archives, name, moved):
+    saved = checkpoints.load(archives / "0.2.0" / name / "checkpoints" / "1" / "optimizer")
+    wanted = {new: ShapeDtypeStruct(saved[old].shape, saved[old].dtype) for old, new in moved.items()}
+    migrated = migrate.migrate_arrays(None, "optimizer", saved, wanted)
+    for old, new in moved.items():
+        assert saved[old].any()
+        np.testing.assert_array_equal(migrated[new], saved[old])
+
+
+def test_an_entity_without_facts_keeps_the_vector_that_it_had_without_its_name(archived):
+    weights = tkg_jax.open_run(archived("0.1.0", "echo")[0]).params["params"]["describe"]
+    bias = np.float64(weights["Dense_0"]["bias"])
+    gelu = bias / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (bias + 0.044715 * bias**3)))
+    np.testing.assert_allclose(weights["unseen"]["rows"][0], 0.3 * gelu @ weights["Dense_1"]["kernel"], rtol=1e-4)
 
 
 @pytest.mark.parametrize("moment", range(5))

@@ -107,7 +107,7 @@ def test_training_keeps_the_users_precision():
 def test_batches_for_ranking_grow_with_the_device(monkeypatch):
     index, sizes = NeighbourIndex(with_inverses(GRAPH.train, 3), GRAPH.entities), []
     for memory in None, 8e9, 80e9:
-        for module in "evaluation.batches", "forecasting.echo.neighbours":
+        for module in "evaluation.batches", "forecasting.echo.index":
             monkeypatch.setattr(f"tkg_jax.{module}.accelerator_bytes", lambda memory=memory: memory and int(memory))
         sizes.append((default_batch_size(50_000), index.room(100).queries))
     assert sizes == [(56, 64), (624, 1024), (6248, 1024)]

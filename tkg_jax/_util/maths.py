@@ -18,10 +18,11 @@ small = nn.initializers.normal(0.01)
 def against(rows: Float[Array, "rows dim"], table: Float[Array, "entities dim"]) -> Float[Array, "rows entities"]:
     """The product with all entities, where most of the time goes. It follows the setting `precision`.
 
-    On a CPU or GPU, JAX's own setting permits bfloat16 but does not use it, hence the casts.
+    On a CPU or GPU, JAX's own setting permits bfloat16 but does not use it, hence the casts. The sums stay in
+    float32, or a row would have too few distinct logits.
     """
     if jax.default_matmul_precision.value == "bfloat16":
-        return (rows.astype(jnp.bfloat16) @ table.astype(jnp.bfloat16).T).astype(rows.dtype)
+        return jnp.matmul(rows.astype(jnp.bfloat16), table.astype(jnp.bfloat16).T, preferred_element_type=rows.dtype)
     return rows @ table.T
 
 

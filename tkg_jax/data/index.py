@@ -93,3 +93,8 @@ def pack(high: Ids, low: Ids | int) -> Ids:
 
 def unpack(keys: Ids) -> tuple[Ids, Ids]:
     return keys >> 32, keys & 0xFFFFFFFF
+
+
+def repeats(fact: Int[np.ndarray, " 4"], facts: Facts) -> Bool[np.ndarray, " facts"]:
+    """Which of the facts are this one, at any time."""
+    return (facts[:, :TIME] == fact[:TIME]).all(axis=1)

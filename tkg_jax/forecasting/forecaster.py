@@ -27,6 +27,8 @@ REQUIRED = "view", "encode", "query", "match"
 Candidates = Int[Array, " candidates"] | slice
 ALL = slice(None)
 
+MAX_NORM = 1.0
+"""The models that clip their gradient clip it to this norm."""
 HELD_COPIES = 8
 """About how many vectors a step and its gradient hold for each row that a view reads."""
 
@@ -45,7 +47,7 @@ class ForecasterSettings(Settings):
     """Of the learning rate, under an optimizer that is not the model's own."""
 
     traced: ClassVar[tuple[str, ...]] = ("learning_rate",)
-    """Only a forecaster's `optimizer` may read these: its other methods see a stand-in."""
+    """Only a forecaster's `optimizer` may read these: its other methods are compiled without them."""
 
 
 class Batch(NamedTuple):
@@ -56,12 +58,13 @@ class Batch(NamedTuple):
     answer: Int[ArrayLike, " facts"]
     weight: Float[ArrayLike, " facts"]
 
-    def surprise(self, logits: Float[Array, "queries answers"]) -> Float[Array, " facts"]:
-        """Minus the log probability of each fact."""
-        return jax.nn.logsumexp(logits, axis=1)[self.row] - logits[self.row, self.answer]
+    def log_likelihood(self, logits: Float[Array, "queries answers"]) -> Float[Array, " facts"]:
+        """The log probability of each fact under the softmax of its query's logits."""
+        return logits[self.row, self.answer] - jax.nn.logsumexp(logits, axis=1)[self.row]
 
     def cross_entropy(self, logits: Float[Array, "queries answers"]) -> Float[Array, ""]:
-        return jnp.average(self.surprise(logits), weights=self.weight)
+        """The weighted mean of the facts' negative log-likelihood."""
+        return -jnp.average(self.log_likelihood(logits), weights=self.weight)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,14 +108,12 @@ class Forecaster(nn.Module):
 
     by_data: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Changes to the default settings, by the name of a benchmark."""
-    older_runs: ClassVar[Mapping[str, Any]] = {}
-    """The values of settings in runs that were saved before the model had them, where those are not the defaults."""
     newcomers: ClassVar[Literal["mean", "constant"]] = "mean"
     """What the weights of an entity or relation start as when it is first observed: the others' mean, or zero."""
     ignores_spare_entities: ClassVar[bool] = False
     """Whether entities without name, facts or weights leave the others' logits as they are.
 
-    After `observe`, scoring then adds some, so that a few new names need no new compilation.
+    After `observe`, scoring then pads the entities with such, so that a few new names need no new compilation.
     """
 
     @classmethod
@@ -133,7 +134,7 @@ class Forecaster(nn.Module):
         raise NotImplementedError
 
     def match(self, encoded: PyTree, query: PyTree, candidates: Candidates) -> Float[Array, "queries candidates"]:
-        """Logits. `candidates` indexes the entities: ids, or a slice of all."""
+        """Logits. `candidates` indexes the entities: their ids in the graph, or a slice of all."""
         raise NotImplementedError
 
     # Training.

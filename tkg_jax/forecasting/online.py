@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PyTree
 from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
 from tkg_jax.forecasting.batches import Batches
-from tkg_jax.forecasting.forecaster import Forecaster
+from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
 from tkg_jax.forecasting.scoring import History, Reader
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
 from tkg_jax.training.optimizers import Pace, TrainState
@@ -17,13 +17,20 @@ _train_steps = jax.jit(train_steps, static_argnames=("model", "shapes"))
 
 
 class OnlineReader(Reader):
-    """It makes one pass of Adam, at a steady rate, over the snapshots after `last_trained`. The given weights stay."""
+    """It makes one pass over the snapshots after `last_trained`, by the optimizer of `settings`. `params` stay."""
 
     def __init__(
-        self, model: Forecaster, params: PyTree, history: History, facts: Facts, last_trained: int, rate: float
+        self,
+        model: Forecaster,
+        params: PyTree,
+        history: History,
+        facts: Facts,
+        last_trained: int,
+        settings: ForecasterSettings,
+        rate: float,
     ) -> None:
         super().__init__(model, params, history)
-        self._learner = model.clone(settings=model.settings.updated(optimizer="adam", schedule="constant"))
+        self._learner = model.clone(settings=settings)
         batches = Batches(facts[facts[:, TIME] > last_trained], model, history.index, online=True)
         self._shapes, self._pace = batches.shapes, Pace(np.int32(batches.steps), {"learning_rate": rate})
         schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(seed=0, number=0))

@@ -11,9 +11,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
-from tkg_jax.forecasting.echo.paths import Paths
 from tkg_jax.forecasting.forecaster import Forecaster
-from tkg_jax.forecasting.history.view import Located, Shape, View, fits
+from tkg_jax.forecasting.history.view import Located, Shape, fits
 from tkg_jax.forecasting.step import advanced
 
 
@@ -21,18 +20,11 @@ class History:
     """All the facts that a model may read, as its view holds them."""
 
     def __init__(self, model: Forecaster, facts: Facts, names: tuple[str, ...]) -> None:
-        self._view = model.view()
-        self.index = self._view.index(facts, names)
+        self.index = model.view().index(facts, names)
         padded = self.index.padded_tables()
         self.index.release_tables()
         self.tables = jax.device_put(padded)
         self.times = np.unique(facts[:, TIME])
-
-    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
-        """Those that one query reads, on the host and without the axis of queries."""
-        located, shape = self.index.queries(np.array([subject]), np.array([relation]), time, time), self.index.room(1)
-        paths = _paths(self.tables, self._view.resize(located, shape), self._view, shape)
-        return jax.tree.map(lambda rows: np.asarray(rows)[0], paths)
 
 
 class Reader:
@@ -125,11 +117,6 @@ def _read(
     with jax.default_matmul_precision("highest"):
         scores = getattr(model.bind(params), method)(encoded, model.view().read(tables, located, shape))
     return model.checked(method, scores, (shape.queries, model.answers))
-
-
-@partial(jax.jit, static_argnames=("view", "shape"))
-def _paths(tables: PyTree, located: Located, view: View, shape: Shape) -> Paths | None:
-    return view.paths_of(view.read(tables, located, shape))
 
 
 @partial(jax.jit, donate_argnames="scores")

@@ -45,13 +45,18 @@ def forecast_step(
         state: of a model that carries one: the state before the last snapshot of the batch's history.
         model: any forecaster.
         shape: the padded sizes: at least `index.needs(batch.queries)`.
+
+    Returns:
+        The loss, and the model's statistics and state after the batch. The loss is NaN if `shape` has no room for
+        the queries' past.
     """
     view = model.view()
     past = view.read_shared(tables, batch.queries.cutoff)
+    has_room = view.holds(batch.queries, shape)
     batch = batch._replace(queries=view.read(tables, batch.queries, shape))
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     (loss, state), statistics = model.apply(params, past, batch, state, method=_loss, rngs=rngs, mutable="batch_stats")
-    return Outcome(loss, statistics, state)
+    return Outcome(loss * jnp.where(has_room, 1, jnp.nan), statistics, state)
 
 
 def _loss(model: Forecaster, past: PyTree, batch: Batch, state: PyTree) -> tuple[Float[Array, ""], PyTree]:

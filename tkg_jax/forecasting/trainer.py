@@ -10,18 +10,17 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.progress import Report, divide
-from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side, orient, with_inverses
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.batches import Batches
-from tkg_jax.forecasting.echo.paths import Paths
 from tkg_jax.forecasting.forecaster import Batch, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.view import Index, Shape, round_up
 from tkg_jax.forecasting.online import OnlineReader
+from tkg_jax.forecasting.padding import padded_weights, unpadded_scores, unpadded_shapes
+from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.scoring import History, Reader, start
-from tkg_jax.forecasting.spares import shapes_without_spares, with_spare_rows, without_spares
 from tkg_jax.forecasting.step import Carry, advanced, optimizer_of, train_steps
-from tkg_jax.runs.registry import FORECASTERS
 from tkg_jax.training import devices
 from tkg_jax.training.optimizers import Pace, TrainState
 from tkg_jax.training.trainer import Trainer
@@ -49,7 +48,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
         self.modules = by_side or {None: both}
         self.newcomers = both.newcomers
         is_growing = len(graph.observed) > 0
-        self._spares = round_up(entities) - entities if is_growing and both.ignores_spare_entities else 0
+        self._padding = round_up(entities) - entities if is_growing and both.ignores_spare_entities else 0
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> ForecasterSettings:
@@ -64,10 +63,6 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
         )
         return settings
 
-    @classmethod
-    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**_forecaster(model).older_runs, **saved}
-
     @property
     def predicts_relations(self) -> bool:
         return "relation" in self.modules
@@ -80,15 +75,15 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
 
     def shapes(self) -> TrainState:
         """Tracing the model for each new number of entities would take most of an `observe`, and stay in memory."""
-        if not self._spares:
+        if not self._padding:
             return super().shapes()
-        return shapes_without_spares(self._shapes_with(self._spares), self._shapes_with(self._spares + 1), self._spares)
+        return unpadded_shapes(self._shapes_with(self._padding), self._shapes_with(self._padding + 1), self._padding)
 
-    def _shapes_with(self, spares: int) -> TrainState:
-        roomy = {side: module.clone(entities=module.entities + spares) for side, module in self.modules.items()}
+    def _shapes_with(self, padding: int) -> TrainState:
+        padded = {side: module.clone(entities=module.entities + padding) for side, module in self.modules.items()}
         arguments = jax.random.key(0), self.settings.rates()
         return _joined(
-            {side: jax.eval_shape(partial(_init, model=module), *arguments) for side, module in roomy.items()}
+            {side: jax.eval_shape(partial(_init, model=module), *arguments) for side, module in padded.items()}
         )
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
@@ -114,12 +109,13 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
 
     def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
         rate = _ONLINE_SHARE * self.settings.learning_rate if rate is None else rate
+        settings = self.settings.updated(optimizer="adam", schedule="constant").for_compiling()
         last_trained, readers = int(self.graph.train[:, TIME].max()), {}
         for side, module in self.modules.items():
-            # Without spare entities, which would take a share of the gradient.
+            # Without padded entities, which would take a share of the gradient.
             facts = self._directed(self.graph.facts, side)
             history = History(module, facts, self.graph.entities)
-            readers[side] = OnlineReader(module, _of(params, side), history, facts, last_trained, rate)
+            readers[side] = OnlineReader(module, _of(params, side), history, facts, last_trained, settings, rate)
         return self._scorer(readers, "log_probabilities")
 
     def copy_shares(self, params: PyTree) -> Scorer | None:
@@ -128,8 +124,16 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
     def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
         return self._for_both_sides.view().evidence(fact, meetings, self._times)
 
-    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
-        return self._histories[None].paths(subject, relation, time) if None in self.modules else None
+    def explanations(self, facts: Facts, side: Side) -> dict[str, list[list[Facts]]]:
+        if None not in self.modules:
+            return {}
+        history, relations = self._histories[None], len(self.graph.relations)
+        directed = with_inverses(facts, relations)[len(facts) :] if side == "subject" else facts
+        found = self._for_both_sides.view().explanations(history.index, history.tables, directed)
+        return {
+            kind: [[_undirected(chain, relations) for chain in chains if side != "relation"] for chains in by_fact]
+            for kind, by_fact in found.items()
+        }
 
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         side, module = next(iter(self.modules.items()))
@@ -185,7 +189,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
                 reader, relation = readers[queries.side], queries.relation
             scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
             if scores.shape[1] > self.graph.sizes(queries.side)[2]:
-                real = without_spares(scores, len(self.graph.entities), normalise=method == "log_probabilities")
+                real = unpadded_scores(scores, len(self.graph.entities), normalise=method == "log_probabilities")
                 return cast(Array, real)
             return scores
 
@@ -193,9 +197,9 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
 
     def _reader(self, params: PyTree, side: Side | None) -> Reader:
         module, own = self.modules[side], _of(params, side)
-        if self._spares:
-            module = module.clone(entities=module.entities + self._spares)
-            own = with_spare_rows(own, _of(self._shapes_with(self._spares).params, side))
+        if self._padding:
+            module = module.clone(entities=module.entities + self._padding)
+            own = padded_weights(own, _of(self._shapes_with(self._padding).params, side))
         return Reader(module, own, self._histories[side])
 
     def _directed(self, facts: Facts, side: Side | None) -> Facts:
@@ -221,7 +225,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
 
     @cached_property
     def _histories(self) -> dict[Side | None, History]:
-        facts, names = self.graph.facts, self.graph.entities + ("",) * self._spares
+        facts, names = self.graph.facts, self.graph.entities + ("",) * self._padding
         return {side: History(module, self._directed(facts, side), names) for side, module in self.modules.items()}
 
     @cached_property
@@ -231,6 +235,13 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
 
 def _forecaster(model: str) -> type[Forecaster]:
     return cast(type[Forecaster], FORECASTERS[model])
+
+
+def _undirected(facts: Facts, relations: int) -> Facts:
+    """Each inverse fact as the fact that it stands for."""
+    turned = facts[:, [OBJECT, RELATION, SUBJECT, TIME]]
+    turned[:, RELATION] -= relations
+    return np.where(facts[:, [RELATION]] < relations, facts, turned)
 
 
 def _of(tree: PyTree, side: Side | None) -> PyTree:

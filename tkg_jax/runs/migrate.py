@@ -5,6 +5,7 @@ a manifest of today may stand beside facts and checkpoints of format 1. However 
 """
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from tkg_jax._util.plugins import load_installed
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT
+from tkg_jax.forecasting.echo.network import PROFILE_WEIGHT
 from tkg_jax.runs.manifest import Manifest
 
 Arrays = dict[str, np.ndarray]
@@ -24,14 +26,25 @@ _OF_SCORING_MODELS = dict(bounds="", relaxation="all", generator_optimizer="same
 _OF_FORECASTERS = dict(optimizer="own", schedule="constant")
 _OF_MODEL: dict[str, dict[str, Any]] = {
     "cygnet": _OF_FORECASTERS | dict(dense_history=False),
-    "echo": {
-        **_OF_FORECASTERS,
-        **dict(edges_per_entity=0, candidates=0, hops=1, own_logit=False, later_names=True),
-        **dict(partner_dim=0, reads_rivals=False, entity_dropout=0.0, leniency=0.0, muon=False, latest_last=False),
-    },
+    "echo": _OF_FORECASTERS | dict(edges_per_entity=0, candidates=0, hops=1, entity_dropout=0.0, leniency=0.0),
     "tero": dict(trains_inverse=False),
     **{model: dict(relative_years=False) for model in ("de-transe", "de-distmult", "de-simple")},
 }
+_ECHO_SWITCHES = {"own_logit", "reads_rivals", "muon", "latest_last", "later_names"}
+"""Settings of 0.2.0, for Echo and its subclasses. Each part that they could leave out is now always there."""
+
+_RENAMED = {
+    r"\bdescribe\.stranger\b": "describe.unseen",
+    r"\bcopy_mode\.rivals\b": "copy_mode.partners",
+    # Echo's AdamW, which now trains only what Muon does not.
+    r"^1\.0\.(?=count|mu|nu)": "1.0.inner_states.adam.inner_state.",
+    # AMSGrad's state.
+    r"\bstep$": "count",
+    r"\bmean(?=\.)": "mu",
+    r"\bsquare(?=\.)": "nu",
+    r"\bpeak(?=\.)": "nu_max",
+}
+_UNSEEN, _READ_PARTNER = "params.describe.unseen.rows", "params.read_partner.kernel"
 
 
 def migrate_manifest(fields: dict[str, Any]) -> dict[str, Any]:
@@ -46,6 +59,9 @@ def migrate_manifest(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     missing = _OF_ALL | _OF_MODEL.get(model, {})
+    if saved.keys() >= _ECHO_SWITCHES:
+        gone = _ECHO_SWITCHES if saved["partner_dim"] else {*_ECHO_SWITCHES, "partner_dim"}
+        saved = {name: value for name, value in saved.items() if name not in gone}
     load_installed()
     if model in SCORING_MODELS:
         # In 0.1.0, one value served a user's model's field and the trainer's setting of the same name.
@@ -87,4 +103,38 @@ def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[s
         wanted: today's arrays. They also have rows for entities and relations that were observed since, which the
             caller adds.
     """
-    return arrays
+    arrays = {name if name in wanted else _renamed(name, wanted): array for name, array in arrays.items()}
+    if not any(name.endswith("params.ask.relation.rows") for name in wanted):
+        return arrays
+    padded = _padded_echo(arrays, wanted)
+    return padded | _new_echo_weights(arrays, wanted, manifest.settings["seed"]) if part == "params" else padded
+
+
+def _renamed(name: str, wanted: dict[str, jax.ShapeDtypeStruct]) -> str:
+    """Today's name for a path, if it has one."""
+    spellings = [name]
+    for old, new in _RENAMED.items():
+        spellings += [re.sub(old, new, spelling, count=1) for spelling in spellings if re.search(old, spelling)]
+    return next((spelling for spelling in spellings if spelling in wanted), name)
+
+
+def _padded_echo(arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+    """Zeros for what an Echo lacked, which leave its scores as they were. Muon's momentum starts at zero too."""
+    padded = {name: arrays.get(name, np.zeros(like.shape, like.dtype)) for name, like in wanted.items()}
+    for name in padded:
+        if name.endswith("params.copy_mode.Dense_0.kernel"):  # The partner's vector and popularity are its last inputs.
+            padded[name] = np.pad(padded[name], [(0, wanted[name].shape[0] - len(padded[name])), (0, 0)])
+    return padded
+
+
+def _new_echo_weights(arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct], seed: int) -> Arrays:
+    """Those that must not start at zero."""
+    new = {}
+    if _READ_PARTNER in wanted.keys() - arrays.keys():
+        # It feeds weights of zero. If it were zero too, neither would ever get a gradient.
+        new[_READ_PARTNER] = jax.nn.initializers.lecun_normal()(jax.random.key(seed), wanted[_READ_PARTNER].shape)
+    if _UNSEEN not in arrays:
+        # The vector that an entity had without facts, and without the words of its name.
+        profile = jax.nn.gelu(arrays["params.describe.Dense_0.bias"])
+        new[_UNSEEN] = PROFILE_WEIGHT * profile[None] @ arrays["params.describe.Dense_1.kernel"]
+    return jax.device_get(new)

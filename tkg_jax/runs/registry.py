@@ -4,22 +4,8 @@ from tkg_jax._util.errors import require
 from tkg_jax._util.plugins import defining_file, remember
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.forecasting.baselines import dyrep, know_evolve, regcn, renet, rgcrn
-from tkg_jax.forecasting.baselines.recurrency import Recurrency
-from tkg_jax.forecasting.cygnet.forecaster import CyGNetForecaster
-from tkg_jax.forecasting.echo.forecaster import Echo
 from tkg_jax.forecasting.forecaster import REQUIRED, Forecaster, ForecasterSettings
-
-FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
-    "echo": Echo,
-    "cygnet": CyGNetForecaster,
-    "regcn": regcn.REGCN,
-    "renet": renet.RENet,
-    "rgcrn": rgcrn.RGCRN,
-    "know-evolve": know_evolve.KnowEvolve,
-    "dyrep": dyrep.DyRep,
-    "recurrency": Recurrency,
-}
+from tkg_jax.forecasting.registry import FORECASTERS
 
 _BUILT_IN = {*FORECASTERS, *SCORING_MODELS}
 

@@ -12,11 +12,10 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.progress import Report
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import SPLITS, TIME, Facts, Graph, Side
+from tkg_jax.data.index import repeats
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Scorer
 from tkg_jax.evaluation.times import TimeScorer
-from tkg_jax.forecasting.echo.paths import Paths
-from tkg_jax.forecasting.history.view import repeats
 from tkg_jax.training.devices import Steps
 from tkg_jax.training.optimizers import TrainState
 
@@ -121,10 +120,6 @@ class Trainer(ABC, Generic[SettingsT]):
         settings = self.settings
         history = settings.validation_history if self.forecasts else None
         return Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
-
-    def paths(self, subject: int, relation: int, time: int) -> Paths | None:
-        """The facts of third entities that a query reads, where `relation` may be an inverse. None if it has none."""
-        return None
 
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         """As the model sees them at a time; None is the latest."""

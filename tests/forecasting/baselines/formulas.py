@@ -6,10 +6,10 @@ It returns their logits and the training loss, without dropout.
 
 import numpy as np
 
+from tests.forecasting.small import N, R
 from tests.helpers import log_softmax
 
-N, R, WINDOW, NEIGHBOURS = 9, 3, 3, 3
-NAMES = "Navy (Elm)", "Court_(Elm)", "Elm", "Navy (Ash)", "Ash", "Court", "Mayor", "Press", "Press (Elm)"
+WINDOW, NEIGHBOURS = 3, 3
 PARTS = [(0, 1), (2, 1), (1,), (0, 7), (7,), (2,), (12,), (14,), (14, 1)]
 """The rows of each name's parts: twice the first entity that has the part, plus 1 for a qualifier."""
 

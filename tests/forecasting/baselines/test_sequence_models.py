@@ -1,7 +1,6 @@
 """The five sequence models against their formulas, on the very step and scorer that the library runs."""
 
 import re
-from dataclasses import replace
 
 import chex
 import jax
@@ -10,52 +9,23 @@ import pytest
 
 import tkg_jax
 from tests.forecasting.baselines import formulas
-from tests.forecasting.baselines.formulas import NAMES, NEIGHBOURS, WINDOW, R
+from tests.forecasting.small import FACTS, SUBJECTS, R, asked_at, past_of, small, step_at
 from tests.helpers import float64, graph_of, log_softmax, random_facts, trainer_of, weights_of
 from tkg_jax._util.progress import ignore_progress
-from tkg_jax.data import with_inverses
 from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting.baselines.layers import drop
 from tkg_jax.forecasting.history import events
-from tkg_jax.forecasting.step import forecast_step
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory
 
-FACTS = random_facts(3, 110)
-FACTS = FACTS[FACTS[:, 3] != 5]  # An empty time is no snapshot.
-GRAPH = replace(graph_of(FACTS), entities=NAMES)
-CASES = {
-    "regcn": ("regcn", dict(window=WINDOW, filters=2)),
-    "regcn without names": ("regcn", dict(window=WINDOW, filters=2, names=False)),
-    "renet": ("renet", dict(window=WINDOW)),
-    "rgcrn": ("rgcrn", dict(window=WINDOW)),
-    "know-evolve": ("know-evolve", {}),
-    "dyrep": ("dyrep", dict(neighbours=NEIGHBOURS)),
-}
 
-
-def past_of(time):
-    return np.unique(FACTS[FACTS[:, 3] < time], axis=0)
-
-
-def asked_at(time):
-    return with_inverses(FACTS[FACTS[:, 3] == time], R)
-
-
-def step_at(trainer, params, time):
-    """The step on the snapshot at this time, without dropout."""
-    (batches, _), module = trainer._training[None], trainer.modules[None]
-    schedule = batches.epoch(0, 1).batches
-    batch = jax.tree.map(lambda stacked: stacked[0][schedule.queries.time[0] == time][0], schedule)
-    last_time = past_of(time)[:, 3].max()
-    state = trainer._reader(params, None).state_at(last_time) if module.carries_state() else None
-    return forecast_step(params, batch, batches.index.tables, None, state, model=module, shape=batches.shapes[0].view)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_scores_and_loss_match_numpy(case):
-    model, settings = CASES[case]
-    trainer, formula = trainer_of(model, GRAPH, dim=4, **settings), getattr(formulas, model.replace("-", "_"))
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [*((model, {}) for model in ("regcn", "renet", "rgcrn", "know-evolve", "dyrep")), ("regcn", {"names": False})],
+    ids=str,
+)
+def test_scores_and_loss_match_numpy(model, changes):
+    trainer, formula = small(model, **changes), getattr(formulas, model.replace("-", "_"))
     params = weights_of(trainer)
     scorer = trainer.scorer(params)
     for time in 2, 7:  # A history shorter than the window, and a longer one.
@@ -63,13 +33,13 @@ def test_scores_and_loss_match_numpy(case):
         logits, loss = formula(float64(params), past_of(time), asked)
         np.testing.assert_allclose(step_at(trainer, params, time).loss, loss, rtol=2e-5)
         for side, rows in zip(("object", "subject"), np.split(np.arange(len(asked)), 2), strict=True):
-            rows = np.resize(rows, 16)
+            rows = np.resize(rows, len(SUBJECTS))
             scores = scorer(Queries(side, asked[rows, 0], asked[rows, 1] % R, time, time))
             np.testing.assert_allclose(scores, log_softmax(logits[rows]), rtol=1e-4, atol=1e-5)
 
 
 def test_regcns_running_statistics_weigh_facts_and_not_padding():
-    trainer = trainer_of("regcn", GRAPH, dim=4, **CASES["regcn"][1])
+    trainer = small("regcn")
     params, asked = weights_of(trainer), asked_at(7)
     p, old = float64(params["params"]), params["batch_stats"]["entity_decoder"]
     entities, relations, _ = formulas.regcn_states(p, past_of(7))
@@ -82,7 +52,7 @@ def test_regcns_running_statistics_weigh_facts_and_not_padding():
 
 def test_an_epoch_carries_the_state_once_through_each_snapshot():
     """With weights that hardly move, its loss is the formula's, even if a snapshot takes several steps."""
-    trainer = trainer_of("know-evolve", GRAPH, dim=4, dropout=0.0, learning_rate=1e-12, batch_size=8)
+    trainer = small("know-evolve", learning_rate=1e-12, batch_size=8)
     params, times = weights_of(trainer), [1, 2, 3, 4, 6, 7]
     losses = [formulas.know_evolve(float64(params), past_of(time), asked_at(time))[1] for time in times]
     assert trainer._training[None][0].steps > len(times)
@@ -100,7 +70,7 @@ def test_waves_repeat_no_entity_and_keep_each_entitys_order():
 
 
 def test_dropout_keeps_the_mean():
-    module = trainer_of("rgcrn", GRAPH).modules[None].bind({}, rngs={"dropout": jax.random.key(0)})
+    module = small("rgcrn").modules[None].bind({}, rngs={"dropout": jax.random.key(0)})
     dropped = np.array(drop(module, np.ones((333, 301)), 0.2))
     assert (dropped == 0).mean() == pytest.approx(0.2, abs=0.005)
     assert dropped.mean() == pytest.approx(1, abs=0.005)
@@ -128,4 +98,4 @@ def test_a_test_snapshot_too_large_is_refused_before_training(tmp_path, monkeypa
 
 def test_an_odd_width_is_refused():
     with pytest.raises(tkg_jax.TkgError, match="dim must be even"):
-        trainer_of("renet", GRAPH, dim=5)
+        small("renet", dim=5)

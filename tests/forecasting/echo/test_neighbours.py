@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from tests.helpers import random_facts
-from tkg_jax.forecasting.echo.neighbours import Capacity, NeighbourIndex, Neighbours, read_neighbours, read_roles
+from tkg_jax.forecasting.echo.index import FEW_ROLES, OTHER_RELATIONS, Capacity, NeighbourIndex
+from tkg_jax.forecasting.echo.neighbours import Neighbours
 from tkg_jax.forecasting.echo.network import edge_features
-from tkg_jax.forecasting.echo.roles import FEW_ROLES, OTHER_RELATIONS
 
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
+read = jax.jit(Neighbours().read, static_argnums=2)
 
 
 def decayed(times, cutoff):
@@ -25,7 +26,7 @@ def setting(request):
 
 def test_roles(setting):
     index, past, cutoff = setting
-    roles = jax.device_get(jax.jit(read_roles)(index.tables, cutoff))
+    roles = jax.device_get(jax.jit(Neighbours().read_shared)(index.tables, cutoff))
     assert {*zip(roles.relation[roles.seen], roles.entity[roles.seen], strict=True)} == {*map(tuple, past[:, 1:3])}
     for relation, entity, counts in zip(*roles[:3], strict=True):
         times = past[(past[:, 1] == relation) & (past[:, 2] == entity), 3]
@@ -36,8 +37,8 @@ def test_edges_and_pairs(setting):
     index, past, cutoff = setting
     subjects, relations = np.array([3, 8, 0, 3]), np.array([1, 0, 2, 3])
     queries, capacity = index.queries(subjects, relations, 12, cutoff), Capacity(4, 80, 24)
-    edges, pairs = jax.device_get(jax.jit(read_neighbours, static_argnums=2)(index.tables, queries, capacity))
-    features = np.array(edge_features(edges, relations, 4))
+    *_, edges, pairs = jax.device_get(read(index.padded_tables()._replace(paths=None), queries, capacity))
+    features = np.array(jax.jit(edge_features, static_argnums=2)(edges, relations, 4))
 
     expected_edges, expected_pairs = {}, {}
     for query, (subject, asked) in enumerate(zip(subjects, relations, strict=True)):
@@ -71,9 +72,9 @@ def test_edges_and_pairs(setting):
 
 def edges_before(facts, limit, cutoff):
     """Of subjects 0 to 5, each as a set of (relation, partner)."""
-    index = NeighbourIndex(facts, [""] * 40, Neighbours(edges_per_entity=limit))
+    index = NeighbourIndex(facts, [""] * 40, edges_per_entity=limit, paths=False)
     queries = index.queries(np.arange(6), np.zeros(6, int), cutoff, cutoff)
-    edges, pairs = jax.device_get(read_neighbours(index.tables._replace(paths=None), queries, Capacity(6, 200, 200)))
+    *_, edges, pairs = jax.device_get(read(index.tables, queries, Capacity(6, 200, 200)))
     found = [set() for _ in range(6)]
     for i in np.flatnonzero(edges.pair < 200):
         relation, partner = edges.relation[i], pairs.entity[edges.pair[i]]
@@ -107,8 +108,8 @@ def test_one_snapshot_cannot_take_a_hub_past_its_limit():
 
 def test_few_roles_keep_the_first_ones_and_all_the_activity():
     facts = np.unique(random_facts(0, 300, entities=4, relations=12), axis=0)
-    tables, ids = NeighbourIndex(facts, [""] * 6, Neighbours(few_roles=True)).tables.roles, np.array([3, 5, 0])
-    roles = jax.device_get(tables.of_some(ids, 9))
+    tables, ids = NeighbourIndex(facts, [""] * 6, few_roles=True).tables, np.array([3, 5, 0])
+    roles = jax.device_get(jax.jit(lambda: Neighbours(few_roles=True).read_shared(tables, 9).of_some(ids))())
     for place, entity in enumerate(ids):
         own, read = facts[(facts[:, 2] == entity) & (facts[:, 3] < 9)], (roles.entity == place) & roles.seen
         first = list(dict.fromkeys(own[np.lexsort(own.T[[1, 0, 3]]), 1]))

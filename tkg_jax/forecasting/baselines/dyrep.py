@@ -1,5 +1,8 @@
 """DyRep+MLP, a reconstruction: the recurrence of Trivedi, Farajtabar, Biswal and Zha, "DyRep", ICLR 2019, given
-relations and RE-NET's decoder. Equation numbers are those of `docs/sequence-models.md`."""
+relations and RE-NET's decoder. Equation numbers are those of `docs/sequence-models.md`.
+
+<https://openreview.net/forum?id=HyePrhR5KX>
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

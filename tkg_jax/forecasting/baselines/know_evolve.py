@@ -1,5 +1,8 @@
 """Know-Evolve+MLP, a reconstruction: the recurrence of Trivedi, Dai, Wang and Song, "Know-Evolve", ICML 2017, under
-RE-NET's decoder. Equation numbers are those of `docs/sequence-models.md`."""
+RE-NET's decoder. Equation numbers are those of `docs/sequence-models.md`.
+
+<https://arxiv.org/abs/1705.05742>
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int

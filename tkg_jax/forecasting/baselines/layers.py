@@ -12,9 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import against, relu_xavier, root, uniform
 from tkg_jax._util.settings import Count, Dropout, Positive, Weight
-from tkg_jax.forecasting.forecaster import Candidates, Forecaster, ForecasterSettings
+from tkg_jax.forecasting.forecaster import MAX_NORM, Candidates, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.episodes import Hop
-from tkg_jax.forecasting.optimizers import MAX_NORM
 from tkg_jax.training.optimizers import warm_cosine
 
 
@@ -46,7 +45,7 @@ class SequenceModel(Forecaster):
 def drop(module: nn.Module, values: Float[Array, "*n"], rate: float) -> Float[Array, "*n"]:
     """Dropout, in training. Each value's draw is a hash of its position and the key.
 
-    JAX's own generator is slow on a CPU, whereas a hash fuses with the operations around it.
+    A hash fuses with the operations around it: on a CPU, `nn.Dropout` and its gradient take eight times as long.
     """
     if not rate or not module.has_rng("dropout"):
         return values

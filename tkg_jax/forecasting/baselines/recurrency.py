@@ -1,5 +1,8 @@
 """The Recurrency baseline: Gastinger, Meilicke, Errica, Sztyler, Schuelke and Stuckenschmidt, "History
-Repeats Itself", IJCAI 2024. It counts, and learns only two numbers per relation."""
+Repeats Itself", IJCAI 2024. It counts, and learns only two numbers per relation.
+
+<https://arxiv.org/abs/2404.16726>
+"""
 
 import math
 from functools import partial

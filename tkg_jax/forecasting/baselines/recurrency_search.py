@@ -32,7 +32,7 @@ class _Cells(NamedTuple):
     query: Int[np.ndarray, " cells"]
     relation: Int[np.ndarray, " cells"]
     share: Float[np.ndarray, " cells"]
-    is_rival: Bool[np.ndarray, " cells"]
+    is_candidate: Bool[np.ndarray, " cells"]
 
 
 class Snapshot(NamedTuple):
@@ -63,8 +63,8 @@ class Snapshot(NamedTuple):
         query, relation, score = cells.query[answer], cells.relation[answer], scores[answer]
         ahead = _count_ahead(levels.relation, of_level, levels.entities, relation, score)
         ahead -= _count_ahead(cells.query, by_popularity, np.ones(len(scores)), query, score)
-        ahead += _count_ahead(cells.query, scores, cells.is_rival, query, score)
-        return 1 + ahead - cells.is_rival[answer] / 2  # An answer that is not filtered has tied with itself.
+        ahead += _count_ahead(cells.query, scores, cells.is_candidate, query, score)
+        return 1 + ahead - cells.is_candidate[answer] / 2  # An answer that is not filtered has tied with itself.
 
 
 def rank_validation(graph: Graph, protocol: Protocol, trials: list[Recurrency]) -> Float[np.ndarray, "trials facts"]:
@@ -90,21 +90,21 @@ def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
         query_of_past, of_past = _listed(past.before(subject, relation, cutoff))
         query_of_true, of_true = _listed(true.between(subject, relation, *protocol.filtered_span(facts[0, TIME])))
 
-        struck = pack(query_of_true, true.answers[of_true])
+        filtered = pack(query_of_true, true.answers[of_true])
         if protocol.exclude_self:
-            struck = np.append(struck, pack(np.arange(len(queries)), subject))
+            filtered = np.append(filtered, pack(np.arange(len(queries)), subject))
         parts = [
             pack(query_of_fact, facts[:, OBJECT]),
             pack(query_of_past, past.answers[of_past]),
-            struck,
+            filtered,
         ]
         keys = np.unique(np.concatenate(parts))
-        cell_of_fact, cell_of_past, cell_of_struck = (np.searchsorted(keys, part) for part in parts)
+        cell_of_fact, cell_of_past, cell_of_filtered = (np.searchsorted(keys, part) for part in parts)
         query, entity = unpack(keys)
-        is_rival = np.bincount(cell_of_struck, minlength=len(keys)) == 0
+        is_candidate = np.bincount(cell_of_filtered, minlength=len(keys)) == 0
 
         popularity.advance(cutoff)
-        cells = _Cells(query, relation[query], popularity.share(relation[query], entity), is_rival)
+        cells = _Cells(query, relation[query], popularity.share(relation[query], entity), is_candidate)
         yield Snapshot(positions, cutoff, popularity.levels(), cells, cell_of_fact, cell_of_past, past.times[of_past])
 
 

@@ -13,7 +13,7 @@ from tkg_jax._util.errors import require
 from tkg_jax._util.expand import room_for
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.settings import Settings
-from tkg_jax.data.graph import RELATION, Graph, with_inverses
+from tkg_jax.data.graph import RELATION, TIME, Graph, with_inverses
 from tkg_jax.data.index import HistoryIndex, Timeline
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.protocol import Queries, Scorer
@@ -34,6 +34,10 @@ class RecurrencyTrainer(Trainer[Settings]):
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> Settings:
         require(changes.get("train_on") != "all", "Recurrency is fitted on validation. Leave train_on out.")
         return Settings(epochs=1).updated(**changes).updated(epochs=1)
+
+    @property
+    def last_fitted_time(self) -> int:
+        return int(self.graph.valid[:, TIME].max())
 
     def init(self) -> TrainState:
         relations = 2 * len(self.graph.relations)

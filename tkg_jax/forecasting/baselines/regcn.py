@@ -1,5 +1,8 @@
 """RE-GCN: Li, Jin, Li, Guan, Guo, Shen, Wang and Cheng, "Temporal Knowledge Graph Reasoning Based on Evolutional
-Representation Learning", SIGIR 2021. Equation numbers are those of `docs/sequence-models.md`."""
+Representation Learning", SIGIR 2021. Equation numbers are those of `docs/sequence-models.md`.
+
+<https://arxiv.org/abs/2104.10353>
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,5 +1,8 @@
 """RE-NET without its global model: Jin, Qu, Jin and Ren, "Recurrent Event Network: Autoregressive Structure Inference
-over Temporal Knowledge Graphs", EMNLP 2020. Equation numbers are those of `docs/sequence-models.md`."""
+over Temporal Knowledge Graphs", EMNLP 2020. Equation numbers are those of `docs/sequence-models.md`.
+
+<https://arxiv.org/abs/1904.05530>
+"""
 
 from dataclasses import dataclass
 

@@ -1,5 +1,6 @@
-"""Echo, put together from its parts. Equation numbers are those of `docs/echo.md`."""
+"""Echo, put together from the layers of `tkg_jax.forecasting.echo.network`, and how it is trained."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,24 +8,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from tkg_jax._util.maths import against
-from tkg_jax.data.graph import Graph
+from tkg_jax.data.graph import OBJECT, Graph
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.forecasting.echo import network
-from tkg_jax.forecasting.echo.cast import draw_cast
-from tkg_jax.forecasting.echo.hop import SecondHop
-from tkg_jax.forecasting.echo.loss import lenient_loss
-from tkg_jax.forecasting.echo.muon import muon_and_adam
-from tkg_jax.forecasting.echo.neighbours import Capacity, Edges, Neighbourhood, NeighbourQueries, Neighbours, Pairs
-from tkg_jax.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, Query, World
-from tkg_jax.forecasting.echo.paths import PATHS
-from tkg_jax.forecasting.echo.roles import FEW_ROLES, Roles, UnreadRoles
-from tkg_jax.forecasting.echo.settings import EchoSettings
-from tkg_jax.forecasting.forecaster import ALL, HELD_COPIES, Batch, Batching, Candidates, Forecaster
+from tkg_jax.forecasting.echo.index import FEW_ROLES, Capacity
+from tkg_jax.forecasting.echo.neighbours import PATHS, Neighbourhood, Neighbours, Roles, UnreadRoles
+from tkg_jax.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, EchoSettings, Encodings, Query
+from tkg_jax.forecasting.forecaster import HELD_COPIES, MAX_NORM, Batch, Batching, Candidates, Forecaster
 from tkg_jax.forecasting.history.counts import SCALES
-from tkg_jax.forecasting.optimizers import MAX_NORM
 from tkg_jax.training.optimizers import warm_cosine
 
 _LARGE_GRAPH, _CANDIDATES = 30_000, 2048
@@ -33,30 +27,32 @@ _COMPILING = 20 * COMPILING_A_STEP
 """On a CPU, compiling its step for one more shape takes over half a minute."""
 _HEADROOM = 4 / 3
 """The peak of memory has been seen to lie up to 30% over the arrays that are counted."""
+_ROOM_IN_DEVIATIONS = 7
+"""The number of drawn entities varies. It passes its mean by this many deviations less than once in a billion steps."""
+_PADDING_LOGIT = -1e9
 
-
-class Logits(NamedTuple):
-    generation: Float[Array, "queries entities"]
-    copy: Float[Array, " pairs"]
-
-    def combined(self, pairs: Pairs) -> Float[Array, "queries entities"]:
-        return self.generation.at[pairs.query, pairs.entity].add(self.copy)  # (16)
-
-    def log_probabilities(self, pairs: Pairs) -> Float[Array, "queries entities"]:
-        return jax.nn.log_softmax(self.combined(pairs))
-
-    def copy_shares(self, pairs: Pairs) -> Float[Array, "queries entities"]:
-        """The part of each answer's weight, exp(generation + copy), that it would lose without copying."""
-        return jnp.zeros_like(self.generation).at[pairs.query, pairs.entity].add(-jnp.expm1(-self.copy.clip(min=0)))
+_MOMENTUM = 0.9
+_MUON_STEP = 0.6
+"""The root mean square of a layer's step, over the learning rate."""
+_NARROWEST = 10
+"""A layer with fewer inputs or outputs has too few directions to gain from Muon."""
 
 
 class Echo(Forecaster):
+    """A copy mode that learns from when, how often and through which relations two entities met.
+
+    Generation scores every entity, the second hop those that a path reaches, and the copy mode the subject's partners.
+    `tkg_jax.forecasting.echo.network` has the notation and the other equations.
+
+        (10) generation_c = q . vector_c + lin(context) . activity_c + popularity_rc + overlap_c
+                            + [c = s] 3 lin(context)
+        (13) evidence_c   = [L(m_c); sqrt(shares_c); activity_c / 3; generation_c / 5; paths_c; edges_c;
+                             lin(vector_c); popularity_rc / 3]
+        (16) logit_c      = generation_c + hop_c + copy_c
+    """
+
     settings: EchoSettings = EchoSettings()
 
-    older_runs: ClassVar = {
-        **dict(edges_per_entity=0, candidates=0, hops=1, own_logit=False, later_names=True),
-        **dict(partner_dim=0, reads_rivals=False, entity_dropout=0.0, leniency=0.0, muon=False, latest_last=False),
-    }
     newcomers: ClassVar = "constant"
     ignores_spare_entities: ClassVar = True
 
@@ -66,11 +62,11 @@ class Echo(Forecaster):
         return {**sampled, **super().defaults_for(graph)}
 
     def setup(self) -> None:
-        self.describe = network.WorldEncoder(self.entities, self.relations, self.settings)
+        self.describe = network.EntityEncoder(self.entities, self.relations, self.settings)
         self.ask = network.QueryEncoder(self.relations, self.settings)
         self.read_edges = network.EdgeEncoder(self.relations, self.settings)
         self.compare_names = network.NameOverlap()
-        self.second_hop = SecondHop(self.relations, self.settings)
+        self.second_hop = network.SecondHop(self.relations, self.settings)
         self.own_logit = nn.Dense(1, kernel_init=nn.initializers.zeros)
         self.read_partner = nn.Dense(self.settings.partner_dim, use_bias=False)
         self.copy_mode = network.CopyMode(self.settings)
@@ -80,87 +76,83 @@ class Echo(Forecaster):
         settings = self.settings
         return Neighbours(settings.edges_per_entity, paths=settings.hops == 2, few_roles=settings.candidates > 0)
 
-    def encode(self, past: Roles | UnreadRoles) -> World:
-        return self.world(past if isinstance(past, Roles) else past.tables.of_all(past.cutoff))
+    def encode(self, past: Roles | UnreadRoles) -> Encodings:
+        return self.describe(past if isinstance(past, Roles) else past.of_all())
 
-    def query(self, encoded: World, asked: Neighbourhood) -> Query:
+    def query(self, encoded: Encodings, asked: Neighbourhood) -> Query:
         return self.ask(encoded, asked)
 
-    def match(self, encoded: World, query: Query, candidates: Candidates) -> Float[Array, "queries candidates"]:
-        return self._both_modes(encoded, query).combined(query.asked.pairs)[:, candidates]
+    def match(self, encoded: Encodings, query: Query, candidates: Candidates) -> Float[Array, "queries candidates"]:
+        (uncopied, copy), pairs = self._both_modes(encoded, query), query.asked.pairs
+        logits = uncopied.at[pairs.query, encoded.column_of(pairs.entity)].add(copy, mode="drop")  # (16)
+        return logits[:, candidates if isinstance(candidates, slice) else encoded.column_of(candidates)]
 
-    def loss(self, past: Roles | UnreadRoles, batch: Batch) -> Float[Array, ""]:
-        log_weight = jnp.zeros(())
-        if isinstance(past, Roles) or not self.has_rng("dropout"):
-            world = self.encode(past)
-        else:
-            cast = draw_cast(self.make_rng("dropout"), batch, self.entities, self.settings.candidates)
-            world = self.world(past.tables.of_some(cast.ids, past.cutoff))
-            batch, log_weight = cast.renamed(batch), cast.log_weight
-        logits = self.match(world, self.query(world, batch.queries), ALL)
-        return lenient_loss(logits, log_weight, batch, self.settings.leniency)
+    def explain(self, encoded: Encodings, asked: Neighbourhood) -> Float[Array, "queries entities"]:
+        """The part of each answer's weight, exp(logit), that it would lose without the copy mode."""
+        uncopied, copy = self._both_modes(encoded, self.query(encoded, asked))
+        return jnp.zeros_like(uncopied).at[asked.pairs.query, asked.pairs.entity].add(-jnp.expm1(-copy.clip(min=0)))
 
-    def _popularity(self, world: World, query: Query) -> Float[Array, "queries entities"]:
-        if world.popularity is None:
-            return jnp.zeros((len(query.vector), len(world.vectors)))
-        return world.popularity.rows(query.asked.relation, self.relations, len(world.vectors))
-
-    def _generation(
-        self, world: World, query: Query, popularity: Float[Array, "queries entities"]
-    ) -> Float[Array, "queries entities"]:
-        """Equation 10."""
-        weights = jnp.hstack([query.vector, self.activity_weights(query.context)])
-        logits = against(weights, jnp.hstack([world.as_candidates().vectors, world.activity])) + popularity
-        if self.settings.without != "names":
-            logits += self.compare_names(world, query)
-        if self.settings.own_logit:
-            is_subject = jnp.arange(len(world.vectors)) == jnp.asarray(query.asked.subject)[:, None]
-            logits += jnp.where(is_subject, GAIN * self.own_logit(query.context), 0)
-        return logits
-
-    def _both_modes(self, world: World, query: Query) -> Logits:
-        pairs, paths, popularity = query.asked.pairs, query.asked.edges.paths, self._popularity(world, query)
-        generation = self._generation(world, query, popularity)
+    def _both_modes(
+        self, encodings: Encodings, query: Query
+    ) -> tuple[Float[Array, "queries columns"], Float[Array, " pairs"]]:
+        """The logits of generation with the second hop, and those of the copy mode."""
+        pairs, paths, popularity = query.asked.pairs, query.asked.edges.paths, self._popularity(encodings, query)
+        generation, partner = self._generation(encodings, query, popularity), encodings.column_of(pairs.entity)
         evidence = [  # (13)
             network.log_count(pairs.counts),
             jnp.sqrt(query.shares),
-            world.activity[pairs.entity] / TYPICAL_LOG,
-            generation[pairs.query, pairs.entity][:, None] / TYPICAL_LOGIT,
+            encodings.activity[pairs.entity] / TYPICAL_LOG,
+            generation[pairs.query, partner][:, None] / TYPICAL_LOGIT,
         ]
         if self.settings.hops == 2 and paths is not None:
-            reached = self.second_hop(world, query, paths, generation)
-            generation = generation.at[jnp.arange(len(generation))[:, None], reached.entity].add(reached.logit)
+            reached = self.second_hop(encodings, query, paths, generation)
+            generation = generation.at[jnp.arange(len(generation))[:, None], reached.column].add(reached.logit)
             evidence.append(reached.of_pairs)
         if self.settings.without == "copy":
-            return Logits(generation, jnp.zeros(len(pairs.query)))
+            return generation, jnp.zeros(len(pairs.query))
         if self.settings.without != "edges":
             evidence.append(self.read_edges(query))
-        if self.settings.partner_dim:
-            evidence.append(self.read_partner(world.vectors)[pairs.entity])
-            evidence.append(popularity[pairs.query, pairs.entity][:, None] / TYPICAL_LOG)
-        return Logits(generation, self.copy_mode(jnp.hstack(evidence), query))
+        evidence.append(self.read_partner(encodings.by_column(encodings.vectors))[partner])
+        evidence.append(popularity[pairs.query, partner][:, None] / TYPICAL_LOG)
+        return generation, self.copy_mode(jnp.hstack(evidence), query)
 
-    def __call__(self, roles: Roles, queries: NeighbourQueries, edges: Edges, pairs: Pairs) -> Logits:
-        return self.logits(self.world(roles), queries, edges, pairs)
+    def _popularity(self, encodings: Encodings, query: Query) -> Float[Array, "queries columns"]:
+        columns = len(encodings.vectors if encodings.ids is None else encodings.ids)
+        if encodings.popularity is None:
+            return jnp.zeros((len(query.vector), columns))
+        return encodings.popularity.rows(query.asked.relation, self.relations, columns)
 
-    def world(self, roles: Roles) -> World:
-        return self.describe(roles)
+    def _generation(
+        self, encodings: Encodings, query: Query, popularity: Float[Array, "queries columns"]
+    ) -> Float[Array, "queries columns"]:
+        """Equation 10."""
+        weights = jnp.hstack([query.vector, self.activity_weights(query.context)])
+        features = jnp.hstack([encodings.candidate_vectors(), encodings.by_column(encodings.activity)])
+        logits = against(weights, features) + popularity
+        if self.settings.without != "names":
+            logits += self.compare_names(encodings, query)
+        is_subject = jnp.arange(len(features)) == encodings.column_of(query.asked.subject)[:, None]
+        return logits + jnp.where(is_subject, GAIN * self.own_logit(query.context), 0)
 
-    def logits(self, world: World, queries: NeighbourQueries, edges: Edges, pairs: Pairs) -> Logits:
-        return self._both_modes(world, self.query(world, Neighbourhood.of(queries, edges, pairs)))
-
-    def explain(self, encoded: World, asked: Neighbourhood) -> Float[Array, "queries entities"]:
-        return self._both_modes(encoded, self.query(encoded, asked)).copy_shares(asked.pairs)
+    def loss(self, past: Roles | UnreadRoles, batch: Batch) -> Float[Array, ""]:
+        """`lenient_loss`. With the setting `candidates`, a training step takes it over a sample of the entities."""
+        if isinstance(past, Roles) or not self.has_rng("dropout"):
+            return lenient_loss(self.match_all(self.encode(past), batch.queries), 0, batch, self.settings.leniency)
+        sample = sample_candidates(self.make_rng("dropout"), batch, self.entities, self.settings.candidates)
+        encoded = self.encode(past.of_some(sample.ids))
+        query = self.query(encoded, sample.restricted(batch.queries))
+        logits = self.match(encoded, query, sample.ids.clip(max=self.entities - 1))
+        by_place = batch._replace(answer=jnp.searchsorted(sample.ids, batch.answer))
+        return lenient_loss(logits, sample.log_weight, by_place, self.settings.leniency)
 
     def optimizer(self, steps: Int[ArrayLike, ""]) -> optax.GradientTransformation:
-        rate, decay = warm_cosine(self.settings.learning_rate, steps), self.settings.weight_decay
-        update = muon_and_adam(rate, decay) if self.settings.muon else optax.adamw(rate, weight_decay=decay)
-        return optax.chain(optax.clip_by_global_norm(MAX_NORM), update)
+        rate = warm_cosine(self.settings.learning_rate, steps)
+        return optax.chain(optax.clip_by_global_norm(MAX_NORM), muon_and_adam(rate, self.settings.weight_decay))
 
     def batching(self) -> Batching:
         return Batching(
             shuffle=self.settings.shuffle,
-            latest_last=self.settings.latest_last,
+            latest_last=True,
             max_edges=self.settings.max_edges,
             answers=self._answers_in_training(),
             stale_share=self.settings.stale_share,
@@ -181,8 +173,100 @@ class Echo(Forecaster):
         sampled = self.settings.candidates + 2 * self.settings.batch_size
         return min(sampled, self.entities) if self.settings.candidates else self.entities
 
-    def entity_vectors(self, encoded: World) -> Float[Array, "entities dim"]:
+    def entity_vectors(self, encoded: Encodings) -> Float[Array, "entities dim"]:
         return encoded.vectors
 
     def relation_vectors(self) -> Float[Array, "relations dim"]:
         return self.variables["params"]["ask"]["relation"]["rows"]
+
+
+def lenient_loss(
+    logits: Float[Array, "queries answers"], log_weight: Float[ArrayLike, " *answers"], batch: Batch, leniency: float
+) -> Float[Array, ""]:
+    """The generalised cross-entropy of Zhang and Sabuncu (2018), with k = `leniency`. At 0 it is the cross-entropy.
+
+        (21) loss = (1 - p^k) / k,  where p is the answer's entry in softmax(logits / (1 - k))
+
+    An answer that the history cannot predict has a bounded loss, so the weights go to those that can be ranked well.
+    The loss is least at probabilities that are too sharp by the power 1 / (1 - k). It therefore gets logits that are
+    sharpened by as much, and the model's own stay calibrated. `log_weight` says how many entities a column stands for.
+    """
+    if not leniency:
+        return batch.cross_entropy(logits + log_weight)
+    log_p = batch.log_likelihood(logits / (1 - leniency) + log_weight)
+    return jnp.average(-jnp.expm1(leniency * log_p) / leniency, weights=batch.weight)
+
+
+class CandidateSample(NamedTuple):
+    """The entities of one training step on a large graph: its subjects, its answers, and a sample of the others.
+
+    Each is drawn with its own probability, and counts 1 / that probability. Sums over the sample then have no bias.
+    """
+
+    ids: Int[Array, " sample"]
+    """Sorted. Padding lies past the last entity."""
+    log_weight: Float[Array, " sample"]
+    """Added to the logits. Subjects and answers are always there, and count once."""
+    is_present: Bool[Array, " entities"]
+    drawn_weight: Float[Array, " entities"]
+    """0 unless it was drawn. Being an answer must not make a partner count in the query."""
+
+    def restricted(self, asked: Neighbourhood) -> Neighbourhood:
+        """Without the partners and the paths that lead out of the sample."""
+        partner, paths = asked.pairs.entity, asked.edges.paths
+        pairs = asked.pairs._replace(
+            valid=asked.pairs.valid & self.is_present[partner], weight=self.drawn_weight[partner]
+        )
+        if paths is not None:
+            paths = paths._replace(valid=paths.valid & self.is_present[paths.fact[..., OBJECT]])
+        return asked._replace(edges=asked.edges._replace(paths=paths), pairs=pairs)
+
+
+def sample_candidates(key: Key[Array, ""], batch: Batch, entities: int, candidates: int) -> CandidateSample:
+    """Half of the candidates are drawn uniformly, and half by how close they are to the batch's subjects."""
+    root = jnp.sqrt(_closeness(batch.queries, entities))  # The root spreads the draws over more of them.
+    probability = (candidates / 2 * (1 / entities + root / root.sum().clip(min=1))).clip(max=1)
+    is_drawn = jax.random.uniform(key, (entities,)) < probability
+    needed = jnp.concatenate([batch.queries.subject, batch.answer])
+    is_needed = jnp.zeros(entities, bool).at[needed].set(True)
+
+    size = min(len(needed) + candidates + _ROOM_IN_DEVIATIONS * math.isqrt(candidates + 1), entities)
+    is_present = is_drawn | is_needed
+    place = jnp.where(is_present, jnp.cumsum(is_present) - 1, size)
+    ids = jnp.full(size, entities).at[place].set(jnp.arange(entities), mode="drop")
+    log_weight = jnp.where(is_needed[ids], 0, -jnp.log(probability[ids]))
+    return CandidateSample(
+        ids, jnp.where(ids < entities, log_weight, _PADDING_LOGIT), place < size, is_drawn / probability
+    )
+
+
+def _closeness(asked: Neighbourhood, entities: int) -> Float[Array, " entities"]:
+    """Each query spreads about 1 over its partners, and at most 1 over the ends of its paths."""
+    shares = asked.pairs.shares(jnp.size(asked.subject)).mean(axis=1)
+    closeness = jax.ops.segment_sum(shares, asked.pairs.entity, entities)
+    if (paths := asked.edges.paths) is not None:
+        closeness = closeness.at[paths.fact[..., OBJECT]].add(paths.valid / PATHS)
+    return closeness
+
+
+def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    """Muon (Jordan et al., 2024) for the linear layers, and Adam for the rest. Both decay the weights as AdamW does."""
+    muon = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless_with_tree_map(_orthogonalised))
+    return optax.chain(
+        optax.multi_transform({"muon": muon, "adam": optax.scale_by_adam()}, _optimizer_of_each),
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def _orthogonalised(momentum: Float[Array, "inputs outputs"], _: Array | None) -> Float[Array, "inputs outputs"]:
+    """With its singular values about equal. Optax's own momentum is off, so it has no state worth keeping."""
+    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False)
+    return _MUON_STEP * math.sqrt(max(momentum.shape)) * muon.update(momentum, muon.init(momentum))[0]
+
+
+def _optimizer_of_each(params: PyTree) -> PyTree:
+    def choose(path: jax.tree_util.KeyPath, leaf: Array) -> str:
+        return "muon" if path[-1].key == "kernel" and min(leaf.shape) >= _NARROWEST else "adam"
+
+    return jax.tree.map_with_path(choose, params)

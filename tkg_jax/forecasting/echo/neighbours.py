@@ -1,11 +1,11 @@
-"""The view of everyone whom a subject has met, through which relations and when.
+"""Echo's view of the history: everyone whom a subject has met, through which relations and when, and whom those met.
 
-The facts here include their inverses. An edge is a triple (subject, relation, partner), a pair is
-(subject, partner) under any relation, and a role is (relation, entity): being an object of that relation.
+`tkg_jax.forecasting.echo.index` builds the tables that are read here, and says what edges, pairs and roles are.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -16,119 +16,90 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tkg_jax._util.expand import expand
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
-from tkg_jax.data.index import Ids, Slices, Timeline, first_occurrences, in_time_order
-from tkg_jax.forecasting.echo.hubs import EdgeLists
-from tkg_jax.forecasting.echo.paths import PATHS, Paths, PathTables, closest
-from tkg_jax.forecasting.echo.roles import Roles, RoleTables, UnreadRoles
-from tkg_jax.forecasting.history.counts import SCALES, DecayedCounts, Past
-from tkg_jax.forecasting.history.view import Index, View, lengthened, round_up
+from tkg_jax.forecasting.echo.index import (
+    FEW_ROLES,
+    NO_WORD,
+    Capacity,
+    NeighbourIndex,
+    NeighbourQueries,
+    NeighbourTables,
+    PathTables,
+    RoleTables,
+)
+from tkg_jax.forecasting.history.counts import SCALES, Past, end_of_run
+from tkg_jax.forecasting.history.view import Index, View
 
 # Columns of `Pairs.counts`: the scales under any relation, and then under the query's own.
 ANY_RECENT, ANY_MONTH, ANY_EVER, OWN_MONTH = 1, 3, len(SCALES) - 1, len(SCALES) + 3
 _NO_COUNT = 1e-6
 """Keeps the shares of a subject without history at zero."""
 
+ITSELF, GROUP, FIRST_PARTNER = range(3)
+PARTNERS = 4
+SOURCES = FIRST_PARTNER + PARTNERS
+WINDOWS, WINDOW = 2, 16
+PATHS = SOURCES * WINDOWS * WINDOW
+"""Per query."""
+_LISTED_PATHS = 3
+"""An explanation has at most this many."""
+
 _EDGE_COST, _PAIR_COST, _PATH_COST = 40, 100, 30
 """In logits."""
-_SCORED_ON_CPU = 64, 250_000
-"""The queries and the edges that are scored at once, unless one entity has more edges."""
-_QUERIES_ON_ACCELERATOR = 1024
-_BYTES_PER_EDGE = 16_000
-"""Of an accelerator's memory, most of which is left to training."""
-_SCORING_BYTES_ON_CPU, _BYTES_PER_LOGIT = 2**30, 64
-"""Among very many entities, fewer queries are scored at once."""
 
 
-class NeighbourTables(NamedTuple):
-    """The part of the index that goes to the device."""
+class Roles(NamedTuple):
+    """How often and how lately entities have been objects of each relation, and the words of their names."""
 
-    edge_id: Int[ArrayLike, " entries"]
-    """An entry per list and edge: see `EdgeLists`."""
-    edge_relation: Int[ArrayLike, " entries"]
-    edge_pair: Int[ArrayLike, " entries"]
-    pair_entity: Int[ArrayLike, " pairs"]
-    edge_counts: DecayedCounts
-    roles: RoleTables
-    paths: PathTables | None
+    relation: Int[Array, " roles"]
+    entity: Int[Array, " roles"]
+    """A row of `words`."""
+    counts: Float[Array, "roles scales"]
+    seen: Bool[Array, " roles"]
+    """False for a role that begins at the cutoff or later."""
+    words: Int[Array, "entities words"]
+    """Those that two names had before the cutoff."""
+    ids: Int[Array, " entities"] | None = None
+    """Which entities these are, unless they are all. Padding lies past the last entity."""
 
 
-class NeighbourQueries(NamedTuple):
-    """Queries that share a time, with their subjects' edges and pairs before the cutoff."""
+class UnreadRoles(NamedTuple):
+    """The roles of a large graph, of which a training step reads only some."""
 
-    subject: Int[ArrayLike, " queries"]
-    relation: Int[ArrayLike, " queries"]
-    edges: Slices
-    pairs: Slices
-    time: Int[ArrayLike, ""]
+    tables: RoleTables
     cutoff: Int[ArrayLike, ""]
 
+    def of_all(self) -> Roles:
+        past = self.tables.counts.before(jnp.arange(jnp.size(self.tables.entity)), self.cutoff)
+        relation, entity = jnp.asarray(self.tables.relation), jnp.asarray(self.tables.entity)
+        return Roles(relation, entity, past.counts, past.seen, self._words(slice(None)))
 
-class Capacity(NamedTuple):
-    """The padded sizes of a batch."""
+    def of_some(self, ids: Int[Array, " some"]) -> Roles:
+        """For tables that were built with few roles. The work does not depend on the size of the graph."""
+        start, entity = jnp.asarray(self.tables.start), jnp.repeat(jnp.arange(len(ids)), FEW_ROLES)
+        role = (start[ids, None] + jnp.arange(FEW_ROLES)).ravel()
+        past = self.tables.counts.before(role, self.cutoff)
+        seen = past.seen & (role < start[ids + 1][entity])
+        counts = jnp.where(seen[:, None], past.counts, 0)
+        return Roles(jnp.asarray(self.tables.relation)[role], entity, counts, seen, self._words(ids), ids)
 
-    queries: int
-    edges: int
-    pairs: int
-
-    @classmethod
-    def of(cls, queries: NeighbourQueries) -> "Capacity":
-        """The least that holds these queries."""
-        edges, pairs = (max(int(np.sum(slices.length)), 1) for slices in (queries.edges, queries.pairs))
-        return cls(np.size(queries.subject), edges, pairs)
+    def _words(self, ids: Int[Array, " some"] | slice) -> Int[Array, "some words"]:
+        words, shared_since = jnp.asarray(self.tables.words)[ids], jnp.asarray(self.tables.shared_since)[ids]
+        return jnp.where(shared_since < self.cutoff, words, NO_WORD)
 
 
-class NeighbourIndex(Index):
-    """Edges and pairs stand in lists by first time, so a subject's before any cutoff are a slice."""
+class Paths(NamedTuple):
+    """The second hop: the latest facts of those who stand close to a subject.
 
-    def __init__(self, facts: Facts, names: Sequence[str], view: "Neighbours | None" = None) -> None:
-        """Without a view it keeps every edge and role, and has paths."""
-        view, facts = view or Neighbours(), in_time_order(facts, [SUBJECT])
-        edges, edge_of = first_occurrences(facts, [SUBJECT, RELATION, OBJECT])
-        counts = DecayedCounts.build(edge_of, facts[:, TIME])
-        self._lists = lists = EdgeLists(facts, edges, edge_of, counts, view.edges_per_entity)
-        entries = np.column_stack([lists.list, edges[lists.edge, RELATION], edges[lists.edge, OBJECT], lists.time])
-        pairs, pair_of = first_occurrences(entries, [SUBJECT, OBJECT])
-        # Under one relation, a timeline holds all of a list's rows together.
-        self._edges, self._pairs = (Timeline(rows * np.array([1, 0, 1, 1], np.int32)) for rows in (entries, pairs))
-        facts_of_subject = np.bincount(facts[:, SUBJECT])
-        self._busyness = facts_of_subject[edges[lists.edge[np.unique(lists.list, return_index=True)[1]], SUBJECT]]
-        self._entities = len(names)
-        roles = RoleTables.build(facts, names, view.few_roles)
-        paths = PathTables.build(facts, names) if view.paths else None
-        listed = (np.ascontiguousarray(column) for column in (lists.edge, entries[:, RELATION]))
-        self.tables = NeighbourTables._make([*listed, pair_of, pairs[:, OBJECT].copy(), counts, roles, paths])
+    A query has a few sources: its subject, the subject's group, and its closest partners. A group is all entities with
+    one qualifier, such as India, "Police (India)" and "Citizen (India)". Each source gives two windows of its facts,
+    the latest first: under any relation, and under the query's own.
+    """
 
-    def padded_tables(self) -> NeighbourTables:
-        *columns, counts, roles, paths = self.tables
-        parts = counts.padded(), roles.padded(), paths and paths.padded()
-        return NeighbourTables._make([*map(lengthened, columns), *parts])
-
-    def release_tables(self) -> None:
-        del self.tables
-
-    def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> NeighbourQueries:
-        cutoff = min(cutoff, time)
-        current = self._lists.current(subject, cutoff)
-        edges, pairs = (line.before(current, np.zeros_like(subject), cutoff) for line in (self._edges, self._pairs))
-        return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(cutoff))
-
-    def needs(self, located: NeighbourQueries) -> Capacity:
-        return Capacity.of(located)
-
-    def room(self, queries: int) -> Capacity:
-        """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
-        memory = accelerator_bytes()
-        at_once, most = (_QUERIES_ON_ACCELERATOR, memory // _BYTES_PER_EDGE) if memory else _SCORED_ON_CPU
-        at_once = min(at_once, round_up((memory or _SCORING_BYTES_ON_CPU) // (_BYTES_PER_LOGIT * self._entities)))
-
-        def size(lengths: Int[np.ndarray, " subjects"]) -> int:
-            typical = at_once * np.average(lengths, weights=self._busyness)
-            return round_up(max(lengths.max(), min(typical, most)))
-
-        return Capacity(at_once, size(self._edges.lengths()), size(self._pairs.lengths()))
-
-    def edges_read(self, located: NeighbourQueries) -> Int[np.ndarray, " queries"]:
-        return np.asarray(located.edges.length)
+    via: Int[Array, "queries partners"]
+    """The pair that leads to each partner."""
+    fact: Int[Array, "queries sources windows window 4"]
+    age: Int[Array, "queries sources windows window"]
+    valid: Bool[Array, "queries sources windows window"]
 
 
 class Edges(NamedTuple):
@@ -171,10 +142,6 @@ class Neighbourhood(NamedTuple):
     edges: Edges
     pairs: Pairs
 
-    @classmethod
-    def of(cls, queries: NeighbourQueries, edges: Edges, pairs: Pairs) -> "Neighbourhood":
-        return cls(queries.subject, queries.relation, queries.time, queries.cutoff, edges, pairs)
-
 
 @dataclass(frozen=True)
 class Neighbours(View):
@@ -187,29 +154,43 @@ class Neighbours(View):
     few_roles: bool = False
     """For a large graph: `encode` gets `UnreadRoles`, of which each entity has few."""
 
+    entries_of: ClassVar = {"edges": "edges", "pairs": "pairs"}
     remedy: ClassVar = "Lower --batch-size, or set a lower max_edges."
 
     def index(self, facts: Facts, names: Sequence[str]) -> NeighbourIndex:
-        return NeighbourIndex(facts, names, self)
+        return NeighbourIndex(
+            facts, names, edges_per_entity=self.edges_per_entity, paths=self.paths, few_roles=self.few_roles
+        )
 
     def read_shared(self, tables: NeighbourTables, cutoff: Int[ArrayLike, ""]) -> Roles | UnreadRoles:
-        return UnreadRoles(tables.roles, cutoff) if self.few_roles else read_roles(tables, cutoff)
+        roles = UnreadRoles(tables.roles, cutoff)
+        return roles if self.few_roles else roles.of_all()
 
     def read(self, tables: NeighbourTables, located: NeighbourQueries, shape: Capacity) -> Neighbourhood:
-        return Neighbourhood.of(located, *read_neighbours(tables, located, shape))
+        return Neighbourhood(
+            located.subject, located.relation, located.time, located.cutoff, *_read_edges(tables, located, shape)
+        )
 
-    def paths_of(self, asked: Neighbourhood) -> Paths | None:
-        return asked.edges.paths
+    def explanations(self, index: Index, tables: NeighbourTables, facts: Facts) -> dict[str, list[list[Facts]]]:
+        if not self.paths:
+            return {}
+        shape = index.room(1)
+
+        @lru_cache(maxsize=1)  # The answers to one query come together.
+        def read(subject: int, relation: int, time: int) -> Neighbourhood:
+            located = index.queries(np.array([subject]), np.array([relation]), time, time)
+            return jax.device_get(_compiled_read(self, tables, self.resize(located, shape), shape))
+
+        return {"paths": [_paths_to(read(s, r, t), answer) for s, r, answer, t in facts.tolist()]}
 
     def costs(self, answers: int) -> tuple[float, ...]:
         return answers + self.paths * PATHS * _PATH_COST, _EDGE_COST, _PAIR_COST
 
 
-def read_roles(tables: NeighbourTables, cutoff: Int[ArrayLike, ""]) -> Roles:
-    return tables.roles.of_all(cutoff)
+_compiled_read = jax.jit(Neighbours.read, static_argnums=(0, 3))
 
 
-def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:
+def _read_edges(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:
     tables, queries = jax.tree.map(jnp.asarray, (tables, queries))
     query, edge, valid = expand(queries.edges, capacity.edges)
     first_pair = jnp.cumsum(queries.pairs.length) - queries.pairs.length
@@ -224,6 +205,68 @@ def read_neighbours(tables: NeighbourTables, queries: NeighbourQueries, capacity
     if tables.paths is None:
         return edges, pairs
     closeness = pairs.shares(len(queries.subject))[:, [ANY_RECENT, ANY_MONTH, ANY_EVER, OWN_MONTH]].sum(axis=1)
-    via = closest(closeness, query, len(queries.subject))
-    paths = tables.paths.read(queries.subject, queries.relation, queries.cutoff, via, pairs.entity)
+    via = _closest(closeness, query, len(queries.subject))
+    paths = _read_paths(tables.paths, queries.subject, queries.relation, queries.cutoff, via, pairs.entity)
     return edges._replace(paths=paths), pairs
+
+
+def _closest(
+    closeness: Float[Array, " pairs"], query: Int[Array, " pairs"], queries: int
+) -> Int[Array, "queries partners"]:
+    """Each query's pairs with the highest closeness above 0; the first of equals. Past the pairs if there is none."""
+    position = jnp.arange(len(query))
+
+    def take_best(left: Float[Array, " pairs"], _: None) -> tuple[Float[Array, " pairs"], Int[Array, " queries"]]:
+        is_best = (left > 0) & (left == jax.ops.segment_max(left, query, queries)[query])
+        best = jnp.full(queries, len(query)).at[query].min(jnp.where(is_best, position, len(query)))
+        return left.at[best].set(0, mode="drop"), best
+
+    return jax.lax.scan(take_best, closeness, length=PARTNERS, unroll=bool(accelerator_bytes()))[1].T
+
+
+def _read_paths(
+    tables: PathTables,
+    subject: Int[Array, " queries"],
+    relation: Int[Array, " queries"],
+    cutoff: Int[Array, ""],
+    via: Int[Array, "queries partners"],
+    pair_entity: Int[Array, " pairs"],
+) -> Paths:
+    """`via` points past the pairs where a subject has too few partners."""
+    facts, listed, start, group, strides = map(jnp.asarray, tables)
+    node = jnp.column_stack([subject, group[subject], pair_entity[via]])[:, :, None, None]
+    exists = jnp.pad(via < len(pair_entity), ((0, 0), (FIRST_PARTNER, 0)), constant_values=True)[:, :, None, None]
+    first, end, window = start[node], start[node + 1], jnp.arange(WINDOWS)[:, None]
+
+    def fact_at(entry: Int[Array, "*n"]) -> tuple[Int[Array, "*n 4"], Int[Array, "*n"]]:
+        """Also how far its relation lies past the query's; 0 in the window that takes any."""
+        fact = facts[listed[entry, window]]
+        return fact, window * (fact[..., RELATION] - relation[:, None, None, None])
+
+    def is_before(entry: Int[Array, "*n"]) -> Bool[Array, "*n"]:
+        fact, past_relation = fact_at(entry)
+        return (past_relation < 0) | ((past_relation == 0) & (fact[..., TIME] < cutoff))
+
+    stop = end_of_run(is_before, jnp.repeat(first, WINDOWS, axis=2), end, strides)
+    entry = stop - 1 - jnp.arange(WINDOW)
+    fact, past_relation = fact_at(entry)
+    valid = exists & (entry >= first) & (past_relation == 0)
+    return Paths(via, jnp.where(valid[..., None], fact, 0), jnp.where(valid, cutoff - fact[..., TIME], 1), valid)
+
+
+def _paths_to(asked: Neighbourhood, answer: int) -> list[Facts]:
+    """For one query, on the host: a path through each third entity. Partners come first, and the latest first."""
+    subject, paths = np.asarray(asked.subject)[0], jax.tree.map(lambda rows: rows[0], asked.edges.paths)
+    by_a_third = ~np.isin(paths.fact[..., SUBJECT], (subject, answer))
+    leads_there = paths.valid & by_a_third & (paths.fact[..., OBJECT] == answer) & (answer != subject)
+    partner, last_facts = np.nonzero(leads_there)[0] - FIRST_PARTNER, paths.fact[leads_there]
+    by_third: dict[int, Facts] = {}
+    for number in np.lexsort((-last_facts[:, TIME], partner < 0)):
+        path, third = last_facts[[number]], last_facts[number, SUBJECT]
+        if partner[number] >= 0:  # A member of the subject's group needs no first fact.
+            edges = np.flatnonzero(asked.edges.pair == paths.via[partner[number]])
+            latest = edges[asked.edges.past.age[edges].argmin()]
+            time = asked.cutoff - asked.edges.past.age[latest]
+            path = np.vstack([(subject, asked.edges.relation[latest], third, time), path])
+        by_third.setdefault(third, path)
+    return list(by_third.values())[:_LISTED_PATHS]

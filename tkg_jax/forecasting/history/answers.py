@@ -7,13 +7,13 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from tkg_jax._util.expand import expand
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Facts
-from tkg_jax.data.index import Ids, Slices, Timeline, first_occurrences, in_time_order
+from tkg_jax.data.index import Ids, Slices, Timeline, first_occurrences, in_time_order, repeats
 from tkg_jax.forecasting.history.counts import DecayedCounts, Past
-from tkg_jax.forecasting.history.view import Index, View, lengthened, repeats, round_up
+from tkg_jax.forecasting.history.view import Index, View, lengthened, round_up
 
 _GATHER_COST = 150
 """A logit computed alone costs about this many inside a matrix product."""
@@ -58,9 +58,13 @@ class HistoryColumns(NamedTuple):
     empty_rows: Int[Array, " empty"]
     """The queries without history, padded with any number past the last query."""
 
+    def written(self, matrix: Shaped[Array, "queries answers"], values: ArrayLike) -> Shaped[Array, "queries answers"]:
+        """The matrix with these values at the ones."""
+        return matrix.at[self.row, jnp.where(self.valid, self.column, matrix.shape[1])].set(values, mode="drop")
+
 
 class EarlierAnswers(NamedTuple):
-    """What the view `Answers` reads. Compiled code pays only for the fields that it uses."""
+    """What the view `Answers` reads. Compiled code pays only for the parts that it uses."""
 
     subject: Int[Array, " queries"]
     relation: Int[Array, " queries"]
@@ -68,13 +72,22 @@ class EarlierAnswers(NamedTuple):
     cutoff: Int[Array, ""]
     seen: Bool[Array, "queries answers"]
     """The history matrix: whether this has answered the query before."""
-    age: Float[Array, "queries answers"]
-    """Steps from the last such time to the cutoff: at least 1, and infinite if there was none."""
     relations: Int[Array, " relations"]
     slot: Int[Array, " queries"]
     columns: HistoryColumns
-    past: Past
-    """The counts and ages of each of the `columns`."""
+    counts: DecayedCounts
+    key: Int[Array, " ones"]
+    """Of each of the `columns`, in `counts`."""
+
+    @property
+    def past(self) -> Past:
+        """The counts and ages of each of the `columns`."""
+        return self.counts.before(self.key, self.cutoff)
+
+    @property
+    def age(self) -> Float[Array, "queries answers"]:
+        """Steps from an answer's last time to the cutoff: at least 1, and infinite if it is not `seen`."""
+        return self.columns.written(jnp.full(self.seen.shape, jnp.inf), self.past.age)
 
 
 class AnswerIndex(Index):
@@ -112,6 +125,7 @@ class Answers(View):
     """How many candidates there are."""
 
     axis_of: ClassVar = {"relations": "relations"}
+    entries_of: ClassVar = {"earlier": "ones"}
 
     def index(self, facts: Facts, names: Sequence[str]) -> AnswerIndex:
         return AnswerIndex(facts)
@@ -122,12 +136,8 @@ class Answers(View):
         # Padded queries look empty too, but they come last, so it is they that get cut.
         (empty_rows,) = jnp.nonzero(earlier.length == 0, size=shape.empty_rows, fill_value=shape.queries)
         columns = HistoryColumns(row, jnp.asarray(tables.answer)[position], valid, empty_rows)
-        past = tables.counts.before(position, cutoff)
-
-        ones = row, jnp.where(valid, columns.column, self.answers)
-        seen = jnp.zeros((shape.queries, self.answers), bool).at[ones].set(True, mode="drop")
-        age = jnp.full(seen.shape, jnp.inf).at[ones].set(past.age, mode="drop")
-        return EarlierAnswers(subject, relation, time, cutoff, seen, age, relations, slot, columns, past)
+        seen = columns.written(jnp.zeros((shape.queries, self.answers), bool), True)
+        return EarlierAnswers(subject, relation, time, cutoff, seen, relations, slot, columns, tables.counts, position)
 
     def costs(self, answers: int) -> tuple[float, ...]:
         return answers, answers, answers, _GATHER_COST

@@ -1,12 +1,14 @@
 """How often and how lately things happened, readable on the device for any time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from tkg_jax.forecasting.history.search import end_of_run, strides_over
+from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.forecasting.history.view import lengthened
 
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000], np.float32)
@@ -62,3 +64,25 @@ class DecayedCounts(NamedTuple):
         age, first_age = (jnp.where(seen, cutoff - times[event], 1) for event in (last, first))
         counts = jnp.where(seen[:, None], running[last] * jnp.exp((1 - age)[:, None] / SCALES), 0)
         return Past(seen, counts, age, first_age, times[last] - times[jnp.maximum(last - 1, first)])
+
+
+def strides_over(longest: int) -> Int[np.ndarray, " halvings"]:
+    """Falling powers of two that together span this many entries."""
+    return 2 ** np.arange(int(longest).bit_length(), dtype=np.int32)[::-1]
+
+
+def end_of_run(
+    holds: Callable[[Int[Array, "*n"]], Bool[Array, "*n"]],
+    first: Int[Array, "*n"],
+    end: Int[Array, "*#n"],
+    strides: Int[ArrayLike, " halvings"],
+) -> Int[Array, "*n"]:
+    """A binary search in each slice, for the first entry that `holds` is false of, or else the slice's end."""
+
+    def halve(stop: Int[Array, "*n"], stride: Int[Array, ""]) -> tuple[Int[Array, "*n"], None]:
+        further = stop + stride
+        # Without the barrier, a GPU repeats all earlier halvings in each.
+        return jax.lax.optimization_barrier(jnp.where((further <= end) & holds(further - 1), further, stop)), None
+
+    # A loop costs an accelerator launches. Unrolled, a CPU repeats the halvings wherever their result is read.
+    return jax.lax.scan(halve, first, jnp.asarray(strides), unroll=bool(accelerator_bytes()))[0]

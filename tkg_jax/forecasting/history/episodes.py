@@ -145,6 +145,7 @@ class Episodes(View):
     length: int
 
     remedy: ClassVar = WHOLE_SNAPSHOTS
+    entries_of: ClassVar = {"ring_edges": "outer_edges", "centre_edges": "inner_edges"}
     axis_of: ClassVar = {
         "ring_entity": "ring",
         "ring_edges": "ring",

@@ -7,18 +7,16 @@ The view then reads that part on the device, in arrays of a fixed shape.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from tkg_jax.data.graph import Facts
 from tkg_jax.data.index import Ids
 from tkg_jax.data.shapes import pad
-
-if TYPE_CHECKING:
-    from tkg_jax.forecasting.echo.paths import Paths
 
 Located = Any
 """A named tuple with the fields of `Asked`, and with where these queries' past lies in the tables."""
@@ -83,6 +81,8 @@ class View(ABC):
 
     axis_of: ClassVar[Mapping[str, str]] = {}
     """For each vector of `Located` that has no entry per query, the field of `Shape` that gives its length."""
+    entries_of: ClassVar[Mapping[str, str]] = {}
+    """For each `Slices` of `Located`, the field of `Shape` that must hold all its entries."""
     remedy: ClassVar[str] = "Lower --dim and --batch-size."
     """For a step that needs too much memory."""
 
@@ -108,9 +108,16 @@ class View(ABC):
         """Which of the earlier facts between a forecast's two entities stand behind it."""
         return np.ones(len(meetings), bool)
 
-    def paths_of(self, asked: PyTree) -> "Paths | None":
-        """From what `read` gave: the facts of third entities that each query reads, for explanations."""
-        return None
+    def explanations(self, index: Index, tables: PyTree, facts: Facts) -> dict[str, list[list[Facts]]]:
+        """Further support for each forecast fact, by its kind: chains of earlier facts, which may be inverses."""
+        return {}
+
+    def holds(self, located: Located, shape: Shape) -> Bool[Array, ""]:
+        """Whether `read` has room for all the past of these queries."""
+        has_room = [
+            getattr(located, name).length.sum() <= getattr(shape, axis) for name, axis in self.entries_of.items()
+        ]
+        return jnp.array(has_room, bool).all()
 
     def resize(self, located: Located, shape: Shape) -> Located:
         """Cut each vector to its length in the shape, or pad it with zeros."""
@@ -141,8 +148,3 @@ def round_up(size: int) -> int:
 def lengthened(table: ArrayLike, fill: float = 0) -> np.ndarray:
     table = np.asarray(table)
     return pad(table, round_up(len(table)), fill)
-
-
-def repeats(fact: Int[np.ndarray, " 4"], facts: Facts) -> Bool[np.ndarray, " facts"]:
-    """Which of the facts are this one, at any time."""
-    return (facts[:, :3] == fact[:3]).all(axis=1)

@@ -1,4 +1,4 @@
-"""Spare entities in scoring, so that a run that keeps meeting new names seldom compiles its model again."""
+"""Padding the entities in scoring, so that a run that keeps meeting new names seldom compiles its model again."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ _FEW_SCORES = 1_000_000
 """NumPy deals with these sooner than a program for each new number of entities would compile."""
 
 
-def with_spare_rows(params: PyTree, wanted: PyTree) -> PyTree:
+def padded_weights(params: PyTree, wanted: PyTree) -> PyTree:
     """Pad the weights with zeros to the wanted shapes. On the host, since each old shape would compile."""
 
     def padded(leaf: Array, like: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -19,20 +19,20 @@ def with_spare_rows(params: PyTree, wanted: PyTree) -> PyTree:
     return jax.device_put(jax.tree.map(padded, params, wanted))
 
 
-def shapes_without_spares(roomy: PyTree, with_one_more: PyTree, spares: int) -> PyTree:
-    """How much one more entity adds to each axis tells how much the spare ones do."""
+def unpadded_shapes(padded: PyTree, with_one_more: PyTree, padding: int) -> PyTree:
+    """How much one more entity adds to each axis tells how much the padding does."""
 
     def narrowed(leaf: jax.ShapeDtypeStruct, larger: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        shape = (size - spares * (more - size) for size, more in zip(leaf.shape, larger.shape, strict=True))
+        shape = (size - padding * (more - size) for size, more in zip(leaf.shape, larger.shape, strict=True))
         return jax.ShapeDtypeStruct(tuple(shape), leaf.dtype)
 
-    return jax.tree.map(narrowed, roomy, with_one_more)
+    return jax.tree.map(narrowed, padded, with_one_more)
 
 
-def without_spares(
+def unpadded_scores(
     scores: Float[Array, "queries padded"], entities: int, normalise: bool
 ) -> Float[Array | np.ndarray, "queries entities"]:
-    """Log probabilities need to be normalised again, as the spare entities took a share."""
+    """Log probabilities need to be normalised again, as the padding took a share."""
     if scores.size > _FEW_SCORES:
         return _cut_on_device(scores, entities, normalise)
     real = np.asarray(scores)[:, :entities]

@@ -1,0 +1,323 @@
+"""CyGNet: its network, its pure training step, and both as a `Forecaster`.
+
+Zhu, Chen, Fan, Cheng and Zhang, "Learning from History", AAAI 2021: <https://arxiv.org/abs/2012.08492>.
+For a query (s, r, ?) at step k, H marks the entities that answered (s, r) before. The numbers are the paper's.
+
+    (2)    x          = [s; r; (k + 1) t]
+    (3, 4) copy       = tanh(W_c x + b_c) - 100 (1 - H)
+    (6)    generation = W_g x + b_g
+    (9)    p          = alpha softmax(copy) + (1 - alpha) softmax(generation)
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from tkg_jax._util.errors import require
+from tkg_jax._util.maths import against, relu_xavier, uniform
+from tkg_jax._util.meshes import on_any_mesh
+from tkg_jax._util.settings import Count, Positive, Share, Weight
+from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, Side
+from tkg_jax.data.shapes import COMPILING_A_STEP
+from tkg_jax.forecasting.forecaster import Batch, Batching, Candidates, Forecaster, ForecasterSettings
+from tkg_jax.forecasting.history.answers import Answers, EarlierAnswers, HistoryColumns
+
+OUTSIDE = -100.0
+"""Added to the logit of an entity that a mode should not choose."""
+
+_PAPER_ALPHA = {"icews14s": 0.8, "icews14-renet": 0.8, "icews18": 0.8, "gdelt": 0.7}
+
+Logits = Float[Array, "queries answers"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CyGNetSettings(ForecasterSettings):
+    """The defaults are the paper's."""
+
+    alpha: Share = 0.5
+    """The weight of the copy mode. 1 is the ablation Copy-only and 0 is Generation-only."""
+    generation_new: bool = False
+    """The ablation Generation-new: the generation mode leaves the history out."""
+    train_time: bool = False
+    """Let the data train the time vector, as equation 2 reads. The authors' code does not."""
+    predict_relations: bool = False
+    """Train a third model, for (subject, ?, object)."""
+    dense_history: bool = False
+    """Train on the history matrix itself, and not on the list of its ones. The loss is the same, and slower."""
+    dim: Count = 200
+    batch_size: Count = 1024
+    """In facts."""
+    learning_rate: Positive = 1e-3
+    regularisation: Weight = 0.01
+    """Times the summed mean squares of the three embedding tables."""
+    validate_from: Count = 6
+
+
+class SnapshotQueries(NamedTuple):
+    """Queries (subject, `relations[slot]`, ?, time). A relation that many share is multiplied out once."""
+
+    subject: Int[ArrayLike, " queries"]
+    slot: Int[ArrayLike, " queries"]
+    relations: Int[ArrayLike, " relations"]
+    time: Int[ArrayLike, ""]
+    columns: HistoryColumns | None = None
+    """The history again, as a list of its ones. With it the loss skips most of the copy logits."""
+
+
+class SnapshotBatch(Batch):
+    """A `Batch` whose queries are `SnapshotQueries`. The view `Answers` reads queries with the same fields."""
+
+    @classmethod
+    def from_facts(cls, facts: Facts) -> "SnapshotBatch":
+        """A batch with one query, and so one row of history, per fact."""
+        require(len(set(facts[:, TIME])) == 1, "A batch holds one snapshot. Give facts that share their time.")
+        relations, slot = np.unique(facts[:, RELATION], return_inverse=True)
+        queries = SnapshotQueries(facts[:, SUBJECT], slot, relations, facts[0, TIME])
+        return cls(queries, np.arange(len(facts)), facts[:, OBJECT], np.ones(len(facts), np.float32))
+
+
+# The network.
+
+
+class LinearWeights(nn.Module):
+    """W in its three blocks, and b, initialised as PyTorch's linear layer."""
+
+    answers: int
+    dim: int
+
+    @nn.compact
+    def __call__(self) -> dict[str, Float[Array, "answers ..."]]:
+        init = uniform(1 / math.sqrt(3 * self.dim))
+        blocks = {name: self.param(name, init, (self.answers, self.dim)) for name in ("subject", "relation", "time")}
+        return {**blocks, "bias": self.param("bias", init, (self.answers,))}
+
+
+class CyGNet(nn.Module):
+    """The network of one side: see `tkg_jax.data.orient`. Its `init` makes the weights that `snapshot_step` takes."""
+
+    sizes: tuple[int, int, int]
+    """The numbers of subjects, relations and answers: `Graph.sizes(side)`."""
+    settings: CyGNetSettings = CyGNetSettings()
+
+    def setup(self) -> None:
+        (subjects, relations, answers), dim = self.sizes, self.settings.dim
+        self.weights = {
+            "entity": self.param("entity", relu_xavier, (subjects, dim)),
+            "relation": self.param("relation", relu_xavier, (relations, dim)),
+            "time_unit": self.param("time_unit", relu_xavier, (1, dim)),
+            "copy_mode": LinearWeights(answers, dim, name="copy_mode")(),
+            "generation_mode": LinearWeights(answers, dim, name="generation_mode")(),
+        }
+
+    def __call__(
+        self, queries: SnapshotQueries | EarlierAnswers, history: Bool[ArrayLike, "queries answers"]
+    ) -> tuple[Logits, Logits]:
+        """The copy logits and the generation logits."""
+        return _logits(*_affine_maps(self.weights, queries, self.settings), history, self.settings)
+
+    def scores(self, queries: SnapshotQueries | EarlierAnswers, history: Bool[ArrayLike, "queries answers"]) -> Logits:
+        """The log probability of every answer."""
+        log_copy, log_generation = (x - nn.logsumexp(x, axis=1, keepdims=True) for x in self(queries, history))
+        return _mix(log_copy, log_generation, self.settings.alpha)
+
+
+class Affine(NamedTuple):
+    """W [s; r; t] + b, kept in parts so that only the entries that are needed get computed."""
+
+    subject: Float[Array, "queries dim"]
+    weight: Float[Array, "answers dim"]
+    rest: Float[Array, "relations answers"]
+    slot: Int[Array, " queries"]
+
+    def rows(self, row: Int[Array, " rows"] | slice = slice(None)) -> Float[Array, "rows answers"]:
+        return against(self.subject[row], self.weight) + self.rest[self.slot[row]]
+
+    def at(self, row: Int[ArrayLike, " n"], column: Int[ArrayLike, " n"]) -> Float[Array, " n"]:
+        return jnp.sum(self.subject[row] * self.weight[column], axis=1) + self.rest[self.slot[row], column]
+
+
+def _affine_maps(
+    weights: PyTree, queries: SnapshotQueries | EarlierAnswers, settings: CyGNetSettings
+) -> tuple[Affine, Affine]:
+    """Of the copy mode, and of the generation mode."""
+    unit = weights["time_unit"][0]
+    time = (jnp.asarray(queries.time) + 1) * (unit if settings.train_time else jax.lax.stop_gradient(unit))  # (2)
+    subject, relations = weights["entity"][queries.subject], weights["relation"][queries.relations]
+
+    def affine(mode: PyTree) -> Affine:
+        rest = relations @ mode["relation"].T + (mode["time"] @ time + mode["bias"])
+        return Affine(subject, mode["subject"], rest, jnp.asarray(queries.slot))
+
+    return affine(weights["copy_mode"]), affine(weights["generation_mode"])
+
+
+def _logits(
+    copy: Affine, generation: Affine, history: Bool[ArrayLike, "queries answers"], settings: CyGNetSettings
+) -> tuple[Logits, Logits]:
+    expected = len(copy.subject), len(copy.weight)
+    require(jnp.shape(history) == expected, f"The history must be {expected}, not {jnp.shape(history)}.")
+    generation_logits = generation.rows()  # (6)
+    if settings.generation_new:
+        generation_logits += jnp.where(history, OUTSIDE, 0.0)
+    return _copy_logit(copy.rows(), history), generation_logits
+
+
+def _copy_logit(affine: Float[Array, "*n"], in_history: Bool[ArrayLike, "*#n"]) -> Float[Array, "*n"]:
+    """Equations 3 and 4, for any entries of the history matrix."""
+    return jnp.tanh(affine) + jnp.where(in_history, 0.0, OUTSIDE)
+
+
+def _mix(log_copy: Float[Array, "*n"], log_generation: Float[Array, "*n"], alpha: float) -> Float[Array, "*n"]:
+    """Equation 9, in log space."""
+    if alpha in (0, 1):
+        return log_copy if alpha else log_generation
+    return jnp.logaddexp(math.log(alpha) + log_copy, math.log1p(-alpha) + log_generation)
+
+
+# The training step.
+
+
+class SnapshotOutput(NamedTuple):
+    copy_logits: Logits
+    generation_logits: Logits
+    loss: Float[Array, ""]
+
+
+@partial(jax.jit, static_argnames="settings")
+@on_any_mesh
+def snapshot_step(
+    params: PyTree,
+    batch: Batch,
+    history: Bool[ArrayLike, "queries answers"],
+    *,
+    settings: CyGNetSettings = CyGNetSettings(),
+) -> SnapshotOutput:
+    """CyGNet on a batch from one snapshot. The trainer differentiates this function.
+
+    A caller that uses only the loss, under `jit`, pays only for what the loss needs.
+
+    Args:
+        params: the variables of a `CyGNet`, as its `init` returns them.
+        batch: the distinct queries of one snapshot, and its facts: see `SnapshotBatch`.
+        history: the dense matrix H: true where an entity has answered the query before.
+        settings: alpha, the regulariser's weight and the ablations.
+
+    Returns:
+        Both modes' logits, and the mean of -log p over the batch's facts plus the regulariser.
+    """
+    weights, columns = params["params"], batch.queries.columns
+    copy, generation = _affine_maps(weights, batch.queries, settings)
+    copy_logits, generation_logits = _logits(copy, generation, history, settings)
+    if columns is None or settings.dense_history:
+        log_copy = batch.log_likelihood(copy_logits)
+    else:
+        log_copy = _sparse_log_copy(copy, batch, history, columns)
+    log_mixture = _mix(log_copy, batch.log_likelihood(generation_logits), settings.alpha)
+    mean_squares = sum(jnp.mean(weights[table] ** 2) for table in ("entity", "relation", "time_unit"))
+    loss = -jnp.average(log_mixture, weights=batch.weight) + settings.regularisation * mean_squares
+    return SnapshotOutput(copy_logits, generation_logits, loss)
+
+
+def _sparse_log_copy(
+    copy: Affine, batch: Batch, history: Bool[ArrayLike, "queries answers"], columns: HistoryColumns
+) -> Float[Array, " facts"]:
+    """The copy softmax over the history alone: each term left out is below e^-98 of one kept.
+
+    An empty history lowers all logits alike, which is the same as a full one.
+    The logits are a tanh, so `exp` cannot overflow.
+    """
+    queries = len(copy.subject)
+    of_ones = _copy_logit(copy.at(columns.row, columns.column), True)
+    totals = jax.ops.segment_sum(jnp.where(columns.valid, jnp.exp(of_ones), 0), columns.row, queries)
+    is_empty = totals == 0
+    of_empty_rows = _copy_logit(copy.rows(columns.empty_rows.clip(max=queries - 1)), True)
+    totals = totals.at[columns.empty_rows].add(jnp.exp(of_empty_rows).sum(axis=1), mode="drop")
+    in_history = jnp.asarray(history, bool)[batch.row, batch.answer] | is_empty[batch.row]
+    return _copy_logit(copy.at(batch.row, batch.answer), in_history) - jnp.log(totals[batch.row])
+
+
+def amsgrad(
+    learning_rate: float | optax.Schedule, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+) -> optax.GradientTransformation:
+    """PyTorch's AMSGrad, which corrects the bias after taking the maximum.
+
+    `optax.amsgrad` corrects it before, which makes its later steps several times shorter than PyTorch's.
+
+    Args:
+        learning_rate: a number, or a schedule.
+        b1: the decay of the gradient's running mean.
+        b2: the decay of its running square.
+        eps: added to the root of that square, against a division by zero.
+    """
+    uncorrected = partial(optax.scale_by_amsgrad, b1, b2, bias_correction_mu=False, bias_correction_nu=False)
+
+    def update(gradients: PyTree, state: optax.ScaleByAmsgradState, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        of_mean, of_root = 1 - b1 ** (state.count + 1), jnp.sqrt(1 - b2 ** (state.count + 1))
+        moves, state = uncorrected(eps=eps * of_root).update(gradients, state)
+        return optax.tree.scale(-rate * of_root / of_mean, moves), state
+
+    return optax.GradientTransformation(uncorrected().init, update)
+
+
+# The forecaster.
+
+
+class CyGNetForecaster(Forecaster):
+    """A network per side, trained as the authors' code trains it."""
+
+    settings: CyGNetSettings = CyGNetSettings()
+
+    by_data: ClassVar = {name: {"alpha": alpha} for name, alpha in _PAPER_ALPHA.items()}
+
+    def setup(self) -> None:
+        given = self.entities if self.side == "relation" else self.relations
+        self.network = CyGNet((self.entities, given, self.answers), self.settings)
+        nn.share_scope(self, self.network)  # The parameters are then the network's own.
+
+    def sides(self) -> tuple[Side, ...]:
+        return (*ENTITY_SIDES, "relation") if self.settings.predict_relations else ENTITY_SIDES
+
+    def view(self) -> Answers:
+        return Answers(self.answers)
+
+    def encode(self, past: None) -> None:
+        """Queries share nothing."""
+
+    def query(self, encoded: None, asked: EarlierAnswers) -> EarlierAnswers:
+        """The mixture normalises over all answers, so no part of it is free of the candidates."""
+        return asked
+
+    def match(self, encoded: None, query: EarlierAnswers, candidates: Candidates) -> Float[Array, "queries candidates"]:
+        return self.log_probabilities(encoded, query)[:, candidates]
+
+    def log_probabilities(self, encoded: None, asked: EarlierAnswers) -> Logits:
+        return self.network.scores(asked, asked.seen)
+
+    def explain(self, encoded: None, asked: EarlierAnswers) -> Float[Array, "queries answers"]:
+        """The copy mode's part of each probability."""
+        log_copy = nn.log_softmax(self.network(asked, asked.seen)[0])
+        return jnp.exp(jnp.log(self.settings.alpha) + log_copy - self.log_probabilities(encoded, asked))
+
+    def loss(self, past: None, batch: Batch) -> Float[Array, ""]:
+        return snapshot_step(self.variables, batch, batch.queries.seen, settings=self.settings).loss
+
+    def optimizer(self, steps: Int[ArrayLike, ""]) -> optax.GradientTransformation:
+        return amsgrad(self.settings.learning_rate)
+
+    def batching(self) -> Batching:
+        return Batching(cut="facts", shuffle=False, skip_first=False, max_shapes=6, compiling=COMPILING_A_STEP)
+
+    def entity_vectors(self, encoded: None) -> Float[Array, "entities dim"]:
+        return self.network.weights["entity"]
+
+    def relation_vectors(self) -> Float[Array, "relations dim"]:
+        return self.network.weights["relation"]

@@ -1,1 +1,0 @@
-"""CyGNet: the paper's network, its pure step, and both as a `Forecaster`."""

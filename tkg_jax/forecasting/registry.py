@@ -1,0 +1,18 @@
+"""The forecasters by name."""
+
+from tkg_jax.forecasting.baselines import dyrep, know_evolve, regcn, renet, rgcrn
+from tkg_jax.forecasting.baselines.recurrency import Recurrency
+from tkg_jax.forecasting.cygnet import CyGNetForecaster
+from tkg_jax.forecasting.echo.forecaster import Echo
+from tkg_jax.forecasting.forecaster import Forecaster
+
+FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
+    "echo": Echo,
+    "cygnet": CyGNetForecaster,
+    "regcn": regcn.REGCN,
+    "renet": renet.RENet,
+    "rgcrn": rgcrn.RGCRN,
+    "know-evolve": know_evolve.KnowEvolve,
+    "dyrep": dyrep.DyRep,
+    "recurrency": Recurrency,
+}
