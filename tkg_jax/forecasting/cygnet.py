@@ -109,7 +109,7 @@ class CyGNet(nn.Module):
 
     def setup(self) -> None:
         (subjects, relations, answers), dim = self.sizes, self.settings.dim
-        self.weights = {
+        self.weights: PyTree = {
             "entity": self.param("entity", relu_xavier, (subjects, dim)),
             "relation": self.param("relation", relu_xavier, (relations, dim)),
             "time_unit": self.param("time_unit", relu_xavier, (1, dim)),
