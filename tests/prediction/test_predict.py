@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import frame_of, graph_of, random_facts
+from tests.helpers import frame_of, graph_of, named_facts, random_facts
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import IntervalCalendar
 from tkg_jax.evaluation import Queries
@@ -54,6 +54,21 @@ def test_evidence_is_exactly_the_earlier_facts(runs, graph, model):
         assert sorted(tuple(fact.values()) for fact in answer.evidence) == sorted(expected.itertuples(index=False))
         assert 0 <= answer.copy <= 1 and answer.copy + answer.generation == pytest.approx(1)
         assert answer.evidence or answer.copy < 1e-6
+
+
+def test_echos_paths_are_named_and_lead_from_the_query_to_its_answer(runs, command):
+    run = runs("echo")
+    queries = pd.DataFrame({"subject": ["Elm Bay", "?"], "relation": "visits", "object": ["?", "Fern Bay"]})
+    answers, known = tkg_jax.predict(run, queries, explain=True).explode("paths"), named_facts(run.graph)
+    answers = answers[answers["paths"].str.len() == 2]
+    assert set(answers["query"]) == {0, 1}
+    for answer in answers.itertuples():
+        first, last = ({fact["subject"], fact["object"]} for fact in answer.paths)
+        assert ("Elm Bay", "Fern Bay")[answer.query] in first and answer.entity in last and first & last
+        assert {tuple(fact.values()) for fact in answer.paths} <= known
+    shown = command("predict", run.path, "--subject", "Elm Bay", "--relation", "visits", "--explain")[1]
+    first = "{time}  {subject} | {relation} | {object}".format(**answers["paths"].iloc[0][0])
+    assert f"by way of a partner:\n        {first}" in shown
 
 
 def test_cygnets_copied_probabilities_sum_to_alpha(runs):
