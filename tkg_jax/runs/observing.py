@@ -61,7 +61,7 @@ def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[
     events = read_events(as_list(data), _with_remembered(reading, graph.reading), graph)
     if not force:
         _refuse_far_dates(events, graph)
-    warn_of(events.doubts)  # Before anything is saved, for a caller who makes errors of warnings.
+    warn_of(events.warnings)  # Before anything is saved, for a caller who makes errors of warnings.
     grown, counts = with_events(graph, events)
     if grown is not graph:
         _save_if_it_can_answer(run, grown)

@@ -1,4 +1,4 @@
-"""All models by name."""
+"""Registering a user's model in its task's table."""
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.plugins import defining_file, remember

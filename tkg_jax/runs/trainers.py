@@ -6,14 +6,15 @@ from typing import Any
 from tkg_jax._util.errors import require_choice
 from tkg_jax._util.plugins import load_installed
 from tkg_jax._util.settings import Settings
+from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.completion.wgan.trainer import WganTrainer
 from tkg_jax.data.graph import Graph
 from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.forecasting.forecaster import Forecaster
+from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.trainer import ForecasterTrainer
-from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS
 from tkg_jax.training.trainer import Trainer
 
 DEFAULT_FORECASTER = "echo"

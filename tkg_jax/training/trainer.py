@@ -37,17 +37,76 @@ class Trainer(ABC, Generic[SettingsT]):
     def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
         self.model, self.graph, self.settings = model, graph, settings
 
+    # Every trainer defines these four.
+
     @classmethod
     @abstractmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> SettingsT:
         """The defaults for this model and data, with the user's changes."""
 
+    @abstractmethod
+    def init(self) -> TrainState:
+        """The state before the first epoch. Must work under `jax.eval_shape`."""
+
+    @abstractmethod
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        """Consume the state. Return the next, and entries for the log: at least `loss` and `devices`."""
+
+    @abstractmethod
+    def scorer(self, params: PyTree) -> Scorer:
+        """Scores every answer to a batch of queries."""
+
+    # For training and ranking.
+
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
         """Called for a new run, with the settings that the user gave: warn of those that will have no effect."""
+
+    def prepare(self) -> None:
+        """Called before training, and before anything is written: refuse here what cannot be trained."""
+
+    def prepare_history(self) -> None:
+        """Called before new events are saved: refuse here a history that cannot be scored."""
+
+    def batch_bytes(self) -> tuple[int, str]:
+        """Roughly what a step holds on a device beside the state, and how to make that less."""
+        return 0, ""
+
+    def shapes(self) -> TrainState:
+        """Of that state's arrays."""
+        return jax.eval_shape(self.init)
+
+    def steps(self, state: TrainState, epoch: int) -> list[Steps]:
+        """The compiled loops that `train_epoch` runs."""
+        return []
 
     @property
     def training_facts(self) -> Facts:
         return self.graph.facts if self.settings.train_on == "all" else self.graph.train
+
+    def validation_protocol(self) -> Protocol:
+        settings = self.settings
+        history = settings.validation_history if self.forecasts else None
+        return Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
+
+    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
+        return Evaluator(self.graph, protocol, mixed_times=self.ranks_mixed_times, **options)
+
+    @property
+    def ranks_mixed_times(self) -> bool:
+        """Whether its scorer takes a time for each query."""
+        return False
+
+    @property
+    def predicts_relations(self) -> bool:
+        return False
+
+    def require_held_out(self) -> None:
+        require(
+            self.settings.train_on == "train",
+            "This run has trained on all facts, so none is held out. Use the run that it was finished from.",
+        )
+
+    # For answers and explanations, which not every model can give.
 
     @property
     def last_fitted_time(self) -> int:
@@ -59,43 +118,6 @@ class Trainer(ABC, Generic[SettingsT]):
     def reads_time(self) -> bool:
         """Whether a score depends on the query's time."""
         return True
-
-    def require_held_out(self) -> None:
-        require(
-            self.settings.train_on == "train",
-            "This run has trained on all facts, so none is held out. Use the run that it was finished from.",
-        )
-
-    @property
-    def predicts_relations(self) -> bool:
-        return False
-
-    @property
-    def ranks_mixed_times(self) -> bool:
-        """Whether its scorer takes a time for each query."""
-        return False
-
-    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
-        return Evaluator(self.graph, protocol, mixed_times=self.ranks_mixed_times, **options)
-
-    def steps(self, state: TrainState, epoch: int) -> list[Steps]:
-        """The compiled loops that `train_epoch` runs."""
-        return []
-
-    @abstractmethod
-    def init(self) -> TrainState:
-        """The state before the first epoch. Must work under `jax.eval_shape`."""
-
-    def shapes(self) -> TrainState:
-        """Of that state's arrays."""
-        return jax.eval_shape(self.init)
-
-    @abstractmethod
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
-        """Consume the state. Return the next, and entries for the log: at least `loss` and `devices`."""
-
-    @abstractmethod
-    def scorer(self, params: PyTree) -> Scorer: ...
 
     def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
         """For queries in time order. Before it scores one, it learns from all earlier snapshots since training."""
@@ -116,11 +138,6 @@ class Trainer(ABC, Generic[SettingsT]):
         """The model's own columns for `--explain`. Each has, for each answered fact, some chains of facts."""
         return {}
 
-    def validation_protocol(self) -> Protocol:
-        settings = self.settings
-        history = settings.validation_history if self.forecasts else None
-        return Protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
-
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         """As the model sees them at a time; None is the latest."""
         raise TkgError(f"{self.model} has no embeddings. Train another model, such as echo.")
@@ -128,13 +145,3 @@ class Trainer(ABC, Generic[SettingsT]):
     def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
         """The graph's relations come first, and any inverses after them."""
         raise TkgError(f"{self.model} has no embeddings of relations. Train another model, such as echo.")
-
-    def batch_bytes(self) -> tuple[int, str]:
-        """Roughly what a step holds on a device beside the state, and how to make that less."""
-        return 0, ""
-
-    def prepare_history(self) -> None:
-        """Called before new events are saved: refuse here a history that cannot be scored."""
-
-    def prepare(self) -> None:
-        """Called before training, and before anything is written: refuse here what cannot be trained."""
