@@ -4,7 +4,6 @@ python benchmarks/sweep.py [DATA]
 """
 
 import sys
-from functools import partial
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ import tkg_jax
 from tkg_jax._util.hardware import describe_machine
 from tkg_jax.data import with_inverses
 from tkg_jax.models import SCORING_MODELS, Sizes
-from tkg_jax.steps import CompletionSettings, Examples, TrainState, adagrad, sampled_step
+from tkg_jax.steps import CompletionSettings, Examples, init_sampled, sampled_step
 
 RATES = np.geomspace(0.01, 0.3, 8, dtype=np.float32)
 STEPS, BATCH = 50, 512
@@ -29,12 +28,10 @@ def main() -> None:
     batches = jax.device_put(Examples(*facts.transpose(2, 0, 1), np.ones((STEPS, BATCH), np.float32)))
 
     def last_loss(rate: Float[Array, ""]) -> Float[Array, ""]:
-        key, first, optimizer = jax.random.key(0), facts[0, :1], adagrad(rate)
-        params = model.init(key, first[:, 0], first[:, 1], first[:, 3], first[:, 2:3])
-        step = partial(sampled_step, model=model, settings=settings, optimizer=optimizer)
+        key, parts = jax.random.key(0), dict(model=model, settings=settings.with_rates(learning_rate=rate))
         inputs = jax.random.split(key, STEPS), batches
-        _, sums = jax.lax.scan(lambda state, at: step(state, *at), TrainState(params, optimizer.init(params)), inputs)
-        return sums["loss"][-1] / BATCH
+        _, info = jax.lax.scan(lambda state, at: sampled_step(state, *at, **parts), init_sampled(key, **parts), inputs)
+        return info.loss[-1]
 
     alone, together = jax.jit(last_loss), jax.jit(jax.vmap(last_loss))
     ways = {"one after another": lambda: list(map(alone, RATES)), "under one vmap": lambda: together(RATES)}

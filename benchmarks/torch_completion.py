@@ -16,9 +16,9 @@ from torch_cygnet import coordinates
 from torch_epoch import DEVICE, Baseline, adagrad, descend, parameter
 
 from tkg_jax.completion.epoch import plan_epoch
-from tkg_jax.completion.proposals import MASKED
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.trainer import CompletionTrainer
+from tkg_jax.completion.wgan.generator import MASKED
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.history import HistoryIndex
 
@@ -35,7 +35,8 @@ class Batch(NamedTuple):
 
 def make_rounds(trainer: CompletionTrainer) -> list[list[Batch]]:
     examples = with_inverses(trainer.points.of_facts(trainer.graph.train), trainer.points.relations)
-    plan, known = plan_epoch(examples, trainer.settings, 1), HistoryIndex(examples).occurrences
+    steps_per_round = trainer.settings.critic_steps if trainer.settings.sampler == "wgan" else 1
+    plan, known = plan_epoch(examples, trainer.settings, 1, steps_per_round), HistoryIndex(examples).occurrences
 
     def batch(facts: np.ndarray) -> Batch:
         subject, relation, _, time = facts.T

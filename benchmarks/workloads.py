@@ -20,7 +20,7 @@ from tkg_jax.evaluation import Protocol
 from tkg_jax.forecasting.history.counts import SCALES
 from tkg_jax.history import HistoryIndex
 from tkg_jax.runs.loop import train_epoch
-from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.training.trainer import Trainer
 
 _TRAINED_PRODUCT = 6
@@ -45,8 +45,8 @@ class Workload(NamedTuple):
         return self._replace(data=data or self.data, changes={**self.changes, **changes})
 
     def trainer(self, one_side: bool = True) -> Trainer:
-        graph, kind = generate_graph() if self.data == "generated" else tkg_jax.load(self.data), trainer_for(self.model)
-        trainer = kind(self.model, graph, kind.choose_settings(self.model, graph, self.changes))
+        graph = generate_graph() if self.data == "generated" else tkg_jax.load(self.data)
+        trainer = choose_trainer(self.model, graph, self.changes)
         if self.model == "cygnet" and one_side:
             del trainer.modules["subject"]  # It is the same work again.
         return trainer

@@ -5,6 +5,7 @@ from common import Experiment
 from wgan_pairs import make_wgan_parser, run_with
 
 from tkg_jax.completion.trainer import CompletionTrainer
+from tkg_jax.completion.wgan.round import make_generator
 from tkg_jax.data import with_inverses
 
 experiment = Experiment(make_wgan_parser(__doc__, ["icews14"], ["ttranse"]))
@@ -14,7 +15,7 @@ for data in experiment.data_sets():
         run, rng, rows = run_with(experiment, data, model, "wgan"), np.random.default_rng(0), []
         trainer, names = CompletionTrainer(model, run.graph, run.settings), np.array(run.graph.entities)
         known = with_inverses(trainer.points.of_facts(run.graph.train), trainer.points.relations)
-        generator = trainer.generator.facing(run.params["generator"], run.params["critic"])
+        generator = make_generator(trainer.critic, run.settings).facing(run.params["generator"], run.params["critic"])
         for fact in rng.choice(run.graph.train, 4, replace=False):
             subject, relation, answer, time = fact
             date = run.graph.calendar.label(time)

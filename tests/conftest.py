@@ -14,7 +14,7 @@ import tkg_jax
 from tests.helpers import SMALL_CYGNET, frame_of
 from tkg_jax._util.plugins import REGISTERED
 from tkg_jax.cli import main
-from tkg_jax.completion.registry import BACKBONES, LOSSES, OWN_SAMPLERS
+from tkg_jax.completion.settings import BACKBONES, LOSSES, SAMPLERS
 from tkg_jax.data import sample_graph
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 from tkg_jax.training.optimizers import OPTIMIZERS, SCHEDULES
@@ -88,7 +88,7 @@ def runs(graph, tmp_path_factory):
 @pytest.fixture
 def own_registry():
     """What a test registers is removed afterwards."""
-    tables = FORECASTERS, SCORING_MODELS, REGISTERED, LOSSES, OPTIMIZERS, OWN_SAMPLERS, BACKBONES, SCHEDULES
+    tables = FORECASTERS, SCORING_MODELS, REGISTERED, LOSSES, OPTIMIZERS, SAMPLERS, BACKBONES, SCHEDULES
     with contextlib.ExitStack() as stack:
         for table in tables:
             stack.enter_context(mock.patch.dict(table))

@@ -1,18 +1,11 @@
 """Pure functions, without input or output. They work without the training loop."""
 
-from tkg_jax.completion.epoch import training_set
-from tkg_jax.completion.examples import Examples, Negatives
-from tkg_jax.completion.losses import Contrast
-from tkg_jax.completion.proposals import Frequencies
-from tkg_jax.completion.registry import (
-    Sampling,
-    register_backbone,
-    register_loss,
-    register_sampler,
-)
+from tkg_jax.completion.objective import Contrast, register_loss
+from tkg_jax.completion.samplers import Examples, Frequencies, Negatives, Sampling, register_sampler
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.step import sampled_step
-from tkg_jax.completion.wgan.round import WganState, wgan_round
+from tkg_jax.completion.step import StepInfo, init_sampled, sampled_step
+from tkg_jax.completion.wgan.generator import register_backbone, training_set
+from tkg_jax.completion.wgan.round import WganInfo, WganState, init_wgan, wgan_round
 from tkg_jax.forecasting.cygnet import SnapshotBatch, amsgrad, snapshot_step
 from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.step import forecast_step
@@ -27,11 +20,15 @@ __all__ = [
     "Negatives",
     "Sampling",
     "SnapshotBatch",
+    "StepInfo",
     "TrainState",
+    "WganInfo",
     "WganState",
     "adagrad",
     "amsgrad",
     "forecast_step",
+    "init_sampled",
+    "init_wgan",
     "register_backbone",
     "register_loss",
     "register_optimizer",

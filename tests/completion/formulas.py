@@ -23,8 +23,8 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def transe(p, s, r, o, t):
-    return -np.linalg.norm(p["entity"][s] + p["relation"][r] - p["entity"][o])
+def transe(p, s, r, o, t, order=2):
+    return -np.linalg.norm(p["entity"][s] + p["relation"][r] - p["entity"][o], order)
 
 
 def distmult(p, s, r, o, t):
@@ -77,9 +77,9 @@ def rgcn(p, s, r, o, t):
     return np.sum(node(s, layers) * p["relation"][r] * node(o, layers))
 
 
-def hyte(p, s, r, o, t):
+def hyte(p, s, r, o, t, order=1):
     u, w = p["entity"][s] + p["relation"][r] - p["entity"][o], p["normal"][t] / np.linalg.norm(p["normal"][t])
-    return -np.abs(u - (w @ u) * w).sum()
+    return -np.linalg.norm(u - (w @ u) * w, order)
 
 
 def ttranse(p, s, r, o, t, order=2):
@@ -101,8 +101,8 @@ def ta_distmult(p, s, r, o, t):
     return np.sum(p["entity"][s] * predicate(p, r, t) * p["entity"][o])
 
 
-def ta_transe(p, s, r, o, t):
-    return -np.linalg.norm(p["entity"][s] + predicate(p, r, t) - p["entity"][o])
+def ta_transe(p, s, r, o, t, order=2):
+    return -np.linalg.norm(p["entity"][s] + predicate(p, r, t) - p["entity"][o], order)
 
 
 def dated(row, t, static, first_year=0):
@@ -110,22 +110,23 @@ def dated(row, t, static, first_year=0):
     return np.hstack([row[:static], sum(a * np.sin(w * x + b) for (a, w, b), x in waves)])
 
 
-def de_transe(p, s, r, o, t):
-    static = int(0.36 * p["relation"].shape[1])
-    return -np.linalg.norm(dated(p["entity"][s], t, static) + p["relation"][r] - dated(p["entity"][o], t, static))
+def de_transe(p, s, r, o, t, first_year=0, share=0.36):
+    static = int(share * p["relation"].shape[1])
+    subject, answer = (dated(p["entity"][entity], t, static, first_year) for entity in (s, o))
+    return -np.linalg.norm(subject + p["relation"][r] - answer)
 
 
-def de_distmult(p, s, r, o, t, first_year=0):
-    static = int(0.36 * p["relation"].shape[1])
+def de_distmult(p, s, r, o, t, first_year=0, share=0.36):
+    static = int(share * p["relation"].shape[1])
     subject, answer = (dated(p["entity"][entity], t, static, first_year) for entity in (s, o))
     return np.sum(subject * p["relation"][r] * answer)
 
 
-def de_simple(p, s, r, o, t):
-    static = int(0.68 * p["relation"].shape[1])
+def de_simple(p, s, r, o, t, first_year=0, share=0.68):
+    static = int(share * p["relation"].shape[1])
 
     def z(entity, which):
-        return dated(np.split(p["entity"][entity], 2)[which], t, static)
+        return dated(np.split(p["entity"][entity], 2)[which], t, static, first_year)
 
     return np.sum(z(s, 0) * p["relation"][r] * z(o, 1) + z(o, 0) * p["inverse"][r] * z(s, 1)) / 2
 
@@ -191,3 +192,64 @@ FORMULAS = {
 }
 
 RANKINGS = FORMULAS | {"tero": lambda p, s, r, o, t: tero(p, s, r, o, t) + tero(p, o, (r + R) % (2 * R), s, t)}
+
+
+def cubes(values):
+    return np.sum(np.abs(values) ** 3, axis=-1)
+
+
+def from_matrices(m):
+    (a, b), (c, d) = m.transpose(1, 2, 0)
+    return np.hstack([a + d, a - d, b + c, b - c]) / 2
+
+
+def embedding(name, p, e, t):
+    """An entity as the model sees it at a time. Not for R-GCN, whose rows `rgcn` checks."""
+    row = p["entity"][e]
+    if name.startswith("de-"):
+        static = int((0.68 if name == "de-simple" else 0.36) * p["relation"].shape[1])
+        return np.hstack([dated(part, t, static) for part in np.split(row, 1 + (name == "de-simple"))])
+    if name in ("tero", "tcomplex", "tntcomplex"):
+        turned = complex_of(row) * (np.exp(1j * p["angle"][t]) if name == "tero" else complex_of(p["time"][t]))
+        return np.hstack([turned.real, turned.imag])
+    if name == "hyte":
+        return row - (row @ p["normal"][t]) * p["normal"][t] / (p["normal"][t] @ p["normal"][t])
+    if name == "telm":
+        return from_matrices(as_matrices(row) @ as_matrices(p["time"][t]))
+    if name == "boxte":
+        return np.split(row, 2)[0] + p["time"][t].sum(axis=0)
+    return row + p["time"][t] if name == "ttranse" else row
+
+
+def n3(name, p, s, r, o, t):
+    if name in ("complex", "tcomplex", "tntcomplex"):
+        p = {table: complex_of(rows) for table, rows in p.items()}
+    ends = cubes(p["entity"][s]) + cubes(p["entity"][o])
+    if name == "telm":
+        timed = as_matrices(p["relation"][r]) @ as_matrices(p["time"][t])
+        factors = as_matrices(p["entity"][s]), timed, as_matrices(p["entity"][o])
+        return sum(cubes(np.linalg.norm(m, axis=(1, 2)) / np.sqrt(2)) for m in factors)
+    own = {
+        "distmult": lambda: cubes(p["relation"][r % R]),
+        "complex": lambda: cubes(p["relation"][r]),
+        "simple": lambda: cubes(p["relation"][r % R]) + cubes(p["relation"][r % R + R]),
+        "ttranse": lambda: cubes(p["relation"][r % R]) + cubes(p["time"][t]),
+        "tcomplex": lambda: cubes(p["relation"][r] * p["time"][t]),
+        "tntcomplex": lambda: cubes(p["relation"][r] * p["time"][t]) + cubes(p["static_relation"][r]) + ends,
+    }
+    return ends + own[name]() if name in own else cubes(embedding(name, p, s, t)) + cubes(embedding(name, p, o, t))
+
+
+def steps_of(table):
+    return np.diff(table, axis=0)
+
+
+TEMPORAL_REGULARISERS = {
+    "ttranse": lambda p: cubes(steps_of(p["time"])).mean(),
+    "hyte": lambda p: cubes(steps_of(p["normal"] / np.linalg.norm(p["normal"], axis=1, keepdims=True))).mean(),
+    "tero": lambda p: cubes(steps_of(p["angle"])).mean(),
+    "telm": lambda p: cubes(complex_of(steps_of(p["time"]) - p["drift"])).mean(),
+    "boxte": lambda p: np.sum(steps_of(p["time"]) ** 4, axis=2).mean(),
+    "tcomplex": lambda p: cubes(complex_of(steps_of(p["time"]))).mean(),
+    "tntcomplex": lambda p: cubes(complex_of(steps_of(p["time"]))).mean(),
+}

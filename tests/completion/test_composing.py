@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tests.completion.formulas import DATES, R
 from tests.completion.wgan import test_round as game
 from tests.helpers import float64, random_facts, randomised
-from tkg_jax import TkgError, TkgWarning
+from tkg_jax import TkgError
 from tkg_jax._util.norms import WholeBatch
 from tkg_jax.models import SCORING_MODELS, BatchNorm, CyGNet, CyGNetSettings, Sizes
 from tkg_jax.steps import (
@@ -26,6 +26,8 @@ from tkg_jax.steps import (
     TrainState,
     WganState,
     adagrad,
+    init_sampled,
+    init_wgan,
     sampled_step,
     snapshot_step,
     wgan_round,
@@ -44,10 +46,10 @@ def start(name, entities=game.N, dim=6):
 
 
 def test_eight_seeds_and_rates_under_one_vmap_equal_eight_runs():
-    model, _ = start("distmult")
+    model, state = start("distmult")
 
     def run(seed, rate):
-        params = model.init(jax.random.key(seed), BATCH.subject, BATCH.relation, BATCH.time, BATCH.answer[:, None])
+        params = jax.tree.map(lambda leaf: leaf + seed / 10, state.params)
         optimizer, settings = optax.adam(rate), UNIFORM.with_rates(n3=rate)
         step = partial(sampled_step, batch=BATCH, model=model, settings=settings, optimizer=optimizer)
         return jax.lax.scan(step, TrainState(params, optimizer.init(params)), jax.random.split(jax.random.key(seed), 3))
@@ -59,14 +61,37 @@ def test_eight_seeds_and_rates_under_one_vmap_equal_eight_runs():
     assert len(set(together[1]["loss"][:, -1].tolist())) == 8
 
 
+def test_a_round_gives_the_same_bare_and_under_jit_vmap_and_pmap():
+    """With NumPy's arrays throughout, as a user's data comes."""
+    settings = game.SETTINGS.updated(optimizer="sgd")
+    players = dict(critic=game.CRITIC, generator=game.GENERATOR, settings=settings)
+    state, keys = game.initial(settings), KEY[None]
+
+    def play(key, rows=game.ROWS, axis_name=None):
+        return wgan_round(state, key, game.BATCHES, game.ALL_KNOWN.of(rows), **players, axis_name=axis_name)
+
+    mapped = jax.jit(jax.vmap(play))(keys, game.ROWS[None]), jax.pmap(partial(play, axis_name="device"), "device")(keys)
+    for found in play(KEY), *jax.tree.map(lambda leaf: np.asarray(leaf)[0], mapped):
+        chex.assert_trees_all_close(found, game.play(settings), atol=1e-5)
+
+
+def test_one_call_makes_the_state_of_each_step():
+    settings = game.SETTINGS.updated(bound=0.001, backbone="critic", generator_optimizer="sgd")
+    state = jax.jit(partial(init_wgan, critic=game.CRITIC, settings=settings))(KEY)
+    alone = jax.jit(partial(init_sampled, model=game.CRITIC, settings=settings, optimizer=optax.sgd(1)))(KEY)
+    chex.assert_trees_all_equal(state.critic.params, alone.params)
+    assert np.abs(alone.params["params"]["entity"]).max() == np.float32(0.001)
+    assert state.critic.optimizer[0].count == 0
+    assert not jax.tree.leaves((alone.optimizer, state.generator.optimizer)), "SGD has no state"
+    assert not any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(state.generator.params)), "it starts uniform"
+
+
 def test_a_step_moves_by_the_rate_of_the_optimizer_that_it_is_given():
     """Adagrad's first step has the length of its rate."""
     model, (params, _) = start("distmult")
     state, step = TrainState(params, adagrad(1e-3).init(params)), partial(sampled_step, model=model)
     moved, _ = jax.jit(partial(step, settings=UNIFORM, optimizer=adagrad(1e-3)))(state, KEY, BATCH)
     assert np.abs(moved.params["params"]["entity"] - params["params"]["entity"]).max() == pytest.approx(1e-3, rel=1e-3)
-    with pytest.warns(TkgWarning, match=r"adagrad\(0.001\), but the step uses the settings' rate, 0.1"):
-        jax.eval_shape(partial(step, settings=CompletionSettings()), state, KEY, BATCH)
     with pytest.raises(TkgError, match="pass an optimizer"):
         jax.eval_shape(partial(step, settings=UNIFORM.updated(schedule="cosine")), start("distmult")[1], KEY, BATCH)
 
@@ -75,10 +100,10 @@ def test_each_player_of_a_round_takes_its_own_optimizer_and_traced_rate():
     def play(rates):
         optimizers = dict(optimizer=optax.sgd(rates[0]), generator_optimizer=optax.sgd(rates[1]))
         players = dict(critic=game.CRITIC, generator=game.GENERATOR, settings=settings)
-        return wgan_round(state, KEY, game.BATCHES, jax.device_put(game.KNOWN), **players, **optimizers)[0]
+        return wgan_round(state, KEY, game.BATCHES, game.KNOWN, **players, **optimizers)[0]
 
     settings = game.SETTINGS.updated(optimizer="sgd", bound=9.0)
-    state = jax.device_put(game.initial(settings))
+    state = game.initial(settings)
     played = jax.jit(jax.vmap(play))(np.eye(2, dtype=np.float32))
     for player, moved in zip(WganState._fields, ([True, False], [False, True]), strict=True):
         before, after = (jax.tree.leaves(getattr(each, player).params)[-1] for each in (state, played))

@@ -1,29 +1,21 @@
 """What every scoring model must do. A new registry line inherits it, and needs its formula in formulas.py."""
 
+from functools import cache, partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import tkg_jax
-from tests.completion.formulas import (
-    DATES,
-    FORMULAS,
-    RANKINGS,
-    TRIPLES,
-    R,
-    as_matrices,
-    complex_of,
-    de_distmult,
-    rgcn,
-    rotate,
-    tied,
-    ttranse,
-)
-from tests.helpers import float64, random_facts, randomised
+from tests.completion import formulas
+from tests.completion.formulas import DATES, FORMULAS, RANKINGS, TEMPORAL_REGULARISERS, TRIPLES, R, tied
+from tests.completion.wgan.test_round import BATCHES, KEY, KNOWN
+from tests.helpers import float64, graph_of, random_facts, randomised, trainer_of
 from tkg_jax.completion import scoring
-from tkg_jax.data import Calendar, Graph, with_inverses
+from tkg_jax.completion.recipes import choose_settings, setting_names
+from tkg_jax.data import with_inverses
 from tkg_jax.models import SCORING_MODELS, Sizes
+from tkg_jax.steps import init_wgan, wgan_round
 
 N = 7
 SIZES = Sizes(N, R, len(DATES), DATES).with_edges(with_inverses(np.pad(TRIPLES, ((0, 0), (0, 1))), R))
@@ -33,8 +25,9 @@ EVERYONE = np.tile(np.arange(N), (len(S), 1))
 CLOSE = dict(rtol=1e-3, atol=5e-4)
 
 
+@cache
 def build(name, **options):
-    model = SCORING_MODELS[name](SIZES, dim=8, **options)
+    model = SCORING_MODELS[name](SIZES, **{"dim": 8} | options)
     params = randomised(jax.eval_shape(model.init, jax.random.key(0), S, REL, T, EVERYONE))
     return model, params | {"batch_stats": jax.tree.map(np.exp, params.get("batch_stats", {}))}
 
@@ -53,7 +46,7 @@ def name(request):
     return request.param
 
 
-def test_single_soft_and_all_entity_scores_equal_the_formula(name, monkeypatch):
+def test_scores_embeddings_and_regularisers_equal_their_formulas(name, monkeypatch):
     monkeypatch.setattr(scoring, "_CHUNK_VALUES_ON_CPU", 100)
     model, params = build(name)
 
@@ -61,94 +54,105 @@ def test_single_soft_and_all_entity_scores_equal_the_formula(name, monkeypatch):
         subject, shared = m.lookup(S), jnp.array(1)
         soft = m.score(m.lookup(jax.nn.one_hot(S, N)), REL, T, m.lookup(jax.nn.one_hot(EVERYONE, N)))
         mixed = m(S, REL, T, EVERYONE), soft, m.score_all(subject, REL, T)
-        return mixed, m.score_all(subject, REL, shared), m.rank_all(subject, REL, shared)
+        others = m.embed(subject, T), m.n3(subject, REL, T, m.lookup(T)), m.roughness()
+        return mixed, m.score_all(subject, REL, shared), m.rank_all(subject, REL, shared), *others
 
-    mixed, shared, ranking = run(model, params, scores)
+    mixed, shared, ranking, embedded, n3, temporal = run(model, params, scores)
+    p, expected = float64(params["params"]), table_of(FORMULAS[name], params)
     for found in mixed:
-        np.testing.assert_allclose(found, table_of(FORMULAS[name], params), **CLOSE)
+        np.testing.assert_allclose(found, expected, **CLOSE)
     np.testing.assert_allclose(shared, table_of(FORMULAS[name], params, [1] * len(S)), **CLOSE)
     np.testing.assert_allclose(ranking, table_of(RANKINGS[name], params, [1] * len(S)), **CLOSE)
+    assert model.reads_time != np.allclose(shared, mixed[0], **CLOSE)
+    assert temporal == (pytest.approx(TEMPORAL_REGULARISERS[name](p), 1e-5) if name in TEMPORAL_REGULARISERS else None)
+    if not model.reads_graph:
+        facts = list(zip(S, REL, T, strict=True))
+        np.testing.assert_allclose(embedded, [formulas.embedding(name, p, s, t) for s, _, t in facts], **CLOSE)
+        np.testing.assert_allclose(n3, [formulas.n3(name, p, s, r, t, t) for s, r, t in facts], **CLOSE)
 
 
-def test_gradients_are_finite_even_at_zero_and_reach_every_table(name):
-    model, variables = build(name, dropout=0.1)
+def test_gradients_are_finite_even_at_zero_and_reach_every_table_and_dropout_acts(name):
+    model, variables = build(name)
     params = variables["params"]
 
     @jax.jit
-    @jax.grad
-    def gradient(params):
-        m = model.bind(variables | {"params": params}, rngs={"dropout": jax.random.key(0)}, mutable="batch_stats")
-        subject, roughness = m.lookup(S), m.roughness()
+    @jax.value_and_grad
+    def descend(params, dropout):
+        m = model.clone(dropout=dropout).bind(
+            variables | {"params": params}, rngs={"dropout": KEY}, mutable="batch_stats"
+        )
+        subject, temporal = m.lookup(S), m.roughness()
         scores = m(S, REL, T, EVERYONE).sum() + m.score_all(subject, REL, T).sum()
-        return scores + m.n3(subject, REL, T, subject).sum() + (0 if roughness is None else roughness)
+        return scores + m.n3(subject, REL, T, subject).sum() + (0 if temporal is None else temporal)
 
-    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient(params)))
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient(jax.tree.map(np.zeros_like, params))))
-
-
-def test_it_trains_against_the_generator_and_reloads(name, tmp_path):
-    facts = random_facts(0, 100, entities=N, times=4)
-    graph = Graph(tuple("abcdefg"), tuple("rst"), facts, facts[:20], facts[20:40], Calendar("2014-01-01", "day"))
-    trained = tkg_jax.train(graph, name, out=tmp_path, sampler="wgan", dim=6, epochs=8, batch_size=32, progress=False)
-    assert trained.log[-1]["loss"] < trained.log[0]["loss"]
-    reloaded = tkg_jax.evaluate(tmp_path, split="valid")
-    assert reloaded.metrics == trained.log[trained.best_epoch - 1]["valid"]
+    value, gradient = descend(params, 0.3)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(float64(gradient)))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(descend(jax.tree.map(np.zeros_like, params), 0.3)))
+    assert float(descend(params, 0.0)[0]) != pytest.approx(float(value), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "formula"),
-    [
-        ("ttranse", dict(norm="l1"), tied(lambda *fact: ttranse(*fact, order=1))),
-        ("rotate", dict(norm="l2"), tied(lambda *fact: rotate(*fact, order=2))),
-        ("rgcn", dict(layers=2, bases=3), tied(rgcn)),
-        ("de-distmult", dict(relative_years=True), tied(lambda *fact: de_distmult(*fact, first_year=DATES[0][0]))),
-        ("tero", dict(trains_inverse=True), RANKINGS["tero"]),
-    ],
-)
-def test_options(name, options, formula):
-    model, params = build(name, **options)
-    expected = table_of(formula, params)
-    np.testing.assert_allclose(run(model, params, lambda m: m.score_all(m.lookup(S), REL, T)), expected, **CLOSE)
+def test_dropout_masks_its_share_and_keeps_the_mean_only_in_training():
+    model, params = build("distmult", dropout=0.25)
+    dropped = np.asarray(model.bind(params, rngs={"dropout": KEY}).drop(np.ones(20_000, np.float32)))
+    assert (np.mean(dropped == 0), dropped.mean()) == pytest.approx((0.25, 1), abs=0.02)
+    assert (model.bind(params).drop(np.ones(100)) == 1).all()
 
 
-def cubes(values):
-    return np.sum(np.abs(values) ** 3, axis=-1)
+def test_it_plays_a_round_as_the_critic_of_its_wgan_recipe(name):
+    settings = choose_settings(SCORING_MODELS[name], "", {"sampler": "wgan"})
+    players = dict(critic=build(name)[0], settings=settings)
+    start = jax.eval_shape(partial(init_wgan, **players), KEY)
+    state, _ = jax.eval_shape(partial(wgan_round, **players), start, KEY, BATCHES, KNOWN)
+    assert jax.tree.map(lambda leaf: leaf.shape, state) == jax.tree.map(lambda leaf: leaf.shape, start)
 
 
-def penalties(name):
-    model, params = build(name)
-    return float64(params)["params"], *run(
-        model, params, lambda m: (m.n3(m.lookup(S), REL, T, m.lookup(T)), m.roughness())
-    )
+def test_the_query_vector_of_a_distance_critic_is_the_row_that_it_likes_best():
+    model, params = build("tero")
+    best = run(model, params, lambda m: m.score(m.lookup(S), REL, T, m.query_vector(m.lookup(S), REL, T)[:, None]))
+    np.testing.assert_allclose(best, 0, atol=1e-5)
+
+    def points_and_middles(m):
+        base, bump, subject_box, object_box = m.query(m.lookup(S), REL, T)
+        return jnp.hstack([bump, base]) + m.query_vector(m.lookup(S), REL, T), [object_box.middle, subject_box.middle]
+
+    points, middles = run(*build("boxte"), points_and_middles)
+    np.testing.assert_allclose(points, np.hstack(middles), atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "entity_weight"), [("tcomplex", 1), ("tntcomplex", 2)])
-def test_complex_regularisers(name, entity_weight):
-    p, n3, roughness = penalties(name)
-    p = {table: complex_of(rows) for table, rows in p.items()}
-    expected = entity_weight * (cubes(p["entity"][S]) + cubes(p["entity"][T])) + cubes(
-        p["relation"][REL] * p["time"][T]
-    )
-    np.testing.assert_allclose(
-        n3, expected + (cubes(p["static_relation"][REL]) if entity_weight == 2 else 0), rtol=1e-5
-    )
-    np.testing.assert_allclose(roughness, cubes(np.diff(p["time"], axis=0)).mean(), rtol=1e-5)
+def changed(formula, **options):
+    return tied(partial(formula, **options))
 
 
-def test_telm_regularisers():
-    p, n3, roughness = penalties("telm")
-    for found, s, r, t in zip(n3, S, REL, T, strict=True):
-        factors = (
-            as_matrices(p["entity"][s]),
-            as_matrices(p["relation"][r]) @ as_matrices(p["time"][t]),
-            as_matrices(p["entity"][t]),
-        )
-        assert found == pytest.approx(
-            sum(cubes(np.linalg.norm(m, axis=(1, 2)) / np.sqrt(2)) for m in factors), rel=1e-5
-        )
-    np.testing.assert_allclose(roughness, cubes(complex_of(np.diff(p["time"], axis=0) - p["drift"])).mean(), rtol=1e-5)
+DIACHRONIC = dict(static_share=0.5, relative_years=True), dict(share=0.5, first_year=DATES[0][0])
+OWN_SETTINGS = {
+    "transe": (dict(norm="l1"), changed(formulas.transe, order=1)),
+    "rotate": (dict(norm="l2"), changed(formulas.rotate, order=2)),
+    "conve": (dict(filters=3), FORMULAS["conve"]),
+    "rgcn": (dict(layers=2, bases=3), FORMULAS["rgcn"]),
+    "ttranse": (dict(norm="l1"), changed(formulas.ttranse, order=1)),
+    "hyte": (dict(norm="l2"), changed(formulas.hyte, order=2)),
+    "ta-transe": (dict(norm="l1"), changed(formulas.ta_transe, order=1)),
+    "de-transe": (DIACHRONIC[0], changed(formulas.de_transe, **DIACHRONIC[1])),
+    "de-distmult": (DIACHRONIC[0], changed(formulas.de_distmult, **DIACHRONIC[1])),
+    "de-simple": (DIACHRONIC[0], changed(formulas.de_simple, **DIACHRONIC[1])),
+    "tero": (dict(trains_inverse=True), RANKINGS["tero"]),
+    "boxte": (dict(time_vectors=3), FORMULAS["boxte"]),
+}
+OF_THE_SHAPES = "dim", "filters", "layers", "bases", "time_vectors"
 
 
-def test_boxte_smoothness():
-    p, _, roughness = penalties("boxte")
-    np.testing.assert_allclose(roughness, np.mean(np.sum(np.diff(p["time"], axis=0) ** 4, axis=2)), rtol=1e-5)
+def test_each_of_its_settings_reaches_it_and_has_its_effect(name):
+    """The formulas read sizes from the weights, so for those settings it is the shapes that must change."""
+    own, formula = OWN_SETTINGS.get(name, ({}, None))
+    options = own | dict(dim=12, dropout=0.15)
+    assert options.keys() == setting_names(SCORING_MODELS[name]).keys(), "list each field in OWN_SETTINGS"
+    critic = trainer_of(name, graph_of(random_facts(0)), **options).critic
+    assert {field: getattr(critic, field) for field in options} == options
+
+    plain = jax.tree.map(np.shape, build(name)[1])
+    for field in options.keys() & OF_THE_SHAPES:
+        assert jax.tree.map(np.shape, build(name, **{field: options[field]})[1]) != plain
+    if own:
+        model, params = build(name, **own)
+        found = run(model, params, lambda m: (m(S, REL, T, EVERYONE), m.score_all(m.lookup(S), REL, jnp.array(1))))
+        np.testing.assert_allclose(found, [table_of(formula, params), table_of(formula, params, [1] * len(S))], **CLOSE)

@@ -8,18 +8,12 @@ import pytest
 
 from tests.completion.formulas import FORMULAS, R
 from tests.helpers import float64, log_softmax, numerical_gradient, randomised
+from tkg_jax import TkgError
 from tkg_jax.completion.epoch import plan_epoch
-from tkg_jax.completion.sampling import (
-    draw_from_softmax,
-    draw_others,
-    gumbel_rows,
-    noisy_logits_of_draws,
-    query_keys,
-    straight_through,
-    whole_blocks,
-)
+from tkg_jax.completion.samplers import draw_others, query_keys
 from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.relaxations import _row_of_sample
+from tkg_jax.completion.wgan.generator import draw_from_softmax, whole_blocks
+from tkg_jax.completion.wgan.round import _row_of_sample, gumbel_rows, noisy_logits_of_draws, straight_through
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, TrainState, sampled_step
 
@@ -46,21 +40,46 @@ def test_a_step_descends_the_formula(sampler, loss):
     def reference(variables):
         p, losses = variables["params"], []
         for s, r, o, t, drawn in list(zip(*BATCH[:4], NEGATIVES, strict=True))[:2]:
-            rivals = np.delete(np.arange(N), o) if sampler == "none" else drawn
+            others = np.delete(np.arange(N), o) if sampler == "none" else drawn
             now, before = (np.array([FORMULAS["ttranse"](q, s, r, c, t) for c in range(N)]) for q in (p, start))
-            weights = np.exp(log_softmax(2 * before[rivals] * (sampler == "self-adversarial")))
+            weights = np.exp(log_softmax(2 * before[others] * (sampler == "self-adversarial")))
             n3 = np.sum(np.abs([p["entity"][s], p["relation"][r % R], p["time"][t], p["entity"][o]]) ** 3)
-            losses.append(LOSSES[loss](now[o], now[rivals], weights) + 0.1 * n3)
+            losses.append(LOSSES[loss](now[o], now[others], weights) + 0.1 * n3)
         return np.mean(losses) + 0.3 * np.sum(np.abs(np.diff(p["time"], axis=0)) ** 3) / 2
 
     start = float64(params)["params"]
     negatives = None if sampler == "none" else Negatives(NEGATIVES, np.ones((3, 3)))
-    step = jax.jit(sampled_step, static_argnames=("model", "settings"))
     state = TrainState(params, critic_optimizer(settings).init(params))
-    state, sums = step(state, jax.random.key(0), BATCH, negatives, model=MODEL, settings=settings)
-    assert sums["loss"] / sums["queries"] == pytest.approx(reference(float64(params)), rel=1e-5)
+    state, info = jax.jit(partial(sampled_step, model=MODEL, settings=settings))(
+        state, jax.random.key(0), BATCH, negatives
+    )
+    assert float(info.loss) == info["loss"] / 2 == pytest.approx(reference(float64(params)), rel=1e-5)
+    gaps = []
+    for s, r, o, t, drawn in list(zip(*BATCH[:4], NEGATIVES, strict=True))[:2]:
+        scores = np.array([FORMULAS["ttranse"](start, s, r, c, t) for c in range(N)])
+        gaps.append(scores[o] - (np.delete(scores, o) if sampler == "none" else scores[drawn]).mean())
+    assert info.wasserstein == pytest.approx(np.mean(gaps), rel=1e-4)
     moved = jax.tree.map(np.subtract, params, state.params)
     chex.assert_trees_all_close(moved, numerical_gradient(reference, params), atol=1e-5)
+
+
+def test_objects_reach_the_step_without_being_registered():
+    def doubled_gap(scores, margin):
+        return 2 * (scores.mean(scores.negative) - scores.positive)
+
+    def weighted(key, batch, sampling):
+        return Negatives(NEGATIVES[:, : sampling.count], np.tile([0.0, 1, 0], (3, 1)))
+
+    parts = dict(loss=doubled_gap, sampler=weighted, constraint=lambda table, bound: 0 * table + bound)
+    settings = CompletionSettings(**parts, negatives=3, bound=7)
+    params = randomised(jax.eval_shape(MODEL.init, jax.random.key(0), *BATCH[:2], BATCH.time, NEGATIVES))
+    start, p = TrainState(params, critic_optimizer(settings).init(params)), float64(params)["params"]
+    state, info = jax.jit(partial(sampled_step, model=MODEL, settings=settings))(start, jax.random.key(0), BATCH)
+    f = partial(FORMULAS["ttranse"], p)
+    assert info.loss == pytest.approx(f(0, 0, 3, 0) - f(0, 0, 2, 0) + f(1, 4, 2, 1) - f(1, 4, 3, 1), rel=1e-5)
+    assert all((table == 7).all() for table in jax.tree.leaves(state.params))
+    with pytest.raises(TkgError, match="needs a generator"):
+        sampled_step(start, jax.random.key(0), BATCH, model=MODEL, settings=CompletionSettings(sampler="wgan"))
 
 
 def shares(draws, size):
@@ -126,8 +145,8 @@ def test_the_noisy_logits_of_draws_give_the_gumbel_softmax(temperature):
 def test_frequent_negatives_are_corrected_to_the_full_softmax(uniform_share):
     answers = np.repeat(np.arange(N), [1, 2, 10, 4, 3])
     settings = CompletionSettings(negatives=40_000, correct_proposal=True, uniform_share=uniform_share)
-    frequencies = Frequencies.of(answers, N)
-    entities, weight = map(np.array, frequencies.draw(jax.random.key(0), BATCH, settings))
+    draw = jax.jit(Frequencies.of(answers, N).draw, static_argnums=2)
+    entities, weight = map(np.array, draw(jax.random.key(0), BATCH, settings))
     for answer, drawn, weights in zip(BATCH.answer, entities, weight, strict=True):
         frequent = shares(answers, N) + shares(answers, N)[answer] / (N - 1)
         expected = ((1 - uniform_share) * frequent + uniform_share / (N - 1)) * (np.arange(N) != answer)
@@ -135,18 +154,18 @@ def test_frequent_negatives_are_corrected_to_the_full_softmax(uniform_share):
         # Weighted, every other entity counts alike, as in the full softmax. N stands for N - 1 in the uniform part.
         counted = np.delete(np.bincount(drawn, weights, N), answer)
         np.testing.assert_allclose(counted / counted.mean(), 1, atol=0.08)
-    plain = frequencies.draw(jax.random.key(0), BATCH, settings.updated(correct_proposal=False))
+    plain = draw(jax.random.key(0), BATCH, settings.updated(correct_proposal=False))
     assert (plain.weight == 1).all()
 
 
 @pytest.mark.parametrize("examples", [None, np.array([[0, 0, 4, 0]] * 9 + [[0, 0, 0, 0]])])
 def test_a_step_counts_frequencies_in_the_examples_or_else_in_its_batch(examples):
-    settings = CompletionSettings(sampler="frequency", correct_proposal=True, uniform_share=0.25)
+    settings = CompletionSettings(sampler="frequency", negatives=3, correct_proposal=True, uniform_share=0.25)
     key = jax.random.key(0)
-    params = MODEL.init(key, BATCH.subject, BATCH.relation, BATCH.time, NEGATIVES)
+    params = randomised(jax.eval_shape(MODEL.init, key, BATCH.subject, BATCH.relation, BATCH.time, NEGATIVES))
     state = TrainState(params, critic_optimizer(settings).init(params))
     frequencies = Frequencies.of(BATCH.answer if examples is None else examples[:, 2], N)
-    negatives = frequencies.draw(jax.random.split(key)[1], BATCH, settings)
+    negatives = jax.jit(frequencies.draw, static_argnums=2)(jax.random.split(key)[1], BATCH, settings)
     step = jax.jit(partial(sampled_step, state, key, BATCH, model=MODEL, settings=settings))
     chex.assert_trees_all_close(step(examples=examples)[1], step(negatives)[1], rtol=1e-5)
 
@@ -156,7 +175,7 @@ def test_a_step_counts_frequencies_in_the_examples_or_else_in_its_batch(examples
 def test_an_epoch_is_one_pass_with_the_same_steps_for_every_sampler(both_sides, by_time):
     examples = np.tile(np.random.default_rng(0).integers(0, 4, (101, 4)), (2, 1))
     settings = CompletionSettings(batch_size=16, both_sides=both_sides, batch_by_time=by_time)
-    plain, adversarial = (plan_epoch(examples, settings.updated(sampler=name), 1) for name in ("uniform", "wgan"))
+    plain, adversarial = (plan_epoch(examples, settings, 1, steps) for steps in (1, 5))
     taken = plain.example[plain.weight > 0]
     assert sorted(taken if both_sides else taken % 101) == list(range(202 if both_sides else 101))
     assert adversarial.example.shape[1] == 5

@@ -1,16 +1,19 @@
 from dataclasses import replace
 
 import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
 import tkg_jax
-from tests.completion.formulas import ttranse
+from tests.completion.formulas import FORMULAS, ttranse
 from tests.data.test_intervals import interval_folder
-from tests.helpers import float64, graph_of, random_facts, trainer_of, weights_of
+from tests.helpers import float64, graph_of, log_softmax, random_facts, trainer_of, weights_of
 from tkg_jax import Graph, TkgError, TkgWarning
-from tkg_jax.completion.health import unread
+from tkg_jax._util.progress import ignore_progress
 from tkg_jax.completion.recipes import choose_settings
+from tkg_jax.completion.settings import unread
+from tkg_jax.data import Calendar, with_inverses
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.models import SCORING_MODELS, ProductModel, register
@@ -21,6 +24,31 @@ GRAPH = Graph(tuple(map(str, range(30))), tuple("rst"), FACTS, FACTS[:20], FACTS
 
 def train(graph, out, model="ttranse", **changes):
     return tkg_jax.train(graph, model, out=out, progress=False, **dict(dim=4, epochs=1, batch_size=32) | changes)
+
+
+def test_an_epoch_reports_the_float64_loss_of_all_facts_in_both_directions():
+    """At a rate too small to move a weight, in batches of which the last is padded."""
+    trainer = trainer_of("ttranse", GRAPH, dim=4, batch_size=32, sampler="none", learning_rate=1e-20, n3=0.2)
+    params = weights_of(trainer)
+    p, losses = float64(params["critic"]["params"]), []
+    for s, r, o, t in with_inverses(FACTS, 3):
+        scores = np.array([FORMULAS["ttranse"](p, s, r, candidate, t) for candidate in range(30)])
+        n3 = np.sum(np.abs([p["entity"][s], p["relation"][r % 3], p["time"][t], p["entity"][o]]) ** 3)
+        losses.append(-log_softmax(scores)[o] + 0.2 * n3)
+    expected = np.mean(losses) + np.sum(np.abs(np.diff(p["time"], axis=0)) ** 3) / 3
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.shapes())._replace(params=params)
+    assert trainer.train_epoch(state, 1, ignore_progress)[1]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_trained_with_objects_opens_without_them_and_resumes_only_with_them(tmp_path):
+    def steady(scores, margin):
+        return 0 * scores.positive + 3
+
+    assert train(GRAPH, tmp_path, loss=steady, smoothness=0).log[0]["loss"] == 3
+    assert tkg_jax.open_run(tmp_path).settings.loss == "passed"
+    with pytest.raises(TkgError, match=r"Pass it again, as `train\(..., loss=...\)`"):
+        tkg_jax.train(None, out=tmp_path, resume=True, epochs=2)
+    assert tkg_jax.train(None, out=tmp_path, resume=True, epochs=2, loss=steady, progress=False).log[1]["loss"] == 3
 
 
 def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):
@@ -74,6 +102,7 @@ def test_a_collapse_is_reported(tmp_path):
         ({"model": "de-simpel"}, "Did you mean de-simple"),
         ({"model": "conve", "dim": 7}, "dim"),
         ({"loss": "wasserstein"}, "Set constraint"),
+        ({"sampler": "wgan", "backbone": SCORING_MODELS["ttranse"]}, "register_backbone"),
         ({"alpha": 0.5}, "Unknown setting 'alpha'"),
         ({"dropout": 1.0}, "dropout must be a number from 0"),
         ({"recipe": "published"}, "TTransE has no published recipe.*de-simple"),
@@ -151,11 +180,14 @@ def test_a_users_own_model_needs_no_change_to_the_library(tmp_path, monkeypatch)
             register(name, Diagonal)
 
 
-@pytest.mark.parametrize("model", ["conve", "rgcn"])
-@pytest.mark.parametrize("sampler", ["uniform", "self-adversarial", "none"])
-def test_the_models_with_statistics_or_a_graph_learn_under_every_sampler(tmp_path, model, sampler):
-    log = train(GRAPH, tmp_path, model, sampler=sampler, dim=6, epochs=8).log
-    assert log[-1]["loss"] < log[0]["loss"]
+@pytest.mark.parametrize(
+    ("model", "sampler"), [("conve", "none"), ("conve", "wgan"), ("rgcn", "self-adversarial"), ("de-simple", "wgan")]
+)
+def test_models_with_statistics_a_graph_or_dates_learn_and_reload(tmp_path, model, sampler):
+    graph = replace(GRAPH, calendar=Calendar("2014-01-01", "day"))
+    run = train(graph, tmp_path, model, sampler=sampler, dim=6, epochs=8, validate_every=8)
+    assert run.log[-1]["loss"] < run.log[0]["loss"]
+    assert tkg_jax.evaluate(tmp_path, split="valid").metrics == run.log[-1]["valid"]
 
 
 def test_a_static_model_answers_alike_at_any_time_of_a_forecasting_split(tmp_path):

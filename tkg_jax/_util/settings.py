@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import asdict, dataclass, fields, replace
+from enum import Enum
 from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
@@ -36,8 +37,11 @@ Weight = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
 Dropout = Annotated[float, Range(0, 0.99)]
 
-_STAND_IN = 0.5
-"""It lies within the range of every rate."""
+
+class Traced(Enum):
+    """Marks a number that static settings leave to an argument. Arithmetic with it fails."""
+
+    RATE = "traced"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +69,8 @@ class Settings:
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self), include_extras=True)
         for name in (field.name for field in fields(self)):
-            object.__setattr__(self, name, _checked(name, getattr(self, name), hints[name]))
+            if getattr(self, name) is not Traced.RATE:
+                object.__setattr__(self, name, _checked(name, getattr(self, name), hints[name]))
 
     def updated(self, /, **changes: Any) -> Self:
         for name in changes:
@@ -82,15 +87,18 @@ class Settings:
         return {name: getattr(self, name) for name in self.traced if getattr(self, name)}
 
     def for_compiling(self) -> Self:
-        """What compiled code depends on. The loop's own settings are hidden, and the rates have a stand-in."""
-        return self.updated(**asdict(Settings()), **dict.fromkeys(self.rates(), _STAND_IN))
+        """The static part, on which compiled code depends. It lacks the `rates`, which `with_rates` puts back.
+
+        The loop's own settings, such as the seed, are at their defaults.
+        """
+        return self.updated(**asdict(Settings()), **dict.fromkeys(self.rates(), Traced.RATE))
 
     def with_rates(self, /, **rates: Any) -> Self:
         """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""
-        changed = copy.copy(self)
-        for name, value in rates.items():
+        for name in rates:
             require_choice("traced setting", name, self.traced)
-            object.__setattr__(changed, name, value)
+        changed = copy.copy(self)
+        vars(changed).update(rates)
         return changed
 
 

@@ -1,30 +1,19 @@
-"""An epoch of a scoring model: the order of its examples, and the loop over them on each device."""
+"""An epoch of a scoring model: the order of its examples, and the loop of sampled steps on each device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
-from tkg_jax.completion.examples import Examples
-from tkg_jax.completion.proposals import Frequencies, KnownAnswers, Longest
+from tkg_jax.completion.samplers import ByFrequency, Examples, Frequencies
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.step import Totals, critic_optimizer, sampled_step
-from tkg_jax.completion.wgan.generator import Generator
-from tkg_jax.completion.wgan.round import wgan_round
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
-from tkg_jax.data.index import FOREVER, HistoryIndex
+from tkg_jax.completion.step import Sums, critic_optimizer, sampled_step
+from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.shapes import cut_snapshots, pad
-from tkg_jax.training.optimizers import Pace
-
-
-class TrainingSet(NamedTuple):
-    examples: Int[np.ndarray, "examples 4"]
-    """The facts, then their inverses."""
-    known: KnownAnswers | None
-    """Only a generator needs them."""
+from tkg_jax.training.optimizers import Pace, TrainState
 
 
 class Plan(NamedTuple):
@@ -35,23 +24,8 @@ class Plan(NamedTuple):
     seed: Int[np.ndarray, " rounds"]
 
 
-def training_set(examples: Facts) -> TrainingSet:
-    """The examples, and each one's known answers: those that a generator may be kept from proposing.
-
-    Args:
-        examples: rows of (subject, relation, answer, time). To train both sides, use `with_inverses`.
-    """
-    index, (subject, relation, _, time) = HistoryIndex(examples), examples.T
-    same_time = index.occurrences.between(subject, relation, time, time + 1)
-    any_time = index.vocabulary.before(subject, relation, FOREVER)
-    any_time = any_time._replace(start=any_time.start + len(index.occurrences.answers))
-    answers = jnp.concatenate([index.occurrences.answers, index.vocabulary.answers])
-    longest = Longest(int(np.max(same_time.length)), int(np.max(any_time.length)))
-    return TrainingSet(examples, KnownAnswers(answers, same_time, any_time, longest))
-
-
-def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int) -> Plan:
-    """A shuffled pass over the facts. The sampler changes only how its batches are grouped."""
+def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int, steps: int = 1) -> Plan:
+    """A shuffled pass over the facts. The number of `steps` in a round changes only how its batches are grouped."""
     rng, facts, size = np.random.default_rng([settings.seed, epoch]), len(examples) // 2, settings.batch_size
     if settings.both_sides:
         order = rng.permutation(len(examples))
@@ -60,7 +34,6 @@ def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int) -> Pla
     cuts = cut_snapshots(examples[order, TIME] * settings.batch_by_time, size)
     batches = [order[cuts[i]] for i in rng.permutation(len(cuts))]
 
-    steps = settings.critic_steps if settings.sampler == "wgan" else 1
     rounds = -(-len(batches) // steps)
     # Padding repeats an example of its own batch, and so shares its time.
     example = pad(np.stack([pad(batch, size, batch[0]) for batch in batches]), rounds * steps)
@@ -69,43 +42,43 @@ def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int) -> Pla
     return Plan(example.reshape(shape), weight.reshape(shape).astype(np.float32), rng.integers(2**31, size=rounds))
 
 
-def train_rounds(
-    state: PyTree,
-    data: TrainingSet,
+def train_steps(
+    state: TrainState,
+    examples: Int[Array, "examples 4"],
     plan: Plan,
     pace: Pace,
     span: Int[Array, " 2"],
     *,
     critic: ScoringModel,
-    generator: Generator | None,
     settings: CompletionSettings,
+    logged: tuple[str, ...],
     axis_name: str | None,
-) -> tuple[PyTree, Totals]:
-    """Run the plan's rounds from `span[0]` to `span[1]`. The state is a `WganState` if there is a generator."""
+) -> tuple[TrainState, Sums]:
+    """Run the plan's steps from `span[0]` to `span[1]`, and sum the `logged` diagnostics."""
     settings = settings.with_rates(**pace.rates)
-    critic = critic.clone(dropout=pace.rates.get("dropout", critic.dropout))
-    optimizer = None if settings.schedule == "constant" else critic_optimizer(settings, pace.all_steps)
-    options: dict[str, Any] = dict(settings=settings, axis_name=axis_name, optimizer=optimizer)
-    frequencies = Frequencies.of(jnp.asarray(data.examples)[:, OBJECT], critic.sizes.entities)
+    model = critic.clone(dropout=pace.rates.get("dropout", critic.dropout))
+    optimizer = critic_optimizer(settings, pace.all_steps)
+    frequencies = Frequencies.of(examples[:, OBJECT], model.sizes.entities)
 
-    def run(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Totals]:
-        example, weight, seed = (values[index] for values in plan)
-        facts, key = data.examples[example], jax.random.key(seed)
-        batches = Examples(facts[..., SUBJECT], facts[..., RELATION], facts[..., OBJECT], facts[..., TIME], weight)
-        if generator is None or data.known is None:
-            batch = jax.tree.map(lambda values: values[0], batches)
-            negatives = None
-            if settings.sampler == "frequency":
-                key, draw_key = jax.random.split(key)
-                negatives = frequencies.draw(draw_key, batch, settings, axis_name)
-            return sampled_step(state, key, batch, negatives, model=critic, examples=data.examples, **options)
-        return wgan_round(state, key, batches, data.known.of(example), critic=critic, generator=generator, **options)
+    def step(index: Int[Array, ""], carry: tuple[TrainState, Sums]) -> tuple[TrainState, Sums]:
+        state, sums = carry
+        subject, relation, answer, time = examples[plan.example[index, 0]].T
+        batch = Examples(subject, relation, answer, time, plan.weight[index, 0])
+        key, negatives = jax.random.key(plan.seed[index]), None
+        if isinstance(settings.sampler.function, ByFrequency):  # The step would count all examples each time.
+            key, draw_key = jax.random.split(key)
+            negatives = frequencies.draw(draw_key, batch, settings, axis_name)
+        state, info = sampled_step(
+            state,
+            key,
+            batch,
+            negatives,
+            model=model,
+            settings=settings,
+            axis_name=axis_name,
+            optimizer=optimizer,
+            examples=examples,
+        )
+        return state, {name: sums[name] + info[name] for name in logged}
 
-    names = ["loss", "queries", *["wasserstein"] * (settings.sampler != "none")]
-    names += ["false_negatives", "entropy"] * (generator is not None)
-
-    def accumulate(index: Int[Array, ""], carry: tuple[PyTree, Totals]) -> tuple[PyTree, Totals]:
-        state, sums = run(carry[0], index)
-        return state, jax.tree.map(jnp.add, carry[1], sums)
-
-    return jax.lax.fori_loop(span[0], span[1], accumulate, (state, dict.fromkeys(names, jnp.zeros(()))))
+    return jax.lax.fori_loop(span[0], span[1], step, (state, dict.fromkeys(logged, jnp.zeros(()))))

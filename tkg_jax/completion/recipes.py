@@ -1,13 +1,23 @@
-"""Named settings for scoring models. A recipe changes the model's defaults, and the user changes the recipe."""
+"""Choosing a scoring model's settings. A recipe changes the model's defaults, and the user changes the recipe.
 
+The model's own fields join the trainer's settings, so that users see one flat list.
+"""
+
+import dataclasses
+import inspect
+import sys
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
 from tkg_jax._util.errors import require, require_choice
-from tkg_jax.completion.model_settings import settings_class
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
+
+_OF_THE_TRAINER = {field.name for field in dataclasses.fields(CompletionSettings)}
+_NO_SETTINGS = "sizes", "parent", "name"
 
 _PAPER = dict(
     # Stated in the paper.
@@ -101,7 +111,8 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
         f"{model.__name__} has no wasserstein recipe. Leave the recipe out, or choose from {', '.join(tuned)}.",
     )
     ours = {} if recipe == "published" else model.defaults
-    return settings_class(model)().updated(**{**ours, **recipes[recipe], "recipe": recipe, **changes})
+    defaults = settings_class(model)()  # type: ignore[arg-type]
+    return defaults.updated(**{**ours, **recipes[recipe], "recipe": recipe, **changes})
 
 
 def _published(model: type[ScoringModel], data: str) -> Mapping[str, Any]:
@@ -116,3 +127,41 @@ def _published(model: type[ScoringModel], data: str) -> Mapping[str, Any]:
 def published_for(model: type[ScoringModel], data: str) -> str:
     """The benchmark whose published settings this data gets."""
     return data if data in model.published else next(iter(model.published))
+
+
+def setting_names(model: type[ScoringModel]) -> dict[str, str]:
+    """The setting for each field. It has the same name, or `model_` in front where the trainer has that name too."""
+    own = [field.name for field in dataclasses.fields(model) if field.name not in _NO_SETTINGS]
+    return {name: f"model_{name}" if name in _OF_THE_TRAINER else name for name in own}
+
+
+@cache
+def settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
+    """One class per model, so that equal settings compare equal and share compiled code."""
+    fields = {field.name: field for field in dataclasses.fields(model)}
+    own = [
+        (setting, _type_of(model, fields[name]), fields[name].default) for name, setting in setting_names(model).items()
+    ]
+    # Pickle cannot find a class that is made here, but it can find the model.
+    namespace: dict[str, Any] = {"__reduce__": lambda settings: (_rebuilt, (model, vars(settings)))}
+    # A user's model may branch on its dropout, as Flax's own layer does, so there it cannot be traced.
+    if model.__module__.startswith("tkg_jax."):
+        namespace["traced"] = (*CompletionSettings.traced, "dropout")
+    return dataclasses.make_dataclass(
+        f"{model.__name__}Settings", own, bases=(CompletionSettings,), namespace=namespace, frozen=True, kw_only=True
+    )
+
+
+def _rebuilt(model: type[ScoringModel], values: dict[str, Any]) -> CompletionSettings:
+    """Unchecked, since `copy` comes this way too, and the values may then be traced."""
+    settings = object.__new__(settings_class(model))  # type: ignore[arg-type]
+    vars(settings).update(values)
+    return settings
+
+
+def _type_of(model: type[ScoringModel], field: dataclasses.Field) -> Any:
+    """An annotation that is text means what it means in the module that wrote it."""
+    owner = next(base for base in model.__mro__ if field.name in inspect.get_annotations(base))
+    scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    annotated = SimpleNamespace(__annotations__={field.name: field.type})
+    return get_type_hints(annotated, scope, include_extras=True)[field.name]

@@ -35,6 +35,8 @@ _BYTES_PER_CHUNK_VALUE = 256
 
 @dataclass(frozen=True)
 class Sizes:
+    """The numbers of entities, relations (without their inverses) and times that a scoring model is built for."""
+
     entities: int
     relations: int
     times: int

@@ -1,18 +1,46 @@
 """How a scoring model is trained. `docs/completion.md` explains the choices."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from tkg_jax._util.errors import require, require_choice
+from tkg_jax._util.errors import require
+from tkg_jax._util.parts import PASSED
+from tkg_jax._util.plugins import REGISTERED
 from tkg_jax._util.settings import Count, Positive, Settings, Share, Weight
-from tkg_jax.completion.losses import LOSSES
-from tkg_jax.completion.registry import BACKBONES, BUILT_IN_SAMPLERS, OWN_SAMPLERS
+from tkg_jax.completion.objective import CONSTRAINTS, LOSSES, parse_bounds
+from tkg_jax.completion.samplers import SAMPLERS
+from tkg_jax.completion.wgan.generator import BACKBONES
 from tkg_jax.training.optimizers import Optimizer, Schedule
+
+_OF_THE_GENERATOR = (
+    *("critic_steps", "backbone", "generator_dim", "generator_optimizer", "generator_learning_rate"),
+    *("generator_gradient", "relaxation", "temperature", "entropy_bonus", "mask"),
+)
+_PLUGIN = "a plug-in"
+_READ_WHEN: tuple[tuple[tuple[str, ...], str, tuple[str, ...]], ...] = (
+    # These settings are read only if that one has one of those values.
+    (_OF_THE_GENERATOR, "sampler", ("wgan",)),
+    (("negatives",), "sampler", ("uniform", "frequency", "self-adversarial", "wgan", _PLUGIN)),
+    (("adversarial_scale",), "sampler", ("self-adversarial",)),
+    (("uniform_share", "correct_proposal"), "sampler", ("frequency", "wgan")),
+    (("correct_proposal",), "loss", ("softmax",)),
+    (("margin",), "loss", ("margin", "logistic", _PLUGIN)),
+    (("bound", "bounds"), "constraint", ("clip", "norm", _PLUGIN)),
+    (("generator_dim",), "backbone", ("ttranse", "ta-distmult", "de-simple", _PLUGIN)),
+    (("relaxation", "temperature"), "generator_gradient", ("straight-through",)),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionSettings(Settings):
+    """How a scoring model is trained: its parts, and their numbers.
+
+    `sampler`, `loss`, `constraint`, `backbone`, `schedule` and both optimizers take a name or the object itself, as in
+    `CompletionSettings(loss=my_loss)`. A name is looked up here, once, and the steps get the object.
+    """
+
     recipe: Literal["default", "published", "wasserstein", "wgan", "paper"] = "default"
     epochs: Count = 50
     validate_every: Count = 5
@@ -23,15 +51,15 @@ class CompletionSettings(Settings):
     batch_by_time: bool = False
     """Fill each batch from one time, which lets a diachronic model score all entities in one product."""
 
-    sampler: str = "none"
+    sampler: Annotated[Any, SAMPLERS] = "none"
     negatives: Count = 64
     adversarial_scale: Weight = 1.0
     """The self-adversarial sampler weights its negatives by the softmax of their scores times this."""
-    loss: str = "softmax"
+    loss: Annotated[Any, LOSSES] = "softmax"
     margin: Weight = 1.0
     n3: Weight = 0.0
     smoothness: Weight = 0.0
-    constraint: Literal["none", "clip", "norm"] = "none"
+    constraint: Annotated[Any, CONSTRAINTS] = "none"
     """After each step, keep every weight (clip) or every row's length (norm) within `bound`."""
     bound: Positive = 1.0
     bounds: str = ""
@@ -41,7 +69,7 @@ class CompletionSettings(Settings):
     schedule: Schedule = "constant"
 
     critic_steps: Count = 5
-    backbone: str = "ttranse"
+    backbone: Annotated[Any, BACKBONES] = "ttranse"
     """Whose embeddings of the query the generator reads. With `critic`, it has none of its own."""
     generator_dim: Count = 100
     generator_optimizer: Optimizer = "same"
@@ -56,29 +84,17 @@ class CompletionSettings(Settings):
     mask: Literal["none", "same-time", "any-time"] = "same-time"
     """The training answers that the generator may not propose."""
     uniform_share: Share = 0.0
-    """The chance that a negative is drawn uniformly, in place of a generated or frequent one."""
+    """The probability that a negative is drawn uniformly, in place of a generated or frequent one."""
     correct_proposal: bool = False
-    """With the softmax loss, lower each score by the log of its chance of being drawn."""
+    """With the softmax loss, lower each score by the log of its probability of being drawn."""
 
     traced: ClassVar[tuple[str, ...]] = (
         *("learning_rate", "generator_learning_rate", "n3", "smoothness"),
         *("margin", "bound", "temperature", "adversarial_scale"),
     )
 
-    @property
-    def relaxes_drawn(self) -> bool:
-        return self.generator_gradient == "straight-through" and self.relaxation == "drawn"
-
-    @property
-    def bound_by_table(self) -> dict[str, float]:
-        pairs = [entry.partition(":") for entry in self.bounds.split(",") if entry.strip()]
-        return {name.strip(): float(bound) for name, _, bound in pairs}
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("sampler", self.sampler, [*BUILT_IN_SAMPLERS, *OWN_SAMPLERS])
-        require_choice("loss", self.loss, LOSSES)
-        require_choice("backbone", self.backbone, [*BACKBONES, "critic"])
         require(
             self.optimizer.function,
             f"Only a generator or a forecaster takes the optimizer {self.optimizer!r}. Choose another, such as adam.",
@@ -94,13 +110,32 @@ class CompletionSettings(Settings):
             self.loss != "wasserstein" or self.constraint != "none",
             "The Wasserstein loss is unbounded without a constraint. Set constraint to clip or norm.",
         )
+        relaxes_drawn = self.generator_gradient == "straight-through" and self.relaxation == "drawn"
         require(
-            not (self.sampler == "wgan" and self.relaxes_drawn and self.negatives == 1),
+            not (self.sampler == "wgan" and relaxes_drawn and self.negatives == 1),
             "A Gumbel-Softmax over one drawn entity has no gradient. Raise negatives, or set relaxation to all.",
         )
 
     def _has_sound_bounds(self) -> bool:
         try:
-            return isinstance(self.bounds, str) and all(0 < bound < math.inf for bound in self.bound_by_table.values())
+            return isinstance(self.bounds, str) and all(
+                0 < bound < math.inf for bound in parse_bounds(self.bounds).values()
+            )
         except ValueError:
             return False
+
+
+def unread(settings: CompletionSettings, given: Iterable[str]) -> dict[str, str]:
+    """Each of the given settings that has no effect, with a message that says why."""
+    messages: dict[str, str] = {}
+    for name in given:
+        for readers, switch, values in _READ_WHEN:
+            value = getattr(settings, switch)
+            is_own = value == PASSED or (switch, value) in REGISTERED
+            if name in readers and (_PLUGIN if is_own else value) not in values:
+                message = (
+                    f"The setting {name} has no effect while {switch} is {value}. "
+                    f"Leave it out, or set {switch} to {' or '.join(values)}."
+                )
+                messages.setdefault(name, message)
+    return messages

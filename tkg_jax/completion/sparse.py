@@ -1,24 +1,28 @@
 """Updating only the entities' rows that a step touches."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+import numpy as np
+import optax
+from jax.core import Tracer
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jaxtyping import Array, Bool, Int, PyTree
 
+from tkg_jax.completion.objective import Constraint, clip_weights, shorten_rows, unconstrained
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.training.optimizers import TrainState, total
 
 _TABLE = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
+_ROW_BY_ROW = unconstrained, clip_weights, shorten_rows
 
-
-def suits_sparse_updates(model: ScoringModel, params: PyTree, settings: CompletionSettings, touched: int) -> bool:
-    """Whether they are quicker and give the same result. Adam also moves rows that have no gradient."""
-    entities = model.sizes.entities
-    by_entity = [path for path, leaf in jax.tree.leaves_with_path(params) if entities in leaf.shape]
-    rests_without_gradient = settings.optimizer in ("adagrad", "sgd")
-    return 2 * touched <= entities and rests_without_gradient and not model.reads_graph and by_entity == [_TABLE]
+_PROBED_ROWS = 4
+_PROBED_STEPS = 1, 10, 100, 1_000, 10_000, 100_000
+"""A schedule can hide what an optimizer does at any one step."""
+_PROBED_RATE = 0.5
+"""For a traced number. At 0 or 1, a decay would seem to do nothing."""
 
 
 class TouchedRows(NamedTuple):
@@ -37,10 +41,10 @@ class TouchedRows(NamedTuple):
         ids = ids.ravel()
         return cls(ids, jnp.zeros(entities, int).at[ids].max(jnp.arange(len(ids))))
 
-    def take(self, state: TrainState) -> TrainState:
+    def take(self, state: PyTree) -> PyTree:
         return jax.tree.map_with_path(lambda path, leaf: leaf[self.entities] if path[-2:] == _TABLE else leaf, state)
 
-    def put(self, state: TrainState, updated: TrainState) -> TrainState:
+    def put(self, state: PyTree, updated: PyTree) -> PyTree:
         counts = self.row_of[self.entities] == jnp.arange(len(self.entities))
         target = jnp.where(counts, self.entities, len(self.row_of))
         # Without the barrier, XLA copies a whole table so that one update can still read it after the other.
@@ -48,3 +52,40 @@ class TouchedRows(NamedTuple):
             lambda path, old, new: old.at[target].set(new, mode="drop") if path[-2:] == _TABLE else new,
             *jax.lax.optimization_barrier((state, updated)),
         )
+
+
+def suits_sparse_updates(
+    model: ScoringModel, state: TrainState, optimizer: optax.GradientTransformation, constraint: Constraint
+) -> bool:
+    """Whether they give the same result as updating all rows."""
+    by_entity = {path[-2:] for path, leaf in jax.tree.leaves_with_path(state) if model.sizes.entities in leaf.shape}
+    has_one_table = by_entity == {_TABLE} and not model.reads_graph
+    return has_one_table and constraint in _ROW_BY_ROW and _leaves_other_rows_alone(optimizer, state.params)
+
+
+def _leaves_other_rows_alone(optimizer: optax.GradientTransformation, params: PyTree) -> bool:
+    """Try the optimizer on tiny tables, while the step is being traced. Momentum and weight decay fail."""
+    tiny = jax.tree.map(lambda leaf: np.ones(np.minimum(leaf.shape, _PROBED_ROWS).astype(int), leaf.dtype), params)
+    try:
+        probe = jax.make_jaxpr(jax.vmap(partial(_updates_agree, optimizer, tiny)))(np.array(_PROBED_STEPS))
+        # The optimizer may hold traced rates, which have no value yet.
+        numbers = [np.full(n.shape, _PROBED_RATE, n.dtype) if isinstance(n, Tracer) else n for n in probe.consts]
+        run = jax.jit(jaxpr_as_fun(ClosedJaxpr(probe.jaxpr, numbers)))
+        with jax.ensure_compile_time_eval():
+            return bool(np.all(run(np.array(_PROBED_STEPS))))
+    except (TypeError, ValueError):  # It does not take tables of another shape.
+        return False
+
+
+def _updates_agree(optimizer: optax.GradientTransformation, params: PyTree, step: Int[Array, ""]) -> Bool[Array, ""]:
+    """After a gradient on all rows comes one on a single row. Does that row alone give the same update and state?"""
+    params = jax.tree.map(jnp.asarray, params)
+    state = jax.tree.map(lambda leaf: leaf + step if leaf.dtype == step.dtype else leaf, optimizer.init(params))
+    _, state = optimizer.update(params, state, params)
+
+    rows = TouchedRows.of(jnp.array([0]), len(params["params"]["entity"]), None)
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    gradients = rows.put(zeros, rows.take(params))
+    dense = optimizer.update(gradients, state, params)
+    sparse = rows.put((zeros, state), optimizer.update(*rows.take((gradients, state, params))))
+    return jnp.array(jax.tree.leaves(jax.tree.map(partial(jnp.allclose, rtol=1e-6, atol=0), dense, sparse))).all()

@@ -1,7 +1,7 @@
-"""The host side of every scoring model, with or without a generator."""
+"""The host side of a scoring model: its epochs of sampled steps, and its scores."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -12,16 +12,13 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.errors import TkgWarning, require, require_choice
 from tkg_jax._util.progress import Report
-from tkg_jax.completion import health, model_settings, recipes
-from tkg_jax.completion.constraints import constrain, share_at_bound, table_names
-from tkg_jax.completion.epoch import Plan, TrainingSet, plan_epoch, train_rounds, training_set
+from tkg_jax.completion import recipes
+from tkg_jax.completion.epoch import Plan, plan_epoch, train_steps
 from tkg_jax.completion.models import SCORING_MODELS
-from tkg_jax.completion.registry import BACKBONES
+from tkg_jax.completion.objective import parse_bounds, share_at_bound
 from tkg_jax.completion.scoring import ScoringModel, Sizes
-from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.generator import Follower, Generator
-from tkg_jax.completion.wgan.round import WganState, optimizer_of_generator
+from tkg_jax.completion.settings import CompletionSettings, unread
+from tkg_jax.completion.step import init_sampled
 from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
 from tkg_jax.evaluation.protocol import Queries, Scorer
@@ -30,9 +27,14 @@ from tkg_jax.training import devices
 from tkg_jax.training.optimizers import Pace, TrainState
 from tkg_jax.training.trainer import Trainer
 
+_SATURATED = 0.9
+"""The share of clipped weights above which a model has little left but their signs."""
+_BYTES_PER_VALUE = 3 * 4
+"""A step holds about three float32 arrays of each size: the values, their gradient and a temporary."""
+
 
 class CompletionTrainer(Trainer[CompletionSettings]):
-    """Its parameters and optimizer states are dictionaries with `critic`, and `generator` if there is one."""
+    """Its parameters and optimizer states are dictionaries by player. The scoring model is the `critic`."""
 
     forecasts = False
 
@@ -43,35 +45,28 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar)
         critic = SCORING_MODELS[model]
-        own = {field: getattr(settings, setting) for field, setting in model_settings.names(critic).items()}
+        own = {field: getattr(settings, setting) for field, setting in recipes.setting_names(critic).items()}
         with_edges = sizes.with_edges(self._examples) if critic.reads_graph else sizes
         self.critic = critic(with_edges, **own)
-        self._compiled_critic = self.critic.clone(dropout=settings.for_compiling().dropout)  # type: ignore[attr-defined]
-        self.generator = _generator(self._compiled_critic, sizes, settings) if settings.sampler == "wgan" else None
+        self._static_settings = settings.for_compiling()
+        self._static_critic = self.critic.clone(dropout=self._static_settings.dropout)  # type: ignore[attr-defined]
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
         return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
 
-    @classmethod
-    def saved_settings(cls, model: str, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A setting that is newer than the run has its field's default, whatever today's recipes say."""
-        names = model_settings.names(SCORING_MODELS[model])
-        unchanged = vars(model_settings.settings_class(SCORING_MODELS[model])())
-        # In the first release, one value served a model's field and the trainer's setting of the same name.
-        shared = {setting: saved[field] for field, setting in names.items() if field in saved}
-        return unchanged | shared | dict(saved)
-
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
-        for message in model_settings.mix_ups(type(self.critic), changes):
+        for message in self._warnings_about(changes):
             warnings.warn(message, TkgWarning, stacklevel=1)
-        for message in health.unread(self.settings, changes).values():
-            warnings.warn(message, TkgWarning, stacklevel=1)
-        if self.settings.recipe == "published":
-            data, other = self.graph.name, recipes.published_for(type(self.critic), self.graph.name)
-            if other != data:
-                message = f"The authors of {self.model} give no settings for {data}, so it gets those for {other}."
-                warnings.warn(message, TkgWarning, stacklevel=1)
+
+    def _warnings_about(self, changes: Mapping[str, Any]) -> Iterator[str]:
+        model, data = type(self.critic), self.graph.name
+        for field, setting in recipes.setting_names(model).items():
+            if field in changes and setting not in changes:
+                yield f"The setting {field} is the trainer's. For the field of {model.__name__}, set {setting}."
+        yield from unread(self.settings, changes).values()
+        if self.settings.recipe == "published" and (other := recipes.published_for(model, data)) != data:
+            yield f"The authors of {self.model} give no settings for {data}, so it gets those for {other}."
 
     def prepare(self) -> None:
         size, count = self.settings.batch_size, jax.device_count()
@@ -80,13 +75,14 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             f"A batch of {size} does not divide over {count} devices. Use --batch-size {size + -size % count}.",
         )
         params = jax.eval_shape(self.init).params["critic"]
-        roughness = jax.eval_shape(lambda params: self.critic.bind(params).roughness(), params)
+        temporal_regulariser = jax.eval_shape(lambda params: self.critic.bind(params).roughness(), params)
         require(
-            roughness is not None or not self.settings.smoothness,
+            temporal_regulariser is not None or not self.settings.smoothness,
             f"{self.model} has no table of times to smooth. Leave the smoothness setting out.",
         )
-        for table in self.settings.bound_by_table:
-            require_choice(f"table of {self.model} in bounds:", table, table_names(params))
+        tables = sorted({path[-1].key for path, _ in jax.tree.leaves_with_path(params["params"])})
+        for table in parse_bounds(self.settings.bounds):
+            require_choice(f"table of {self.model} in bounds:", table, tables)
 
     @property
     def reads_time(self) -> bool:
@@ -97,37 +93,50 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return self.critic.ranks_mixed_times()
 
     def init(self) -> TrainState:
-        key, settings = jax.random.key(self.settings.seed), self.settings
-        return _init(key, settings.rates(), self._compiled_critic, self.generator, settings.for_compiling())
+        key = jax.random.key(self.settings.seed)
+        return self._joined(_init(key, self.settings.rates(), self._static_critic, self._static_settings))
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
-        players = {name: TrainState(state.params[name], state.optimizer[name]) for name in state.params}
-        example, weight, seed = plan_epoch(self._examples, self.settings, epoch)
-        all_steps = self.settings.epochs * np.count_nonzero(weight.any(axis=-1))
-        example, weight = devices.place([devices.split_last_axis(values) for values in (example, weight)])
-        plan = Plan(example, weight, devices.replicate(seed))
-        data = self._training_set, plan, devices.replicate(Pace(np.int32(all_steps), self.settings.rates()))
-        static = dict(critic=self._compiled_critic, generator=self.generator, settings=self.settings.for_compiling())
-        start = WganState(**players) if self.generator else players["critic"]
-        return [devices.Steps(train_rounds, start, data, len(seed), static)]
+        plan = plan_epoch(self._examples, self.settings, epoch)
+        logged: tuple[str, ...] = "loss", "queries"
+        if self.settings.sampler != "none":  # Over all entities, it would cost another pass.
+            logged += ("wasserstein",)
+        static = dict(critic=self._static_critic, settings=self._static_settings, logged=logged)
+        data = self._placed_data, *self._placed(plan)
+        return [devices.Steps(train_steps, player(state, "critic"), data, len(plan.seed), static)]
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         (steps,) = self.steps(state, epoch)
-        result, totals = devices.run_steps(steps, report)
-        queries = totals.pop("queries")
-        figures = {name: value / queries for name, value in totals.items()}
-        players = result._asdict() if self.generator else {"critic": result}
-        state = TrainState(*({name: player[part] for name, player in players.items()} for part in range(2)))
-        if self.settings.constraint != "none":
-            at_bound = _share_at_bound(state.params["critic"], self.settings.rates(), self.settings.for_compiling())
-            figures["at_bound"] = float(at_bound)
-        health.warn_of_epoch(figures, self.settings, len(self.graph.entities))
+        trained, sums = devices.run_steps(steps, report)
+        state, settings, queries = self._joined(trained), self.settings, sums.pop("queries")
+        figures = {name: value / queries for name, value in sums.items()}
+        if settings.constraint != "none":
+            share = _share_at_bound(state.params["critic"], settings.constraint, settings.bound, settings.bounds)
+            figures["at_bound"] = float(share)
+        # Rows of full length are healthy, since their directions are still free.
+        if settings.constraint == "clip" and figures["at_bound"] > _SATURATED:
+            message = (
+                f"Over {_SATURATED:.0%} of the critic's weights sit at the bound, so only their signs can change. "
+                f"Raise bound, or lower learning_rate."
+            )
+            warnings.warn(message, TkgWarning, stacklevel=1)
         return state, figures | {"devices": jax.device_count()}
+
+    def _joined(self, state: Any) -> TrainState:
+        """From the state of the loop to that of a checkpoint."""
+        return TrainState({"critic": state.params}, {"critic": state.optimizer})
+
+    def _placed(self, plan: Plan) -> tuple[Plan, Pace]:
+        """On the devices, each with its share of every batch."""
+        all_steps = self.settings.epochs * np.count_nonzero(plan.weight.any(axis=-1))
+        example, weight = devices.place([devices.split_last_axis(values) for values in (plan.example, plan.weight)])
+        pace = Pace(np.int32(all_steps), self.settings.rates())
+        return Plan(example, weight, devices.replicate(plan.seed)), devices.replicate(pace)
 
     def variables(self, params: PyTree) -> PyTree:
         """What the critic is bound to outside training."""
         if self.critic.reads_graph:
-            return params["critic"] | {"encoded": {"entity": _encode(params["critic"], self._compiled_critic)}}
+            return params["critic"] | {"encoded": {"entity": _encode(params["critic"], self._static_critic)}}
         return params["critic"]
 
     def scorer(self, params: PyTree) -> Scorer:
@@ -139,7 +148,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             offsets, times = np.array([self._points_of(time) for time in distinct.tolist()])[which.ravel()].T
             if not np.ndim(queries.time):
                 times = times[:, 0]
-            return _scores(variables, queries.subject, relation + offsets, times, self._compiled_critic)
+            return _scores(variables, queries.subject, relation + offsets, times, self._static_critic)
 
         return score
 
@@ -166,7 +175,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         remedy = (
             "Lower --batch-size, or use --sampler uniform." if against_all else "Lower --batch-size or --negatives."
         )
-        return 3 * 4 * settings.batch_size // jax.device_count() * (against_all + sampled), remedy
+        return _BYTES_PER_VALUE * settings.batch_size // jax.device_count() * (against_all + sampled), remedy
 
     def _points_of(self, time: int) -> list[tuple[int, int]]:
         if not self.critic.reads_time:
@@ -199,33 +208,20 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return with_inverses(self.points.of_facts(self.training_facts), self.points.relations)
 
     @cached_property
-    def _training_set(self) -> TrainingSet:
-        return devices.replicate(training_set(self._examples) if self.generator else TrainingSet(self._examples, None))
+    def _placed_data(self) -> PyTree:
+        return devices.replicate(self._examples)
 
 
-@partial(jax.jit, static_argnames="settings")
-def _share_at_bound(params: PyTree, rates: dict[str, float], settings: CompletionSettings) -> Float[Array, ""]:
-    return share_at_bound(params, settings.with_rates(**rates))
+def player(state: TrainState, name: str) -> TrainState:
+    return TrainState(state.params[name], state.optimizer[name])
 
 
-def _generator(critic: ScoringModel, sizes: Sizes, settings: CompletionSettings) -> Generator:
-    if settings.backbone == "critic":
-        return Follower(critic, gain=1 / (settings.entropy_bonus or 1))
-    return Generator(BACKBONES[settings.backbone](sizes, dim=settings.generator_dim))
+_share_at_bound = jax.jit(share_at_bound, static_argnames=("constraint", "bounds"))
 
 
-@partial(jax.jit, static_argnames=("critic", "generator", "settings"))
-def _init(
-    key: Array, rates: dict[str, float], critic: ScoringModel, generator: Generator | None, settings: CompletionSettings
-) -> TrainState:
-    settings = settings.with_rates(**rates)
-    (critic_key, generator_key), one = jax.random.split(key), jnp.zeros(1, int)
-    params = {"critic": constrain(critic.init(critic_key, one, one, one, one[None]), settings)}
-    optimizer = {"critic": critic_optimizer(settings, 1).init(params["critic"])}
-    if generator:
-        params["generator"] = generator.trained_part(generator.init(generator_key, one, one, one))
-        optimizer["generator"] = optimizer_of_generator(settings).init(params["generator"])
-    return TrainState(params, optimizer)
+@partial(jax.jit, static_argnames=("critic", "settings"))
+def _init(key: Array, rates: dict[str, float], critic: ScoringModel, settings: CompletionSettings) -> TrainState:
+    return init_sampled(key, model=critic, settings=settings.with_rates(**rates))
 
 
 @partial(jax.jit, static_argnames="critic")

@@ -8,8 +8,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.settings import Settings, parse_value
-from tkg_jax.completion import health
-from tkg_jax.completion.settings import CompletionSettings
+from tkg_jax.completion.settings import CompletionSettings, unread
 
 Space = dict[str, BaseDistribution]
 Values = BaseDistribution | str | Sequence[Any]
@@ -24,14 +23,14 @@ _DROPOUT = 0.05, 0.5
 def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
     """The rates that this model and recipe read. Compiled code takes them as arguments, so trials share it."""
     rates = settings.rates()
-    unread = health.unread(settings, rates) if isinstance(settings, CompletionSettings) else {}
+    ignored = unread(settings, rates) if isinstance(settings, CompletionSettings) else {}
     if isinstance(fixed.get("optimizer"), optax.GradientTransformation):
         rates.pop("learning_rate")  # That optimizer holds its own.
     space: Space = {}
     for name, default in rates.items():
         if name == "dropout":
             space[name] = FloatDistribution(min(_DROPOUT[0], default), max(_DROPOUT[1], default))
-        elif name not in unread:
+        elif name not in ignored:
             space[name] = FloatDistribution(default / _FACTOR, default * _FACTOR, log=True)
     return {name: values for name, values in space.items() if name not in fixed}
 

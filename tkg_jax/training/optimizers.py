@@ -21,6 +21,8 @@ _WARM_UP_PARTS = 10
 
 
 class TrainState(NamedTuple):
+    """A model's variables, and the state of its Optax optimizer."""
+
     params: PyTree
     optimizer: PyTree
 
@@ -129,7 +131,8 @@ def with_objects_as_parts(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_objects_again(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
     """A manifest cannot hold an object, so training goes on only if it is passed again."""
-    for setting, keyword in ("optimizer", "optimizer"), ("schedule", "learning_rate"):
+    for setting in "optimizer", "schedule", "generator_optimizer", "loss", "sampler", "constraint":
+        keyword = "learning_rate" if setting == "schedule" and setting not in changes else setting
         given = changes.get(keyword)
         is_object = isinstance(given, optax.GradientTransformation) or (callable(given) and not isinstance(given, str))
         require(

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from functools import cache, partial
+from functools import partial
 
 import chex
 import jax
@@ -10,10 +10,9 @@ import pytest
 import tkg_jax
 from tests.completion.formulas import DATES, FORMULAS, R
 from tests.helpers import float64, log_softmax, random_facts, randomised
-from tkg_jax.completion.proposals import generate
 from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.generator import Follower
-from tkg_jax.completion.wgan.round import optimizer_of_generator
+from tkg_jax.completion.wgan.generator import Follower, generate
+from tkg_jax.completion.wgan.round import gumbel_rows, optimizer_of_generator
 from tkg_jax.data import Graph
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.models import SCORING_MODELS, Generator, Sizes
@@ -25,7 +24,8 @@ CRITIC, GENERATOR = (SCORING_MODELS["tcomplex"](SIZES, dim=3), Generator(SCORING
 EXAMPLES = with_inverses(random_facts(0, 60, times=4), R)
 ROWS = np.arange(0, 120, 3).reshape(5, 8)
 BATCHES = Examples(*EXAMPLES[ROWS].transpose(2, 0, 1), np.ones((5, 8), np.float32))
-KNOWN = training_set(EXAMPLES).known.of(ROWS)
+ALL_KNOWN = training_set(EXAMPLES).known
+KNOWN = ALL_KNOWN.of(ROWS)
 FIRST = jax.tree.map(lambda values: values[0], BATCHES)
 KEY = jax.random.key(0)
 SETTINGS = CompletionSettings(
@@ -43,9 +43,14 @@ def initial(settings=SETTINGS):
     )
 
 
-@cache
 def compiled(settings, generator=GENERATOR):
-    return jax.jit(partial(wgan_round, critic=CRITIC, generator=generator, settings=settings))
+    """Settings that differ only in their rates share the code."""
+    return partial(_round, settings.rates(), settings.for_compiling(), generator)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _round(rates, static, generator, *arguments):
+    return wgan_round(*arguments, critic=CRITIC, generator=generator, settings=static.with_rates(**rates))
 
 
 def play(settings=SETTINGS, batches=BATCHES):
@@ -64,19 +69,15 @@ def true_answers(any_time):
     return (same & (any_time | (EXAMPLES[:, 3] == FIRST.time[:, None]))) @ np.eye(N)[EXAMPLES[:, 2]] > 0
 
 
-@pytest.mark.parametrize("real_batches", [5, 2])
+@pytest.mark.parametrize("real_batches", [5, 2, 0])
 def test_update_counts(real_batches):
-    state, sums = play(
+    state, info = play(
         batches=BATCHES._replace(weight=BATCHES.weight * (np.arange(5) < real_batches)[:, None].astype("f"))
     )
-    assert (state.critic.optimizer[0].count, state.generator.optimizer[0].count) == (real_batches, 1)
-    assert sums["queries"] == 8 * real_batches
-
-
-def test_the_constraint_holds():
-    assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(play()[0].critic.params)) == np.float32(0.4)
-    leaves = jax.tree.leaves(play(SETTINGS.updated(constraint="norm"))[0].critic.params)
-    assert max(np.linalg.norm(leaf, axis=1).max() for leaf in leaves) == pytest.approx(0.4)
+    assert state.critic.optimizer[0].count == real_batches
+    assert state.generator.optimizer[0].count == min(real_batches, 1)
+    assert np.isfinite(jax.tree.leaves(info)).all()
+    assert info["queries"] == 8 * real_batches
 
 
 def critic_scores(params):
@@ -88,7 +89,14 @@ def critic_scores(params):
 
 
 FOLLOWING = SETTINGS.updated(
-    backbone="critic", relaxation="drawn", mask="none", entropy_bonus=0.5, optimizer="sgd", bound=9, temperature=2
+    backbone="critic",
+    relaxation="drawn",
+    mask="none",
+    entropy_bonus=0.5,
+    optimizer="sgd",
+    bound=9,
+    temperature=2,
+    negatives=200,
 )
 FOLLOWER = Follower(CRITIC, gain=2)
 ONE_BATCH = jax.tree.map(lambda values: values[:1], BATCHES)
@@ -102,15 +110,15 @@ def follow(weight, settings):
 
 
 def test_the_generator_rests_just_at_the_critics_softmax():
-    settings = FOLLOWING.updated(learning_rate=1e-20, generator_learning_rate=1, negatives=200)
+    settings = FOLLOWING.updated(learning_rate=1e-20, generator_learning_rate=1)
     table = initial().critic.params["params"]["entity"]
-    start, state, sums = follow(table, settings)
+    start, state, info = follow(table, settings)
     chex.assert_trees_all_close(state.generator.params, start.generator.params, atol=1e-6)
 
     # From the uniform distribution, it climbs the mean score as a float64 Gumbel-Softmax over all entities does.
     moved = []
-    start, state, sums = follow(0 * table, settings)
-    assert sums["entropy"] / sums["queries"] == pytest.approx(np.log(N))
+    start, state, info = follow(0 * table, settings)
+    assert info.entropy == pytest.approx(np.log(N))
     for seed in range(300):
         state, _ = compiled(settings, FOLLOWER)(start, jax.random.key(seed), ONE_BATCH, KNOWN.of(np.arange(1)))
         moved.append(state.generator.params["params"]["bias"])
@@ -121,15 +129,20 @@ def test_the_generator_rests_just_at_the_critics_softmax():
 
 
 def test_the_critic_descends_the_wasserstein_loss_as_its_control_does():
-    settings = FOLLOWING.updated(negatives=5)
-    start, state, sums = follow(initial().critic.params["params"]["entity"], settings)
+    settings = FOLLOWING
+    start, state, info = follow(initial().critic.params["params"]["entity"], settings)
     draw_key = jax.random.split(jax.random.fold_in(jax.random.split(KEY)[0], 0))[0]
     generator = FOLLOWER.facing(start.generator.params, start.critic.params)
-    negatives = generate(generator, draw_key, FIRST, KNOWN.of(0), settings, None).negatives
+    negatives = jax.jit(
+        lambda: generate(generator, draw_key, FIRST, KNOWN.of(0), settings.mask, settings, None).negatives
+    )()
 
     scores = critic_scores(start.critic.params)
     loss = np.take_along_axis(scores, np.array(negatives.entities), 1).mean() - scores[range(8), FIRST.answer].mean()
-    assert sums["loss"] / sums["queries"] == pytest.approx(loss, rel=1e-4)
+    assert info.loss == pytest.approx(loss, rel=1e-4)
+    assert info.wasserstein == pytest.approx(-loss, rel=1e-4)
+    is_true = np.take_along_axis(true_answers(any_time=False), np.array(negatives.entities), 1)
+    assert info.false_negatives == pytest.approx(is_true.mean(), rel=1e-5)
     step = jax.jit(partial(sampled_step, model=CRITIC, settings=settings.updated(sampler="uniform")))
     chex.assert_trees_all_close(step(start.critic, KEY, FIRST, negatives)[0], state.critic, atol=1e-6)
 
@@ -148,31 +161,45 @@ def test_each_tables_bound_holds_after_every_step(constraint, order):
         assert sizes == pytest.approx({"entity": 0.4, "relation": 0.7, "time": 0.1})
 
 
+def test_the_straight_through_gradient_over_all_entities_follows_the_formula():
+    """A product critic's slope towards each entity's row is that entity's score."""
+    settings = SETTINGS.updated(optimizer="sgd", temperature=2)
+    (state, _), start = play(settings), initial(settings).generator.params
+    noise = float64(jax.jit(gumbel_rows, static_argnums=1)(jax.random.split(KEY)[1], (8, N), None))
+    soft = np.exp(log_softmax((np.where(true_answers(any_time=False), -1e4, generator_logits(start)) + noise) / 2))
+    scores = critic_scores(state.critic.params)
+    gradient = soft * (scores - np.sum(soft * scores, axis=1, keepdims=True)) / 2
+    moved = state.generator.params["params"]["bias"] - start["params"]["bias"]
+    np.testing.assert_allclose(moved, 0.1 * gradient.mean(axis=0), atol=1e-6)
+
+
 def test_no_gradient_crosses_between_the_players():
-    settings = SETTINGS.updated(optimizer="sgd", generator_gradient="exact", entropy_bonus=0.5, mask="any-time")
-    (state, sums), start = play(settings), initial(settings).generator.params
+    settings = SETTINGS.updated(optimizer="sgd", generator_gradient="exact", entropy_bonus=0.5)
+    (state, info), start = play(settings), initial(settings).generator.params
 
     # The generator's objective does not move the critic ...
-    other = play(settings.updated(generator_gradient="straight-through", entropy_bonus=0, generator_learning_rate=9))[0]
+    other = play(SETTINGS.updated(optimizer="sgd", generator_learning_rate=9))[0]
     chex.assert_trees_all_close(other.critic, state.critic, atol=1e-7)
     assert not np.allclose(other.generator.params["params"]["bias"], start["params"]["bias"])
 
     # ... and the generator moves by the gradient of its own objective alone.
     scores = critic_scores(state.critic.params)
-    log_chances = log_softmax(np.where(true_answers(any_time=True), -1e4, generator_logits(start)))
-    chances, gain = np.exp(log_chances), scores - 0.5 * log_chances
-    gradient = chances * (gain - np.sum(chances * gain, axis=1, keepdims=True))
+    log_probabilities = log_softmax(np.where(true_answers(any_time=False), -1e4, generator_logits(start)))
+    probabilities, gain = np.exp(log_probabilities), scores - 0.5 * log_probabilities
+    gradient = probabilities * (gain - np.sum(probabilities * gain, axis=1, keepdims=True))
     moved = state.generator.params["params"]["bias"] - start["params"]["bias"]
     np.testing.assert_allclose(moved, 0.1 * gradient.mean(axis=0), atol=1e-6)
-    assert sums["entropy"] / sums["queries"] == pytest.approx(-np.sum(chances * log_chances, axis=1).mean(), rel=1e-5)
+    assert info.entropy == pytest.approx(-np.sum(probabilities * log_probabilities, axis=1).mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("mask", "share"), [("none", 0), ("same-time", 0), ("any-time", 0.25)])
 def test_samples_follow_the_masked_softmax(mask, share):
     settings = SETTINGS.updated(mask=mask, uniform_share=share, negatives=20_000, loss="softmax", correct_proposal=True)
     params = initial().generator.params
-    fakes = jax.jit(lambda params: generate(GENERATOR.bind(params), KEY, FIRST, KNOWN.of(0), settings, None))(params)
-    negatives, false_share = fakes.negatives, KNOWN.of(0).true_share(fakes.negatives.entities)
+    proposal = jax.jit(
+        lambda params: generate(GENERATOR.bind(params), KEY, FIRST, KNOWN.of(0), settings.mask, settings, None)
+    )(params)
+    negatives, false_share = proposal.negatives, KNOWN.of(0).true_share(proposal.negatives.entities)
     logits, is_answer = generator_logits(params), np.eye(N)[FIRST.answer]
     allowed = np.exp(logits) * ((mask == "none") | ~true_answers(mask == "any-time"))
     expected = (1 - share) * allowed / allowed.sum(axis=1, keepdims=True) + share * (1 - is_answer) / (N - 1)
@@ -180,12 +207,12 @@ def test_samples_follow_the_masked_softmax(mask, share):
     np.testing.assert_allclose(found, expected, atol=0.015)
     np.testing.assert_allclose(false_share, np.sum(found * true_answers(any_time=False), axis=1), atol=1e-4)
 
-    of_drawn = np.take_along_axis(allowed / allowed.sum(axis=1, keepdims=True), np.array(fakes.drawn), 1)
-    np.testing.assert_allclose(np.exp(fakes.log_chance), of_drawn, rtol=1e-4)
+    of_drawn = np.take_along_axis(allowed / allowed.sum(axis=1, keepdims=True), np.array(proposal.drawn), 1)
+    np.testing.assert_allclose(np.exp(proposal.log_probability), of_drawn, rtol=1e-4)
 
-    chance = (1 - share) * np.exp(logits) / allowed.sum(axis=1, keepdims=True) + share / N
-    weights = np.sum(chance * is_answer, axis=1, keepdims=True) / np.take_along_axis(
-        chance, np.array(negatives.entities), 1
+    probability = (1 - share) * np.exp(logits) / allowed.sum(axis=1, keepdims=True) + share / N
+    weights = np.sum(probability * is_answer, axis=1, keepdims=True) / np.take_along_axis(
+        probability, np.array(negatives.entities), 1
     )
     np.testing.assert_allclose(negatives.weight, weights, rtol=1e-4)
 

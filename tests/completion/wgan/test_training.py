@@ -2,16 +2,15 @@ import json
 import warnings
 from dataclasses import asdict
 
-import jax
 import numpy as np
 import pytest
 
 import tkg_jax
 from tkg_jax import Graph, TkgError, TkgWarning
-from tkg_jax.completion.constraints import share_at_bound
-from tkg_jax.completion.health import unread
+from tkg_jax.completion.objective import clip_weights, share_at_bound, shorten_rows
 from tkg_jax.completion.recipes import choose_settings
-from tkg_jax.completion.trainer import CompletionTrainer
+from tkg_jax.completion.settings import unread
+from tkg_jax.completion.wgan.trainer import WganTrainer
 from tkg_jax.data import Calendar, orient
 from tkg_jax.evaluation import Evaluator, Protocol
 from tkg_jax.models import SCORING_MODELS
@@ -68,10 +67,10 @@ def test_the_recipe_is_the_papers_objective_and_its_control_differs_only_in_the_
     assert settings.constraint != "none"
     control = choose_settings(SCORING_MODELS[model], "icews14", {"recipe": "wasserstein", "sampler": "uniform"})
     assert asdict(control) == asdict(settings) | {"sampler": "uniform"}
-    CompletionTrainer(model, GRAPH, settings).prepare()
+    WganTrainer(model, GRAPH, settings).prepare()
 
 
-def test_validation_can_strike_the_own_entity(tmp_path):
+def test_validation_can_filter_out_the_own_entity(tmp_path):
     run = train(tmp_path, sampler="uniform", epochs=1, validation_exclude_self=True)
     assert run.log[0]["valid"] == tkg_jax.evaluate(run, split="valid", exclude_self=True).metrics
     assert run.log[0]["valid"] != tkg_jax.evaluate(run, split="valid").metrics
@@ -103,9 +102,8 @@ def test_weights_stuck_at_the_bound_are_reported_and_the_remedy_works(tmp_path):
 
 def test_the_share_at_the_bound_on_paper():
     params = {"params": {"entity": np.array([[1, -1], [0.6, 0.8], [0, 0.5]]), "time": np.array([[0.5, 0]])}}
-    share = jax.jit(share_at_bound, static_argnums=1)
-    assert share(params, CompletionSettings(constraint="clip", bounds="time:0.5")) == 3 / 8
-    assert share(params, CompletionSettings(constraint="norm")) == 4 / 8
+    assert share_at_bound(params, clip_weights, 1, "time:0.5") == 3 / 8
+    assert share_at_bound(params, shorten_rows, 1, "") == 4 / 8
 
 
 @pytest.mark.parametrize(

@@ -44,3 +44,4 @@ SCORING_MODELS: dict[str, type[ScoringModel]] = {
     "tcomplex": tcomplex.TComplEx,
     "tntcomplex": tntcomplex.TNTComplEx,
 }
+"""The classes of the completion models, by name. `register` adds your own."""

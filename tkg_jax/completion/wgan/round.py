@@ -1,11 +1,12 @@
-"""The adversarial round: several updates of the critic, then one of the generator.
+"""The adversarial round of Dai, Guo and Eickhoff, 2024: several updates of the critic, then one of the generator.
 
-With f the critic's score, x a fact and x~ the generator's fake for its query, the two descend
+With f the critic's score, x a fact and x~ the generator's negative for its query, the two descend
 
     critic       mean f(x~) - mean f(x), and is then put back within its Lipschitz constraint     (1)
     generator    - mean f(x~) - entropy_bonus * its entropy                                       (2)
 
-`proposals.py` draws the fakes, and `relaxations.py` gives (2) a gradient.
+(1) is `sampled_step` with the Wasserstein loss. The second half of this file gives (2) a gradient, although x~ is a
+discrete choice.
 """
 
 from functools import partial
@@ -14,34 +15,73 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
+from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key, PyTree
 
 from tkg_jax._util.meshes import on_any_mesh
-from tkg_jax.completion.examples import Examples
-from tkg_jax.completion.losses import Contrast, Loss
-from tkg_jax.completion.proposals import Fakes, KnownAnswers, generate
+from tkg_jax.completion.samplers import Examples, Keys, query_keys
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.step import Learner, Totals, named_loss, update_against
-from tkg_jax.completion.wgan import relaxations
-from tkg_jax.completion.wgan.generator import Generator
-from tkg_jax.completion.wgan.relaxations import Reward
+from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step, score_all
+from tkg_jax.completion.wgan.generator import MASKED, Follower, Generator, KnownAnswers, Proposal, generate
 from tkg_jax.training.optimizers import TrainState, descend, own_copy, total
+
+_POOL_ROWS = 16
+_SMALLEST_POOL = 2**16
+"""The pool of `gumbel_rows` holds that many rows, and at least this many values."""
 
 
 class WganState(NamedTuple):
+    """The parameters and the optimizer's state of each player."""
+
     critic: TrainState
     generator: TrainState
 
 
-def critic_loss(scores: Contrast, settings: CompletionSettings) -> Loss:
-    if settings.loss != "wasserstein":
-        return named_loss(scores, settings)
-    return scores.negative.mean(axis=1) - scores.positive  # (1)
+@struct.dataclass
+class WganInfo(StepInfo):
+    """A round's diagnostics: those of its critic's steps, and the generator's."""
+
+    @property
+    def entropy(self) -> Float[Array, ""]:
+        """The generator's, in nats."""
+        return self["entropy"] / self.queries
+
+    @property
+    def false_negatives(self) -> Float[Array, ""]:
+        """The share of the negatives that are training facts at the query's time."""
+        return self["false_negatives"] / self.queries
 
 
-def generator_loss(fake: Reward, settings: CompletionSettings) -> Loss:
-    return -fake.score - settings.entropy_bonus * fake.entropy  # (2)
+def init_wgan(
+    key: Key[Array, ""],
+    *,
+    critic: ScoringModel,
+    generator: Generator | None = None,
+    settings: CompletionSettings,
+    optimizer: optax.GradientTransformation | None = None,
+    generator_optimizer: optax.GradientTransformation | None = None,
+) -> WganState:
+    """The first state of `wgan_round`. Give both the same keywords.
+
+    Args:
+        key: seeds the weights.
+        critic: the scoring model.
+        generator: by default, the settings' backbone makes it.
+        settings: the round's. The critic starts within its constraint.
+        optimizer: the critic's. By default, the settings hold it.
+        generator_optimizer: likewise, for the generator.
+
+    Returns:
+        The state of both players.
+    """
+    generator, one = generator or make_generator(critic, settings), jnp.zeros(1, int)
+    params = generator.trained_part(generator.init(jax.random.split(key)[1], one, one, one))
+    return WganState(
+        init_sampled(key, model=critic, settings=settings, optimizer=optimizer),
+        TrainState(params, (generator_optimizer or optimizer_of_generator(settings)).init(params)),
+    )
 
 
 @on_any_mesh
@@ -52,46 +92,55 @@ def wgan_round(
     known: KnownAnswers,
     *,
     critic: ScoringModel,
-    generator: Generator,
+    generator: Generator | None = None,
     settings: CompletionSettings,
     axis_name: str | None = None,
     optimizer: optax.GradientTransformation | None = None,
     generator_optimizer: optax.GradientTransformation | None = None,
-) -> tuple[WganState, Totals]:
+) -> tuple[WganState, WganInfo]:
     """Update the critic on each batch, then the generator on the first.
 
+    From "Wasserstein Adversarial Learning based Temporal Knowledge Graph Embedding": https://arxiv.org/abs/2205.01873
+
     Args:
-        state: the parameters and optimizer state of both players.
-        key: seeds the fakes and the dropout.
+        state: of both players, as from `init_wgan`.
+        key: seeds the negatives and the dropout.
         batches: queries with their answers, in arrays of [critic steps, batch]. A batch that is all padding changes
-            nothing, but the first must not be one.
+            nothing.
         known: `training_set(examples).known.of(rows)`, for the rows of `examples` that make up `batches`.
         critic: the scoring model.
-        generator: the module that proposes fakes.
+        generator: the module that proposes negatives. By default, the settings' backbone makes it.
         settings: the loss, the constraint, the optimizers and the generator's options.
         axis_name: under `pmap` or `shard_map`, its axis. Every device gets the same state and key, and its share of
             each batch.
-        optimizer: the one that made the critic's state. By default, the settings name it and give its rate.
+        optimizer: the one that made the critic's state. By default, the settings hold it and its rate.
         generator_optimizer: likewise, for the generator.
 
     Returns:
-        The next state, and the diagnostics summed over the real queries.
+        The next state, and the diagnostics.
     """
-    if generator_optimizer is None:
-        generator_optimizer = optimizer_of_generator(settings)
-    game = _Game(critic, generator, settings, optimizer, generator_optimizer, axis_name, batches, known)
+    state, batches = jax.tree.map(jnp.asarray, (state, batches))
+    game = _Game(critic, generator or make_generator(critic, settings), settings, axis_name, batches, known)
     critic_key, generator_key = jax.random.split(key)
     step_keys = jax.vmap(partial(jax.random.fold_in, critic_key))(jnp.arange(len(batches.weight)))
     draw_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(step_keys)
 
-    fakes = game.draw_fakes(state, draw_keys)
-    trained_critic, sums = game.train_critic(state.critic, dropout_keys, fakes)
-    trained_generator, entropy = game.train_generator(state.generator, generator_key, trained_critic.params, fakes)
-    return WganState(trained_critic, trained_generator), sums | {"entropy": entropy * sums["queries"]}
+    proposals = game.propose(state, draw_keys)
+    trained_critic, sums = game.train_critic(state.critic, dropout_keys, proposals, optimizer)
+    trained_generator, entropy = game.train_generator(
+        state.generator, generator_key, trained_critic.params, _at(proposals, 0), generator_optimizer
+    )
+    return WganState(trained_critic, trained_generator), WganInfo(sums | {"entropy": entropy * sums["queries"]})
+
+
+def make_generator(critic: ScoringModel, settings: CompletionSettings) -> Generator:
+    if settings.backbone.function is None:
+        return Follower(critic, gain=1 / (settings.entropy_bonus or 1))
+    return Generator(settings.backbone(critic.sizes, dim=settings.generator_dim))
 
 
 def optimizer_of_generator(settings: CompletionSettings) -> optax.GradientTransformation:
-    make = settings.optimizer if settings.generator_optimizer == "same" else settings.generator_optimizer
+    make = settings.generator_optimizer.function or settings.optimizer
     return make(settings.generator_learning_rate)
 
 
@@ -101,55 +150,195 @@ class _Game(NamedTuple):
     critic: ScoringModel
     generator: Generator
     settings: CompletionSettings
-    critic_optimizer: optax.GradientTransformation | None
-    generator_optimizer: optax.GradientTransformation
     axis_name: str | None
     batches: Examples
     known: KnownAnswers
 
-    def draw_fakes(self, state: WganState, keys: Key[Array, " steps"]) -> Fakes:
+    def propose(self, state: WganState, keys: Key[Array, " steps"]) -> Proposal:
         """For all the batches, since the generator does not change between them."""
 
-        def draw(step: Int[Array, ""]) -> Fakes:
+        def draw(step: Int[Array, ""]) -> Proposal:
             generator = self.generator.facing(state.generator.params, state.critic.params)
             batch, known = _at(self.batches, step), self.known.of(step)
-            return generate(generator, keys[step], batch, known, self.settings, self.axis_name)
+            return generate(generator, keys[step], batch, known, self.settings.mask, self.settings, self.axis_name)
 
         return jax.lax.map(draw, jnp.arange(len(keys)))
 
-    def train_critic(self, state: TrainState, keys: Key[Array, " steps"], fakes: Fakes) -> tuple[TrainState, Totals]:
+    def train_critic(
+        self,
+        state: TrainState,
+        keys: Key[Array, " steps"],
+        proposals: Proposal,
+        optimizer: optax.GradientTransformation | None,
+    ) -> tuple[TrainState, Sums]:
         """One step on each batch."""
-        learner = Learner(critic_loss, self.critic, self.settings, self.critic_optimizer, self.axis_name)
+        update = partial(
+            sampled_step, model=self.critic, settings=self.settings, axis_name=self.axis_name, optimizer=optimizer
+        )
 
-        def critic_step(state: TrainState, step: Int[Array, ""]) -> tuple[TrainState, Totals]:
-            batch, negatives = _at(self.batches, step), _at(fakes.negatives, step)
-            state, sums = update_against(learner, state, keys[step], batch, negatives)
+        def critic_step(state: TrainState, step: Int[Array, ""]) -> tuple[TrainState, Sums]:
+            batch, negatives = _at(self.batches, step), _at(proposals.negatives, step)
+            state, info = update(state, keys[step], batch, negatives)  # (1)
             true_share = self.known.of(step).true_share(negatives.entities)
-            return state, sums | {"false_negatives": total(true_share @ batch.weight, self.axis_name)}
+            return state, info.sums | {"false_negatives": total(true_share @ batch.weight, self.axis_name)}
 
         state, sums = jax.lax.scan(critic_step, state, jnp.arange(len(keys)))
         return state, jax.tree.map(jnp.sum, sums)
 
     def train_generator(
-        self, state: TrainState, key: Key[Array, ""], trained_critic: PyTree, fakes: Fakes
+        self,
+        state: TrainState,
+        key: Key[Array, ""],
+        trained_critic: PyTree,
+        proposal: Proposal,
+        optimizer: optax.GradientTransformation | None,
     ) -> tuple[TrainState, Float[Array, ""]]:
         """One step on the first batch, against the trained critic. Also returns the mean entropy."""
-        batch, settings = _at(self.batches, 0), self.settings
-        share = batch.weight / total(batch.weight.sum(), self.axis_name)
+        batch, settings, axis_name = _at(self.batches, 0), self.settings, self.axis_name
+        queries = total(batch.weight.sum(), axis_name)
+        share = batch.weight / jnp.where(queries > 0, queries, 1)
         critic = self.critic.bind(trained_critic)
 
         def local_loss(params: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
             generator = self.generator.facing(params, trained_critic)
-            if settings.relaxes_drawn:
-                fake = relaxations.among_drawn(generator, critic, key, batch, _at(fakes, 0), settings, self.axis_name)
+            if settings.relaxation == "drawn" and settings.generator_gradient == "straight-through":
+                reward = reward_among_drawn(generator, critic, key, batch, proposal, settings, axis_name)
             else:
-                fake = relaxations.among_all(generator, critic, key, batch, self.known.of(0), settings, self.axis_name)
-            return generator_loss(fake, settings) @ share, fake.entropy @ share
+                reward = reward_among_all(generator, critic, key, batch, self.known.of(0), settings, axis_name)
+            losses = -reward.score - settings.entropy_bonus * reward.entropy  # (2)
+            return losses @ share, reward.entropy @ share
 
-        local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, self.axis_name))
-        gradients, entropy = total(local, self.axis_name)
-        return descend(self.generator_optimizer, state, gradients), entropy
+        local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
+        gradients, entropy = total(local, axis_name)
+        updated = descend(optimizer or optimizer_of_generator(settings), state, gradients)
+        return jax.tree.map(partial(jnp.where, queries > 0), updated, state), entropy
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:
-    return jax.tree.map(lambda values: jnp.asarray(values)[step], arrays)
+    return jax.tree.map(lambda values: values[step], arrays)
+
+
+class Reward(NamedTuple):
+    """The two terms of (2), from a bound generator and a bound critic."""
+
+    score: Float[Array, " batch"]
+    """The critic's, of the negative."""
+    entropy: Float[Array, " batch"]
+    """The generator's, or an estimate of it without bias."""
+
+
+def reward_among_drawn(
+    generator: Generator,
+    critic: ScoringModel,
+    key: Key[Array, ""],
+    batch: Examples,
+    proposal: Proposal,
+    settings: CompletionSettings,
+    axis_name: str | None,
+) -> Reward:
+    """The straight-through Gumbel-Softmax, cut to the entities with the highest noisy logits, which are those drawn.
+
+    Score and entropy go through the same sample. Their gradients then cancel, for every draw and temperature,
+    just where the generator is softmax(score / entropy_bonus).
+    """
+    inputs, table = generator.factors(batch.subject, batch.relation, batch.time)
+    logits = jnp.sum(inputs[:, None] * table[proposal.drawn], axis=-1)
+    noise = noisy_logits_of_draws(query_keys(key, len(logits), axis_name), proposal.drawn) - stop_gradient(logits)
+    sample = straight_through(logits + noise, settings.temperature)
+    scores = critic(batch.subject, batch.relation, batch.time, proposal.drawn)
+    return Reward(jnp.sum(sample * scores, axis=1), -jnp.sum(sample * proposal.log_probability, axis=1))
+
+
+def reward_among_all(
+    generator: Generator,
+    critic: ScoringModel,
+    key: Key[Array, ""],
+    batch: Examples,
+    known: KnownAnswers,
+    settings: CompletionSettings,
+    axis_name: str | None,
+) -> Reward:
+    """The exact entropy. The score is exact too, or that of a straight-through sample's mixture of all rows."""
+    raw = generator(batch.subject, batch.relation, batch.time)
+    logits = known.masked(raw, settings.mask, MASKED)
+    log_probabilities = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    subject = critic.lookup(batch.subject)
+    if settings.generator_gradient == "exact":
+        # The `where` also keeps XLA from fusing the product with the sum that follows, which is slow on a CPU.
+        scores = jnp.where(logits == MASKED, 0, score_all(critic, subject, batch, settings))
+        score = _mean_under(raw, stop_gradient(log_probabilities), scores)
+    else:
+        noisy = logits + gumbel_rows(key, logits.shape, axis_name)
+        row = _row_of_sample(noisy / settings.temperature, critic.entity_table())
+        score = critic.score(subject, batch.relation, batch.time, row[:, None])[:, 0]
+    entropy = _mean_under(raw, stop_gradient(log_probabilities), stop_gradient(-log_probabilities))
+    return Reward(score, entropy if settings.entropy_bonus else stop_gradient(entropy))
+
+
+@jax.custom_jvp
+def _row_of_sample(
+    noisy: Float[Array, "batch entities"], table: Float[Array, "entities width"]
+) -> Float[Array, "batch width"]:
+    """`straight_through(noisy, 1) @ table`, for a fixed table. Only its gradient needs a product with all entities."""
+    return table[noisy.argmax(axis=1)]
+
+
+@_row_of_sample.defjvp
+def _row_of_sample_jvp(arguments: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    noisy, table = arguments
+    _, change_of_sample = jax.jvp(jax.nn.softmax, (noisy,), tangents[:1])
+    return _row_of_sample(noisy, table), change_of_sample @ table
+
+
+@jax.custom_jvp
+def _mean_under(
+    logits: Float[Array, "batch entities"],
+    log_probabilities: Float[Array, "batch entities"],
+    values: Float[Array, "batch entities"],
+) -> Float[Array, " batch"]:
+    """The mean of fixed values v under the logits' softmax p. Its gradient is p (v - mean v).
+
+    Written out, that takes half the passes over all entities that differentiating the softmax takes.
+    """
+    return jnp.sum(jnp.exp(log_probabilities) * values, axis=1)
+
+
+@_mean_under.defjvp
+def _mean_under_jvp(arguments: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    _, log_probabilities, values = arguments
+    mean = _mean_under(*arguments)
+    slope = jnp.exp(log_probabilities) * (values - mean[:, None])
+    return mean, jnp.sum(slope * tangents[0], axis=1)
+
+
+def gumbel_rows(key: Key[Array, ""], shape: tuple[int, ...], axis_name: str | None) -> Float[Array, "batch width"]:
+    """Gumbel noise that is independent within a row. Each row is a random window of one pool.
+
+    Fresh noise for every query would take longer on a CPU than the rest of the generator's step.
+    """
+    batch, width = shape
+    pool_key, window_key = jax.random.split(key)
+    keys = query_keys(window_key, batch, axis_name)
+    pool = jax.random.gumbel(pool_key, (max(_POOL_ROWS * width, _SMALLEST_POOL),))
+    starts = jax.vmap(lambda key: jax.random.randint(key, (), 0, len(pool) - width + 1))(keys)
+    return jax.vmap(lambda start: jax.lax.dynamic_slice(pool, (start,), (width,)))(starts)
+
+
+def noisy_logits_of_draws(keys: Keys, drawn: Int[Array, "batch count"]) -> Float[Array, "batch count"]:
+    """For samples of a softmax, the logits plus Gumbel noise that would have ranked them first, in this order.
+
+    Let each entity arrive again and again, at a rate of its probability. The arrivals are then independent samples, an
+    exponential wait apart, and minus the log of an entity's first arrival time is its log probability plus Gumbel noise
+    (Maddison, Tarlow and Minka, "A* Sampling", 2014). An entity's later arrivals get minus infinity.
+    """
+    count = drawn.shape[1]
+    waits = jax.vmap(lambda key: jax.random.exponential(key, (count,)))(keys)
+    arrival = jnp.cumsum(waits, axis=1).clip(min=jnp.finfo(waits.dtype).tiny)
+    is_repeat = jnp.tril(drawn[:, :, None] == drawn[:, None, :], k=-1).any(axis=2)
+    return jnp.where(is_repeat, -jnp.inf, -jnp.log(arrival))
+
+
+def straight_through(noisy: Float[Array, "batch options"], temperature: float) -> Float[Array, "batch options"]:
+    """From logits plus Gumbel noise: a one-hot sample of their softmax, with the gradient of the Gumbel-Softmax."""
+    soft = jax.nn.softmax(noisy / temperature)
+    return jax.nn.one_hot(noisy.argmax(axis=1), noisy.shape[1]) + (soft - jax.lax.stop_gradient(soft))

@@ -1,0 +1,102 @@
+"""What training minimises: a loss of a fact's score against its negatives' scores, within a constraint."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from tkg_jax._util.parts import PASSED, Parts
+
+Loss = Float[Array, " batch"]
+Weights = Float[Array, "*rows width"]
+Constraint = Callable[[Weights, float], Weights]
+
+_ROUNDING = 1e-5
+"""A row that was scaled to the bound can be this much shorter, as a share of it."""
+
+
+class Contrast(NamedTuple):
+    """The scores of facts and of their negatives, as a loss gets them. Higher is better."""
+
+    positive: Float[Array, " batch"]
+    negative: Float[Array, "batch negatives"]
+    weight: Float[Array, "batch negatives"]
+    """How many plain negatives each one counts as: 1 unless the sampler says otherwise, and 0 to leave it out."""
+
+    def mean(self, values: Float[Array, "batch negatives"]) -> Float[Array, " batch"]:
+        """Over each fact's negatives, by their weights."""
+        return jnp.sum(self.weight * values, axis=1) / jnp.maximum(self.weight.sum(axis=1), 1e-30)
+
+
+def wasserstein(scores: Contrast, margin: float) -> Loss:
+    return scores.mean(scores.negative) - scores.positive
+
+
+def hinge(scores: Contrast, margin: float) -> Loss:
+    return scores.mean(jax.nn.relu(margin - scores.positive[:, None] + scores.negative))
+
+
+def logistic(scores: Contrast, margin: float) -> Loss:
+    """The margin shifts the scores, since those of a distance model are never positive."""
+    return (jax.nn.softplus(-scores.positive - margin) + scores.mean(jax.nn.softplus(scores.negative + margin))) / 2
+
+
+def softmax(scores: Contrast, margin: float) -> Loss:
+    logits = jnp.column_stack([scores.positive, scores.negative + jnp.log(scores.weight)])
+    return jax.nn.logsumexp(logits, axis=1) - scores.positive
+
+
+def unconstrained(weights: Weights, bound: float) -> Weights:
+    return weights
+
+
+def clip_weights(weights: Weights, bound: float) -> Weights:
+    return weights.clip(-bound, bound)
+
+
+def shorten_rows(weights: Weights, bound: float) -> Weights:
+    return weights * bound / jnp.linalg.norm(weights, axis=-1, keepdims=True).clip(min=bound)
+
+
+# A run that was trained with objects opens and answers with the stand-ins under `PASSED`.
+LOSSES = Parts(
+    "loss", {"wasserstein": wasserstein, "margin": hinge, "logistic": logistic, "softmax": softmax, PASSED: softmax}
+)
+CONSTRAINTS = Parts(
+    "constraint", {"none": unconstrained, "clip": clip_weights, "norm": shorten_rows, PASSED: unconstrained}
+)
+
+
+def register_loss(name: str, loss: Callable[[Contrast, float], Loss]) -> None:
+    """Add a loss for completion models, as a value of the setting `loss`.
+
+    Args:
+        name: what the setting calls it.
+        loss: from the scores of facts and their negatives, and the setting `margin`, to a loss per fact.
+    """
+    LOSSES.register(name, loss)
+
+
+def parse_bounds(bounds: str) -> dict[str, float]:
+    """The setting `bounds`, as in `time:0.1,relation:2`, by table."""
+    pairs = [entry.partition(":") for entry in bounds.split(",") if entry.strip()]
+    return {table.strip(): float(bound) for table, _, bound in pairs}
+
+
+def constrain(params: PyTree, constraint: Constraint, bound: float, bounds: str) -> PyTree:
+    """Put each table back within its bound. That makes every critic here Lipschitz in its entities' rows."""
+    own = parse_bounds(bounds)
+    tables = jax.tree.map_with_path(
+        lambda path, table: constraint(table, own.get(path[-1].key, bound)), params["params"]
+    )
+    return params | {"params": tables}
+
+
+def share_at_bound(params: PyTree, constraint: Constraint, bound: float, bounds: str) -> Float[Array, ""]:
+    """The share of the weights that the constraint would keep from growing."""
+    grown = {"params": jax.tree.map(lambda table: table * (1 + 2 * _ROUNDING), params["params"])}
+    tables = zip(jax.tree.leaves(grown), jax.tree.leaves(constrain(grown, constraint, bound, bounds)), strict=True)
+    held = [jnp.abs(after) < jnp.abs(before) * (1 - _ROUNDING) for before, after in tables]
+    return sum(jnp.sum(table, dtype=float) for table in held) / sum(float(table.size) for table in held)  # type: ignore[return-value]
