@@ -57,8 +57,9 @@ def test_batches_of_mixed_times_rank_alike(filter):
     mixed = Evaluator(GRAPH, protocol, mixed_times=True)
     assert [set(batch.queries.time) for batch in mixed.batches["object"]] == [{10, 11}]
     assert mixed(table_scorer).to_dict() == Evaluator(GRAPH, protocol)(table_scorer).to_dict()
-    with pytest.raises(TkgError, match="no common cutoff"):
-        Evaluator(GRAPH, mixed_times=True)
+    for history, cutoffs in ("single-step", {10, 11}), ("multi-step", {10}):
+        (batch,) = Evaluator(GRAPH, Protocol(history=history), mixed_times=True).batches["object"]
+        assert set(batch.queries.horizon) == cutoffs and (batch.queries.horizon <= batch.queries.time).all()
 
 
 @pytest.mark.parametrize("widen", [lambda x: 1 + 1e-12 * x.astype(float), lambda x: 2**40 + x.astype(int)])

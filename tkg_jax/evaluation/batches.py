@@ -65,9 +65,9 @@ def make_batches(
     for rows, span, shape in zip(cuts, spans, shape_of, strict=True):
         height, length = shapes[shape]
         subject, relation, _, time = facts[_repeat_last(leaders[rows], height)].T
-        queries = Queries(
-            side, subject, relation, time if mixed_times else int(time[0]), int(cutoffs[leaders[rows[0]]])
-        )
+        cutoff = cutoffs[_repeat_last(leaders[rows], height)]
+        when = (time, cutoff) if mixed_times else (int(time[0]), int(cutoff[0]))
+        queries = Queries(side, subject, relation, *when)
         row = _repeat_last(row_of[span] - rows[0], length)
         batches.append(Batch(queries, _repeat_last(order[span], length), row))
     return batches

@@ -15,7 +15,7 @@ PADDING = -1
 
 
 class Lists:
-    """The candidates of one side, and which of them are rivals."""
+    """The candidates of one side, and which of them compete with the answer."""
 
     def __init__(self, graph: Graph, protocol: Protocol, side: Side, listed: Int[ArrayLike, "facts listed"]) -> None:
         require_choice("side of candidates", side, ENTITY_SIDES)
@@ -32,16 +32,16 @@ class Lists:
     def of(
         self, facts: Int[np.ndarray, " facts"]
     ) -> tuple[Int[np.ndarray, "facts width"], Bool[np.ndarray, "facts width"]]:
-        """For these positions in the split: the answer and then the candidates, and which of them are rivals."""
+        """For these positions in the split: the answer and then the candidates, and which of them compete with the answer."""
         subject, answer = self._facts[facts, SUBJECT, None], self._facts[facts, OBJECT, None]
         columns = np.hstack([answer, self._listed[facts]])
-        is_rival = (columns != PADDING) & (columns != answer)
+        competes = (columns != PADDING) & (columns != answer)
         if self._protocol.exclude_self:
-            is_rival &= columns != subject
+            competes &= columns != subject
         if self._protocol.filter != "raw":
             keys = self._query[facts, None] * self._entities + columns
-            is_rival &= self._true_keys.take(np.searchsorted(self._true_keys, keys), mode="clip") != keys
-        return columns, is_rival
+            competes &= self._true_keys.take(np.searchsorted(self._true_keys, keys), mode="clip") != keys
+        return columns, competes
 
     def _checked(self, side: Side, listed: ArrayLike) -> Int[np.ndarray, "facts listed"]:
         ids = as_matrix(listed, f"{side} candidates")

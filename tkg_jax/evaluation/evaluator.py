@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Bool, Float
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.expand import room_for
@@ -19,6 +19,7 @@ from tkg_jax.evaluation.candidates import Candidates, Lists, as_matrix
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.evaluation.ranks import Outcome, Question, rank_batch, rank_listed, unrounded
+from tkg_jax.evaluation.shortlists import ShortLists
 
 
 class _Filter(NamedTuple):
@@ -40,10 +41,11 @@ class Evaluator:
         protocol: the split, the filter and the history.
         relations: also ask for each fact's relation.
         batch_size: the most queries in a batch. By default it suits the device.
-        mixed_times: fill each batch with queries of any time, for a scorer that reads no history and takes
-            `queries.time` as an array. Where snapshots are small, this is several times quicker.
+        mixed_times: fill each batch with queries of any time, for a scorer that takes `queries.time` and
+            `queries.horizon` as arrays. Where snapshots are small, this is several times quicker.
         sides: which of `object` and `subject` to ask for. By default both, or those that have candidates.
-        candidates: for each side, a row of ids per fact of the split, filled up with -1. Only these are rivals.
+        candidates: for each side, a row of ids per fact of the split, filled up with -1. Only these are ranked.
+        sample: rank at most so many of the split's facts, always the same ones.
     """
 
     def __init__(
@@ -56,16 +58,16 @@ class Evaluator:
         mixed_times: bool = False,
         sides: Sequence[Side] | None = None,
         candidates: Candidates | None = None,
+        sample: int | None = None,
     ) -> None:
-        require(
-            not mixed_times or protocol.history is None,
-            "Queries of mixed times have no common cutoff. Use Protocol(history=None), or leave mixed_times out.",
-        )
+        require(not (sample and candidates), "Candidates are given for a whole split. Leave the sample out.")
         self._lists = {side: Lists(graph, protocol, side, listed) for side, listed in (candidates or {}).items()}
         self.graph, self.protocol = graph, replace(protocol, rivals="listed" if candidates else "all")
         entity_sides = tuple(sides or self._lists or ENTITY_SIDES)
         self.sides: tuple[Side, ...] = (*entity_sides, "relation") if relations else entity_sides
-        self._facts, self._cutoffs = graph.split(protocol.split), protocol.cutoffs(graph)
+        facts = graph.split(protocol.split)
+        ranked = np.sort(np.random.default_rng(0).permutation(len(facts))[:sample])
+        self._facts, self._cutoffs = facts[ranked], protocol.cutoffs(graph)[ranked]
         self._batch_size = batch_size or default_batch_size(len(graph.entities))
         self.batches = {
             side: make_batches(side, orient(self._facts, side), self._cutoffs, self._batch_size, mixed_times)
@@ -105,10 +107,7 @@ class Evaluator:
             rows = matrices[side][facts]
             if side not in self._lists:
                 return self._rank_among_all(rows, filters[side], number)
-            columns, is_rival = self._lists[side].of(facts)
-            own_place = np.broadcast_to(np.arange(columns.shape[1]), columns.shape)
-            with unrounded(rows) as exact:
-                return rank_listed(exact, np.arange(len(facts)), own_place, is_rival)
+            return _rank_columns(rows, self._lists[side].of(facts)[1])
 
         outcomes = _run(batches, rank, ignore_progress)
         for side, outcome in outcomes.items():
@@ -124,11 +123,21 @@ class Evaluator:
         """One step: score and rank `batches[side][number]`, without waiting for the device."""
         queries, facts, row = self.batches[side][number]
         scores, expected = scorer(queries), (len(queries.subject), self.graph.sizes(side)[2])
-        require(jnp.shape(scores) == expected, f"The scorer must return {expected}, not {jnp.shape(scores)}.")
+        require(np.shape(scores) == expected, f"The scorer must return {expected}, not {np.shape(scores)}.")
+        if isinstance(scores, ShortLists):
+            return self._rank_short_lists(scores, side, number)
         if side not in self._lists:
             return self._rank_among_all(scores, self._filters[side], number)
         with unrounded(scores) as scores:
             return rank_listed(scores, row, *self._lists[side].of(facts))
+
+    def _rank_short_lists(self, scores: ShortLists, side: Side, number: int) -> Outcome:
+        if side not in self._lists:
+            true_answers = self.protocol.true_answers(self._indexes[side]).answers
+            return scores.rank(self._filters[side].questions[number], true_answers, self.protocol.exclude_self)
+        _, facts, row = self.batches[side][number]
+        columns, competes = self._lists[side].of(facts)
+        return _rank_columns(scores.at(row[:, None], columns.clip(min=0)), competes)
 
     def _rank_among_all(self, scores: Float[ArrayLike, "queries answers"], filter_: _Filter, number: int) -> Outcome:
         question = filter_.questions[number]
@@ -167,6 +176,13 @@ class Evaluator:
             rooms[_shape(question)] = max(rooms.get(_shape(question), 0), room_for(removed))
             questions.append(question)
         return _Filter(jax.device_put(true_answers.answers), questions, rooms)
+
+
+def _rank_columns(scores: Float[np.ndarray, "facts listed"], competes: Bool[np.ndarray, "facts listed"]) -> Outcome:
+    """Each row holds its answer's score, and then its candidates'."""
+    columns = np.broadcast_to(np.arange(scores.shape[1]), scores.shape)
+    with unrounded(scores) as exact:
+        return rank_listed(exact, np.arange(len(scores)), columns, competes)
 
 
 def _run(

@@ -43,7 +43,7 @@ def evaluate_scores(
         filter: time-aware, static or raw.
         history: what the program was allowed to read, or None if it read no history. It is recorded, and decides
             which answers count as repeated.
-        exclude_self: strike each query's own entity from its rivals, unless it is the answer.
+        exclude_self: filter out each query's own entity, unless it is the answer.
         **reading: keywords of `load`.
     """
     protocol, given = Protocol(split, filter, history, exclude_self), read_by_side(scores, "scores")

@@ -26,6 +26,8 @@ def metrics_of(ranks: Float[np.ndarray, " queries"]) -> dict[str, float]:
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """The rank of each answer of a split, with the protocol and the data's fingerprint. The metrics derive from them."""
+
     protocol: Protocol
     fingerprint: str
     facts: Facts = field(repr=False)
@@ -34,9 +36,9 @@ class Evaluation:
     repeated: Bool[np.ndarray, " facts"] = field(repr=False)
     """Whether the fact's triple was known: in its history, or without a history, in the training split."""
     self_first: float = math.nan
-    """The share of queries whose own entity outscores the answer and all rivals, before `exclude_self` strikes it."""
+    """The share of queries whose own entity outscores the answer and all candidates, whatever `exclude_self` says."""
     tied: float = math.nan
-    """The share of queries whose answer has the same score as a rival."""
+    """The share of queries whose answer has the same score as another candidate."""
 
     @property
     def metrics(self) -> dict[str, float]:

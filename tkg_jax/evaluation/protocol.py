@@ -25,7 +25,7 @@ class Queries(NamedTuple):
     time: int
     """Under `Evaluator(mixed_times=True)`, an array with each query's own."""
     horizon: int
-    """The history cutoff: a forecaster may use the facts before this time, and no others."""
+    """The history cutoff: a forecaster may use the facts before this time, and no others. An array if `time` is."""
 
     def directed(self, relations: int) -> Int[np.ndarray, " queries"]:
         """The relations for a model that asks for a subject by the inverse relation, as in `with_inverses`."""
@@ -45,7 +45,7 @@ class Protocol:
     filter: Filter = "time-aware"
     history: AnyHistory | None = "single-step"
     exclude_self: bool = False
-    """Strike the query's own entity from the rivals, unless it is the answer."""
+    """Filter out the query's own entity, unless it is the answer."""
     rivals: Literal["all", "listed"] = "all"
     """Set by the evaluator: whether it was given candidates."""
 

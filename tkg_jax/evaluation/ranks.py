@@ -1,4 +1,4 @@
-"""The rank of an answer among its rivals."""
+"""The rank of an answer among the candidates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,12 +41,12 @@ def rank_answers(
     answer: Int[ArrayLike, " queries"],
     removed: Bool[ArrayLike, "queries answers"],
 ) -> Float[Array, " queries"]:
-    """1 + the rivals that score higher + half of those that tie. NaN where a row has a non-finite score.
+    """1 + the candidates that score higher + half of those that tie. NaN where a row has a non-finite score.
 
     Args:
         scores: of every candidate. Higher is better.
         answer: each query's true column.
-        removed: the candidates that are no rivals, such as other true answers. The answer itself is never one.
+        removed: the candidates that are filtered out, such as other true answers. The answer itself never is.
     """
     with unrounded(scores) as scores:
         return _rank_rows(scores, answer, removed)
@@ -91,9 +91,9 @@ def rank_batch(
     self_first = of_own[row] > jnp.maximum(others.max(axis=1)[row], of_answer)
 
     rank, is_tied = _rank(others, row, answer, of_answer)
-    own_is_rival = ~jnp.asarray(exclude_self) & (own[row] != answer)
-    own_ties = own_is_rival & (of_own[row] == of_answer)
-    rank += (own_is_rival & (of_own[row] > of_answer)) + own_ties / 2
+    own_competes = ~jnp.asarray(exclude_self) & (own[row] != answer)
+    own_ties = own_competes & (of_own[row] == of_answer)
+    rank += (own_competes & (of_own[row] > of_answer)) + own_ties / 2
     return Outcome(jnp.where(is_finite[row], rank, jnp.nan).astype(jnp.float32), is_tied | own_ties, self_first)
 
 
@@ -102,27 +102,27 @@ def rank_listed(
     scores: Float[Array, "queries answers"],
     row: Int[ArrayLike, " facts"],
     columns: Int[ArrayLike, "facts listed"],
-    is_rival: Bool[ArrayLike, "facts listed"],
+    competes: Bool[ArrayLike, "facts listed"],
 ) -> Outcome:
     """Among some columns of each fact's row, of which the first is its answer's."""
     listed, facts = scores[jnp.asarray(row)[:, None], columns], jnp.arange(jnp.size(row))
-    rank, is_tied = _rank(jnp.where(is_rival, listed, -jnp.inf), facts, jnp.zeros_like(facts), listed[:, 0])
-    is_finite = jnp.isfinite(listed[:, 0]) & (jnp.isfinite(listed) | ~jnp.asarray(is_rival)).all(axis=1)
+    rank, is_tied = _rank(jnp.where(competes, listed, -jnp.inf), facts, jnp.zeros_like(facts), listed[:, 0])
+    is_finite = jnp.isfinite(listed[:, 0]) & (jnp.isfinite(listed) | ~jnp.asarray(competes)).all(axis=1)
     return Outcome(jnp.where(is_finite, rank, jnp.nan), is_tied, jnp.full_like(rank, jnp.nan))
 
 
 def _rank(
-    rivals: Float[Array, "queries answers"],
+    others: Float[Array, "queries answers"],
     row: Int[Array, " facts"],
     answer: Int[Array, " facts"],
     of_answer: Float[Array, " facts"],
 ) -> tuple[Float[Array, " facts"], Bool[Array, " facts"]]:
-    """The ranks, and whether they are tied. Whatever is no rival is minus infinity; the answer may be either."""
+    """The ranks, and whether they are tied. Whatever is filtered out is minus infinity; the answer may be either."""
 
     def count(fact: tuple[Array, Array]) -> tuple[Array, Array]:
         row, score = fact
-        return jnp.sum(rivals[row] > score, dtype=jnp.int32), jnp.sum(rivals[row] == score, dtype=jnp.int32)
+        return jnp.sum(others[row] > score, dtype=jnp.int32), jnp.sum(others[row] == score, dtype=jnp.int32)
 
-    higher, same = jax.lax.map(count, (row, of_answer), batch_size=max(_RANKED_AT_ONCE // rivals.shape[1], 1))
-    tied = same - (rivals[row, answer] == of_answer)
+    higher, same = jax.lax.map(count, (row, of_answer), batch_size=max(_RANKED_AT_ONCE // others.shape[1], 1))
+    tied = same - (others[row, answer] == of_answer)
     return (1 + higher + tied / 2).astype(jnp.float32), tied > 0

@@ -20,7 +20,7 @@ _BATCH = 256
 
 
 def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np.ndarray, " facts"]:
-    """Unless the filter is raw, the other times at which a triple holds are no rivals."""
+    """Unless the filter is raw, the other times at which a triple holds do not compete."""
     require(
         isinstance(graph.calendar, Calendar),
         f"The times of {graph.name} are intervals, and only points in time can be ranked. Leave --times out.",

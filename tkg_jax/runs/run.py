@@ -130,9 +130,10 @@ def _require_known(queries: Queries, graph: Graph) -> None:
 
 def _score_time_by_time(scorer: Scorer, queries: Queries) -> Float[Array, "queries answers"]:
     """Each call gets all the queries, so that one compiled shape serves every time."""
-    times, scores = np.asarray(queries.time), jnp.zeros(())
-    for time in np.unique(times).tolist():
-        scores = jnp.where(times[:, None] == time, scorer(queries._replace(time=time)), scores)
+    moments, scores = np.column_stack(np.broadcast_arrays(queries.time, queries.horizon)), jnp.zeros(())
+    for time, cutoff in np.unique(moments, axis=0).tolist():
+        is_own = (moments == (time, cutoff)).all(axis=1, keepdims=True)
+        scores = jnp.where(is_own, scorer(queries._replace(time=time, horizon=cutoff)), scores)
     return scores
 
 
