@@ -1,4 +1,4 @@
-"""The Wasserstein recipe beside its controls, with each query's own entity struck from the rivals.
+"""The Wasserstein recipe beside its controls, with each query's own entity filtered out of the candidates.
 
 It prints a row per critic and arm, and then the generator's mean gain over uniform negatives.
 """
@@ -67,9 +67,9 @@ def run_of(experiment: Experiment, data: str, model: str, arm: str, seed: int) -
     short = arm.removesuffix("-long")
     changes = changes_for(short, model, data) | {"seed": seed, "validation_exclude_self": True}
     if arm != short:
-        rival, own = (run_of(experiment, data, model, name, 0) for name in ("generator", short))
-        epochs = max(round(training_seconds(rival) / epoch_seconds(own)), 1)
-        validations = rival.settings.epochs // rival.settings.validate_every or 1
+        generated, own = (run_of(experiment, data, model, name, 0) for name in ("generator", short))
+        epochs = max(round(training_seconds(generated) / epoch_seconds(own)), 1)
+        validations = generated.settings.epochs // generated.settings.validate_every or 1
         changes |= {"epochs": epochs, "validate_every": epochs // validations or 1, "patience": epochs}
     return experiment.trained(data, model, label=f"{arm}-{seed}", **changes)
 

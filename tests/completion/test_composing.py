@@ -143,6 +143,7 @@ def agree_on_four_devices():
         step = partial(sampled_step, model=model, settings=UNIFORM)
         alone = jax.jit(step)(state, KEY, Examples(*(column[:5] for column in padded)))
         chex.assert_trees_all_close(jax.jit(mapped(step))(state, KEY, placed(padded)), alone, atol=2e-4)
+    assert "optimization_barrier" in str(jax.make_jaxpr(mapped(step))(state, KEY, placed(padded))), "as in TouchedRows"
     chex.assert_trees_all_close(jax.jit(step)(state, KEY, placed(padded)), alone, atol=2e-4)
     chex.assert_trees_all_close(step(state, KEY, placed(padded)), alone, atol=2e-4)
 

@@ -20,7 +20,10 @@ class WholeBatch(NamedTuple):
 
 
 class BatchNorm(nn.Module):
-    """Normalises the last axis. Its result depends neither on padding nor on how a batch is split over devices."""
+    """Normalises the last axis. Its result depends neither on padding nor on how a batch is split over devices.
+
+    Flax's own takes a mask, but averages the devices' means alike, and gives NaN if one of them has only padding.
+    """
 
     @nn.compact
     def __call__(self, values: Float[Array, "batch ... features"], batch: WholeBatch | None) -> Float[Array, "..."]:

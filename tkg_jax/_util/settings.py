@@ -1,6 +1,5 @@
 """Settings: frozen dataclasses that check themselves against their annotations."""
 
-import copy
 import math
 from dataclasses import asdict, dataclass, fields, replace
 from enum import Enum
@@ -97,8 +96,8 @@ class Settings:
         """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""
         for name in rates:
             require_choice("traced setting", name, self.traced)
-        changed = copy.copy(self)
-        vars(changed).update(rates)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **rates)
         return changed
 
 

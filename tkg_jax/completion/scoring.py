@@ -58,6 +58,11 @@ class ScoringModel(nn.Module):
     """A subclass makes `self.entity`, a row per entity, in `setup`, and defines `query` and `match`.
 
     Its own fields become settings. Parameters with a row per entity belong in `self.entity`.
+
+    Attributes:
+        sizes: those of the data.
+        dim: the number of an embedding's coordinates.
+        dropout: the share of the entries that `drop` masks in training.
     """
 
     sizes: Sizes
@@ -137,7 +142,7 @@ class ScoringModel(nn.Module):
         return cubed(self.embed(subject, time)) + cubed(self.embed(answer, time))
 
     def roughness(self) -> Float[Array, ""] | None:
-        """How much neighbouring times differ; None if there is no table of times to smooth."""
+        """The temporal regulariser: how much neighbouring times differ. None without a table of times."""
         return None
 
     def __call__(self, subject: Ids, relation: Ids, time: Ids, objects: Int[Array, "batch candidates"]) -> Scores:

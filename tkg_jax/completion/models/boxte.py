@@ -1,4 +1,5 @@
 """BoxTE: Messner, Abboud and Ceylan, "Temporal Knowledge Graph Completion using Box Embeddings", 2022.
+https://arxiv.org/abs/2109.08970
 
 Each entity is a point, bumped by the other entity and by time. f is minus the distances of the two points
 from the relation's head and tail boxes.

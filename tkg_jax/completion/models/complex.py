@@ -1,4 +1,5 @@
 """ComplEx: Trouillon, Welbl, Riedel, Gaussier and Bouchard, "Complex Embeddings for Simple Link Prediction", 2016.
+https://arxiv.org/abs/1606.06357
 
 f = Re sum(s * r * conj(o)). Inverse relations have rows of their own, as in Lacroix et al., 2018.
 """

@@ -1,4 +1,5 @@
 """ConvE: Dettmers, Minervini, Stenetorp and Riedel, "Convolutional 2D Knowledge Graph Embeddings", 2018.
+https://arxiv.org/abs/1707.01476
 
 f = relu(W vec(relu(conv([s; r])))) . o + b_o, with batch normalisation. A row holds the embedding, then b.
 """

@@ -1,5 +1,7 @@
 """Diachronic entities: Goel, Kazemi, Brubaker and Poupart, "Diachronic Embedding for Temporal Knowledge Graph
-Completion", 2020. Part of an entity's vector z oscillates with the date."""
+Completion", 2020. Part of an entity's vector z oscillates with the date.
+https://arxiv.org/abs/1907.03143
+"""
 
 import math
 from collections.abc import Mapping

@@ -29,7 +29,11 @@ def closeness_to_all(query: Rows, table: Float[Array, "entities dim"], norm: Nor
 
 
 class DistanceModel(ScoringModel):
-    """A model whose score is minus the distance of its query vector from the object's row."""
+    """A model whose score is minus the distance of its query vector from the object's row: f = -||query - o||.
+
+    Attributes:
+        norm: `l2`, which scores all entities in one matrix product, or `l1`.
+    """
 
     norm: Norm = "l2"
 

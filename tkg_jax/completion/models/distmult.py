@@ -1,5 +1,6 @@
 """DistMult: Yang, Yih, He, Gao and Deng, "Embedding Entities and Relations for Learning and Inference in
 Knowledge Bases", 2015.
+https://arxiv.org/abs/1412.6575
 
 f = sum(s * r * o)
 """

@@ -1,4 +1,5 @@
 """HyTE: Dasgupta, Ray and Talukdar, "HyTE: Hyperplane-based Temporally aware Knowledge Graph Embedding", 2018.
+https://aclanthology.org/D18-1225/
 
 f = -||P_t (s + r - o)||, where P_t projects onto the plane of time t.
 """

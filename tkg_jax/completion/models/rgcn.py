@@ -1,5 +1,6 @@
 """R-GCN: Schlichtkrull, Kipf, Bloem, van den Berg, Titov and Welling, "Modeling Relational Data with Graph
 Convolutional Networks", 2018. Its decoder is DistMult.
+https://arxiv.org/abs/1703.06103
 
 h'_i = W_0 h_i + mean over the edges (j, r, i) of W_r h_j, where W_r = sum over b of a_rb V_b
 """

@@ -1,4 +1,5 @@
 """RotatE: Sun, Deng, Nie and Tang, "RotatE: Knowledge Graph Embedding by Relational Rotation in Complex Space", 2019.
+https://arxiv.org/abs/1902.10197
 
 f = -||s e^(i r) - o||. The authors' norm, l1, sums the complex moduli.
 """

@@ -1,4 +1,5 @@
 """SimplE: Kazemi and Poole, "SimplE Embedding for Link Prediction in Knowledge Graphs", 2018.
+https://arxiv.org/abs/1802.04868
 
 f = sum(head(s) * r * tail(o) + head(o) * r' * tail(s)) / 2. A row holds the head vector, then the tail vector.
 """

@@ -1,5 +1,6 @@
 """TA-DistMult: García-Durán, Dumančić and Niepert, "Learning Sequence Encoders for Temporal Knowledge Graph
 Completion", 2018.
+https://arxiv.org/abs/1809.03202
 
 f = sum(s * p * o), where an LSTM makes p from the relation and the digits of the date.
 """

@@ -1,5 +1,6 @@
 """TComplEx: Lacroix, Obozinski and Usunier, "Tensor Decompositions for Temporal Knowledge Base
 Completion", 2020.
+https://arxiv.org/abs/2004.04926
 
 f = Re sum(s * r * t * conj(o)). A row holds the real parts, then the imaginary parts.
 """

@@ -1,5 +1,6 @@
 """TeLM: Xu, Chen, Nayyeri and Lehmann, "Temporal Knowledge Graph Completion using a Linear Temporal
 Regularizer and Multivector Embeddings", 2021.
+https://aclanthology.org/2021.naacl-main.202
 
 f is the scalar part of s r t conj(o) under the geometric product. A row holds the scalar, e1, e2 and e1e2 parts.
 """

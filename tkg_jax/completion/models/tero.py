@@ -1,5 +1,6 @@
 """TeRo: Xu, Nayyeri, Alkhoury, Yazdi and Lehmann, "A Time-aware Knowledge Graph Embedding via Temporal
 Rotation", 2020.
+https://aclanthology.org/2020.coling-main.139
 
 f = -|s e^(i t) + r - conj(o e^(i t))|, summed over real and imaginary parts.
 """

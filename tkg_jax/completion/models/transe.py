@@ -1,5 +1,6 @@
 """TransE: Bordes, Usunier, García-Durán, Weston and Yakhnenko, "Translating Embeddings for Modeling
 Multi-relational Data", 2013.
+https://papers.nips.cc/paper/5071-translating-embeddings-for-modeling-multi-relational-data
 
 f = -||s + r - o||
 """

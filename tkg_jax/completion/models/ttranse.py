@@ -1,4 +1,5 @@
 """TTransE: Leblay and Chekol, "Deriving Validity Time in Knowledge Graph", 2018.
+https://doi.org/10.1145/3184558.3191639
 
 f = -||s + r + t - o||
 """
