@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-import platformdirs
-
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.files import writing_whole
 from tkg_jax.data.calendar import Calendar
@@ -36,13 +34,11 @@ def _read_catalogue() -> dict[str, Benchmark]:
 
 
 CATALOGUE = _read_catalogue()
+"""The public benchmarks that `load` knows, by name."""
 
 
 def fetch(benchmark: Benchmark) -> Path:
-    cache = platformdirs.user_cache_path("tkg-jax")
-    roots = Path(os.environ.get("TKG_JAX_DATA") or cache).expanduser(), cache
-    folders = [root / benchmark.name for root in roots]
-    folder = next((folder for folder in folders if folder.is_dir()), folders[0])
+    folder = _folder_of(benchmark.name)
     for name, checksum in benchmark.files.items():
         path = folder / name
         if not path.exists():
@@ -53,6 +49,18 @@ def fetch(benchmark: Benchmark) -> Path:
             f"Move it away to download it again, or give the folder's path to use it as it is.",
         )
     return folder
+
+
+def _folder_of(name: str) -> Path:
+    """Under `$TKG_JAX_DATA`, unless that is not set or only the user's cache has it."""
+    root = os.environ.get("TKG_JAX_DATA")
+    chosen = Path(root).expanduser() / name if root else None
+    if chosen and chosen.is_dir():
+        return chosen
+    import platformdirs
+
+    cached = platformdirs.user_cache_path("tkg-jax") / name
+    return chosen if chosen and not cached.is_dir() else cached
 
 
 def _matches(path: Path, checksum: str) -> bool:

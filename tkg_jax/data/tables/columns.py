@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -148,4 +149,4 @@ def text_of(value: Any) -> str:
         return ""
     if isinstance(value, datetime.date):
         return value.isoformat()
-    return str(int(value)) if isinstance(value, float | np.floating) and value % 1 == 0 else str(value)
+    return str(int(value)) if isinstance(value, float | np.floating | Decimal) and value % 1 == 0 else str(value)

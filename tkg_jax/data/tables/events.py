@@ -59,10 +59,6 @@ class Events:
     place_of: Callable[[int], str]
     """The file, line and text of a time in the given step."""
 
-    @property
-    def doubts(self) -> list[str]:
-        return self.warnings
-
     def facts_of(self, spans: Spans) -> Facts:
         """A fact for each step of each span, in the order of time."""
         lengths = spans[:, 4] - spans[:, 3] + 1

@@ -106,7 +106,7 @@ class TableReader:
         try:
             # As a series, the records keep their types. In a frame, long ids beside a null would be rounded.
             records = pd.read_json(
-                io.StringIO(content),
+                io.StringIO(content, newline=None),
                 typ="series",
                 lines=not content.startswith("["),
                 dtype=False,
