@@ -10,6 +10,7 @@ import tkg_jax
 from tests.helpers import named_facts
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar, summary
+from tkg_jax.data.tables.periods import parse_for, steps_of
 
 pytestmark = pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 
@@ -119,6 +120,13 @@ def test_the_spacing_of_steps_and_of_irregular_days():
 def test_a_week_format_gives_weeks(form):
     graph = tkg_jax.load(events(pd.date_range("2020-01-06", periods=120, freq="7D").strftime(form)), date_format=form)
     assert (graph.calendar, graph.num_times) == (Calendar("2020-01-06", "day", 7), 120)
+
+
+@pytest.mark.parametrize("form", ["%G-W%V", "%d%m%Y", "%d/%m/%y"])
+@pytest.mark.parametrize("calendar", [Calendar("2020", "year"), Calendar("2020-01-06", "day", 7)])
+def test_a_time_as_it_is_printed_is_read_under_any_format(calendar, form):
+    texts = [calendar.label(3)]
+    assert steps_of(texts, parse_for(calendar, texts, form), calendar).tolist() == [3]
 
 
 def test_an_event_listed_both_ways_lands_in_one_split():

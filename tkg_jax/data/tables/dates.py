@@ -147,7 +147,7 @@ def _in_format(texts: Sequence[str], date_format: str) -> _Parsed:
     else:
         parsed = _by_patterns(texts, [date_format])
     # A run prints its times as ISO text, and a workbook's real dates arrive so, whatever its other cells hold.
-    if date_format not in ("step", "year") and not date_format.startswith(("%Y-", "%G-")):
+    if date_format not in ("step", "year") and not date_format.startswith("%Y-%d"):
         iso = [row for row in np.flatnonzero(parsed[:, 0] == _INVALID).tolist() if _ISO.match(texts[row])]
         parsed[iso] = _spelled([texts[row] for row in iso], month_first=False)
     return parsed

@@ -133,8 +133,8 @@ def steps_of(
 
 def parse_for(calendar: Calendar, texts: Sequence[str], date_format: str | None = None) -> Moments:
     """Read times that belong to a calendar, which says what a bare number is."""
-    if not date_format and calendar.unit in ("step", "year") and all(re.fullmatch(r"-?\d{0,4}", t) for t in texts):
-        date_format = calendar.unit
+    if calendar.unit == "year" and all(re.fullmatch(r"-?\d{0,4}", text) for text in texts):
+        date_format = "year"
     return parse_times(texts, "step" if calendar.unit == "step" else date_format)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from operator import itemgetter
 from typing import TextIO
 
@@ -145,6 +145,12 @@ def _records(
     """
     is_row = partial(_is_row, header=header, is_time=cache(partial(is_time, date_format=date_format)))
     number = header.lines_above
+    for line in lines:  # Up to the first quote, splitting is quicker than `csv`.
+        if '"' in line or len(line) > MAX_CELL:
+            lines = chain([line], lines)
+            break
+        number += 1
+        yield number, line.rstrip("\r\n").split(header.separator)
     while True:
         ahead, lines = tee(lines)
         reader = csv.reader(ahead, delimiter=header.separator, skipinitialspace=True, strict=True)
