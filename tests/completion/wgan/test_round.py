@@ -75,8 +75,9 @@ def test_update_counts(real_batches):
         batches=BATCHES._replace(weight=BATCHES.weight * (np.arange(5) < real_batches)[:, None].astype("f"))
     )
     assert state.critic.optimizer[0].count == real_batches
-    assert state.generator.optimizer[0].count == min(real_batches, 1)
+    assert state.generator.optimizer[0].count == 1
     assert np.isfinite(jax.tree.leaves(info)).all()
+    assert np.isfinite(state.generator.params["params"]["bias"]).all()
     assert info["queries"] == 8 * real_batches
 
 

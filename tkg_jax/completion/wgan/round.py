@@ -105,8 +105,8 @@ def wgan_round(
     Args:
         state: of both players, as from `init_wgan`.
         key: seeds the negatives and the dropout.
-        batches: queries with their answers, in arrays of [critic steps, batch]. A batch that is all padding changes
-            nothing.
+        batches: queries with their answers, in arrays of [critic steps, batch]. A batch that is all padding leaves
+            the critic as it is, and gives the generator no gradient.
         known: `training_set(examples).known.of(rows)`, for the rows of `examples` that make up `batches`.
         critic: the scoring model.
         generator: the module that proposes negatives. By default, the settings' backbone makes it.
@@ -210,8 +210,7 @@ class _Game(NamedTuple):
 
         local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
         gradients, entropy = total(local, axis_name)
-        updated = descend(optimizer or optimizer_of_generator(settings), state, gradients)
-        return jax.tree.map(partial(jnp.where, queries > 0), updated, state), entropy
+        return descend(optimizer or optimizer_of_generator(settings), state, gradients), entropy
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:
