@@ -24,7 +24,7 @@ COPYING = "echo", "cygnet", "recurrency"
 """These learn the sample at once. The others must learn it by heart, which takes longer and ends lower."""
 BY_HEART = dict(dim=16, learning_rate=0.03, epochs=12, validate_from=12)
 OWN = {
-    "echo": dict(dim=16, edge_dim=8, copy_dim=16, path_dim=4, learning_rate=0.01),
+    "echo": dict(dim=8, edge_dim=4, copy_dim=8, path_dim=4, partner_dim=4, learning_rate=0.03),
     "regcn": dict(window=1, layers=1, dim=32, filters=16, dropout=0.0, angle_weight=0.0, learning_rate=0.01),
     "renet": dict(window=3),
     "rgcrn": dict(window=3),

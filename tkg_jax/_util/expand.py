@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from tkg_jax.data.index import Slices
+Slices = tuple[Int[ArrayLike, " queries"], Int[ArrayLike, " queries"]]
+"""Where each query's entries start, and how many it has."""
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**20
 
@@ -24,7 +25,7 @@ class Entries(NamedTuple):
 
 def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries:
     """List `size` entries of the slices, after the first `skip`."""
-    start, count = jnp.asarray(slices.start), jnp.asarray(slices.length)
+    start, count = map(jnp.asarray, slices)
     end = jnp.cumsum(count)
     entry = skip + jnp.arange(size)
     # Each slice's end moves all later entries one row on.
@@ -35,7 +36,8 @@ def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries
 
 def room_for(slices: Slices) -> int:
     """A number of entries that holds these slices, which are on the host. It takes few values, to compile seldom."""
-    return 1 << (max(int(np.sum(slices.length)), _SMALL_CHUNK) - 1).bit_length()
+    _, length = slices
+    return 1 << (max(int(np.sum(length)), _SMALL_CHUNK) - 1).bit_length()
 
 
 def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], initial: Array, room: int | None) -> Array:
@@ -44,7 +46,8 @@ def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], init
     Without `room`, one compilation serves slices of any length, but an accelerator's host waits for each chunk.
     """
     size = _SMALL_CHUNK if room is None else min(room, _LARGE_CHUNK)
-    entries = jnp.sum(slices.length) if room is None else room
+    _, length = slices
+    entries = jnp.sum(length) if room is None else room
 
     def visit(chunk: Int[Array, ""], result: Array) -> Array:
         return update(result, expand(slices, size, chunk * size))
@@ -78,4 +81,5 @@ def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) ->
         slices: where each query's answers start, and how many it has.
         width: the number of possible answers.
     """
-    return fill_entries(jnp.zeros((jnp.size(slices.length), width), bool), answers, slices, True)
+    start, _ = slices
+    return fill_entries(jnp.zeros((jnp.size(start), width), bool), answers, slices, True)

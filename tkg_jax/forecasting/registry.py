@@ -16,3 +16,4 @@ FORECASTERS: dict[str, type[Forecaster] | type[Recurrency]] = {
     "dyrep": dyrep.DyRep,
     "recurrency": Recurrency,
 }
+"""The forecasters by name. `register` adds your own."""
