@@ -26,6 +26,7 @@ nav:
   - Explanation:
       - Concepts: concepts.md
       - CyGNet: cygnet.md
+      - Tally: tally.md
       - Echo and Recurrency: echo.md
       - Sequence models: sequence-models.md
       - Adversarial training: wgan.md

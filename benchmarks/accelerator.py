@@ -20,11 +20,11 @@ from typing import Any
 
 import jax
 import workloads
+from baselines import time_variant
 from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100, estimate_seconds
 from launches import count_step
 from machine import in_own_process, isolate_measurements
 from programs import Program, ranking_program, training_program
-from rivals import time_variant
 from workloads import WORKLOADS, Workload
 
 from tkg_jax._util.files import writing_whole

@@ -20,7 +20,7 @@ import tkg_jax
 from tkg_jax.data import orient
 from tkg_jax.data.tgb import read_tgb
 
-ENTITIES, RELATIONS, TIMES, RIVALS = 200, 4, 41, 30
+ENTITIES, RELATIONS, TIMES, CANDIDATES = 200, 4, 41, 30
 LISTS_RIVALS = {"tkgl-smallpedia": False, "tkgl-polecat": False, "tkgl-wikidata": True, "thgl-software": True}
 RNG = np.random.default_rng(0)
 
@@ -56,7 +56,7 @@ def their_test_edges(name: str, folder: Path) -> tuple[LocalSet, pd.DataFrame]:
     negatives = {}
     for query, answers in edges.groupby(list(columns[:3]))["destinations"]:
         others = RNG.permutation(np.setdiff1d(np.arange(theirs.num_nodes), answers))
-        negatives[query] = others[: RNG.integers(1, RIVALS)] if LISTS_RIVALS[name] else answers.unique()
+        negatives[query] = others[: RNG.integers(1, CANDIDATES)] if LISTS_RIVALS[name] else answers.unique()
     (folder / f"{name}_test_ns.pkl").write_bytes(pickle.dumps(negatives, pickle.HIGHEST_PROTOCOL))
     theirs.load_test_ns()
     return theirs, edges
@@ -66,17 +66,17 @@ def their_score(name: str, folder: Path, table: np.ndarray) -> dict[str, float]:
     theirs, edges = their_test_edges(name, folder)
     time, head, relation, tail = edges.to_numpy().T
     evaluator, results = Evaluator(name), []
-    for s, r, o, rivals in zip(
+    for s, r, o, candidates in zip(
         head, relation, tail, theirs.negative_sampler.query_batch(head, tail, time, relation, "test"), strict=True
     ):
-        scores = {"y_pred_pos": table[s, r, [o]], "y_pred_neg": table[s, r, rivals], "eval_metric": ["mrr"]}
+        scores = {"y_pred_pos": table[s, r, [o]], "y_pred_neg": table[s, r, candidates], "eval_metric": ["mrr"]}
         results.append(evaluator.eval(scores))
     return {"queries": len(results), **pd.DataFrame(results).astype(float).mean()}
 
 
 def our_score(folder: Path, table: np.ndarray) -> dict[str, float]:
     ours = read_tgb(folder)
-    graph, listed, scores = ours.graph, ours.rivals("test"), {}
+    graph, listed, scores = ours.graph, ours.candidates("test"), {}
     for side in ours.sides:
         subject, relation, answer, _ = orient(graph.test, side).T
         scores[side] = table[subject, relation + RELATIONS * (side == "subject"), : len(graph.entities)]

@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 import workloads
+from baselines import MODES, against_pytorch
 from machine import in_own_process, isolate_measurements, measure_limits
 from matplotlib.figure import Figure
-from rivals import MODES, against_pytorch
 from workloads import WORKLOADS, Workload
 
 from tkg_jax._util.hardware import describe_machine

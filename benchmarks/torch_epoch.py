@@ -24,7 +24,7 @@ class Baseline(NamedTuple):
 
 
 def time_baseline(baseline: Baseline, precision: str, mode: str) -> dict[str, float]:
-    """`mode` is one of `rivals.MODES`."""
+    """`mode` is one of `baselines.MODES`."""
     model, batches, make_step, queries = baseline
     # XLA does both. e^-100 is a denormal, and those slow a CPU down many times. On a GPU, float32 means TF32.
     torch.set_flush_denormal(True)

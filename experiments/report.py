@@ -45,7 +45,7 @@ class Report:
 
     def cite(self, run: tkg_jax.Run, trained_at: str) -> None:
         settings = f"`{json.dumps(asdict(run.settings))}`"
-        self._runs[run.path.name] = [run.settings.seed, run.best_epoch, len(run.log), trained_at, settings]
+        self._runs[run.path.name] = [run.settings.seed, run.best_epoch, run.log[-1]["epoch"], trained_at, settings]
 
     def _add(self, block: str) -> None:
         self._blocks.append(block)

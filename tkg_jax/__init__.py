@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tkg_jax.prediction.answers import predict
     from tkg_jax.prediction.event_evaluation import evaluate_forecasts
     from tkg_jax.prediction.events import forecast
+    from tkg_jax.prediction.evidence import rules
     from tkg_jax.prediction.finishing import finish
     from tkg_jax.prediction.vectors import embeddings
     from tkg_jax.runs.evaluating import evaluate
@@ -42,6 +43,7 @@ __all__ = [
     "observe",
     "open_run",
     "predict",
+    "rules",
     "train",
     "tune",
     "use_compilation_cache",

@@ -1,7 +1,7 @@
 """Who was linked to whom before a given time: sparse at rest, dense per batch."""
 
-from tkg_jax._util.expand import dense_rows
 from tkg_jax.data.index import HistoryIndex
+from tkg_jax.evaluation.expand import dense_rows
 from tkg_jax.forecasting.echo.index import Capacity, NeighbourIndex
 from tkg_jax.forecasting.echo.neighbours import Neighbours
 from tkg_jax.forecasting.history.answers import Answers

@@ -9,6 +9,7 @@ from tkg_jax.forecasting.echo.forecaster import Echo
 from tkg_jax.forecasting.echo.network import EchoSettings
 from tkg_jax.forecasting.forecaster import Batching, Forecaster, ForecasterSettings
 from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS, register
+from tkg_jax.tally.network import TallyScorer
 
 __all__ = [
     "FORECASTERS",
@@ -26,5 +27,6 @@ __all__ = [
     "ProductModel",
     "ScoringModel",
     "Sizes",
+    "TallyScorer",
     "register",
 ]

@@ -9,6 +9,8 @@ from tkg_jax.completion.wgan.round import WganInfo, WganState, init_wgan, wgan_r
 from tkg_jax.forecasting.cygnet import SnapshotBatch, amsgrad, snapshot_step
 from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.step import forecast_step
+from tkg_jax.tally.network import tally_step
+from tkg_jax.tally.trainer import tally_batches
 from tkg_jax.training.optimizers import TrainState, adagrad, register_optimizer, register_schedule
 
 __all__ = [
@@ -36,6 +38,8 @@ __all__ = [
     "register_schedule",
     "sampled_step",
     "snapshot_step",
+    "tally_batches",
+    "tally_step",
     "training_set",
     "wgan_round",
 ]

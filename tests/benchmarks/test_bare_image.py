@@ -14,15 +14,15 @@ from pathlib import Path
 MISSING = "filelock lazy_loader matplotlib numba openpyxl optuna platformdirs pooch psutil pyarrow torch tqdm typer"
 sys.modules.update(dict.fromkeys(MISSING.split()))
 sys.path.append("benchmarks")
-import accelerator, rivals, workloads
+import accelerator, baselines, workloads
 from tkg_jax.training import devices
 
 def in_this_process(work, *arguments):
-    if work is rivals._time_pytorch:
+    if work is baselines._time_pytorch:
         assert "measured" in json.loads(Path(sys.argv[-1]).read_text())["workloads"]["wgan"]["training"]
     return work(*arguments)
 
-accelerator.in_own_process = rivals.in_own_process = in_this_process
+accelerator.in_own_process = baselines.in_own_process = in_this_process
 accelerator.survey = lambda: {"machine": "a stand-in", "backend": "gpu"}
 accelerator.count_step = lambda *_: 1 / 0
 accelerator._CASES["wgan"] = workloads.Workload("distmult", "", {"dim": 4}, baselines=("as written",))

@@ -19,19 +19,19 @@ def table_scorer(queries):
     return by_side[side][first, second, :, time]
 
 
-def rivals_of(fact, side, filter):
+def candidates_of(fact, side, filter):
     known = {tuple(f) if filter == "time-aware" else tuple(f[:3]) for f in GRAPH.facts.tolist()}
     for candidate in range(TABLE.shape[COLUMN[side]]):
-        rival = list(fact)
-        rival[COLUMN[side]] = candidate
-        if rival != fact and (filter == "raw" or not {tuple(rival), tuple(rival[:3])} & known):
-            yield rival
+        other = list(fact)
+        other[COLUMN[side]] = candidate
+        if other != fact and (filter == "raw" or not {tuple(other), tuple(other[:3])} & known):
+            yield other
 
 
 def brute_force_rank(fact, side, filter, exclude_self=False):
-    is_struck = exclude_self and side != "relation"
-    rivals = [rival for rival in rivals_of(fact, side, filter) if not (is_struck and rival[0] == rival[2])]
-    return 1 + sum((np.sign(TABLE[*rival] - TABLE[*fact]) + 1) / 2 for rival in rivals)
+    is_filtered = exclude_self and side != "relation"
+    others = [other for other in candidates_of(fact, side, filter) if not (is_filtered and other[0] == other[2])]
+    return 1 + sum((np.sign(TABLE[*other] - TABLE[*fact]) + 1) / 2 for other in others)
 
 
 @pytest.mark.parametrize("filter", ["time-aware", "raw"])
@@ -43,8 +43,8 @@ def test_the_own_entity_and_ties_equal_brute_force(filter, exclude_self):
     for side in COLUMN:
         assert result.ranks[side].tolist() == [brute_force_rank(fact, side, filter, exclude_self) for fact in facts]
     for fact, side in itertools.product(facts, ["subject", "object"]):
-        own = [TABLE[*rival] for rival in rivals_of(fact, side, filter) if rival[0] == rival[2]]
-        others = [TABLE[*rival] for rival in rivals_of(fact, side, filter) if rival[0] != rival[2]]
+        own = [TABLE[*other] for other in candidates_of(fact, side, filter) if other[0] == other[2]]
+        others = [TABLE[*other] for other in candidates_of(fact, side, filter) if other[0] != other[2]]
         self_first.append(max(own, default=-1) > max([*others, TABLE[*fact]]))
         tied.append(TABLE[*fact] in (others if exclude_self else others + own))
     assert 0 < np.mean(self_first) < np.mean(tied) < 1

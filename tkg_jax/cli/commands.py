@@ -81,7 +81,8 @@ def train(
             data or None, model, out=out, resume=resume, reading=reading, tensorboard=tensorboard, **settings
         )
     if devices.is_first_host():
-        print(f"Trained {run.model} for {counted(len(run.log), 'epoch')}, of which epoch {run.best_epoch} is the best.")
+        epochs = counted(run.log[-1]["epoch"], "epoch")
+        print(f"Trained {run.model} for {epochs}, of which epoch {run.best_epoch} is the best.")
         print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))
 
 

@@ -63,14 +63,14 @@ def _sizes(entities: int, relations: int, facts: int) -> str:
 def print_answers(answers: pd.DataFrame) -> None:
     formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
     lists = [name for name in answers if len(answers) and isinstance(answers[name].iloc[0], list)]
-    shown = answers.drop(columns=[*lists, "evidence_count"], errors="ignore")
+    shown = answers.drop(columns=[*lists, "evidence_count", "note"], errors="ignore")
     texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
     print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
     if "probability" in answers:
         print("These probabilities are conditional: they assume that such a fact happens. `forecast` does not.")
     for answer in answers.to_dict("records") if "evidence_count" in answers else ():
         _print_evidence(answer)
-        for chain in (chain for name in lists if name != "evidence" for chain in answer[name]):
+        for chain in (chain for name in lists if name not in ("evidence", "rules") for chain in answer[name]):
             print("    by way of a partner:" if len(chain) > 1 else "    by way of the same group:")
             for fact in chain:
                 print(f"        {_dated(fact)}")
@@ -85,16 +85,31 @@ def _print_evidence(answer: Mapping[Any, Any]) -> None:
     facts, count = answer["evidence"][:_FACTS_SHOWN], answer["evidence_count"]
     query = f"query {answer['query']}, " if "query" in answer else ""
     name = answer["relation"] if pd.isna(answer.get("entity")) else answer["entity"]
-    amount = counted(count, "earlier fact") if count else "no earlier facts"
+    noun = "fact" if "rules" in answer else "earlier fact"
+    amount = counted(count, noun) if count else f"no {noun}s"
     print(printable(f"{query}{answer['rank']}. {name}: {amount}"))
     for fact in facts:
         print(f"    {_dated(fact)}")
     if count > len(facts):
         print(f"    and {count - len(facts):,} more")
+    for rule in answer.get("rules", [])[:_FACTS_SHOWN]:
+        print(printable(f"    rule  {rule['rule']}{_effect(rule)}"))
+    if answer.get("note"):
+        print(printable(f"    {answer['note']}"))
 
 
 def _dated(fact: Mapping[str, str]) -> str:
-    return printable("{time}  {subject} | {relation} | {object}".format(**fact))
+    return printable("{time}  {subject} | {relation} | {object}".format(**fact) + _effect(fact))
+
+
+def _effect(reason: Mapping[str, Any]) -> str:
+    return f"  (score {-reason['effect']:+.2f} without it)" if "effect" in reason else ""
+
+
+def print_rules(rules: pd.DataFrame) -> None:
+    formats = {"confidence": "{:.1%}", "lift": "{:.1f}", "hits": "{:.0f}"}
+    shown = rules.assign(**{name: rules[name].map(form.format) for name, form in formats.items()})
+    print_table(list(shown.columns), shown.itertuples(index=False))
 
 
 def print_events(events: pd.DataFrame) -> None:

@@ -70,6 +70,20 @@ def forecast(
     deliver(events, "event", print_events, out, as_json)
 
 
+def rules(
+    run: RunPath,
+    relation: Annotated[str | None, Option(help="Only the rules that predict this relation.")] = None,
+    top: Annotated[int, Option(help="How many rules.")] = 20,
+    out: Annotated[Path | None, Option(help="Write the rules to this new CSV or Parquet file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the strongest rules of a Tally run, by name."""
+    from tkg_jax.cli.tables import print_rules
+
+    require_new_file(out)
+    deliver(tkg_jax.rules(run, top=top, relation=relation), "rule", print_rules, out, as_json)
+
+
 def finish(run: RunPath, out: Annotated[Path, Option(help="The new run's folder.")]) -> None:
     """Train a new run on all facts, with this run's settings and its best number of epochs."""
     tkg_jax.use_compilation_cache()

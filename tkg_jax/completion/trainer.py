@@ -69,11 +69,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             yield f"The authors of {self.model} give no settings for {data}, so it gets those for {other}."
 
     def prepare(self) -> None:
-        size, count = self.settings.batch_size, jax.device_count()
-        require(
-            size % count == 0,
-            f"A batch of {size} does not divide over {count} devices. Use --batch-size {size + -size % count}.",
-        )
+        devices.require_divisible(self.settings.batch_size)
         params = jax.eval_shape(self.init).params["critic"]
         temporal_regulariser = jax.eval_shape(lambda params: self.critic.bind(params).roughness(), params)
         require(

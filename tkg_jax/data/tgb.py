@@ -29,7 +29,7 @@ class TgbSet(NamedTuple):
     def sides(self) -> tuple[Side, ...]:
         return ENTITY_SIDES if self.graph.name.startswith("tkgl") else ("object",)
 
-    def rivals(self, split: str) -> dict[Side, Int[np.ndarray, "facts listed"]] | None:
+    def candidates(self, split: str) -> dict[Side, Int[np.ndarray, "facts listed"]] | None:
         """None for the sets in which all entities are candidates."""
         name = self.graph.name
         if name.startswith("tkgl") and name != "tkgl-wikidata":

@@ -6,4 +6,14 @@ from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.evaluation.ranks import rank_answers
 from tkg_jax.evaluation.shortlists import ShortLists, Tail
 
-__all__ = ["Evaluation", "Evaluator", "Protocol", "Queries", "Scorer", "ShortLists", "Tail", "metrics_of", "rank_answers"]
+__all__ = [
+    "Evaluation",
+    "Evaluator",
+    "Protocol",
+    "Queries",
+    "Scorer",
+    "ShortLists",
+    "Tail",
+    "metrics_of",
+    "rank_answers",
+]

@@ -32,7 +32,7 @@ class Lists:
     def of(
         self, facts: Int[np.ndarray, " facts"]
     ) -> tuple[Int[np.ndarray, "facts width"], Bool[np.ndarray, "facts width"]]:
-        """For these positions in the split: the answer and then the candidates, and which of them compete with the answer."""
+        """For these positions in the split: the answer and then the candidates, and which of them compete."""
         subject, answer = self._facts[facts, SUBJECT, None], self._facts[facts, OBJECT, None]
         columns = np.hstack([answer, self._listed[facts]])
         competes = (columns != PADDING) & (columns != answer)

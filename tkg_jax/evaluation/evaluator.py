@@ -5,17 +5,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.expand import room_for
 from tkg_jax._util.progress import Report, ignore_progress
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, Graph, Side, orient
 from tkg_jax.data.index import FOREVER, HistoryIndex, Timeline
 from tkg_jax.evaluation.batches import Batch, default_batch_size, make_batches
 from tkg_jax.evaluation.candidates import Candidates, Lists, as_matrix
+from tkg_jax.evaluation.expand import room_for
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.evaluation.ranks import Outcome, Question, rank_batch, rank_listed, unrounded

@@ -26,7 +26,7 @@ def metrics_of(ranks: Float[np.ndarray, " queries"]) -> dict[str, float]:
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The rank of each answer of a split, with the protocol and the data's fingerprint. The metrics derive from them."""
+    """The rank of each answer of a split, with the protocol and the data's fingerprint."""
 
     protocol: Protocol
     fingerprint: str

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import Int
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.settings import Filter, History
@@ -33,8 +33,8 @@ class Queries(NamedTuple):
         return self.relation + relations * (self.side == "subject")
 
 
-Scorer = Callable[[Queries], Float[ArrayLike, "queries answers"]]
-"""Scores every candidate answer. Higher is better."""
+Scorer = Callable[[Queries], Any]
+"""Scores every candidate answer, as a matrix of [queries, answers] or as `ShortLists`. Higher is better."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from tkg_jax._util.expand import fill_entries
 from tkg_jax.data.index import Slices
+from tkg_jax.evaluation.expand import fill_entries
 
 _RANKED_AT_ONCE = 64_000_000
 """Scores. Queries with many answers would otherwise copy their row for each."""

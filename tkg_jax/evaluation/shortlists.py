@@ -19,6 +19,11 @@ class Tail:
         self.best_first = np.argsort(-self.scores, kind="stable")
         self._ascending = self.scores[self.best_first[::-1]]
 
+    def by_group(self, group: Int[np.ndarray, " entities"]) -> list[tuple[Int[np.ndarray, " members"], float]]:
+        """Each group's entities, the best first, and the sum of their exponentiated scores."""
+        members = [self.best_first[group[self.best_first] == each] for each in range(group.max() + 1)]
+        return [(entities, np.exp(self.scores[entities]).sum()) for entities in members]
+
     def count(self, scores: Float[np.ndarray, " n"]) -> Int[np.ndarray, "2 n"]:
         """How many entities score higher than each, and how many the same."""
         below, up_to = (np.searchsorted(self._ascending, scores, side) for side in ("left", "right"))
@@ -56,8 +61,19 @@ class ShortLists:
         """Some entries of the matrix."""
         return self._above_offset(query, entity) + self.offset[query]
 
+    def columns(
+        self, shared: Int[np.ndarray, " shared"], own: Int[np.ndarray, " queries"]
+    ) -> tuple[Int[np.ndarray, "queries columns"], Bool[np.ndarray, "queries columns"]]:
+        """Each query's listed entities, the shared ones and its own, sorted; and which of them are no repeats."""
+        query, entity = unpack(self._keys[0])
+        place = np.arange(len(query)) - np.searchsorted(query, query)
+        listed = np.repeat(own[:, None], place.max() + 2, axis=1)
+        listed[query, place] = entity
+        columns = np.sort(np.hstack([listed, np.tile(shared, (len(own), 1))]))
+        return columns, np.diff(columns, prepend=-1) != 0
+
     def rank(self, question: Question, true_answers: Int[np.ndarray, " index"], exclude_self: bool) -> Outcome:
-        """As `rank_batch` ranks in the matrix: by a count over the tail, corrected at the entries that differ from it."""
+        """As `rank_batch` ranks in the matrix: by a count over the tail, corrected where a query differs."""
         row, answer, own = (np.asarray(ids) for ids in question[:3])
         queries, of_answer = np.arange(len(own)), self._above_offset(row, answer)
         removed_query, position = entries_of(question.removed)
@@ -70,10 +86,14 @@ class ShortLists:
             return count_ahead(query[among], values[among], row, of_answer)
 
         of_own, own_competes = self._above_offset(queries, own), competes[np.searchsorted(keys, own_key)]
-        self_first = own_competes[row] & (of_own[row] > np.maximum(of_answer, self._best_other(keys, competes, own)[row]))
+        self_first = own_competes[row] & (
+            of_own[row] > np.maximum(of_answer, self._best_other(keys, competes, own)[row])
+        )
         if exclude_self:
             competes[np.searchsorted(keys, own_key)] = False
-        higher, same = self.tail.count(of_answer) - count(self.tail.scores[entity], slice(None)) + count(scores, competes)
+        higher, same = (
+            self.tail.count(of_answer) - count(self.tail.scores[entity], slice(None)) + count(scores, competes)
+        )
         tied = same - competes[np.searchsorted(keys, pack(row, answer))]
         is_finite = np.isfinite(self.offset) & (np.bincount(self.query, ~np.isfinite(self.score), len(own)) == 0)
         rank = np.where(is_finite[row], 1 + higher + tied / 2, np.nan)

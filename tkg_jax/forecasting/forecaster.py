@@ -27,8 +27,6 @@ REQUIRED = "view", "encode", "query", "match"
 Candidates = Int[Array, " candidates"] | slice
 ALL = slice(None)
 
-MAX_NORM = 1.0
-"""The models that clip their gradient clip it to this norm."""
 HELD_COPIES = 8
 """About how many vectors a step and its gradient hold for each row that a view reads."""
 

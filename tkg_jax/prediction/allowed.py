@@ -11,8 +11,9 @@ from jaxtyping import ArrayLike, Bool, Float
 from tkg_jax._util.errors import require
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, orient
-from tkg_jax.data.index import FOREVER, Timeline
+from tkg_jax.data.index import FOREVER, Timeline, pack
 from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.evaluation.shortlists import ShortLists, Tail, entries_of
 from tkg_jax.runs.run import Run
 
 _NEVER = np.iinfo(np.int32).max
@@ -34,7 +35,9 @@ class AllowedAnswers:
     def __init__(self, run: Run) -> None:
         self._trainer, self._graph = run.trainer, run.graph
         facts = run.graph.facts if run.forecasts else run.trainer.training_facts
-        kinds, self._kind_of = np.unique(np.array(run.graph.kinds, str), return_inverse=True)
+        kinds, self._kind_of = np.unique(
+            np.array(run.graph.kinds or [""] * len(run.graph.entities)), return_inverse=True
+        )
         relations = len(run.graph.relations)
 
         loops = facts[facts[:, SUBJECT] == facts[:, OBJECT]]
@@ -44,6 +47,7 @@ class AllowedAnswers:
         self._first_of_kind = {end: np.full((relations, len(kinds)), _NEVER) for end in ends}
         for end, first in self._first_of_kind.items():
             np.minimum.at(first, (facts[:, RELATION], self._kind_of[facts[:, end]]), facts[:, TIME])
+        self._tail: Tail | None = None
         graph = run.graph
         self._timeline = cache(lambda side: Timeline(orient(graph.facts, side)))
 
@@ -58,20 +62,50 @@ class AllowedAnswers:
             possible &= (has_had | is_unused)[relation, self._kind_of[triples[end]]]
         return possible
 
-    def masks(self, queries: Queries, *, new: bool) -> Masks:
-        """With `new`, the answers that are known already are not listed."""
-        answers = np.arange(self._graph.sizes(queries.side)[2])
+    def best(
+        self, scores: Any, queries: Queries, top: int, *, new: bool, normalise: bool = False, copy_shares: Any = None
+    ) -> dict[str, Any]:
+        """The `top_answers` among the allowed ones. With `new`, those that are known already are not listed."""
+        known = self._known(queries) if new else (np.zeros(0, int), np.zeros(0, int))
+        if isinstance(scores, ShortLists):
+            return self._best_of_short_lists(scores, queries, top, known, normalise)
+        possible = self._possible(queries, np.arange(scores.shape[1]))
+        listed = possible.copy()
+        listed[known] = False
+        return top_answers(scores, top, Masks(possible, listed), normalise=normalise, copy_shares=copy_shares)
+
+    def _best_of_short_lists(
+        self, scores: ShortLists, queries: Queries, top: int, known: tuple[np.ndarray, np.ndarray], normalise: bool
+    ) -> dict[str, Any]:
+        """Among the listed entities, and enough of the tail's first of each kind."""
+        if self._tail is not scores.tail:
+            self._tail, self._tail_by_kind = scores.tail, scores.tail.by_group(self._kind_of)
+        enough = top + 1 + np.bincount(scores.query).max() + np.bincount(known[0], minlength=1).max()
+        heads = np.concatenate([entities[:enough] for entities, _ in self._tail_by_kind])
+        answers, is_first = scores.columns(heads, queries.subject)
+        rows = np.arange(len(answers))[:, None]
+        shown, possible = scores.at(rows, answers), self._possible(queries, answers) & is_first
+        best = top_answers(shown, top, Masks(possible, possible & ~np.isin(pack(rows, answers), pack(*known))))
+        if normalise:
+            total, in_tail = np.sum(np.exp(shown) * possible, axis=1), np.exp(scores.tail.scores[answers]) * is_first
+            for kind, (entities, mass) in enumerate(self._tail_by_kind):
+                if len(entities) > enough:
+                    rest = mass - np.sum(in_tail * (self._kind_of[answers] == kind), axis=1)
+                    total += np.exp(scores.offset) * rest * self._possible(queries, entities[:2]).any(axis=1)
+            best["score"] -= np.log(total.clip(min=np.finfo(float).tiny))[:, None]
+        return best | {"id": np.take_along_axis(answers, best["id"], axis=1)}
+
+    def _possible(self, queries: Queries, answers: np.ndarray) -> Bool[np.ndarray, "queries answers"]:
         oriented = queries.subject[:, None], queries.relation[:, None], answers
         # Each orientation swaps at most two columns, so it is its own inverse.
         columns = orient(np.arange(4)[None], queries.side)[0, :TIME]
-        possible = self.is_possible([oriented[column] for column in columns], queries.horizon)
-        if not new:
-            return Masks(possible, possible)
-        listed, known = possible.copy(), self._timeline(queries.side)
-        slices = known.between(queries.subject, queries.relation, *self._known_times(queries))
-        for row, start, length in zip(listed, *map(np.asarray, slices), strict=True):
-            row[known.answers[start : start + length]] = False
-        return Masks(possible, listed)
+        return self.is_possible([oriented[column] for column in columns], queries.horizon)
+
+    def _known(self, queries: Queries) -> tuple[np.ndarray, np.ndarray]:
+        """Each known answer's query, and the answer."""
+        timeline = self._timeline(queries.side)
+        query, position = entries_of(timeline.between(queries.subject, queries.relation, *self._known_times(queries)))
+        return query, timeline.answers[position]
 
     def _known_times(self, queries: Queries) -> tuple[int, int]:
         if self._trainer.forecasts:

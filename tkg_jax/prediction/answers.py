@@ -12,7 +12,7 @@ from tkg_jax._util.errors import TkgWarning, require
 from tkg_jax._util.reading import KIND_ROLES
 from tkg_jax.data.graph import OBJECT, SUBJECT, TIME
 from tkg_jax.data.tables.formats import TableData
-from tkg_jax.prediction.evidence import Evidence
+from tkg_jax.prediction.evidence import Evidence, measured_columns
 from tkg_jax.prediction.queries import BLANK, PARTS, QueryTexts, flag_in_sample, names_of, resolve
 from tkg_jax.prediction.ranking import best_answers
 from tkg_jax.runs.run import Run, ready_to_answer
@@ -70,11 +70,11 @@ def predict(
     is_in_sample = flag_in_sample(texts, run, facts[:, TIME], asked, allow=in_sample)
     count = len(facts) * min(top, max(len(graph.entities), graph.num_times))
     require(count <= MAX_ANSWERS, f"{count:,} answers are past the limit of {MAX_ANSWERS:,}. Lower --top.")
-    if explain and not run.forecasts:
+    if explain and not (run.forecasts or run.trainer.counts_evidence):
         message = f"{run.model} is a completion model, and has no evidence to show."
         warnings.warn(message, TkgWarning, stacklevel=2)
 
-    best = best_answers(run, facts, asked, top, explain=explain and run.forecasts, new=new)
+    best = best_answers(run, facts, asked, top, explain=explain, new=new)
     query, answer, rank = best.pop("query"), best.pop("id"), best.pop("rank")
     texts.refuse(
         (np.bincount(query, minlength=len(facts)) == 0) & (not new),
@@ -87,7 +87,9 @@ def predict(
     if "copy" in best:
         copy = best.pop("copy")
         best |= {"copy": copy, "generation": 1 - copy}
-    if explain and run.forecasts:
+    if explain and run.trainer.counts_evidence:
+        best |= measured_columns(run, answered, column)
+    elif explain and run.forecasts:
         best |= run.cached(Evidence).columns(answered, column)
     elif explain:
         best["evidence"] = [[] for _ in answer]

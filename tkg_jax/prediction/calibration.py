@@ -58,7 +58,7 @@ class Calibration:
 
 def require_probabilities(run: Run) -> None:
     require(
-        run.trainer.gives_log_probabilities,
+        run.forecasts and run.trainer.gives_log_probabilities,
         f"{run.model} cannot give the probability that an event happens. Train a forecaster that can, such as echo.",
     )
 

@@ -8,8 +8,9 @@ from jaxtyping import Float
 from tkg_jax.data.graph import OBJECT, Side
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.evaluation.shortlists import ShortLists
 from tkg_jax.prediction.activity import Activity, Pairs, Triples
-from tkg_jax.prediction.allowed import AllowedAnswers, is_answer, top_answers
+from tkg_jax.prediction.allowed import AllowedAnswers, is_answer
 from tkg_jax.runs.run import Run
 
 _BATCH = 64
@@ -28,8 +29,7 @@ class Candidates:
     ) -> tuple[Triples, Float[np.ndarray, " facts"]]:
         """Each query's likeliest facts, and the model's log probability of each. `new` leaves out past facts."""
         bests = [
-            top_answers(self._scorer(batch), count, self.allowed.masks(batch, new=new))
-            for batch in self._batches(queries, side)
+            self.allowed.best(self._scorer(batch), batch, count, new=new) for batch in self._batches(queries, side)
         ]
         answers, scores = (np.vstack([best[name] for best in bests])[: len(queries)] for name in ("id", "score"))
         triples = np.column_stack([queries.repeat(answers.shape[1], axis=0), answers.ravel()])
@@ -41,10 +41,10 @@ class Candidates:
         queries, row = np.unique(triples[:, :OBJECT], axis=0, return_inverse=True)
         scores, first = np.empty(len(triples)), 0
         for batch in self._batches(queries, "object"):
-            rows = np.asarray(self._scorer(batch))
-            own = (row >= first) & (row < first + len(rows))
-            scores[own] = rows[row[own] - first, triples[own, OBJECT]]
-            first += len(rows)
+            rows, own = self._scorer(batch), (row >= first) & (row < first + len(batch.subject))
+            entries = row[own] - first, triples[own, OBJECT]
+            scores[own] = rows.at(*entries) if isinstance(rows, ShortLists) else np.asarray(rows)[entries]
+            first += len(batch.subject)
         return np.where(is_answer(scores), scores, np.log(np.finfo(float).tiny))
 
     def features(

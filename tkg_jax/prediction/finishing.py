@@ -30,7 +30,7 @@ def finish(
     run.trainer.require_held_out()
     require(not run.trainer.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
     # It can be fitted only while some facts are held out.
-    calibration = calibration_of(run) if run.trainer.gives_log_probabilities else None
+    calibration = calibration_of(run) if run.forecasts and run.trainer.gives_log_probabilities else None
     own: dict[str, Any] = asdict(run.settings) | {"epochs": run.best_epoch, "train_on": "all"}
     if isinstance(settings.get("optimizer"), optax.GradientTransformation):
         del own["learning_rate"], own["schedule"]

@@ -178,8 +178,9 @@ def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " que
         f"{model} {task}, and cannot say when. Leave the subject or the object out, or train a model such as tcomplex.",
     )
     untimed = blank[:, TIME] & (asked != TIME)
-    if not run.forecasts:
+    if not (run.forecasts or run.trainer.counts_evidence):
         _refuse_untrained(queries, facts, run)
+    if not run.forecasts:
         queries.refuse(untimed & can_say_when, f"{model} completes facts at a time. Give one.")
     facts[untimed, TIME] = run.graph.num_times if run.forecasts else Points(run.graph).askable.start
     return facts, asked

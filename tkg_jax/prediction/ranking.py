@@ -56,9 +56,9 @@ def _best_of_side(run: Run, side: Side, facts: Facts, top: int, explain: bool, n
     size = default_batch_size(len(run.graph.entities))
     batches, pending = make_batches(side, orient(facts, side).astype(np.int32), cutoffs, size), []
     for batch in batches:
-        scores, masks = scorer(batch.queries), allowed.masks(batch.queries, new=new)
+        scores = scorer(batch.queries)
         copy_shares = copy_scorer(batch.queries) if copy_scorer else None
-        pending.append(top_answers(scores, top, masks, normalise=normalise, copy_shares=copy_shares))
+        pending.append(allowed.best(scores, batch.queries, top, new=new, normalise=normalise, copy_shares=copy_shares))
         # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
         jax.block_until_ready(pending[max(len(pending) - 2, 0)])
     for batch, values in zip(batches, jax.device_get(pending), strict=True):

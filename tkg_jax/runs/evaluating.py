@@ -86,4 +86,4 @@ def _official(run: Run, protocol: Protocol, folder: Path) -> dict[str, Any]:
         official.graph.fingerprint == run.graph.fingerprint,
         f"The run does not have the ids and the split of {official.graph.name}. Train on {folder} with --tgb.",
     )
-    return {"sides": official.sides, "candidates": official.rivals(protocol.split)}
+    return {"sides": official.sides, "candidates": official.candidates(protocol.split)}

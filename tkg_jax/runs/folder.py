@@ -178,8 +178,9 @@ class RunFolder:
     def _read_log(self) -> Log:
         with self._reading(_LOG) as path:
             log = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-            in_order = [entry["epoch"] for entry in log] == list(range(1, len(log) + 1))
-            require(in_order and max(self._saved_epochs(), default=0) <= len(log) + 1, "epochs are missing")
+            epochs = [entry["epoch"] for entry in log]
+            in_order = epochs in (list(range(len(log))), list(range(1, len(log) + 1)))
+            require(in_order and max(self._saved_epochs(), default=0) <= last_epoch(log) + 1, "epochs are missing")
             for entry in log:
                 require(_is_whole(entry), f"line {entry['epoch']} lacks its loss, its fingerprint or its mrr")
         return log
@@ -199,7 +200,7 @@ class RunFolder:
 
     def commit(self, log: Log, state: TrainState, best_epoch: int) -> None:
         """Save the log's last epoch. Only then drop what is neither the latest nor the best parameters."""
-        latest, root = len(log), self.path / _CHECKPOINTS
+        latest, root = last_epoch(log), self.path / _CHECKPOINTS
         shutil.rmtree(root / str(latest), ignore_errors=True)
         try:
             for part, tree in state._asdict().items():
@@ -240,6 +241,11 @@ class RunFolder:
             raise DamagedRun(
                 f"The run is damaged at {path}: {cause}. Restore it from a copy, or train into a new folder."
             ) from error
+
+
+def last_epoch(log: Log) -> int:
+    """The number of epochs trained. A model with pretrained weights logs those as epoch 0."""
+    return log[-1]["epoch"] if log else 0
 
 
 def _plugins_of(model: str, settings: Settings) -> list[dict[str, str]]:

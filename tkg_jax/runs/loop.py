@@ -21,7 +21,7 @@ from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
 from tkg_jax.runs.checkpoints import Saver
-from tkg_jax.runs.folder import Log, RunFolder
+from tkg_jax.runs.folder import Log, RunFolder, last_epoch
 from tkg_jax.runs.run import Run, best_epoch, restore
 from tkg_jax.runs.starting import FIXED_ON_RESUME, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
@@ -77,7 +77,7 @@ def train(
     if trainer.fits_at_once and log:
         has_news = len(opened.observed) or log[-1]["fingerprint"] != opened.fingerprint
         trainer = type(trainer)(trainer.model, opened, trainer.settings.updated(epochs=len(log) + 1 if has_news else 1))
-    if len(log) < trainer.settings.epochs and len(opened.observed):
+    if last_epoch(log) < trainer.settings.epochs and len(opened.observed):
         trainer = type(trainer)(trainer.model, with_observed_in_splits(opened), trainer.settings)
     require_memory(trainer, FIXED_ON_RESUME if log else "")
     trainer.prepare()
@@ -107,24 +107,24 @@ def _train_epochs(
 ) -> None:
     settings, data, leads = trainer.settings, trainer.graph.fingerprint, devices.is_first_host()
     if leads and tensorboard:
-        write_tensorboard(folder.path / "tensorboard", log, 1)
+        write_tensorboard(folder.path / "tensorboard", log, afresh=True)
     if _is_finished(log, settings, data):
         if progress:
-            print(f"The run has ended, at epoch {len(log)}. {_how_to_go_on(log, trainer)}", file=sys.stderr)
+            print(f"The run has ended, at epoch {last_epoch(log)}. {_how_to_go_on(log, trainer)}", file=sys.stderr)
         return
-    parts = (restore(folder, trainer, len(log), part) for part in TrainState._fields)
+    parts = (restore(folder, trainer, last_epoch(log), part) for part in TrainState._fields)
     state = TrainState(*parts) if log else trainer.init()
     devices.from_every_host(0)  # No host is still reading when the first begins to write.
     if leads:
         folder.replace_settings(settings)
         if data != folder.read_manifest().fingerprint:
             folder.replace_graph(trainer.graph)
-        validate = trainer.evaluator(trainer.validation_protocol())
+        validate = trainer.validator()
 
     def save(log: Log, state: TrainState) -> None:
         folder.commit(log, state, best_epoch(log))
         if tensorboard:
-            write_tensorboard(folder.path / "tensorboard", log, len(log))
+            write_tensorboard(folder.path / "tensorboard", log[-1:])
         if progress:
             print(_describe(log[-1]), file=sys.stderr)
 
@@ -132,7 +132,7 @@ def _train_epochs(
     with Saver() as saver:
         # Only the first host knows the validation results, so it decides.
         while not devices.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
-            epoch, started = len(log) + 1, time.perf_counter()
+            epoch, started = last_epoch(log) + 1 if log else trainer.first_epoch, time.perf_counter()
             with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
                 state, figures = train_epoch(trainer, state, epoch, saver.watching(report))
             entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
@@ -169,24 +169,27 @@ def precision_of(settings: Settings) -> AbstractContextManager[Any]:
 def _is_validated(epoch: int, settings: Settings) -> bool:
     if settings.train_on == "all":
         return False
-    return epoch == settings.epochs or (epoch >= settings.validate_from and epoch % settings.validate_every == 0)
+    return epoch in (0, settings.epochs) or (epoch >= settings.validate_from and epoch % settings.validate_every == 0)
 
 
 def _is_finished(log: Log, settings: Settings, fingerprint: str) -> bool:
-    return len(log) >= settings.epochs or _validations_in_vain(log, fingerprint) >= settings.patience
+    is_complete = bool(log) and last_epoch(log) >= settings.epochs
+    return is_complete or _validations_in_vain(log, fingerprint) >= settings.patience
 
 
 def _validations_in_vain(log: Log, fingerprint: str) -> int:
     """Those since the best epoch. New data renews the patience."""
-    since_best = log[best_epoch(log) :] if log and log[-1].get("fingerprint") == fingerprint else []
-    return sum("valid" in entry for entry in since_best)
+    if not log or log[-1].get("fingerprint") != fingerprint:
+        return 0
+    best = best_epoch(log)
+    return sum("valid" in entry for entry in log if entry["epoch"] > best)
 
 
 def _how_to_go_on(log: Log, trainer: Trainer) -> str:
     if trainer.fits_at_once:
         return f"{trainer.model} needs no more epochs. It is fitted anew if you resume after an observe."
     settings, in_vain = trainer.settings, _validations_in_vain(log, trainer.graph.fingerprint)
-    flags = [f"--epochs {len(log) + 1}"] if len(log) >= settings.epochs else []
+    flags = [f"--epochs {last_epoch(log) + 1}"] if last_epoch(log) >= settings.epochs else []
     if in_vain >= settings.patience:
         flags.append(f"--set patience={in_vain + 1}")
     return f"To go on, resume with {' '.join(flags)} or more."

@@ -65,7 +65,7 @@ def _add(run: Run, data: Data, reading: Mapping[str, Any], force: bool) -> dict[
     grown, counts = with_events(graph, events)
     if grown is not graph:
         _save_if_it_can_answer(run, grown)
-    if not run.forecasts:
+    if not (run.forecasts or run.trainer.counts_evidence):
         warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
     return counts
 

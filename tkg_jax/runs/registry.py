@@ -6,8 +6,9 @@ from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.forecasting.forecaster import REQUIRED, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.registry import FORECASTERS
+from tkg_jax.runs.trainers import TALLIES
 
-_BUILT_IN = {*FORECASTERS, *SCORING_MODELS}
+_BUILT_IN = {*TALLIES, *FORECASTERS, *SCORING_MODELS}
 
 
 def register(name: str, model: type[ScoringModel] | type[Forecaster]) -> None:

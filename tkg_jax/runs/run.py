@@ -16,8 +16,9 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.growth import cut_back
 from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.evaluation.shortlists import ShortLists
 from tkg_jax.runs.checkpoints import named
-from tkg_jax.runs.folder import Log, RunFolder
+from tkg_jax.runs.folder import Log, RunFolder, last_epoch
 from tkg_jax.runs.trainers import choose_trainer, make_trainer
 from tkg_jax.training.trainer import Newcomers, Trainer
 
@@ -44,11 +45,11 @@ class Run:
         self._built: dict[Callable[[Run], Any], Any] = {}
 
     def __repr__(self) -> str:
-        return f"<Run of {self.model} on {self.graph.name}, {len(self.log)} epochs, in {self.path}>"
+        return f"<Run of {self.model} on {self.graph.name}, {last_epoch(self.log)} epochs, in {self.path}>"
 
     @property
     def best_epoch(self) -> int:
-        """The epoch with the highest validation MRR, from 1."""
+        """The epoch with the highest validation MRR, from 1. Epoch 0 stands for pretrained weights."""
         require(self.log, f"The run in {self.path} has not finished an epoch. Train it with --resume.")
         return best_epoch(self.log)
 
@@ -97,7 +98,8 @@ class Run:
         _require_known(queries, self.graph)
         if np.ndim(queries.time) and not self.trainer.ranks_mixed_times:
             return _score_time_by_time(scorer, queries)
-        return jnp.asarray(scorer(queries))
+        scores = scorer(queries)
+        return jnp.asarray(np.asarray(scores) if isinstance(scores, ShortLists) else scores)
 
 
 def _scorer(run: Run) -> Scorer:
@@ -149,7 +151,7 @@ def best_epoch(log: Log) -> int:
 def restore(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTree:
     """A part of an epoch's `TrainState`, with new rows for whatever has been observed since."""
     like, graph = getattr(trainer.shapes(), part), trainer.graph
-    if folder.read_log()[epoch - 1]["fingerprint"] == graph.fingerprint:
+    if any((entry["epoch"], entry["fingerprint"]) == (epoch, graph.fingerprint) for entry in folder.read_log()):
         return folder.restore(epoch, part, like)
     larger = type(trainer)(trainer.model, replace(graph, relations=(*graph.relations, "")), trainer.settings)
     wanted, probe = named(like), named(getattr(larger.shapes(), part))

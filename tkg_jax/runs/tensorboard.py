@@ -10,15 +10,15 @@ from tkg_jax._util.files import writing_whole
 from tkg_jax.runs.folder import Log
 
 
-def write_tensorboard(folder: Path, log: Log, first_epoch: int) -> None:
-    """Write the epochs from `first_epoch` on. From epoch 1, it starts afresh."""
+def write_tensorboard(folder: Path, log: Log, *, afresh: bool = False) -> None:
+    """Add these epochs, or with `afresh` replace all by them."""
     summary = import_extra("tensorboard.summary", "tensorboard")
-    if first_epoch == 1:
+    if afresh:
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(exist_ok=True)
     # The writer appends as it goes, so its file joins the others only when it is closed.
     with tempfile.TemporaryDirectory() as scratch:
-        _write_events(summary.Writer(scratch), log[first_epoch - 1 :])
+        _write_events(summary.Writer(scratch), log)
         for events in Path(scratch).iterdir():
             with writing_whole(folder / events.name) as path:
                 shutil.copyfile(events, path)

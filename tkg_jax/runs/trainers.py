@@ -15,14 +15,18 @@ from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.forecasting.forecaster import Forecaster
 from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.trainer import ForecasterTrainer
+from tkg_jax.tally.trainer import TallyCompletionTrainer, TallyTrainer
 from tkg_jax.training.trainer import Trainer
 
 DEFAULT_FORECASTER = "echo"
+TALLIES: dict[str, type[Trainer]] = {"tally": TallyTrainer, "tally-completion": TallyCompletionTrainer}
 
 
 def trainer_for(model: str) -> type[Trainer]:
     load_installed()
-    require_choice("model", model, [*FORECASTERS, *SCORING_MODELS])
+    require_choice("model", model, [*TALLIES, *FORECASTERS, *SCORING_MODELS])
+    if model in TALLIES:
+        return TALLIES[model]
     if model in SCORING_MODELS:
         return CompletionTrainer
     return ForecasterTrainer if issubclass(FORECASTERS[model], Forecaster) else RecurrencyTrainer
@@ -41,7 +45,8 @@ def choose_trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trai
 def describe_models() -> list[dict[str, str]]:
     """Each model's name, task, use of time and default sampler."""
     load_installed()
-    rows = [(name, "forecasting", "reads the history", "") for name in FORECASTERS]
+    rows = [(name, "forecasting", "reads the history", "") for name in ("tally", *FORECASTERS)]
+    rows.append(("tally-completion", "completion", "temporal", ""))
     for name, model in SCORING_MODELS.items():
         sampler = model.defaults.get("sampler", CompletionSettings.sampler)
         rows.append((name, "completion", "temporal" if model.reads_time else "static", sampler))

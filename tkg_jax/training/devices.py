@@ -78,6 +78,15 @@ def replicate(tree: PyTree) -> PyTree:
     return jax.tree.map(copies, _add_device_axis(tree))
 
 
+def require_divisible(batch_size: int) -> None:
+    count = jax.device_count()
+    require(
+        batch_size % count == 0,
+        f"A batch of {batch_size} does not divide over {count} devices. "
+        f"Use --batch-size {batch_size + -batch_size % count}.",
+    )
+
+
 def split_last_axis(values: np.ndarray) -> np.ndarray:
     """Stack each device's share of the last axis, for `place`."""
     return np.stack(np.split(values, jax.device_count(), axis=-1))

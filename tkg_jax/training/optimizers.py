@@ -1,5 +1,6 @@
 """Descending on a gradient, and the optimizers and schedules that settings can name."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -15,6 +16,13 @@ from tkg_jax._util.parts import PASSED, Parts
 Rate: TypeAlias = float | optax.Schedule
 MakeSchedule = Callable[[float, Int[ArrayLike, ""]], Rate]
 
+MAX_NORM = 1.0
+"""The models that clip their gradient clip it to this norm."""
+_MOMENTUM = 0.9
+_MUON_STEP = 0.6
+"""The root mean square of a layer's step, over the learning rate."""
+_NARROWEST = 10
+"""A layer with fewer inputs or outputs has too few directions to gain from Muon."""
 _WARM_UP_STEPS = 50
 _WARM_UP_PARTS = 10
 """A short training warms up for the first of this many parts."""
@@ -62,6 +70,29 @@ def adagrad(learning_rate: Rate) -> optax.GradientTransformation:
         learning_rate: a number or a schedule. It acts in a step that is passed this optimizer.
     """
     return optax.adagrad(learning_rate, initial_accumulator_value=0, eps=1e-20)
+
+
+def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    """Muon (Jordan et al., 2024) for the linear layers, and Adam for the rest. Both decay the weights as AdamW does."""
+    muon = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless_with_tree_map(_orthogonalised))
+    return optax.chain(
+        optax.multi_transform({"muon": muon, "adam": optax.scale_by_adam()}, _optimizer_of_each),
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def _orthogonalised(momentum: Float[Array, "inputs outputs"], _: Array | None) -> Float[Array, "inputs outputs"]:
+    """With its singular values about equal. Optax's own momentum is off, so it has no state worth keeping."""
+    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False)
+    return _MUON_STEP * math.sqrt(max(momentum.shape)) * muon.update(momentum, muon.init(momentum))[0]
+
+
+def _optimizer_of_each(params: PyTree) -> PyTree:
+    def choose(path: jax.tree_util.KeyPath, leaf: Array) -> str:
+        return "muon" if path[-1].key == "kernel" and min(leaf.shape) >= _NARROWEST else "adam"
+
+    return jax.tree.map_with_path(choose, params)
 
 
 def constant(peak: float, steps: Int[ArrayLike, ""]) -> Rate:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +24,18 @@ Newcomers = Literal["mean", "constant"]
 """What the row of a newly observed name starts as: the mean of the old rows, or zero."""
 
 
+class Explanation(NamedTuple):
+    """An effect is how far the answer's score falls without that fact or rule. The largest comes first."""
+
+    facts: Facts
+    fact_effects: Float[np.ndarray, " facts"]
+    count: int  # type: ignore[assignment]
+    """Those facts, and the further ones between the two entities that were read but not tried."""
+    rules: list[str]
+    rule_effects: Float[np.ndarray, " rules"]
+    note: str
+
+
 class Trainer(ABC, Generic[SettingsT]):
     """A model bound to its data. It keeps nothing that changes: an epoch depends on its arguments alone."""
 
@@ -32,6 +44,10 @@ class Trainer(ABC, Generic[SettingsT]):
     fits_at_once: ClassVar[bool] = False
     """Whether one epoch learns all that it can from a set of facts."""
     gives_log_probabilities: ClassVar[bool] = False
+    counts_evidence: ClassVar[bool] = False
+    """Whether it scores from counted facts alone. It then answers for any name and time, and can `explain`."""
+    first_epoch: ClassVar[int] = 1
+    """With 0, the starting weights are validated and kept as an epoch, so the best epoch is never worse than they."""
     newcomers: Newcomers = "mean"
 
     def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
@@ -91,6 +107,10 @@ class Trainer(ABC, Generic[SettingsT]):
     def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
         return Evaluator(self.graph, protocol, mixed_times=self.ranks_mixed_times, **options)
 
+    def validator(self) -> Evaluator:
+        """The one by which training chooses its best epoch."""
+        return self.evaluator(self.validation_protocol())
+
     @property
     def ranks_mixed_times(self) -> bool:
         """Whether its scorer takes a time for each query."""
@@ -137,6 +157,10 @@ class Trainer(ABC, Generic[SettingsT]):
     def explanations(self, facts: Facts, side: Side) -> dict[str, list[list[Facts]]]:
         """The model's own columns for `--explain`. Each has, for each answered fact, some chains of facts."""
         return {}
+
+    def explain(self, params: PyTree, facts: Facts, side: Side) -> list[Explanation]:
+        """For each answered fact, what its score rests on. Only for a model that `counts_evidence`."""
+        raise NotImplementedError
 
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         """As the model sees them at a time; None is the latest."""

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from tests.helpers import randomised
-from tkg_jax.forecasting.echo.forecaster import muon_and_adam
+from tkg_jax.training.optimizers import muon_and_adam
 
 SHAPES = {"tall": (70, 12), "wide": (10, 33), "large": (66, 90), "narrow": (40, 3)}
 

@@ -12,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import against, relu_xavier, root, uniform
 from tkg_jax._util.settings import Count, Dropout, Positive, Weight
-from tkg_jax.forecasting.forecaster import MAX_NORM, Candidates, Forecaster, ForecasterSettings
+from tkg_jax.forecasting.forecaster import Candidates, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.episodes import Hop
-from tkg_jax.training.optimizers import warm_cosine
+from tkg_jax.training.optimizers import MAX_NORM, warm_cosine
 
 
 @dataclass(frozen=True, kw_only=True)

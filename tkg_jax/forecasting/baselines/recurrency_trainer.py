@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.expand import room_for
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import RELATION, TIME, Graph, with_inverses
 from tkg_jax.data.index import HistoryIndex, Timeline
 from tkg_jax.data.shapes import pad
+from tkg_jax.evaluation.expand import room_for
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.baselines.recurrency import ALPHAS, DECAYS, Recurrency, object_shares, recurrency_scores
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from tkg_jax._util.maths import against
 from tkg_jax.data.graph import OBJECT, Graph
@@ -17,9 +17,9 @@ from tkg_jax.forecasting.echo import network
 from tkg_jax.forecasting.echo.index import FEW_ROLES, Capacity
 from tkg_jax.forecasting.echo.neighbours import PATHS, Neighbourhood, Neighbours, Roles, UnreadRoles
 from tkg_jax.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, EchoSettings, Encodings, Query
-from tkg_jax.forecasting.forecaster import HELD_COPIES, MAX_NORM, Batch, Batching, Candidates, Forecaster
+from tkg_jax.forecasting.forecaster import HELD_COPIES, Batch, Batching, Candidates, Forecaster
 from tkg_jax.forecasting.history.counts import SCALES
-from tkg_jax.training.optimizers import warm_cosine
+from tkg_jax.training.optimizers import MAX_NORM, muon_and_adam, warm_cosine
 
 _LARGE_GRAPH, _CANDIDATES = 30_000, 2048
 """Past this many entities, training samples candidates by default."""
@@ -30,12 +30,6 @@ _HEADROOM = 4 / 3
 _ROOM_IN_DEVIATIONS = 7
 """The number of drawn entities varies. It passes its mean by this many deviations less than once in a billion steps."""
 _PADDING_LOGIT = -1e9
-
-_MOMENTUM = 0.9
-_MUON_STEP = 0.6
-"""The root mean square of a layer's step, over the learning rate."""
-_NARROWEST = 10
-"""A layer with fewer inputs or outputs has too few directions to gain from Muon."""
 
 
 class Echo(Forecaster):
@@ -247,26 +241,3 @@ def _closeness(asked: Neighbourhood, entities: int) -> Float[Array, " entities"]
     if (paths := asked.edges.paths) is not None:
         closeness = closeness.at[paths.fact[..., OBJECT]].add(paths.valid / PATHS)
     return closeness
-
-
-def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
-    """Muon (Jordan et al., 2024) for the linear layers, and Adam for the rest. Both decay the weights as AdamW does."""
-    muon = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless_with_tree_map(_orthogonalised))
-    return optax.chain(
-        optax.multi_transform({"muon": muon, "adam": optax.scale_by_adam()}, _optimizer_of_each),
-        optax.add_decayed_weights(weight_decay),
-        optax.scale_by_learning_rate(learning_rate),
-    )
-
-
-def _orthogonalised(momentum: Float[Array, "inputs outputs"], _: Array | None) -> Float[Array, "inputs outputs"]:
-    """With its singular values about equal. Optax's own momentum is off, so it has no state worth keeping."""
-    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False)
-    return _MUON_STEP * math.sqrt(max(momentum.shape)) * muon.update(momentum, muon.init(momentum))[0]
-
-
-def _optimizer_of_each(params: PyTree) -> PyTree:
-    def choose(path: jax.tree_util.KeyPath, leaf: Array) -> str:
-        return "muon" if path[-1].key == "kernel" and min(leaf.shape) >= _NARROWEST else "adam"
-
-    return jax.tree.map_with_path(choose, params)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from tkg_jax._util.expand import expand
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
+from tkg_jax.evaluation.expand import expand
 from tkg_jax.forecasting.echo.index import (
     FEW_ROLES,
     NO_WORD,

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
-from tkg_jax._util.expand import expand
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Facts
 from tkg_jax.data.index import Ids, Slices, Timeline, first_occurrences, in_time_order, repeats
+from tkg_jax.evaluation.expand import expand
 from tkg_jax.forecasting.history.counts import DecayedCounts, Past
 from tkg_jax.forecasting.history.view import Index, View, lengthened, round_up
 

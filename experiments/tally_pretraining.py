@@ -1,0 +1,117 @@
+"""Pretrain Tally on the training splits of many graphs, and score it on graphs that it has not seen.
+
+With --save it writes the weights that ship in the package. With --leave-out it pretrains once more for each named
+graph, without that graph or any that overlaps it, and gives the graph's test MRR with no step of gradient.
+"""
+
+import argparse
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import PyTree
+from report import Report
+
+import tkg_jax
+from tkg_jax.evaluation import Protocol
+from tkg_jax.runs.trainers import choose_trainer
+from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.evidence import TallyBatch
+from tkg_jax.tally.scoring import in_threads
+from tkg_jax.tally.trainer import TallySettings, initial_state, random_weights, save_weights, train_on, weights_file
+
+CORPUS = ["bitcoin-alpha", "canparl", "commits-pytest", "email-eu", "enron", "flights", "football", "pubmed", "travian"]
+READING = {"travian": {"period": "1h"}}
+SHARES = {
+    # No source holds an event from the validation or test period of a benchmark of the same task. So ICEWS is
+    # taken from 2018 alone, and completion does without yago and wiki, which overlap yago11k and wikidata12k.
+    "forecasting": {"icews18": 5, "gdelt-short": 2, "yago": 1, "wiki": 1, **dict.fromkeys(CORPUS, 1)},
+    "completion": {"icews18": 5, "gdelt-short": 2, **dict.fromkeys(CORPUS, 1)},
+}
+"""Each graph's share of the queries."""
+SETTINGS = TallySettings(learning_rate=0.004)
+
+
+def load(name: str, corpus: Path) -> tkg_jax.Graph:
+    if name in CORPUS:
+        return tkg_jax.load(corpus / f"{name}.tsv", **READING.get(name, {}))
+    folder = Path(os.environ.get("TKG_JAX_DATA", ".")) / name
+    return tkg_jax.load(folder if name == "gdelt-short" else name)
+
+
+def count_queries(graph: tkg_jax.Graph, completes: bool, batches: int) -> TallyBatch:
+    """Counted once, for all pretrainings. The evidence is kept as 16-bit roots, to halve its memory."""
+    counter = Counter(graph, completes=completes)
+
+    def batch(number: int) -> TallyBatch:
+        evidence, labels = counter.training_batch(np.random.default_rng(number), SETTINGS.batch_size)
+        return np.sqrt(evidence).astype(np.float16), labels
+
+    roots, labels = zip(*in_threads(batch, range(batches)), strict=True)
+    return np.concatenate(roots), np.concatenate(labels)
+
+
+def pretrain(counted: list[TallyBatch], steps: int) -> PyTree:
+    """Each batch mixes all graphs."""
+    rng, sizes = np.random.default_rng(0), np.array([len(labels) for _, labels in counted])
+
+    def draw(source: TallyBatch, count: int) -> TallyBatch:
+        roots, labels = source
+        rows = rng.integers(len(labels), size=count)
+        return np.square(roots[rows], dtype=np.float32), labels[rows]
+
+    def batches() -> Iterator[TallyBatch]:
+        for _ in range(steps):
+            counts = rng.multinomial(SETTINGS.batch_size, sizes / sizes.sum())
+            evidence, labels = zip(*map(draw, counted, counts), strict=True)
+            yield np.concatenate(evidence), np.concatenate(labels)
+
+    state, _ = train_on(batches(), initial_state(random_weights(0), SETTINGS), SETTINGS, steps, lambda done: None)
+    return state.params
+
+
+def overlaps(source: str, target: str) -> bool:
+    return source == target or (source.startswith("icews") and target.startswith("icews"))
+
+
+def scores(params: PyTree, name: str, graph: tkg_jax.Graph, runs: Path) -> list[str]:
+    """Tally's validation and test MRR, and Recurrency's test MRR."""
+    trainer = choose_trainer("tally", graph, {})
+    results = [evaluate(trainer.scorer(params)) for evaluate in (trainer.validator(), trainer.evaluator(Protocol()))]
+    baseline = tkg_jax.train(graph, "recurrency", out=runs / f"{name}-recurrency", resume=True, progress=False)
+    return [f"{100 * result.metrics['mrr']:.2f}" for result in (*results, tkg_jax.evaluate(baseline))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--task", choices=SHARES, default="forecasting")
+    parser.add_argument("--corpus", type=Path, required=True, help="the folder of the corpus's tables")
+    parser.add_argument("--sources", nargs="+", help="default: all of the task's")
+    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--batches", type=int, default=40, help="counted for each share")
+    parser.add_argument("--save", nargs="?", type=Path, const=True, help="default file: the package's")
+    parser.add_argument(
+        "--leave-out", nargs="+", default=[], help="graphs to forecast on; commas join some in one pretraining"
+    )
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where the table is kept")
+    arguments = parser.parse_args()
+    tkg_jax.use_compilation_cache()
+    shares, completes = SHARES[arguments.task], arguments.task == "completion"
+    counted = {
+        name: count_queries(load(name, arguments.corpus), completes, arguments.batches * shares.get(name, 1))
+        for name in arguments.sources or shares
+    }
+    if arguments.save:
+        file = weights_file(forecasts=not completes) if arguments.save is True else arguments.save
+        save_weights(pretrain(list(counted.values()), arguments.steps), file)
+    report = Report(arguments.runs / "tally_pretraining.md", __doc__)
+    for targets in (names.split(",") for names in arguments.leave_out):
+        sources = [batch for name, batch in counted.items() if not any(overlaps(name, target) for target in targets)]
+        params = pretrain(sources, arguments.steps)
+        rows = [[name, *scores(params, name, load(name, arguments.corpus), arguments.runs)] for name in targets]
+        report.table(["left out", "validation MRR", "test MRR", "Recurrency's test MRR"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.helpers import graph_of, random_facts
+from tests.tally import formulas
+from tkg_jax.data import IntervalCalendar
+from tkg_jax.tally import evidence as e
+from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.counting import _nth_highest
+from tkg_jax.tally.index import groups_by_name, unit_of_time
+
+NAMES = "Peru", "Police (Peru)", "Army_(Peru)", "Chad", "Police (Chad)", "Fiji", "Mali", "Oman", "Togo"
+
+
+def small_graph(seed, stride=1):
+    """Two entities meet at most once a step, so that no order within a step matters."""
+    facts = random_facts(seed, count=70, times=20)
+    _, once = np.unique(np.column_stack([np.sort(facts[:, [0, 2]]), facts[:, 3]]), axis=0, return_index=True)
+    graph = graph_of(facts[once] * [1, 1, 1, stride], valid_from=15 * stride, test_from=17 * stride)
+    return replace(graph, entities=NAMES)
+
+
+def busy_graph(seed, count=4000):
+    """Each source has more facts than a query reads, and there are more entities than a list holds."""
+    facts = random_facts(seed, count, entities=150, times=30)
+    facts[::2, 0] = 0
+    graph = graph_of(facts, entities=150, valid_from=24, test_from=27)
+    return replace(graph, entities=tuple(f"e{i} (g{i % 7})" for i in range(150)))
+
+
+@pytest.mark.parametrize("completes", [False, True])
+@pytest.mark.parametrize(("seed", "stride"), [(0, 1), (1, 1), (2, 3)])
+def test_the_counts_are_those_of_plain_numpy(seed, stride, completes):
+    graph = small_graph(seed, stride)
+    counter = Counter(graph, completes=completes)
+    unit, read = counter.index.unit, graph.train if completes else graph.facts
+    rules = formulas.rules_of(graph.train, 3, unit, completes, lambda fact: True)
+    for s, r, t, staleness in np.random.default_rng(seed).integers([0, 0, 4, 0], [9, 6, 20, 3], (15, 4)) * [
+        1,
+        1,
+        stride,
+        1,
+    ]:
+        cutoff = t if completes else t - staleness
+        group = np.array([0, 0, 0, 3, 3, 5, 6, 7, 8])
+        totals, rows = formulas.evidence_of(read, group, 3, unit, 7, completes, rules, s, r, t, cutoff)
+        (evidence,), (candidates,), _ = counter.count(counter.queries(s[None], r[None], t, cutoff), 9)
+        listed = candidates[candidates >= 0]
+        assert sorted(listed) == np.flatnonzero(rows[:, e.IS_LISTED]).tolist()
+        np.testing.assert_allclose(evidence[: 1 + len(listed)], [totals, *rows[listed]], rtol=1e-4, atol=1e-4)
+        assert not evidence[1 + len(listed) :].any()
+
+
+def test_a_training_query_reads_rules_of_the_other_folds():
+    graph = small_graph(0)
+    counter = Counter(graph)
+    last_of_fold = np.quantile(graph.train[:, 3], 0.8)
+    lift, confidence, rates = formulas.rules_of(
+        graph.train, 3, counter.index.unit, False, lambda f: f[3] <= last_of_fold
+    )
+    fact = counter.training[:, 3].argmax()
+    s, r, _, t = counter.training[fact]
+    group, rules = counter.index.group, (lift, confidence, rates)
+    totals, _ = formulas.evidence_of(graph.facts, group, 3, counter.index.unit, 7, False, rules, s, r, t, t)
+    evidence, _ = counter.batch_of(np.array([fact]), np.array([False]), np.random.default_rng(0))
+    np.testing.assert_allclose(evidence[0, 0], totals, rtol=1e-4, atol=1e-4)
+
+
+def test_a_training_querys_evidence_is_that_of_a_graph_without_its_fact():
+    graph, rng = busy_graph(0), np.random.default_rng(0)
+    counter = Counter(graph, completes=True)
+    loop = np.flatnonzero(counter.training[:, 0] == counter.training[:, 2])[0]
+    for fact, inverted in (loop, False), (5, False), (900, True), (len(counter.training) - 1, True):
+        evidence, labels = counter.batch_of(np.array([fact]), np.array([inverted]), rng)
+        without = Counter(replace(graph, train=np.delete(counter.training, fact, axis=0)), completes=True)
+        without.rules = counter.rules
+        s, r, o, t = counter.training[fact, :, None]
+        query = without.queries(*((o, r + 3) if inverted else (s, r)), t)
+        query[:, 5] = np.searchsorted(np.quantile(counter.training[:, 3], [0.2, 0.4, 0.6, 0.8]), t)
+        expected = without.count(query)
+        np.testing.assert_allclose(evidence, expected.evidence, rtol=1e-5)
+        true = counter.training[
+            (counter.training[:, [2 if inverted else 0, 1, 3]] == [query[0, 0], *r, *t]).all(axis=1)
+        ]
+        is_answer, is_true = (
+            expected.candidates == (s if inverted else o),
+            np.isin(expected.candidates, true[:, 2 - 2 * inverted]),
+        )
+        assert labels.tolist() == np.where(is_answer, 1, -1 * is_true).tolist()
+
+
+@pytest.mark.parametrize("completes", [False, True])
+def test_held_out_facts_reach_no_count_that_must_not_read_them(completes):
+    graph, other = busy_graph(0), busy_graph(1, count=6000)
+    changed = replace(graph, test=other.test, valid=other.valid if completes else graph.valid)
+    subject, relation, _, _ = graph.test[:40].T
+
+    def evidence(graph, time):
+        counter = Counter(graph, completes=completes)
+        return counter.count(counter.queries(subject, relation, time)).evidence
+
+    assert np.array_equal(evidence(graph, 27), evidence(changed, 27))
+    assert np.array_equal(evidence(graph, 28), evidence(changed, 28)) == completes
+
+
+def test_the_list_holds_the_highest_priors_whatever_else_is_asked():
+    counter = Counter(busy_graph(0))
+    queries = counter.queries(np.arange(20), np.arange(20) % 6, 25)
+    short, whole = counter.count(queries), counter.count(queries, 150)
+    priors = [np.sort(counted.evidence[:, 1:, e.PRIOR])[:, -64:] for counted in (short, whole)]
+    assert np.array_equal(*priors) and np.array_equal(short.evidence[::-1], counter.count(queries[::-1]).evidence)
+
+
+def test_selection_agrees_with_sorting():
+    for seed in range(50):
+        values = np.random.default_rng(seed).integers(8, size=1 + seed % 13).astype(np.float32)
+        assert [_nth_highest(values.copy(), n + 1) for n in range(len(values))] == sorted(values, reverse=True)
+
+
+def test_intervals_are_compared_by_their_ends():
+    ends = (2, 5), (0, 2), (3, 5), (6, -1), (-1, 1)
+    calendar = IntervalCalendar((("a", "b"),) * 5, tuple((year, year) for year in range(7)), ends)
+    facts = np.array([[0, 0, time, time] for time in range(1, 5)])
+    counter = Counter(replace(graph_of(random_facts(0)), train=facts, calendar=calendar), completes=True)
+    (evidence,), (candidates,), _ = counter.count(counter.queries(np.array([0]), np.array([0]), 0))
+    by_entity = dict(zip(candidates, evidence[1:, e.INTERVALS : e.INTERVALS + 3].tolist(), strict=True))
+    assert [by_entity[entity] for entity in range(1, 5)] == [[0, 1, 0], [1, 0, 1], [0, 0, 0], [0, 0, 0]]
+
+
+def test_the_unit_of_time_follows_the_data():
+    facts = random_facts(0)
+    assert [unit_of_time(facts * [1, 1, 1, stride]) for stride in (1, 3600)] == [1, 3600]
+    assert groups_by_name(NAMES).tolist() == [0, 0, 0, 3, 3, 5, 6, 7, 8]

@@ -1,0 +1,44 @@
+import chex
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import float64, randomised
+from tests.tally import formulas
+from tkg_jax.steps import tally_step
+from tkg_jax.tally import evidence as e
+from tkg_jax.tally.trainer import TallySettings, initial_state, pretrained_weights, train_on, weights_file
+
+PARAMS = randomised(pretrained_weights(True), scale=0.1)
+
+
+def random_batch(queries=16):
+    """With padding, other true answers, and answers that are not listed."""
+    rng = np.random.default_rng(0)
+    evidence = rng.exponential(size=(queries, 1 + e.CANDIDATES, e.COLUMNS)).astype(np.float32)
+    evidence[:, 0, : e.COUNTS] *= 30
+    evidence[::2, 40:] = 0
+    labels = np.where(rng.random((queries, e.CANDIDATES)) < 0.1, -1, 0).astype(np.int8)
+    labels[np.arange(3, queries), np.arange(3, queries)] = 1
+    return evidence, labels
+
+
+def test_the_step_is_the_formula():
+    evidence, labels = random_batch()
+    listed, tail, loss = tally_step(PARAMS, evidence, labels, 0.3)
+    expected = formulas.step(float64(PARAMS), evidence, labels, 0.3)
+    chex.assert_trees_all_close((listed[evidence[:, 1:, e.IS_LISTED] > 0], tail, loss), expected, rtol=1e-4)
+    np.testing.assert_allclose(np.exp(listed).sum(axis=1) + np.exp(tail), 1, rtol=1e-5)
+
+
+def test_training_descends_the_steps_loss():
+    settings, batch = TallySettings(optimizer="sgd", schedule="constant", learning_rate=0.5), random_batch()
+    state, loss = train_on([batch], initial_state(PARAMS, settings), settings, 1, lambda done: None)
+    expected, gradients = jax.jit(jax.value_and_grad(lambda params: tally_step(params, *batch).loss))(PARAMS)
+    assert loss == pytest.approx(float(expected), rel=1e-5)
+    chex.assert_trees_all_close(state.params, jax.tree.map(lambda p, g: p - 0.5 * g, PARAMS, gradients), atol=1e-5)
+
+
+def test_the_shipped_weights_are_small_and_differ_by_task():
+    assert sum(len(weights_file(forecasts).read_bytes()) for forecasts in (True, False)) < 1_000_000
+    assert weights_file(True).read_bytes() != weights_file(False).read_bytes()

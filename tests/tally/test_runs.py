@@ -1,0 +1,272 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import fields, replace
+
+import chex
+import numpy as np
+import pandas as pd
+import pytest
+
+import tkg_jax
+from tests.helpers import frame_of, graph_of, random_facts, trainer_of, write_folder
+from tkg_jax import TkgError, TkgWarning
+from tkg_jax._util.settings import Settings
+from tkg_jax.evaluation import Evaluator, Protocol, Queries
+from tkg_jax.tally import scoring
+from tkg_jax.tally.trainer import TallySettings, pretrained_weights
+
+SMALL = dict(batch_size=16, steps_per_epoch=6, progress=False)
+ENTITIES = 150
+
+
+def replies(seed=0):
+    """Whoever is asked answers on the next day. Other facts are noise, of relation 2."""
+    asks = random_facts(seed, 500, ENTITIES - 1, 1, 29)
+    noise = random_facts(seed + 1, 500, ENTITIES - 1, 1, 30) + np.array([0, 2, 0, 0])
+    facts = np.unique(np.vstack([asks, asks[:, [2, 1, 0, 3]] + [0, 1, 0, 1], noise]), axis=0)
+    graph = graph_of(facts[facts[:, 0] != facts[:, 2]], ENTITIES, valid_from=24, test_from=27)
+    return replace(graph, relations=("asks", "answers", "passes"))
+
+
+GRAPH = replies()
+ANSWERED = GRAPH.test[GRAPH.test[:, 1] == 1][0]
+
+
+@pytest.fixture(scope="module")
+def forecaster(tmp_path_factory):
+    return tkg_jax.train(GRAPH, "tally", out=tmp_path_factory.mktemp("tally"), **SMALL)
+
+
+@pytest.fixture(scope="module")
+def completer(tmp_path_factory):
+    return tkg_jax.train(frame_of(GRAPH), "tally-completion", out=tmp_path_factory.mktemp("completion"), **SMALL)
+
+
+def query_of(graph, fact):
+    return dict(subject=graph.entities[fact[0]], relation=graph.relations[fact[1]], time=graph.calendar.label(fact[3]))
+
+
+def test_it_finds_the_rule_and_not_the_noise(forecaster, completer):
+    for run in forecaster, completer:
+        ranks = tkg_jax.evaluate(run).to_frame()
+        mrr = (1 / ranks["rank"]).groupby(np.array(run.graph.relations)[ranks["relation"]]).mean()
+        assert mrr["answers"] > 0.6 > 0.1 > mrr["passes"]
+
+
+def test_every_entity_has_a_probability_and_ranks_are_those_of_the_matrix(forecaster):
+    subject, relation, _, time = GRAPH.test.T
+    probabilities = np.exp(forecaster.score(Queries("object", subject, relation, time, time)))
+    assert probabilities.shape == (len(time), ENTITIES) and probabilities.min() > 0
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1, rtol=1e-5)
+    for history in "single-step", "multi-step":
+        dense = Evaluator(GRAPH, Protocol(history=history))(lambda queries: np.asarray(forecaster.scorer(queries)))
+        assert tkg_jax.evaluate(forecaster, history=history).to_dict() == dense.to_dict()
+
+
+def test_on_a_small_graph_the_list_takes_all_the_probability():
+    graph = graph_of(random_facts(0))
+    scores = trainer_of("tally", graph).scorer(pretrained_weights(True))(
+        Queries("subject", *graph.test.T[[2, 1]], 10, 10)
+    )
+    np.testing.assert_allclose(np.exp(np.asarray(scores)).sum(axis=1), 1, rtol=1e-5)
+
+
+def test_a_hub_lists_all_its_lasting_partners(forecaster):
+    hub = np.array([[0, 0, entity, 26] for entity in range(1, 101)])
+    scorer = trainer_of("tally", replace(GRAPH, valid=hub)).scorer(forecaster.params)
+    lists = scorer(Queries("object", np.array([1, 0]), np.array([0, 0]), 27, 27))
+    assert set(lists.entity[lists.query == 1]) >= set(range(1, 101)) and np.sum(lists.query == 0) == scoring.WIDTHS[0]
+
+
+@pytest.mark.parametrize("new", [False, True])
+@pytest.mark.parametrize("top", [5, 100])
+def test_predictions_from_short_lists_are_those_from_the_matrix(forecaster, top, new, monkeypatch):
+    graph = replace(GRAPH, kinds=("a", "a", "b") * (ENTITIES // 3))
+    is_kept = lambda facts: (facts[:, 1] != 0) | (facts[:, 2] % 3 != 2)  # noqa: E731
+    graph = replace(
+        graph, **{name: facts[is_kept(facts)] for name in ("train", "valid", "test") for facts in [graph.split(name)]}
+    )
+    queries = pd.DataFrame(
+        {
+            "subject": ["e1", "e2", "e149", ""],
+            "relation": ["asks", "passes", "asks", "answers"],
+            "object": ["", "", "", "e3"],
+        }
+    )
+    trainer, answers = trainer_of("tally", graph), []
+    short = trainer.scorer(forecaster.params)
+    for scorer in short, lambda queries: np.asarray(short(queries)):
+        monkeypatch.setattr(trainer, "scorer", lambda _, scorer=scorer: scorer)
+        run = tkg_jax.open_run(forecaster.path)
+        run.reload(trainer, forecaster.params)
+        answers.append(tkg_jax.predict(run, queries, top=top, new=new))
+    pd.testing.assert_frame_equal(*answers, check_dtype=False)
+
+
+def test_an_effect_is_the_fall_of_the_score_without_the_fact(forecaster):
+    query = query_of(GRAPH, ANSWERED)
+    answers = tkg_jax.predict(forecaster, **query, explain=True, top=3).set_index("entity")
+    answer = answers.loc[GRAPH.entities[ANSWERED[2]]]
+    strongest, effects = answer["evidence"][0], [fact["effect"] for fact in answer["evidence"]]
+    assert (strongest["subject"], strongest["relation"], strongest["object"]) == (answer.name, "asks", query["subject"])
+    assert effects == sorted(effects, reverse=True) and effects[0] > 1
+    assert answer["rules"][0]["rule"] == "X | answers | Y <- Y | asks | X" and answer["rules"][0]["effect"] > 1
+
+    cause = ANSWERED[[2, 1, 0, 3]] - [0, 1, 0, 1]
+    without = replace(
+        GRAPH, **{name: GRAPH.split(name)[(GRAPH.split(name) != cause).any(axis=1)] for name in ("valid", "test")}
+    )
+    asked = Queries("object", ANSWERED[:1], ANSWERED[1:2], int(ANSWERED[3]), int(ANSWERED[3]))
+    scores = [np.asarray(trainer_of("tally", graph).scorer(forecaster.params)(asked)) for graph in (GRAPH, without)]
+    assert effects[0] == pytest.approx((scores[0] - scores[1])[0, ANSWERED[2]], abs=1e-3)
+
+
+def test_an_entity_without_history_is_told_so(forecaster, command):
+    status, out, _ = command("predict", forecaster.path, "--subject", "e149", "--relation", "asks", "--explain")
+    assert status == 0 and "e149 has no history" in out
+
+
+def test_completion_explains_by_later_facts_too_and_says_when_and_how(completer):
+    graph, frame = completer.graph, frame_of(completer.graph, completer.graph.train)
+    later = frame[frame["relation"] == "answers"].assign(
+        time=lambda rows: (pd.to_datetime(rows["time"]) - pd.Timedelta(days=1)).astype(str)
+    )
+    asks = frame_of(graph, graph.test).query("relation == 'asks'")
+    fact = asks.merge(
+        later, left_on=["subject", "object", "time"], right_on=["object", "subject", "time"], suffixes=("", "_")
+    ).iloc[0]
+    fact = fact[["subject", "relation", "object", "time"]]
+    answers = tkg_jax.predict(completer, **fact.drop("object"), explain=True, top=5).set_index("entity")
+    assert answers.loc[fact["object"], "evidence"][0]["time"] > fact["time"]
+    assert tkg_jax.predict(completer, **fact.drop("relation"), top=1)["relation"][0] == "asks"
+    assert fact["time"] in tkg_jax.predict(completer, **fact.drop("time"), top=2, explain=True)["time"].tolist()
+    by_side = tkg_jax.evaluate(completer, times=True).by_side
+    assert by_side["time"]["mrr"] > 0.35 and "relation" not in by_side
+
+
+def test_the_rules_are_listed_by_name(forecaster, cygnet_run, command):
+    rules = json.loads(command("rules", forecaster.path, "--json", "--top", 1)[1])
+    assert [(rule["rule"], rule["when"]) for rule in rules] == [("X | answers | Y <- Y | asks | X", "up to 1 apart")]
+    assert (
+        rules[0]["confidence"] > 0.8 and "X | answers" not in command("rules", forecaster.path, "--relation", "asks")[1]
+    )
+    assert "cygnet has no rules" in command("rules", cygnet_run.path)[2]
+
+
+def test_held_out_facts_change_no_completion_weight_or_score(completer, tmp_path):
+    graph = completer.graph
+    other = replace(graph, valid=graph.valid[:, [2, 1, 0, 3]], test=graph.test[::2] // [2, 1, 1, 1])
+    run = tkg_jax.train(other, "tally-completion", out=tmp_path, **SMALL)
+    last = [each.folder.restore(2, "params", run.params) for each in (completer, run)]
+    chex.assert_trees_all_equal(*last)
+    queries = Queries("object", *graph.test.T[:2], graph.test[:, 3], graph.test[:, 3])
+    assert np.array_equal(*(each.trainer.scorer(last[0])(queries) for each in (completer, run)))
+
+
+def test_no_epochs_keep_the_pretrained_weights_and_resuming_gives_the_whole_run(forecaster, tmp_path):
+    run = tkg_jax.train(GRAPH, "tally", out=tmp_path, epochs=0, **SMALL)
+    assert [entry["epoch"] for entry in run.log] == [0] == [run.best_epoch]
+    chex.assert_trees_all_equal(run.params, pretrained_weights(True))
+    tkg_jax.train(None, out=tmp_path, resume=True, epochs=2, progress=False, on_epoch=lambda entry: True)
+    run = tkg_jax.train(None, out=tmp_path, resume=True, progress=False)
+    assert [entry["loss"] for entry in run.log] == [entry["loss"] for entry in forecaster.log]
+    chex.assert_trees_all_equal(run.params, forecaster.params)
+
+
+def test_training_that_does_harm_returns_the_starting_weights(tmp_path):
+    run = tkg_jax.train(GRAPH, "tally", out=tmp_path, learning_rate=1.0, epochs=1, **SMALL)
+    assert run.log[1]["valid"]["mrr"] < run.log[0]["valid"]["mrr"]
+    chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, pretrained_weights(True))
+
+
+def test_a_tiny_graph_keeps_the_pretrained_weights_and_says_so(tmp_path):
+    with pytest.warns(TkgWarning, match="too few to count rules on"):
+        run = tkg_jax.train(graph_of(random_facts(0, 40)), "tally", out=tmp_path, progress=False)
+    chex.assert_trees_all_equal(run.params, pretrained_weights(True))
+
+
+def test_observed_names_and_facts_count_at_once_and_compile_nothing(forecaster, completer, tmp_path, compilations):
+    for trained, date in (forecaster, "2020-01-31"), (completer, "2020-01-15"):
+        run = tkg_jax.open_run(shutil.copytree(trained.path, tmp_path / trained.model))
+        tkg_jax.predict(run, subject="e1", relation="asks", time="2020-01-30")
+        with compilations() as compiled:
+            events = [["new", "asks", "newer", date], ["new", "ignores", "e1", date]]
+            tkg_jax.observe(run, pd.DataFrame(events, columns=["subject", "relation", "object", "time"]))
+            tomorrow = str(np.datetime64(date) + 1)
+            assert tkg_jax.predict(run, subject="newer", relation="answers", time=tomorrow)["entity"][0] == "new"
+        assert compiled == []
+
+
+def test_it_forecasts_events_also_once_finished(forecaster, completer, tmp_path):
+    yesterday = {
+        (o, "answers", s) for s, r, o, _ in frame_of(GRAPH, GRAPH.test[GRAPH.test[:, 3] == 28]).values if r == "asks"
+    }
+    earlier = tkg_jax.evaluate_forecasts(forecaster, top=3).events.query("time == 29 and listed_by_model")
+    assert {(f"e{s}", "answers", f"e{o}") for s, o in earlier[["subject", "object"]].values} & yesterday
+    assert len(tkg_jax.forecast(tkg_jax.finish(forecaster, out=tmp_path / "all", progress=False), top=3)) == 3
+    assert len(tkg_jax.finish(completer, out=tmp_path / "both", progress=False).trainer.counter.training) == len(
+        GRAPH.facts
+    )
+    with pytest.raises(TkgError, match="forecaster"):
+        tkg_jax.forecast(completer)
+
+
+def test_online_learning_uses_only_the_past(forecaster):
+    def ranks(graph, **options):
+        trainer = trainer_of("tally", graph, batch_size=16)
+        return trainer.evaluator(Protocol(history="online"))(trainer.online_scorer(forecaster.params, **options)).ranks[
+            "object"
+        ]
+
+    first = GRAPH.test[:, 3] == 27
+    changed = replace(GRAPH, test=np.where(first[:, None], GRAPH.test, GRAPH.test[:, [2, 1, 0, 3]]))
+    learned = ranks(GRAPH, rate=0.01)
+    assert np.array_equal(learned[first], ranks(changed, rate=0.01)[first])
+    assert not np.array_equal(learned, tkg_jax.evaluate(forecaster).ranks["object"])
+
+
+def test_it_is_tuned_and_compared(forecaster, tmp_path):
+    search = tkg_jax.tune(GRAPH, "tally", out=tmp_path, trials=2, epochs=1, **SMALL).to_dict()
+    assert set(search["best"]["settings"]) >= {"learning_rate", "weight_decay", "leniency"}
+    groups = tkg_jax.compare([forecaster.path, search["best"]["run"]]).to_dict()["groups"]
+    assert tkg_jax.evaluate(forecaster).metrics["mrr"] == pytest.approx(groups[0]["mrr"])
+
+
+def test_two_devices_agree_with_one(tmp_path):
+    settings = dict(optimizer="sgd", schedule="constant", learning_rate=0.5, epochs=1, batch_size=16, steps_per_epoch=3)
+    data = write_folder(tmp_path / "data", GRAPH)
+    one = tkg_jax.train(data, "tally", out=tmp_path / "one", progress=False, **settings)
+    flags = [f"--set={name}={value}" for name, value in settings.items()]
+    command = [sys.executable, "-m", "tkg_jax", "train", data, "--model", "tally", "--out", tmp_path / "two", *flags]
+    subprocess.run(command, check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"})
+    two = tkg_jax.open_run(tmp_path / "two")
+    assert two.log[1]["devices"] == 2
+    chex.assert_trees_all_close(*(run.folder.restore(1, "params", one.params) for run in (one, two)), atol=1e-5)
+
+
+OF_THE_WEIGHTS = dict(
+    steps_per_epoch=5, batch_size=8, learning_rate=0.01, weight_decay=0.5, leniency=0.5, optimizer="sgd",
+    schedule="constant", pretrained=False, without="rules",
+)  # fmt: skip
+
+
+def test_every_setting_changes_what_it_should(completer):
+    own = {field.name for field in fields(TallySettings)} - {field.name for field in fields(Settings)}
+    assert own == {*OF_THE_WEIGHTS, "validation_facts", "predict_relations"}
+
+    def weights(**changes):
+        trainer = trainer_of("tally", GRAPH, **dict(batch_size=16, steps_per_epoch=6) | changes)
+        return np.asarray(
+            trainer.train_epoch(trainer.init(), 1, lambda share: None)[0].params["params"]["mix"]["kernel"]
+        )
+
+    usual = weights()
+    assert np.array_equal(usual, weights())
+    assert [name for name, value in OF_THE_WEIGHTS.items() if np.allclose(usual, weights(**{name: value}))] == []
+    trainer = trainer_of("tally-completion", completer.graph, validation_facts=7, predict_relations=True)
+    scorer = trainer.scorer(completer.params)
+    assert trainer.validator()(scorer).metrics["queries"] == 14
+    assert trainer.evaluator(Protocol(history=None), relations=True)(scorer).by_side["relation"]["mrr"] > 0.7

@@ -1,0 +1,188 @@
+"""A graph made ready for counting: its index, its rules, and the queries that training asks of it."""
+
+import threading
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
+from tkg_jax.data.index import Timeline, pack
+from tkg_jax.evaluation.shortlists import entries_of
+from tkg_jax.tally import evidence as e
+from tkg_jax.tally.counting import count_evidence, empty_pool
+from tkg_jax.tally.evidence import CANDIDATES, TallyBatch
+from tkg_jax.tally.index import (
+    END,
+    ID,
+    UNKNOWN,
+    Query,
+    Rows,
+    build_index,
+    groups_by_name,
+    nearest,
+    unit_of_time,
+    with_inverses,
+)
+from tkg_jax.tally.rules import ALL_FOLDS, FOLDS, Rules, count_rules
+
+QueryRows = Int[np.ndarray, "queries 8"]
+"""The fields of `Query`."""
+
+_RULE_EXAMPLES = 300_000
+_CYCLES = {"day": 7, "month": 12, "minute": 24 * 60}
+"""A week, a year and a day, in the calendar's unit."""
+_WITHOUT_HISTORY = 0.1
+"""The earliest share of the training facts, which a forecaster is not asked about."""
+_STALE_SHARE, _MAX_STALENESS = 0.15, 32
+"""In this share of a forecaster's training queries the history ends early, by up to so many units of time."""
+
+
+class Counted(NamedTuple):
+    evidence: Float[np.ndarray, "queries 1+candidates columns"]
+    candidates: Int[np.ndarray, "queries candidates"]
+    """Entities' ids, and -1 as padding."""
+    holding: Int[np.ndarray, " queries"]
+    """How many partners still hold under the asked relation, listed or not."""
+
+
+class Counter:
+    """Counts the evidence for queries on a graph. Several threads may use it at once.
+
+    Args:
+        graph: the data. A forecast reads all of its facts before the query's cutoff.
+        completes: read the training and the observed facts on both sides of a query's time, as completion does.
+        training: the facts from which rules are counted and training queries drawn. By default the training split.
+        without: a kind of evidence to leave out.
+    """
+
+    def __init__(
+        self, graph: Graph, *, completes: bool = False, training: Facts | None = None, without: str = "nothing"
+    ) -> None:
+        self.graph, self.completes, self._without = graph, completes, without
+        training = graph.train if training is None else training
+        self.training = training[distinct_rows(training)]
+        # Either way the training facts come first, so their ids are their places.
+        read = np.vstack([self.training, graph.observed if completes else graph.facts])
+        self.facts = read[np.sort(distinct_rows(read))]
+        rows = np.column_stack(
+            [self.facts[:, :TIME], *self.interval_of(self.facts[:, TIME]), np.arange(len(self.facts))]
+        )
+        rows = rows.astype(np.int32)
+        group = np.arange(len(graph.entities), dtype=np.int32) if without == "names" else groups_by_name(graph.entities)
+        self._own = rows[: len(self.training)]
+        self.index = build_index(rows, group, len(graph.relations), unit_of_time(self._own), self._cycle(), completes)
+        self._fold_ends = np.quantile(self._own[:, TIME], np.arange(1, FOLDS) / FOLDS)
+        self.rules: Rules = self._count_rules()
+        self._of_thread = threading.local()
+
+    def interval_of(self, time: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
+        """The start and end that a graph's times stand for. An unknown start is taken to be the end."""
+        calendar = self.graph.calendar
+        if isinstance(calendar, Calendar):
+            return time, np.full_like(time, UNKNOWN)
+        start, end = self._ends[time].T
+        return np.where(start == UNKNOWN, end, start), end
+
+    def queries(
+        self,
+        subject: Int[np.ndarray, " queries"],
+        relation: Int[np.ndarray, " queries"],
+        time: Int[np.ndarray, " queries"] | int,
+        cutoff: Int[np.ndarray, " queries"] | int | None = None,
+    ) -> QueryRows:
+        """Queries (subject, relation, ?, time). A forecast's history ends at `cutoff`, by default at its time."""
+        start, end = self.interval_of(np.asarray(time))
+        cutoff = start if self.completes or cutoff is None else np.minimum(cutoff, start)
+        return _rows(subject, relation, start, end, cutoff, ALL_FOLDS, UNKNOWN, UNKNOWN)
+
+    def count(self, queries: QueryRows, candidates: int = CANDIDATES) -> Counted:
+        """The evidence for each query's likeliest `candidates`."""
+        if not hasattr(self._of_thread, "pool"):
+            self._of_thread.pool = empty_pool(self.index)
+        counted = Counted(
+            np.zeros((len(queries), 1 + candidates, e.COLUMNS), np.float32),
+            np.full((len(queries), candidates), UNKNOWN, np.int32),
+            np.zeros(len(queries), np.int32),
+        )
+        count_evidence(self.index, self.rules, self._of_thread.pool, np.ascontiguousarray(queries), *counted)
+        counted.evidence[..., e.COLUMNS_OF.get(self._without, [])] = 0
+        return counted
+
+    def facts_of(self, entity: int) -> Rows:
+        """All that have it as their subject, inverses included."""
+        first, rows = self.index.by_subject
+        return rows[first[entity] : first[entity + 1]]
+
+    def nearest_facts(self, entity: int, query: Int[np.ndarray, " 8"], most: int) -> Rows:
+        """Those of them that a query may read, the nearest first."""
+        timeline, asked, found = self.index.by_subject, Query(*query.tolist()), np.empty(most + 1, np.int64)
+        rows = timeline.rows[nearest(timeline, int(entity), asked, most, self.completes, found)]
+        return rows[np.argsort(np.abs(rows[:, TIME] - asked.cutoff), kind="stable")]
+
+    def training_batch(self, rng: np.random.Generator, size: int) -> TallyBatch:
+        """The evidence and the labels that `tally_step` takes, for randomly drawn training facts."""
+        return self.batch_of(rng.choice(self._askable, size), rng.random(size) < 0.5, rng)
+
+    def batch_of(
+        self, ids: Int[np.ndarray, " queries"], inverted: Bool[np.ndarray, " queries"], rng: np.random.Generator
+    ) -> TallyBatch:
+        """For these of `facts`. A query reads neither its own fact nor rules that were counted on it."""
+        examples = with_inverses(self.index.facts[ids], self.index.relations)[np.arange(len(ids)) + len(ids) * inverted]
+        subject, relation, _, time, end, _ = examples.T
+        cutoff, hidden = time, np.where(self.completes, ids, UNKNOWN)
+        if not self.completes:
+            longest = np.minimum(_MAX_STALENESS * self.index.unit, time // 2).astype(int)
+            cutoff = time - rng.integers(longest + 1) * (rng.random(len(ids)) < _STALE_SHARE)
+        counted = self.count(_rows(subject, relation, time, end, cutoff, self._fold(examples), hidden, UNKNOWN))
+        return counted.evidence, self._labels(examples, counted.candidates)
+
+    def _labels(self, examples: Rows, candidates: Int[np.ndarray, "queries candidates"]) -> np.ndarray:
+        time = self.facts[examples[:, ID], TIME]
+        true = self._true_answers.between(examples[:, SUBJECT], examples[:, RELATION], time, time + 1)
+        query, position = entries_of(true)
+        listed = pack(np.arange(len(examples))[:, None], candidates.clip(min=0))
+        is_true = np.isin(listed, pack(query, self._true_answers.answers[position])) & (candidates != UNKNOWN)
+        return np.where(candidates == examples[:, [OBJECT]], 1, -1 * is_true).astype(np.int8)
+
+    def _count_rules(self) -> Rules:
+        drawn = np.random.default_rng(0).permutation(len(self._own))[: _RULE_EXAMPLES // 2]
+        examples = with_inverses(self._own[drawn], self.index.relations)
+        examples = examples[np.argsort(examples[:, RELATION], kind="stable")]
+        return count_rules(self.index, examples, self._fold(examples))
+
+    def _fold(self, examples: Rows) -> Int[np.ndarray, " examples"]:
+        is_training = examples[:, ID] < len(self.training)
+        return np.where(is_training, np.searchsorted(self._fold_ends, examples[:, TIME]), ALL_FOLDS)
+
+    def _cycle(self) -> int:
+        calendar = self.graph.calendar
+        if not isinstance(calendar, Calendar):
+            return 0
+        steps, rest = divmod(_CYCLES.get(calendar.unit, 0), calendar.stride)
+        return steps if steps > 1 and not rest else 0
+
+    @cached_property
+    def _ends(self) -> Int[np.ndarray, "times 2"]:
+        calendar = self.graph.calendar
+        assert not isinstance(calendar, Calendar)
+        return np.array([calendar.ends_of(time) for time in range(calendar.bucket_times.stop)])
+
+    @cached_property
+    def _askable(self) -> Int[np.ndarray, " facts"]:
+        time = self._own[:, TIME]
+        first = time.min() if self.completes else min(np.quantile(time, _WITHOUT_HISTORY) + 1, time.max())
+        return np.flatnonzero(time >= first)
+
+    @cached_property
+    def _true_answers(self) -> Timeline:
+        rows = with_inverses(self.index.facts, self.index.relations)
+        rows[:, TIME] = np.tile(self.facts[:, TIME], 2)
+        return Timeline(rows[:, :END])
+
+
+def _rows(*fields: np.ndarray | int) -> QueryRows:
+    assert len(fields) == len(Query._fields)
+    return np.column_stack(np.broadcast_arrays(*fields)).astype(np.int64)

@@ -1,0 +1,326 @@
+"""Counting a query's evidence. Each source reads a fixed number of facts, so a query's cost is flat."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
+from tkg_jax.tally import evidence as e
+from tkg_jax.tally.index import END, UNKNOWN, Index, Query, Timeline, add_totals, age_of, compiled, decay, nearest
+from tkg_jax.tally.rules import Rules, look_up, rule_age
+
+OWN_FACTS, GROUP_FACTS, RELATION_FACTS = 1500, 200, 200
+"""The most facts that a query reads of its subject, of its group, and of its relation."""
+NEIGHBOURS, NEIGHBOUR_FACTS = 8, 48
+"""It also reads so many of its closest partners and of its closest peers, and so many facts of each."""
+POOL = 1 + OWN_FACTS + GROUP_FACTS + RELATION_FACTS + 2 * NEIGHBOURS * NEIGHBOUR_FACTS
+"""The most entities that it can come across."""
+
+PRIOR_WEIGHTS = (
+    *(
+        (e.BY_LIFT + age, weight)
+        for age, weight in ((e.SAME_TIME, 1.0), (e.RECENT, 1.0), (e.SEASON, 1.0), (e.EVER, 0.3))
+    ),
+    *((e.MET_AS_ASKED + age, weight) for age, weight in ((e.LATEST, 1.0), (e.EVER, 1.0))),
+    *((e.OF_PARTNERS + e.LONG_AGO, 0.2), (e.OF_PEERS + e.AS_ASKED, 0.2), (e.OF_RELATION + e.LONG_AGO, 0.3)),
+    *((e.OF_GROUP + e.LONG_AGO, 0.4), (e.OF_GROUP + e.AS_ASKED, 0.2), (e.IS_SUBJECT, 0.01)),
+)
+"""The prior is the sum of a candidate's shares of these columns, so weighted."""
+
+NEAR, CONFIDENT = 30, 5
+"""Nearness and the best rule are at most 1. Scaled by these, they have the size of the other counts."""
+_STILL_HOLDS = 0.5
+"""A partner with more than this in the latest count under the asked relation."""
+
+
+class Pool(NamedTuple):
+    """The entities that one query has come across. Its arrays are used again by the next."""
+
+    size: Int[np.ndarray, " 1"]
+    entity: Int[np.ndarray, " pool"]
+    place: Int[np.ndarray, " entities"]
+    """1 + each entity's place in the pool, or 0."""
+    counts: Float[np.ndarray, "pool counts"]
+    met_by: Int[np.ndarray, " pool"]
+    """A partner's relation in the first of its facts that was read."""
+    closeness: Float[np.ndarray, "2 pool"]
+    """As a partner, and as a peer."""
+    group_met: Float[np.ndarray, "entities 3"]
+    found: Int[np.ndarray, " facts"]
+    known_rules: Int[np.ndarray, "relations 2"]
+
+
+_PARTNER, _PEER = range(2)
+
+
+def empty_pool(index: Index) -> Pool:
+    entities = len(index.group)
+    return Pool(
+        size=np.zeros(1, np.int64),
+        entity=np.zeros(POOL, np.int32),
+        place=np.zeros(entities, np.int32),
+        counts=np.zeros((POOL, e.COUNTS), np.float32),
+        met_by=np.zeros(POOL, np.int32),
+        closeness=np.zeros((2, POOL), np.float32),
+        group_met=np.zeros((entities, 3), np.float32),
+        found=np.zeros(OWN_FACTS + 1, np.int64),
+        known_rules=np.zeros((2 * index.relations, 2), np.int32),
+    )
+
+
+@compiled
+def count_evidence(
+    index: Index,
+    rules: Rules,
+    pool: Pool,
+    queries: Int[np.ndarray, "queries 8"],
+    evidence: Float[np.ndarray, "queries 1+candidates columns"],
+    candidates: Int[np.ndarray, "queries candidates"],
+    holding: Int[np.ndarray, " queries"],
+) -> None:
+    """Fill in each query's evidence and candidates, and how many partners still hold under its relation."""
+    for number, row in enumerate(queries):
+        query = Query(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7])
+        _count_meetings(index, rules, pool, query)
+        partners = pool.size[0]
+        _count_partners_groups(index, pool, partners)
+        _count_neighbours(index, pool, query, _PARTNER)
+        _count_neighbours(index, pool, query, _PEER)
+        group = index.group[query.subject]
+        _count_others(index, pool, query, index.by_group, group, GROUP_FACTS, e.OF_GROUP, 1.0, UNKNOWN)
+        _count_others(
+            index, pool, query, index.by_relation, query.relation, RELATION_FACTS, e.OF_RELATION, 1.0, UNKNOWN
+        )
+        _describe_query(index, rules, pool, query, evidence[number, 0])
+        _list_best(index, pool, query, evidence[number], candidates[number])
+        for place in range(pool.size[0]):
+            holding[number] += pool.counts[place, e.MET_AS_ASKED + e.LATEST] > _STILL_HOLDS
+            pool.place[pool.entity[place]] = 0
+            pool.group_met[index.group[pool.entity[place]]] = 0
+        pool.size[0] = 0
+
+
+@compiled
+def _enter(pool: Pool, entity: int) -> int:
+    """The place of an entity that is new to the pool."""
+    place = pool.size[0]
+    pool.size[0] += 1
+    pool.entity[place], pool.place[entity], pool.met_by[place] = entity, place + 1, UNKNOWN
+    pool.closeness[_PARTNER, place] = pool.closeness[_PEER, place] = 0
+    for column in range(e.COUNTS):
+        pool.counts[place, column] = 0
+    pool.counts[place, e.IS_LISTED] = 1
+    return place
+
+
+@compiled
+def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> None:
+    """The subject's own facts."""
+    rows, counts, unit = index.by_subject.rows, pool.counts, index.unit
+    inverse = (query.relation + index.relations) % (2 * index.relations)
+    counts[_enter(pool, query.subject), e.IS_SUBJECT] = 1
+    last_age, weights = 0, decay(0, unit)
+    for fact in nearest(index.by_subject, query.subject, query, OWN_FACTS, index.completes, pool.found):
+        relation, partner, time = rows[fact, RELATION], rows[fact, OBJECT], rows[fact, TIME]
+        if relation == query.muted:
+            continue
+        place = pool.place[partner] - 1 if pool.place[partner] else _enter(pool, partner)
+        if pool.met_by[place] == UNKNOWN:
+            pool.met_by[place] = relation
+        age = age_of(time, query)
+        if age != last_age:
+            last_age, weights = age, decay(age, unit)
+        rule = query.fold, look_up(rules.pair, query.relation, relation, pool.known_rules), rule_age(age, unit)
+        lift, confidence, nearness = rules.lift[rule], rules.confidence[rule], NEAR / (1 + age / unit)
+        for scale in range(e.AGES):
+            counts[place, e.MET + scale] += weights[scale]
+            counts[place, e.BY_LIFT + scale] += lift * weights[scale]
+            counts[place, e.BY_CONFIDENCE + scale] += confidence * weights[scale]
+        counts[place, e.BEST_RULE] = max(counts[place, e.BEST_RULE], CONFIDENT * confidence)
+        counts[place, e.NEARNESS] = max(counts[place, e.NEARNESS], nearness)
+        if relation == inverse:
+            for scale in range(e.AGES):
+                counts[place, e.MET_INVERSELY + scale] += weights[scale]
+        if relation == query.relation:
+            for scale in range(e.AGES):
+                counts[place, e.MET_AS_ASKED + scale] += weights[scale]
+            counts[place, e.NEARNESS_AS_ASKED] = max(counts[place, e.NEARNESS_AS_ASKED], nearness)
+            if time < query.cutoff:
+                _extend_run(counts, place, age / unit)
+        if index.cycle and (query.time - time) % index.cycle == 0:
+            counts[place, e.IN_CYCLE] += weights[e.MONTH]
+        if time > query.time:
+            counts[place, e.LATER] += weights[e.RECENT]
+            counts[place, e.LATER + 1] += weights[e.MONTH]
+            counts[place, e.LATER + 2] += weights[e.MONTH] * (relation == query.relation)
+        if query.end != UNKNOWN or rows[fact, END] != UNKNOWN:
+            _compare_intervals(counts, place, query, time, rows[fact, END])
+
+
+@compiled
+def _extend_run(counts: np.ndarray, place: int, age: float) -> None:
+    """By one more fact under the asked relation, which is no younger than those before."""
+    oldest, run = counts[place, e.OLDEST_AS_ASKED], counts[place, e.RUN_AS_ASKED]
+    gap = np.float32(age) - oldest
+    if run == 0:
+        counts[place, e.RUN_AS_ASKED] = 1
+    elif gap > 0:
+        if counts[place, e.GAP_AS_ASKED] == 0:
+            counts[place, e.GAP_AS_ASKED] = gap
+        latest = NEAR / counts[place, e.NEARNESS_AS_ASKED] - 1
+        counts[place, e.RUN_AS_ASKED] += age < latest + run + 0.5
+    counts[place, e.OLDEST_AS_ASKED] = age
+
+
+@compiled
+def _compare_intervals(counts: np.ndarray, place: int, query: Query, start: int, end: int) -> None:
+    counts[place, e.INTERVALS] += end == query.end
+    counts[place, e.INTERVALS + 1] += end == query.time or start == query.end
+    counts[place, e.INTERVALS + 2] += (end == UNKNOWN or query.time < end) and (
+        query.end == UNKNOWN or start < query.end
+    )
+
+
+@compiled
+def _count_partners_groups(index: Index, pool: Pool, partners: int) -> None:
+    counts = pool.counts
+    for place in range(partners):
+        group = index.group[pool.entity[place]]
+        pool.group_met[group, 0] += counts[place, e.MET + e.SAME_TIME] + counts[place, e.MET + e.LATEST]
+        pool.group_met[group, 1] += counts[place, e.MET + e.WEEK]
+        pool.group_met[group, 2] += counts[place, e.MET + e.EVER]
+        now = counts[place, e.BY_LIFT + e.SAME_TIME] + counts[place, e.BY_LIFT + e.RECENT]
+        before = 0.2 * counts[place, e.BY_LIFT + e.MONTH] + 0.02 * counts[place, e.BY_LIFT + e.EVER]
+        pool.closeness[_PARTNER, place] = (now + before) * (place > 0)
+
+
+@compiled
+def _count_neighbours(index: Index, pool: Pool, query: Query, kind: int) -> None:
+    """The facts of the closest partners or peers, each weighted by its share of all closeness."""
+    closeness, column = pool.closeness[kind, : pool.size[0]], e.OF_PEERS if kind == _PEER else e.OF_PARTNERS
+    total = closeness.sum()
+    for _ in range(NEIGHBOURS):
+        place = closeness.argmax()
+        if closeness[place] == 0:
+            return
+        weight, closeness[place] = 3 * closeness[place] / total, 0
+        like_subject = (pool.met_by[place] + index.relations) % (2 * index.relations) if kind == _PARTNER else UNKNOWN
+        owner = pool.entity[place]
+        _count_others(index, pool, query, index.by_subject, owner, NEIGHBOUR_FACTS, column, weight, like_subject)
+
+
+@compiled
+def _count_others(
+    index: Index,
+    pool: Pool,
+    query: Query,
+    timeline: Timeline,
+    owner: int,
+    most: int,
+    column: int,
+    weight: float,
+    like_subject: int,
+) -> None:
+    """Facts of others than the subject. Those under the relation `like_subject` make their object a peer."""
+    rows, counts = timeline.rows, pool.counts
+    facts = nearest(timeline, owner, query, most, index.completes, pool.found)
+    last_age, weights = 0, decay(0, index.unit)
+    for fact in facts:
+        entity, age = rows[fact, OBJECT], age_of(rows[fact, TIME], query)
+        if entity == query.subject or rows[fact, SUBJECT] == query.subject:
+            continue
+        place = pool.place[entity] - 1 if pool.place[entity] else _enter(pool, entity)
+        if age != last_age:
+            last_age, weights = age, decay(age, index.unit)
+        ever = weights[e.SAME_TIME] + weights[e.EVER]
+        season = weights[e.SAME_TIME] + weights[e.SEASON]
+        counts[place, column + e.NOW] += weight * (weights[e.SAME_TIME] + 0.3 * weights[e.LATEST])
+        counts[place, column + e.LATELY] += weight * weights[e.RECENT]
+        counts[place, column + e.LONG_AGO] += weight * ever
+        counts[place, column + e.AS_ASKED] += weight * season * (rows[fact, RELATION] == query.relation)
+        counts[place, column + e.UNWEIGHTED] += weights[e.WEEK]
+        if rows[fact, RELATION] == like_subject:
+            pool.closeness[_PEER, place] += weight * (weights[e.SAME_TIME] + weights[e.WEEK] + 0.1 * ever) / len(facts)
+
+
+@compiled
+def _describe_query(index: Index, rules: Rules, pool: Pool, query: Query, totals: np.ndarray) -> None:
+    """Fill in the first row of the evidence, and the pool's priors."""
+    counts, size = pool.counts, pool.size[0]
+    for place in range(size):
+        for column in range(e.COUNTS):
+            totals[column] += counts[place, column]
+    for column, weight in PRIOR_WEIGHTS:
+        share = weight / (totals[column] + 1)
+        totals[e.PRIOR] += share * totals[column]
+        for place in range(size):
+            counts[place, e.PRIOR] += share * counts[place, column]
+    totals[e.SAME_GROUP] = 1
+    totals[e.GROUP_MET] = totals[e.MET + e.SAME_TIME] + totals[e.MET + e.LATEST]
+    totals[e.GROUP_MET + 1] = totals[e.MET + e.WEEK]
+    totals[e.GROUP_MET + 2] = totals[e.MET + e.EVER]
+    _count_popularity(index, query, len(index.group), totals)
+    for rate in range(e.RATES):
+        totals[e.REPEAT_RATES + rate] = rules.rates[query.fold, query.relation, rate]
+    totals[e.STALENESS] = (query.time - query.cutoff) / index.unit
+
+
+@compiled
+def _list_best(index: Index, pool: Pool, query: Query, evidence: np.ndarray, candidates: np.ndarray) -> None:
+    """List those with the highest priors. Among equals, those that were read first."""
+    priors = pool.counts[: pool.size[0], e.PRIOR].copy()
+    least = _nth_highest(priors, min(len(candidates), len(priors)))
+    room_for_equals, listed = len(candidates), 0
+    for prior in priors:
+        room_for_equals -= prior > least
+    for place in range(len(priors)):
+        prior, entity = pool.counts[place, e.PRIOR], pool.entity[place]
+        if prior < least or (prior == least and room_for_equals == 0):
+            continue
+        room_for_equals -= prior == least
+        candidates[listed] = entity
+        listed += 1
+        row, group = evidence[listed], index.group[entity]
+        for column in range(e.COUNTS):
+            row[column] = pool.counts[place, column]
+        row[e.SAME_GROUP] = group == index.group[query.subject]
+        for scale in range(3):
+            row[e.GROUP_MET + scale] = pool.group_met[group, scale]
+        _count_popularity(index, query, entity, row)
+
+
+@compiled
+def _nth_highest(values: np.ndarray, n: int) -> float:
+    """By Hoare's selection, which reorders the values. Numba's own takes many seconds to compile."""
+    low, high = 0, len(values) - 1
+    while low < high:
+        pivot, left, right = values[n - 1], low, high
+        while left <= right:
+            while values[left] > pivot:
+                left += 1
+            while values[right] < pivot:
+                right -= 1
+            if left <= right:
+                values[left], values[right] = values[right], values[left]
+                left, right = left + 1, right - 1
+        low, high = (left if right < n - 1 else low), (right if left > n - 1 else high)
+    return values[n - 1]
+
+
+@compiled
+def _count_popularity(index: Index, query: Query, entity: int, row: np.ndarray) -> None:
+    """Of one entity, or of all. These are read from running totals, from which a hidden fact must be taken out."""
+    add_totals(index.activity, entity, 0, query, index.unit, row, e.ACTIVITY)
+    add_totals(index.popularity, entity, query.relation, query, index.unit, row, e.POPULARITY)
+    if query.hidden == UNKNOWN:
+        return
+    fact, is_all = index.facts[query.hidden], entity == len(index.group)
+    as_object, as_subject = int(is_all or entity == fact[OBJECT]), int(is_all or entity == fact[SUBJECT])
+    if as_object or as_subject:
+        forward, backward = query.relation == fact[RELATION], query.relation == fact[RELATION] + index.relations
+        weights = decay(age_of(fact[TIME], query), index.unit)
+        for scale in range(e.AGES):
+            activity, popularity = e.ACTIVITY + scale, e.POPULARITY + scale
+            row[activity] = max(row[activity] - weights[scale] * (as_object + as_subject), 0)
+            row[popularity] = max(row[popularity] - weights[scale] * (as_object * forward + as_subject * backward), 0)

@@ -1,0 +1,97 @@
+"""Tally's own explanations: how far an answer's score falls without a fact, or without a rule."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Facts, Side
+from tkg_jax.data.index import unpack
+from tkg_jax.tally.counter import Counter, QueryRows
+from tkg_jax.tally.counting import OWN_FACTS
+from tkg_jax.tally.index import ID, Query
+from tkg_jax.tally.rules import RULE_AGE_LIMITS
+from tkg_jax.tally.scoring import Ranker
+from tkg_jax.training.trainer import Explanation
+
+_MEETINGS, _OTHERS = 20, 10
+"""The most facts that are tried of each sort: between the two entities, and of the answer with a third."""
+_NOTICEABLE = 1e-3
+"""A fact with a third entity is listed only if the score falls by more."""
+_HIDDEN, _MUTED = (Query._fields.index(name) for name in ("hidden", "muted"))
+_FEWEST_HITS = 3
+"""A rule with fewer is not listed as a strong one."""
+
+
+def explain(ranker: Ranker, facts: Facts, side: Side) -> list[Explanation]:
+    """For each answered fact, of which this side was asked. A relation or a time is explained as the object is."""
+    counter = ranker.counter
+    subject, relation, answer, time = facts.T
+    if side == "subject":
+        subject, relation, answer = answer, relation + counter.index.relations, subject
+    queries = counter.queries(subject, relation, time, counter.graph.num_times)
+    return [_explain(ranker, query, entity) for query, entity in zip(queries, answer.tolist(), strict=True)]
+
+
+def _explain(ranker: Ranker, query: Int[np.ndarray, " 8"], answer: int) -> Explanation:
+    counter, subject = ranker.counter, int(query[SUBJECT])
+    own, of_answer = (counter.nearest_facts(entity, query, OWN_FACTS) for entity in (subject, answer))
+    meetings = own[own[:, OBJECT] == answer]
+    third, group = of_answer[:, OBJECT], counter.index.group
+    is_close = np.isin(third, own[:, OBJECT]) | (group[third] == group[subject])
+    is_as_asked = of_answer[:, RELATION] == (query[RELATION] + counter.index.relations) % (2 * counter.index.relations)
+    others = of_answer[(third != subject) & (is_close | is_as_asked)][:_OTHERS]
+    direct = pd.unique(meetings[:_MEETINGS, ID])
+    ids, rules = pd.unique(np.append(direct, others[:, ID])), pd.unique(meetings[:, RELATION])
+
+    variants: QueryRows = np.tile(query, (1 + len(ids) + len(rules), 1))
+    variants[1 : 1 + len(ids), _HIDDEN], variants[1 + len(ids) :, _MUTED] = ids, rules
+    lists = ranker(variants)
+    scores = lists.at(np.arange(len(variants)), np.full(len(variants), answer))
+    of_facts, of_rules = np.split(scores[0] - scores[1:], [len(ids)])
+    by_fall, rules_by_fall = (np.argsort(-falls, kind="stable") for falls in (of_facts, of_rules))
+    by_fall = by_fall[(by_fall < len(direct)) | (of_facts[by_fall] > _NOTICEABLE)]
+    return Explanation(
+        facts=counter.facts[ids[by_fall]],
+        fact_effects=of_facts[by_fall],
+        count=len(np.union1d(meetings[:, ID], ids[by_fall])),
+        rules=[rule_text(counter, query[RELATION], seen) for seen in rules[rules_by_fall]],
+        rule_effects=of_rules[rules_by_fall],
+        note=_note(counter, subject, has_history=len(own) > 0, is_listed=answer in lists.entity[lists.query == 0]),
+    )
+
+
+def _note(counter: Counter, subject: int, has_history: bool, is_listed: bool) -> str:
+    if not has_history:
+        name = counter.graph.labels[subject]
+        return f"{name} has no history, so this is the tail's ranking: by popularity, and by any group that it has."
+    return "" if is_listed else "This answer is outside the short list, and has the tail's ranking: by its activity."
+
+
+def rule_text(counter: Counter, asked: int, seen: int) -> str:
+    """Both relations are directed. The rule is written from the side of the fact that it predicts."""
+    names, count = counter.graph.relations, counter.index.relations
+    first, second = "XY" if (asked < count) == (seen < count) else "YX"
+    return f"X | {names[asked % count]} | Y <- {first} | {names[seen % count]} | {second}"
+
+
+def strongest_rules(counter: Counter, relation: int | None) -> pd.DataFrame:
+    """Each rule at the age and for the side at which it is strongest, by the log of its lift times its hits."""
+    rules = counter.rules
+    lift, confidence = rules.lift[-1, :-1], rules.confidence[-1, :-1]
+    is_wanted = (relation is None) | (unpack(rules.pair)[0] % counter.index.relations == relation)
+    rule, age = np.nonzero((rules.hits >= _FEWEST_HITS) & (lift > 1) & is_wanted[:, None])
+    asked, seen = unpack(rules.pair[rule])
+    _, latest, week = (f"{limit * counter.index.unit:g}" for limit in RULE_AGE_LIMITS)
+    ages = "same period", f"up to {latest} apart", f"up to {week} apart", f"over {week} apart"
+    table = pd.DataFrame(
+        {
+            "rule": [rule_text(counter, *pair) for pair in zip(asked, seen, strict=True)],
+            "asked": np.where(asked < counter.index.relations, "Y", "X"),
+            "when": np.array(ages)[age],
+            "confidence": confidence[rule, age],
+            "lift": lift[rule, age],
+            "hits": rules.hits[rule, age],
+        }
+    )
+    strength = table["hits"] * np.log(table["lift"])
+    return table.iloc[np.argsort(-strength, kind="stable")].drop_duplicates("rule").reset_index(drop=True)

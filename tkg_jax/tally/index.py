@@ -1,0 +1,236 @@
+"""The facts that Tally reads, sorted so that those nearest to any time lie side by side."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from jaxtyping import Float, Int
+
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
+from tkg_jax.data.index import pack
+from tkg_jax.tally.evidence import AGES, SCALES
+
+compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+Rows = Int[np.ndarray, "facts 6"]
+"""Directed facts: (subject, relation, object, time, end, id). A fact and its inverse share their id."""
+END, ID = TIME + 1, TIME + 2
+UNKNOWN = -1
+"""As an end, an id or a relation: there is none."""
+
+_QUALIFIER = re.compile(r"\(([^()]*)\)$")
+_NEGLIGIBLE = 1e-4
+"""Squaring a smaller weight would soon reach subnormal floats, which are slow."""
+_LOW_BITS = 0xFFFFFFFF
+
+
+class Timeline(NamedTuple):
+    """Facts by owner, such as their subject, and then by time."""
+
+    first: Int[np.ndarray, " owners+1"]
+    rows: Rows
+
+
+class Totals(NamedTuple):
+    """Decayed counts of the facts of each (owner, label), at each time at which it has any."""
+
+    first: Int[np.ndarray, " owners+1"]
+    key: Int[np.ndarray, " entries"]
+    """The label and the time, packed."""
+    at: Float[np.ndarray, " entries"]
+    up_to: Float[np.ndarray, "entries scales"]
+    onwards: Float[np.ndarray, "entries scales"]
+    """Empty for forecasting."""
+
+
+class Index(NamedTuple):
+    facts: Rows
+    """By id, without their inverses."""
+    by_subject: Timeline
+    by_group: Timeline
+    by_relation: Timeline
+    activity: Totals
+    popularity: Totals
+    """Its labels are relations. In both, the owner after the last entity stands for all entities."""
+    group: Int[np.ndarray, " entities"]
+    relations: int
+    """Without their inverses."""
+    unit: float
+    """In steps of time."""
+    cycle: int
+    """In steps of time, or 0 if there is none."""
+    completes: bool
+    """Whether a query also reads the facts at and after its time."""
+
+
+class Query(NamedTuple):
+    """One query, or as arrays many."""
+
+    subject: int
+    relation: int
+    time: int
+    end: int
+    cutoff: int
+    """In completion, its time."""
+    fold: int
+    """The rules that it reads were counted without this fold."""
+    hidden: int
+    """The id of a fact that no count may include."""
+    muted: int
+    """A relation whose rule is switched off: the subject's facts under it are not read."""
+
+
+def build_index(
+    facts: Rows, group: Int[np.ndarray, " entities"], relations: int, unit: float, cycle: int, completes: bool
+) -> Index:
+    entities, rows = len(group), with_inverses(facts, relations)
+    # Facts of one time are scrambled, so that any part of a large snapshot is a fair sample of it.
+    rows = rows[np.argsort(pack(rows[:, TIME], np.tile(_scrambled(facts), 2)), kind="stable")]
+    in_groups = rows[(np.bincount(group) > 1)[group[rows[:, SUBJECT]]]]
+    return Index(
+        facts,
+        _timeline(rows, rows[:, SUBJECT], entities),
+        _timeline(in_groups, group[in_groups[:, SUBJECT]], entities),
+        _timeline(rows, rows[:, RELATION], 2 * relations),
+        _totals(rows, np.zeros(len(rows), np.int32), entities, unit, completes),
+        _totals(rows, rows[:, RELATION], entities, unit, completes),
+        group,
+        relations,
+        unit,
+        cycle,
+        completes,
+    )
+
+
+def with_inverses(facts: Rows, relations: int) -> Rows:
+    inverses = facts[:, [OBJECT, RELATION, SUBJECT, TIME, END, ID]]
+    inverses[:, RELATION] += relations
+    return np.concatenate([facts, inverses])
+
+
+def groups_by_name(names: Sequence[str]) -> Int[np.ndarray, " entities"]:
+    """The first entity with each one's qualifier. A name without a qualifier is its own."""
+    first: dict[str, int] = {}
+    qualifiers = (match[1] if (match := _QUALIFIER.search(name)) else name for name in names)
+    return np.array([first.setdefault(text.replace("_", " "), i) for i, text in enumerate(qualifiers)], np.int32)
+
+
+def unit_of_time(facts: Rows) -> float:
+    """The lower quartile of the waits between an entity's successive times, in steps."""
+    moments = np.unique(pack(facts[:, [SUBJECT, OBJECT]], facts[:, [TIME]]))
+    waits = np.diff(moments)[np.diff(moments >> 32) == 0]
+    return float(np.quantile(waits, 0.25)) if len(waits) else 1.0
+
+
+def _scrambled(facts: Rows) -> Int[np.ndarray, " facts"]:
+    """A multiplicative hash of each fact alone, so that no other fact moves it."""
+    golden_ratio, mixed = np.uint64(0x9E3779B97F4A7C15), np.zeros(len(facts), np.uint64)
+    for column in facts[:, :END].T:
+        mixed = (mixed + column.astype(np.uint64)) * golden_ratio
+        mixed ^= mixed >> np.uint64(32)
+    return (mixed & np.uint64(_LOW_BITS)).astype(np.int64)
+
+
+def _timeline(rows: Rows, owner: Int[np.ndarray, " facts"], owners: int) -> Timeline:
+    order = np.argsort(pack(owner, np.arange(len(owner))))
+    return Timeline(_first_of_each(owner, owners), rows[order])
+
+
+def _first_of_each(owner: Int[np.ndarray, " entries"], owners: int) -> Int[np.ndarray, " owners+1"]:
+    return np.append(0, np.cumsum(np.bincount(owner, minlength=owners)))
+
+
+def _totals(rows: Rows, label: Int[np.ndarray, " facts"], entities: int, unit: float, completes: bool) -> Totals:
+    """Each fact counts for its object."""
+    keys, key_of, of_all = np.unique(pack(label, rows[:, TIME]), return_inverse=True, return_counts=True)
+    entries, of_one = np.unique(pack(rows[:, OBJECT], key_of), return_counts=True)
+    owner = np.append(entries >> 32, np.full(len(keys), entities))
+    key, count = np.append(keys[entries & _LOW_BITS], keys), np.append(of_one, of_all).astype(np.float32)
+    series, time = pack(owner, key >> 32), key & _LOW_BITS
+    up_to = _running_counts(series, time, count, unit)
+    onwards = up_to[:0]
+    if completes:
+        onwards = _running_counts(series[::-1].copy(), -time[::-1], count[::-1].copy(), unit)[::-1].copy()
+    return Totals(_first_of_each(owner, entities + 1), key, count, up_to, onwards)
+
+
+@compiled
+def _running_counts(
+    series: Int[np.ndarray, " entries"], time: Int[np.ndarray, " entries"], count: np.ndarray, unit: float
+) -> Float[np.ndarray, "entries scales"]:
+    running = np.empty((len(count), len(SCALES)), np.float32)
+    for i in range(len(count)):
+        goes_on = i > 0 and series[i] == series[i - 1]
+        kept = decay(time[i] - time[i - 1] + 1 if goes_on else 0, unit)
+        for scale in range(len(SCALES)):
+            running[i, scale] = count[i] + (running[i - 1, scale] * kept[1 + scale] if goes_on else 0)
+    return running
+
+
+@compiled
+def decay(age: int, unit: float) -> tuple[float, ...]:
+    """What a fact of this age adds to each of a count's `AGES`. The scales are such that one `exp` serves all."""
+    if age == 0:
+        return 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    ever = np.exp(-(age - 1) / (SCALES[-1] * unit))
+    season = _fourth_power(_fourth_power(ever))
+    month = _fourth_power(season)
+    week = _fourth_power(month)
+    recent = _fourth_power(week)
+    return 0.0, _fourth_power(recent), recent, week, month, season, ever
+
+
+@compiled
+def _fourth_power(weight: float) -> float:
+    return (weight * weight) ** 2 if weight > _NEGLIGIBLE else 0.0
+
+
+@compiled
+def age_of(time: int, query: Query) -> int:
+    return abs(query.cutoff - time)
+
+
+@compiled
+def nearest(timeline: Timeline, owner: int, query: Query, most: int, completes: bool, found: np.ndarray) -> np.ndarray:
+    """The places of an owner's `most` facts nearest to the cutoff: the earlier ones, latest first, then any later ones.
+
+    They are written into `found`, of which a part is returned.
+    """
+    rows, first, stop = timeline.rows, timeline.first[owner], timeline.first[owner + 1]
+    middle, high = first, stop
+    while middle < high:
+        probe = (middle + high) // 2
+        middle, high = (probe + 1, high) if rows[probe, TIME] < query.cutoff else (middle, probe)
+    each_way, count = most // 2 if completes else most, 0
+    for direction in range(2 if completes else 1):
+        place, step, limit = (middle, 1, count + each_way) if direction else (middle - 1, -1, each_way)
+        while first <= place < stop and count < limit:
+            found[count] = place
+            count += rows[place, ID] != query.hidden
+            place += step
+    return found[:count]
+
+
+@compiled
+def add_totals(totals: Totals, owner: int, label: int, query: Query, unit: float, out: np.ndarray, column: int) -> None:
+    """Add the owner's decayed counts, as the query sees them, to `AGES` columns of `out`."""
+    key, first, stop = totals.key, totals.first[owner], totals.first[owner + 1]
+    wanted, place, high = np.int64(label) << 32 | query.cutoff, first, stop
+    while place < high:
+        probe = (place + high) // 2
+        place, high = (probe + 1, high) if key[probe] < wanted else (place, probe)
+    if place > first and key[place - 1] >> 32 == label:
+        weights = decay(wanted - key[place - 1], unit)
+        for age in range(1, AGES):
+            out[column + age] += weights[age] * totals.up_to[place - 1, age - 1]
+    if not len(totals.onwards):
+        return
+    if place < stop and key[place] == wanted:
+        out[column] += totals.at[place]
+        place += 1
+    if place < stop and key[place] >> 32 == label:
+        weights = decay(key[place] - wanted, unit)
+        for age in range(1, AGES):
+            out[column + age] += weights[age] * totals.onwards[place, age - 1]

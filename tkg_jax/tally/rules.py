@@ -1,0 +1,137 @@
+"""Rules: how far a subject's fact under one relation points to its answer under another.
+
+They carry what a relation means, so that the scorer needs no weight for it. Only the pairs of relations are kept in
+which the fact ever pointed to the answer.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
+from tkg_jax.tally.evidence import RATES, RULE_AGES
+from tkg_jax.tally.index import END, ID, UNKNOWN, Index, Query, Rows, age_of, compiled, nearest
+
+FOLDS = 5
+"""Of time. A training query reads rules that were counted on the other folds, or it would see its answer in them."""
+ALL_FOLDS = FOLDS
+"""The fold of a query that is no training query."""
+
+_FACTS_READ = 400
+RULE_AGE_LIMITS = 0, 1, 7
+"""In units of time: the oldest fact of each of the `RULE_AGES` but the last."""
+_HITS, _EXPECTED, _SEEN = range(3)
+_LIFT_PRIOR, _CONFIDENCE_PRIOR, _RATE_PRIOR = 0.5, 2, 3
+"""So many made-up examples draw a rare rule towards chance, and a rare relation towards all others."""
+
+
+class Rules(NamedTuple):
+    pair: Int[np.ndarray, " rules"]
+    """The asked and the seen relation, packed and sorted."""
+    lift: Float[np.ndarray, "folds+1 rules+1 rule_ages"]
+    """How many times more often the fact's partner was the answer than that of any fact of its age."""
+    confidence: Float[np.ndarray, "folds+1 rules+1 rule_ages"]
+    """How often it was. In both, the last rule stands for a pair without one."""
+    hits: Float[np.ndarray, "rules rule_ages"]
+    rates: Float[np.ndarray, "folds+1 relations rates"]
+    """See `REPEAT_RATES`."""
+
+
+def count_rules(index: Index, examples: Rows, fold: Int[np.ndarray, " examples"]) -> Rules:
+    """`examples` are directed training facts, each asked as a query."""
+    examples = examples.astype(np.int64)  # As other queries are, so that they share compiled code.
+    pair = np.unique(_pairs_that_hit(index, examples))
+    counts = np.zeros((FOLDS, len(pair) + 1, RULE_AGES, 3), np.float32)
+    repeats = np.zeros((FOLDS, 2 * index.relations, RATES + 1), np.float32)
+    _count(index, examples, fold, pair, counts, repeats)
+    hits, expected, seen = np.moveaxis(_without_each_fold(counts), -1, 0)
+    # A pair that hit only in a query's own fold must look like one that never did.
+    is_rule = hits.any(axis=2, keepdims=True)
+    usual = hits.sum(axis=1, keepdims=True) / ((is_rule * seen).sum(axis=1, keepdims=True) + 1)
+    lift = np.where(is_rule, (hits + _LIFT_PRIOR) / (expected + _LIFT_PRIOR), _LIFT_PRIOR)
+    confidence = np.where(is_rule, (hits + _CONFIDENCE_PRIOR * usual) / (seen + _CONFIDENCE_PRIOR), usual / 2)
+    repeated, asked = np.split(_without_each_fold(repeats), [RATES], axis=-1)
+    usual_rate = repeated.sum(axis=1, keepdims=True) / asked.sum(axis=1, keepdims=True).clip(min=1)
+    rates = (repeated + _RATE_PRIOR * usual_rate) / (asked + _RATE_PRIOR)
+    return Rules(pair, *(np.ascontiguousarray(x, np.float32) for x in (lift, confidence, hits[-1, :-1], rates)))
+
+
+def _without_each_fold(counts: Float[np.ndarray, "folds ..."]) -> Float[np.ndarray, "folds+1 ..."]:
+    return np.stack([counts[np.arange(FOLDS) != fold].sum(axis=0) for fold in range(FOLDS + 1)])
+
+
+@compiled
+def rule_age(age: int, unit: float) -> int:
+    same_time, latest, week = RULE_AGE_LIMITS
+    return int(age > same_time) + int(age > latest * unit) + int(age > week * unit)
+
+
+@compiled
+def look_up(pair: np.ndarray, asked: int, seen: int, known: Int[np.ndarray, "relations 2"]) -> int:
+    """A pair's rule, or the last. `known` remembers, for each seen relation, 1 + the asked one and the rule."""
+    if known[seen, 0] != asked + 1:
+        wanted, rule, high = np.int64(asked) << 32 | seen, 0, len(pair)
+        while rule < high:
+            probe = (rule + high) // 2
+            rule, high = (probe + 1, high) if pair[probe] < wanted else (rule, probe)
+        known[seen, 0] = asked + 1
+        known[seen, 1] = rule if rule < len(pair) and pair[rule] == wanted else len(pair)
+    return known[seen, 1]
+
+
+@compiled
+def _as_query(example: np.ndarray) -> Query:
+    time = example[TIME]
+    return Query(example[SUBJECT], example[RELATION], time, example[END], time, ALL_FOLDS, example[ID], UNKNOWN)
+
+
+@compiled
+def _pairs_that_hit(index: Index, examples: Rows) -> Int[np.ndarray, " pairs"]:
+    rows, found = index.by_subject.rows, np.empty(_FACTS_READ + 1, np.int64)
+    pairs, last_asked = [np.int64(0)][:0], np.full(2 * index.relations, UNKNOWN)
+    for example in examples:
+        query = _as_query(example)
+        for place in nearest(index.by_subject, query.subject, query, _FACTS_READ, index.completes, found):
+            seen = rows[place, RELATION]
+            if rows[place, OBJECT] == example[OBJECT] and last_asked[seen] != query.relation:
+                last_asked[seen] = query.relation
+                pairs.append(query.relation << 32 | seen)
+    return np.array(pairs)
+
+
+@compiled
+def _count(
+    index: Index, examples: Rows, fold: np.ndarray, pair: np.ndarray, counts: np.ndarray, repeats: np.ndarray
+) -> None:
+    rows, found = index.by_subject.rows, np.empty(_FACTS_READ + 1, np.int64)
+    known = np.zeros((2 * index.relations, 2), np.int32)
+    facts, hits, repeated = np.zeros(RULE_AGES), np.zeros(RULE_AGES), np.zeros(RATES + 1)
+    for number, example in enumerate(examples):
+        query, answer = _as_query(example), example[OBJECT]
+        inverse = (query.relation + index.relations) % (2 * index.relations)
+        places = nearest(index.by_subject, query.subject, query, _FACTS_READ, index.completes, found)
+        facts[:] = 0
+        hits[:] = 0
+        repeated[:] = 0
+        for place in places:
+            age = rule_age(age_of(rows[place, TIME], query), index.unit)
+            facts[age] += 1
+            if rows[place, OBJECT] == answer:
+                hits[age] += 1
+                repeated[age] = 1
+                if rows[place, RELATION] == query.relation:
+                    repeated[RULE_AGES + age] = 1
+                if rows[place, RELATION] == inverse:
+                    repeated[2 * RULE_AGES + age] = 1
+        repeated[RATES - 1], repeated[RATES] = answer == query.subject, 1
+        for rate in range(RATES + 1):
+            repeats[fold[number], query.relation, rate] += repeated[rate]
+        for place in places:
+            age = rule_age(age_of(rows[place, TIME], query), index.unit)
+            rule = look_up(pair, query.relation, rows[place, RELATION], known)
+            if rule < len(pair):
+                weight = 1 / np.sqrt(facts[age])  # A busy subject must not drown the others.
+                counts[fold[number], rule, age, _HITS] += weight * (rows[place, OBJECT] == answer)
+                counts[fold[number], rule, age, _EXPECTED] += weight * hits[age] / facts[age]
+                counts[fold[number], rule, age, _SEEN] += weight

@@ -1,0 +1,96 @@
+"""Scoring with Tally: a short list for each query, and the other entities by their activity."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int, PyTree
+
+from tkg_jax.data.graph import OBJECT, SUBJECT
+from tkg_jax.data.index import Slices
+from tkg_jax.data.shapes import pad
+from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.evaluation.shortlists import ShortLists, Tail, entries_of
+from tkg_jax.tally.evidence import CANDIDATES
+from tkg_jax.tally.network import tally_step
+
+if TYPE_CHECKING:
+    from tkg_jax.tally.counter import Counter, QueryRows
+
+WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
+"""A query gets a longer list if over half of a shorter one would be partners that still hold."""
+_ROWS = 64 * CANDIDATES
+"""Candidates in one call to the device, whatever the width."""
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """The results in order. All cores work a few items ahead of the caller."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ahead: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(cores, "tkg-jax-count") as threads:
+        for item in items:
+            ahead.append(threads.submit(work, item))
+            if len(ahead) > cores:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+class Ranker:
+    """A counter with weights. Its scores are log probabilities, which sum to 1 over all entities."""
+
+    def __init__(self, counter: "Counter", params: PyTree) -> None:
+        self.counter, self.params = counter, params
+        facts = np.bincount(counter.training[:, [SUBJECT, OBJECT]].ravel(), minlength=len(counter.graph.entities))
+        # The root keeps the tail flat: it knows nothing of the query, and should not overtake the list.
+        self._weights = np.sqrt(1 + facts)
+        self._tail, self._total = Tail(np.log(self._weights)), self._weights.sum()
+
+    def score(self, queries: Queries) -> ShortLists:
+        """This method is a `Scorer`."""
+        relation = queries.directed(self.counter.index.relations)
+        return self(self.counter.queries(queries.subject, relation, queries.time, queries.horizon))
+
+    def __call__(self, queries: "QueryRows") -> ShortLists:
+        distinct, row = np.unique(queries, axis=0, return_inverse=True)
+        start, length, offset = np.zeros((3, len(distinct)))
+        entities: list[np.ndarray] = []
+        scores, waiting = [], np.arange(len(distinct))
+        for width in WIDTHS:
+            candidates, log_probabilities, log_tail, holding = self._score(distinct[waiting], width)
+            is_listed = candidates >= 0
+            length[waiting] = is_listed.sum(axis=1)
+            start[waiting] = sum(len(ids) for ids in entities) + length[waiting].cumsum() - length[waiting]
+            is_whole = length[waiting] == len(self._weights)
+            unlisted = self._total - np.sum(self._weights[candidates] * is_listed, axis=1)
+            offset[waiting] = log_tail - np.log(np.where(is_whole, 1, unlisted))
+            # Where all entities are listed, they get the tail's share too.
+            log_probabilities[is_whole] -= np.log(np.exp(log_probabilities[is_whole]).sum(axis=1, keepdims=True))
+            entities.append(candidates[is_listed])
+            scores.append(log_probabilities[is_listed])
+            if not len(waiting := waiting[2 * holding > width]):
+                break
+        query, position = entries_of(Slices(start[row].astype(int), length[row].astype(int)))
+        entity, score = (np.concatenate(parts)[position] for parts in (entities, scores))
+        return ShortLists(query, entity, score, offset[row], self._tail)
+
+    def _score(
+        self, queries: "QueryRows", width: int
+    ) -> tuple[Int[np.ndarray, "queries width"], Float[np.ndarray, "queries width"], np.ndarray, np.ndarray]:
+        size = _ROWS // width
+
+        def score(first: int) -> tuple[np.ndarray, ...]:
+            evidence, candidates, holding = self.counter.count(queries[first : first + size], width)
+            with jax.default_matmul_precision("highest"):
+                listed, tail, _ = jax.device_get(tally_step(self.params, pad(evidence, size)))
+            return candidates, listed[: len(evidence)], tail[: len(evidence)], holding
+
+        parts = zip(*in_threads(score, range(0, len(queries), size)), strict=True)
+        candidates, listed, tail, holding = map(np.concatenate, parts)
+        return candidates, listed, tail, holding
