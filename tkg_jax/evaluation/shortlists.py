@@ -16,6 +16,7 @@ class Tail:
 
     def __init__(self, scores: Float[np.ndarray, " entities"]) -> None:
         self.scores = np.asarray(scores, np.float64)
+        self.is_finite = np.isfinite(self.scores).all()
         self.best_first = np.argsort(-self.scores, kind="stable")
         self._ascending = self.scores[self.best_first[::-1]]
 
@@ -67,7 +68,7 @@ class ShortLists:
         """Each query's listed entities, the shared ones and its own, sorted; and which of them are no repeats."""
         query, entity = unpack(self._keys[0])
         place = np.arange(len(query)) - np.searchsorted(query, query)
-        listed = np.repeat(own[:, None], place.max() + 2, axis=1)
+        listed = np.repeat(own[:, None], place.max(initial=-1) + 2, axis=1)
         listed[query, place] = entity
         columns = np.sort(np.hstack([listed, np.tile(shared, (len(own), 1))]))
         return columns, np.diff(columns, prepend=-1) != 0
@@ -96,7 +97,7 @@ class ShortLists:
         )
         tied = same - competes[np.searchsorted(keys, pack(row, answer))]
         is_finite = np.isfinite(self.offset) & (np.bincount(self.query, ~np.isfinite(self.score), len(own)) == 0)
-        rank = np.where(is_finite[row], 1 + higher + tied / 2, np.nan)
+        rank = np.where(is_finite[row] & self.tail.is_finite, 1 + higher + tied / 2, np.nan)
         return Outcome(rank.astype(np.float32), tied > 0, self_first)
 
     def _best_other(self, keys: np.ndarray, competes: np.ndarray, own: Int[np.ndarray, " queries"]) -> np.ndarray:
@@ -116,6 +117,8 @@ class ShortLists:
     def _above_offset(self, query: Int[np.ndarray, "*#n"], entity: Int[np.ndarray, "*#n"]) -> Float[np.ndarray, "*n"]:
         """Compared so, the tail's scores keep their ties exactly."""
         (keys, scores), wanted = self._keys, pack(query, entity)
+        if not len(keys):
+            return np.broadcast_to(self.tail.scores[entity], wanted.shape)
         place = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
         return np.where(keys[place] == wanted, scores[place], self.tail.scores[entity])
 
