@@ -1,6 +1,6 @@
 """Flax modules, a file per model."""
 
-from tkg_jax._util.norms import BatchNorm
+from tkg_jax.completion.models.batch_norm import BatchNorm
 from tkg_jax.completion.models.distance import DistanceModel
 from tkg_jax.completion.scoring import ProductModel, ScoringModel, Sizes
 from tkg_jax.completion.wgan.generator import Generator

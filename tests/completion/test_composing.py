@@ -17,7 +17,7 @@ from tests.completion.formulas import DATES, R
 from tests.completion.wgan import test_round as game
 from tests.helpers import float64, random_facts, randomised
 from tkg_jax import TkgError
-from tkg_jax._util.norms import WholeBatch
+from tkg_jax.completion.scoring import WholeBatch
 from tkg_jax.models import SCORING_MODELS, BatchNorm, CyGNet, CyGNetSettings, Sizes
 from tkg_jax.steps import (
     CompletionSettings,
@@ -78,7 +78,7 @@ def test_a_round_gives_the_same_bare_and_under_jit_vmap_and_pmap():
 def test_one_call_makes_the_state_of_each_step():
     settings = game.SETTINGS.updated(bound=0.001, backbone="critic", generator_optimizer="sgd")
     state = jax.jit(partial(init_wgan, critic=game.CRITIC, settings=settings))(KEY)
-    alone = jax.jit(partial(init_sampled, model=game.CRITIC, settings=settings, optimizer=optax.sgd(1)))(KEY)
+    alone = jax.jit(partial(init_sampled, model=game.CRITIC, settings=settings.updated(optimizer=optax.sgd)))(KEY)
     chex.assert_trees_all_equal(state.critic.params, alone.params)
     assert np.abs(alone.params["params"]["entity"]).max() == np.float32(0.001)
     assert state.critic.optimizer[0].count == 0

@@ -88,7 +88,7 @@ def test_on_a_random_split_an_answer_is_repeated_if_training_has_it():
 def test_the_time_of_a_fact_is_ranked_among_the_times_at_which_it_does_not_hold(runs):
     run = runs("tcomplex")
     graph, known = run.graph, run.graph.facts.tolist()
-    scores = np.asarray(run.trainer.scores_by_time(run.params, graph.test[:, :3]))
+    scores = np.asarray(run.trainer.time_scorer(run.params)(graph.test[:, :3]))
     expected = [
         1 + sum(row[other] > row[t] for other in range(graph.num_times) if [s, r, o, other] not in known)
         for (s, r, o, t), row in zip(graph.test.tolist(), scores, strict=True)

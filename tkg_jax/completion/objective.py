@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from tkg_jax._util.parts import PASSED, Parts
+from tkg_jax._util.settings import PASSED, Parts
 
 Loss = Float[Array, " batch"]
 Weights = Float[Array, "*rows width"]

@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax.completion.models import SCORING_MODELS
-from tkg_jax.completion.scoring import ScoringModel
+from tkg_jax.completion.scoring import Recipe, ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 
 _OF_THE_TRAINER = {field.name for field in dataclasses.fields(CompletionSettings)}
@@ -115,7 +115,7 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     return defaults.updated(**{**ours, **recipes[recipe], "recipe": recipe, **changes})
 
 
-def _published(model: type[ScoringModel], data: str) -> Mapping[str, Any]:
+def _published(model: type[ScoringModel], data: str) -> Recipe:
     others = [name for name, other in SCORING_MODELS.items() if other.published]
     require(
         model.published,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.parts import PASSED, Part, Parts
+from tkg_jax._util.settings import PASSED, Part, Parts
 from tkg_jax.completion.objective import softmax
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.data.graph import OBJECT

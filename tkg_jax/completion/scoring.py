@@ -6,7 +6,7 @@ under the inverse relation, whose id is `relation + sizes.relations`.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -17,15 +17,16 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tkg_jax._util.errors import require
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax._util.maths import against, cubed
-from tkg_jax._util.norms import WholeBatch
-from tkg_jax._util.settings import Count, Range, is_zero
+from tkg_jax._util.settings import Count, Dropout, is_zero
 
 Rows = Float[Array, "batch width"]
 Ids = Int[Array, " batch"]
 Candidates = Float[Array, "#batch candidates width"]
 Scores = Float[Array, "batch candidates"]
+Recipe = Mapping[str, Any]
+"""Changes to the settings, by name."""
 
-EXACT_GENERATOR: Mapping[str, Any] = dict(generator_gradient="exact", correct_proposal=True)
+EXACT_GENERATOR: Recipe = dict(generator_gradient="exact", correct_proposal=True)
 """The generator's best settings, for a critic that scores all entities cheaply."""
 
 _CHUNK_VALUES_ON_CPU = 2**22
@@ -54,6 +55,14 @@ class Sizes:
         return replace(self, packed_edges=np.unique(facts[:, :3], axis=0).astype(np.int32).tobytes())
 
 
+class WholeBatch(NamedTuple):
+    """What a training step knows of its batch, and a model does not."""
+
+    weight: Float[Array, " batch"]
+    """0 for padding."""
+    axis_name: str | None
+
+
 class ScoringModel(nn.Module):
     """A subclass makes `self.entity`, a row per entity, in `setup`, and defines `query` and `match`.
 
@@ -67,7 +76,7 @@ class ScoringModel(nn.Module):
 
     sizes: Sizes
     dim: Count = 100
-    dropout: Annotated[float, Range(0, 0.99)] = 0.0
+    dropout: Dropout = 0.0
 
     reads_time: ClassVar[bool] = True
     """A static model gives the same answer at every time, seen or not."""
@@ -75,13 +84,13 @@ class ScoringModel(nn.Module):
     """Whether `setup` computes `self.entity` from `sizes.edges`. Ranking then does so only once."""
     moves_entities: ClassVar[bool] = False
     """Whether `score_all` is far quicker for a batch of one time, as the entities' table is then embedded once."""
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[Recipe] = {}
     """The model's default recipe: changes to `CompletionSettings`."""
-    wgan_defaults: ClassVar[Mapping[str, Any]] = {}
+    wgan_defaults: ClassVar[Recipe] = {}
     """The model's changes to the wgan recipe."""
-    wasserstein_defaults: ClassVar[Mapping[str, Any] | None] = None
+    wasserstein_defaults: ClassVar[Recipe | None] = None
     """The model's changes to the wasserstein recipe. Its bounds need tuning per model, so None refuses the recipe."""
-    published: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    published: ClassVar[Mapping[str, Recipe]] = {}
     """The settings that the model's authors give, by the name of a benchmark. Other data gets the first."""
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> PyTree:
@@ -187,7 +196,7 @@ class ScoringModel(nn.Module):
 class ProductModel(ScoringModel):
     """A model whose score is the dot product of its query vector with the object's row."""
 
-    wgan_defaults: ClassVar[Mapping[str, Any]] = EXACT_GENERATOR
+    wgan_defaults: ClassVar[Recipe] = EXACT_GENERATOR
 
     def match(self, query: Float[Array, "batch 1 width"], objects: Candidates) -> Scores:
         return jnp.sum(query * objects, axis=-1)

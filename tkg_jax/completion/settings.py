@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.parts import PASSED
 from tkg_jax._util.plugins import REGISTERED
-from tkg_jax._util.settings import Count, Positive, Settings, Share, Weight
+from tkg_jax._util.settings import PASSED, Count, Positive, Settings, Share, Weight
 from tkg_jax.completion.objective import CONSTRAINTS, LOSSES, parse_bounds
 from tkg_jax.completion.samplers import SAMPLERS
 from tkg_jax.completion.wgan.generator import BACKBONES

@@ -12,11 +12,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.meshes import on_any_mesh
-from tkg_jax._util.norms import WholeBatch
 from tkg_jax._util.settings import is_zero
 from tkg_jax.completion.objective import Contrast, Loss, constrain, softmax
 from tkg_jax.completion.samplers import Examples, Negatives, Sampling, as_sampler, query_keys
-from tkg_jax.completion.scoring import ScoringModel
+from tkg_jax.completion.scoring import ScoringModel, WholeBatch
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
 from tkg_jax.training.optimizers import TrainState, constant, descend, own_copy, total
@@ -55,20 +54,13 @@ class StepInfo:
         return self["wasserstein"] / self.queries
 
 
-def init_sampled(
-    key: Key[Array, ""],
-    *,
-    model: ScoringModel,
-    settings: CompletionSettings,
-    optimizer: optax.GradientTransformation | None = None,
-) -> TrainState:
+def init_sampled(key: Key[Array, ""], *, model: ScoringModel, settings: CompletionSettings) -> TrainState:
     """The first state of `sampled_step`.
 
     Args:
         key: seeds the weights.
         model: the scoring model.
-        settings: the step's. The weights start within their constraint.
-        optimizer: the one that the step will be passed, if any.
+        settings: the step's. They hold the optimizer, and the weights start within their constraint.
 
     Returns:
         The parameters and the optimizer's state.
@@ -76,7 +68,7 @@ def init_sampled(
     one = jnp.zeros(1, int)
     params = model.init(jax.random.split(key)[0], one, one, one, one[None])
     params = constrain(params, settings.constraint, settings.bound, settings.bounds)
-    return TrainState(params, (optimizer or critic_optimizer(settings, steps=1)).init(params))
+    return TrainState(params, critic_optimizer(settings, steps=1).init(params))
 
 
 @on_any_mesh
@@ -103,7 +95,8 @@ def sampled_step(
         settings: the loss, the sampler and the rest. `settings.with_rates(...)` takes traced numbers.
         axis_name: under `pmap` or `shard_map`, its axis. Every device gets the same state and key, and its share of
             the batch.
-        optimizer: the one that made the state. By default, the settings hold it and its rate.
+        optimizer: for a state that you made with an Optax optimizer's `init`, that optimizer. It takes the place of
+            the settings' optimizer and rate.
         examples: the training facts and their inverses, for a sampler that reads them. Without them, the frequency
             sampler counts the answers of this batch.
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from tkg_jax._util.errors import TkgWarning, require, require_choice
+from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
 from tkg_jax._util.progress import Report
 from tkg_jax.completion import recipes
 from tkg_jax.completion.epoch import Plan, plan_epoch, train_steps
@@ -48,6 +48,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         own = {field: getattr(settings, setting) for field, setting in recipes.setting_names(critic).items()}
         with_edges = sizes.with_edges(self._examples) if critic.reads_graph else sizes
         self.critic = critic(with_edges, **own)
+        self.reads_time = critic.reads_time
         self._static_settings = settings.for_compiling()
         self._static_critic = self.critic.clone(dropout=self._static_settings.dropout)  # type: ignore[attr-defined]
 
@@ -56,8 +57,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
 
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
-        for message in self._warnings_about(changes):
-            warnings.warn(message, TkgWarning, stacklevel=1)
+        warn_of(self._warnings_about(changes))
 
     def _warnings_about(self, changes: Mapping[str, Any]) -> Iterator[str]:
         model, data = type(self.critic), self.graph.name
@@ -79,10 +79,6 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         tables = sorted({path[-1].key for path, _ in jax.tree.leaves_with_path(params["params"])})
         for table in parse_bounds(self.settings.bounds):
             require_choice(f"table of {self.model} in bounds:", table, tables)
-
-    @property
-    def reads_time(self) -> bool:
-        return self.critic.reads_time
 
     @property
     def ranks_mixed_times(self) -> bool:
@@ -129,14 +125,14 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         pace = Pace(np.int32(all_steps), self.settings.rates())
         return Plan(example, weight, devices.replicate(plan.seed)), devices.replicate(pace)
 
-    def variables(self, params: PyTree) -> PyTree:
+    def _variables(self, params: PyTree) -> PyTree:
         """What the critic is bound to outside training."""
         if self.critic.reads_graph:
             return params["critic"] | {"encoded": {"entity": _encode(params["critic"], self._static_critic)}}
         return params["critic"]
 
     def scorer(self, params: PyTree) -> Scorer:
-        variables = self.variables(params)
+        variables = self._variables(params)
 
         def score(queries: Queries) -> Float[Array, "queries entities"]:
             relation = queries.directed(self.points.relations)
@@ -149,16 +145,15 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return score
 
     def time_scorer(self, params: PyTree) -> TimeScorer:
-        return partial(self.scores_by_time, params) if self.critic.reads_time else super().time_scorer(params)
-
-    def scores_by_time(self, params: PyTree, facts: Int[np.ndarray, "facts 3"]) -> Float[Array, "facts times"]:
         """Each triple's score at each of the model's times, as the mean of its two directions."""
+        if not self.reads_time:
+            return super().time_scorer(params)
         offsets = np.array([offset for offset, _ in self.points.of_time(self.points.askable[0])])
-        return _scores_by_time(self.variables(params), facts, offsets, self.critic)
+        return partial(_scores_by_time, self._variables(params), offsets=offsets, critic=self.critic)
 
     def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
         point = np.flatnonzero(self.trained_times)[-1] if time is None else self._points_of(time)[0][1]
-        return _embed(self.variables(params), point, self.critic)
+        return _embed(self._variables(params), point, self.critic)
 
     def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
         tables = [table for path, table in jax.tree.leaves_with_path(params["critic"]) if path[-1].key == "relation"]
@@ -174,7 +169,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return _BYTES_PER_VALUE * settings.batch_size // jax.device_count() * (against_all + sampled), remedy
 
     def _points_of(self, time: int) -> list[tuple[int, int]]:
-        if not self.critic.reads_time:
+        if not self.reads_time:
             return self.points.of_time(time)
         label = self.graph.calendar.label
         require(

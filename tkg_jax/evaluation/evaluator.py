@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, Bool, Float
 from tkg_jax._util.errors import require
 from tkg_jax._util.progress import Report, ignore_progress
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, Graph, Side, orient
-from tkg_jax.data.index import FOREVER, HistoryIndex, Timeline
+from tkg_jax.data.index import FOREVER, HistoryIndex
 from tkg_jax.evaluation.batches import Batch, default_batch_size, make_batches
 from tkg_jax.evaluation.candidates import Candidates, Lists, as_matrix
 from tkg_jax.evaluation.expand import room_for
@@ -165,7 +165,7 @@ class Evaluator:
         return Evaluation(self.protocol, self.graph.fingerprint, self._facts, ranks, self._repeated, self_first, tied)
 
     def _filter(self, side: Side, batches: list[Batch]) -> _Filter:
-        true_answers: Timeline = self.protocol.true_answers(self._indexes[side])
+        true_answers = self.protocol.true_answers(self._indexes[side])
         answer, questions = orient(self._facts, side)[:, OBJECT], []
         rooms: dict[tuple[int, int], int] = {}
         for queries, facts, row in batches:

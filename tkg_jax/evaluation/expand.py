@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-Slices = tuple[Int[ArrayLike, " queries"], Int[ArrayLike, " queries"]]
-"""Where each query's entries start, and how many it has."""
+from tkg_jax.data.index import Slices
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**20
 
@@ -36,8 +35,7 @@ def expand(slices: Slices, size: int, skip: Int[Array, ""] | int = 0) -> Entries
 
 def room_for(slices: Slices) -> int:
     """A number of entries that holds these slices, which are on the host. It takes few values, to compile seldom."""
-    _, length = slices
-    return 1 << (max(int(np.sum(length)), _SMALL_CHUNK) - 1).bit_length()
+    return 1 << (max(int(np.sum(slices.length)), _SMALL_CHUNK) - 1).bit_length()
 
 
 def fold_entries(slices: Slices, update: Callable[[Array, Entries], Array], initial: Array, room: int | None) -> Array:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.parts import PASSED
 from tkg_jax._util.plugins import require_loaded
+from tkg_jax._util.settings import PASSED
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults

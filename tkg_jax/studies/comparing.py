@@ -6,8 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tkg_jax._util.errors import require, warn_of
-from tkg_jax._util.parts import PASSED
-from tkg_jax._util.settings import Filter
+from tkg_jax._util.settings import PASSED, Filter
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory
 from tkg_jax.runs.evaluating import evaluate

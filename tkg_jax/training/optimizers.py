@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.parts import PASSED, Parts
+from tkg_jax._util.settings import PASSED, Parts
 
 Rate: TypeAlias = float | optax.Schedule
 MakeSchedule = Callable[[float, Int[ArrayLike, ""]], Rate]

@@ -49,6 +49,8 @@ class Trainer(ABC, Generic[SettingsT]):
     first_epoch: ClassVar[int] = 1
     """With 0, the starting weights are validated and kept as an epoch, so the best epoch is never worse than they."""
     newcomers: Newcomers = "mean"
+    reads_time: bool = True
+    """Whether a score depends on the query's time."""
 
     def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
         self.model, self.graph, self.settings = model, graph, settings
@@ -88,7 +90,7 @@ class Trainer(ABC, Generic[SettingsT]):
         return 0, ""
 
     def shapes(self) -> TrainState:
-        """Of that state's arrays."""
+        """Of the arrays of `init`."""
         return jax.eval_shape(self.init)
 
     def steps(self, state: TrainState, epoch: int) -> list[Steps]:
@@ -133,11 +135,6 @@ class Trainer(ABC, Generic[SettingsT]):
         """Of any fact that the weights are fitted on. They have seen no observed fact."""
         splits = SPLITS if self.settings.train_on == "all" else ["train"]
         return max(int(self.graph.split(split)[:, TIME].max()) for split in splits)
-
-    @property
-    def reads_time(self) -> bool:
-        """Whether a score depends on the query's time."""
-        return True
 
     def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
         """For queries in time order. Before it scores one, it learns from all earlier snapshots since training."""

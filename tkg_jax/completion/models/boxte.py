@@ -6,8 +6,7 @@ from the relation's head and tail boxes.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,7 +15,7 @@ from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import mean_step, root, uniform
 from tkg_jax._util.settings import Count
-from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel
+from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel
 
 _PUBLISHED = dict(
     epochs=1200,
@@ -45,11 +44,11 @@ class Box(NamedTuple):
 class BoxTE(ScoringModel):
     time_vectors: Count = 2
 
-    defaults: ClassVar[Mapping[str, Any]] = dict(
+    defaults: ClassVar[Recipe] = dict(
         epochs=45, sampler="frequency", negatives=32, learning_rate=0.25, smoothness=10.0, dropout=0.2, time_vectors=4
     )
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(_ADVERSARIAL, epochs=50)
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wgan_defaults: ClassVar[Recipe] = dict(_ADVERSARIAL, epochs=50)
+    wasserstein_defaults: ClassVar[Recipe] = dict(
         _ADVERSARIAL, entropy_bonus=0.3, learning_rate=0.05, negatives=8, validate_every=4
     )
     published: ClassVar = {
@@ -79,8 +78,7 @@ class BoxTE(ScoringModel):
     def query(self, subject: Rows, relation: Ids, time: Ids) -> tuple[Rows, Rows, Box, Box]:
         time_bump = jnp.sum(self.mixing[self.direction(relation)[0], :, None] * self.time[time], axis=1)
         base, bump = jnp.split(self.drop(subject), 2, axis=1)
-        inverse = (relation + self.sizes.relations) % len(self.centre)
-        return base + time_bump, bump + time_bump, self.box(relation), self.box(inverse)
+        return base + time_bump, bump + time_bump, self.box(relation), self.box(self.inverse_of(relation))
 
     def match(self, query: tuple[Array, Array, Box, Box], objects: Candidates) -> Scores:
         subject_base, subject_bump, subject_box, object_box = query

@@ -4,18 +4,17 @@ https://arxiv.org/abs/1606.06357
 f = Re sum(s * r * conj(o)). Inverse relations have rows of their own, as in Lacroix et al., 2018.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, multiply, small
-from tkg_jax.completion.scoring import Ids, ProductModel, Rows
+from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 class ComplEx(ProductModel):
     reads_time: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = dict(epochs=20, batch_size=1000, n3=0.05)
+    defaults: ClassVar[Recipe] = dict(epochs=20, batch_size=1000, n3=0.05)
 
     def setup(self) -> None:
         self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))

@@ -5,24 +5,23 @@ f = relu(W vec(relu(conv([s; r])))) . o + b_o, with batch normalisation. A row h
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import xavier
-from tkg_jax._util.norms import BatchNorm
 from tkg_jax._util.settings import Count
-from tkg_jax.completion.scoring import Ids, ProductModel, Rows
+from tkg_jax.completion.models.batch_norm import BatchNorm
+from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 class ConvE(ProductModel):
     filters: Count = 32
 
     reads_time: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = dict(epochs=20, dropout=0.2, optimizer="adam", learning_rate=0.003)
+    defaults: ClassVar[Recipe] = dict(epochs=20, dropout=0.2, optimizer="adam", learning_rate=0.003)
 
     def setup(self) -> None:
         self.height = max(h for h in range(1, math.isqrt(self.dim) + 1) if self.dim % h == 0)

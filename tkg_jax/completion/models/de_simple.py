@@ -3,8 +3,7 @@
 f = sum(z(s) * r * z'(o) + z(o) * r' * z'(s)) / 2, where z and z' depend on the date.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 
@@ -12,16 +11,16 @@ from tkg_jax._util.maths import xavier
 from tkg_jax._util.settings import Share
 from tkg_jax.completion.models.diachronic import DiachronicModel
 from tkg_jax.completion.models.simple import simple_query
-from tkg_jax.completion.scoring import Ids, Rows
+from tkg_jax.completion.scoring import Ids, Recipe, Rows
 
 
 class DESimplE(DiachronicModel):
     static_share: Share = 0.68
 
     encoders: ClassVar[int] = 2
-    defaults: ClassVar[Mapping[str, Any]] = dict(DiachronicModel.defaults, epochs=28)
+    defaults: ClassVar[Recipe] = dict(DiachronicModel.defaults, epochs=28)
     # The generator's layer ignores the date, so it follows only the static part of an entity.
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wasserstein_defaults: ClassVar[Recipe] = dict(
         static_share=0.9,
         relative_years=False,
         entropy_bonus=0.3,

@@ -3,18 +3,17 @@
 f = -||z(s) + r - z(o)||, where z depends on the date.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Array, Float
 
 from tkg_jax.completion.models.diachronic import DiachronicModel
 from tkg_jax.completion.models.distance import closeness, closeness_to_all
-from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores
+from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores
 
 
 class DETransE(DiachronicModel):
-    defaults: ClassVar[Mapping[str, Any]] = dict(DiachronicModel.defaults, epochs=8, dropout=0.0, learning_rate=0.3)
+    defaults: ClassVar[Recipe] = dict(DiachronicModel.defaults, epochs=8, dropout=0.0, learning_rate=0.3)
 
     def target(self, subject: Rows, relation: Ids) -> Rows:
         relation, sign = self.signed(relation)

@@ -4,15 +4,14 @@ https://arxiv.org/abs/1907.03143
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import against, uniform, xavier
 from tkg_jax._util.settings import Share
-from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel
+from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel
 
 _PUBLISHED = dict(
     dim=100,
@@ -46,10 +45,10 @@ class DiachronicModel(ScoringModel):
 
     encoders: ClassVar[int] = 1
     moves_entities: ClassVar[bool] = True
-    defaults: ClassVar[Mapping[str, Any]] = dict(
+    defaults: ClassVar[Recipe] = dict(
         epochs=20, validate_every=4, dropout=0.4, batch_by_time=True, static_share=0.8, relative_years=True
     )
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(epochs=50, validate_every=2)
+    wgan_defaults: ClassVar[Recipe] = dict(epochs=50, validate_every=2)
     published: ClassVar = {"icews14": _PUBLISHED}
 
     def setup(self) -> None:

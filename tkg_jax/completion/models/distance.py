@@ -1,13 +1,12 @@
 """Models whose score is minus a distance."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import root
-from tkg_jax.completion.scoring import EXACT_GENERATOR, Candidates, Ids, Rows, Scores, ScoringModel, in_chunks
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Candidates, Ids, Recipe, Rows, Scores, ScoringModel, in_chunks
 
 Norm = Literal["l1", "l2"]
 
@@ -37,7 +36,7 @@ class DistanceModel(ScoringModel):
 
     norm: Norm = "l2"
 
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, learning_rate=0.5)
+    wgan_defaults: ClassVar[Recipe] = dict(EXACT_GENERATOR, learning_rate=0.5)
 
     def match(self, query: Float[Array, "batch 1 dim"], objects: Candidates) -> Scores:
         return closeness(query, objects, self.norm)

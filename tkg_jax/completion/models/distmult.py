@@ -5,18 +5,17 @@ https://arxiv.org/abs/1412.6575
 f = sum(s * r * o)
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed, small
-from tkg_jax.completion.scoring import Ids, ProductModel, Rows
+from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 class DistMult(ProductModel):
     reads_time: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = dict(epochs=20, batch_size=1000, n3=0.05)
+    defaults: ClassVar[Recipe] = dict(epochs=20, batch_size=1000, n3=0.05)
 
     def setup(self) -> None:
         self.entity = self.param("entity", small, (self.sizes.entities, self.dim))

@@ -4,15 +4,14 @@ https://aclanthology.org/D18-1225/
 f = -||P_t (s + r - o)||, where P_t projects onto the plane of time t.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import cubed, mean_step, root, xavier
 from tkg_jax.completion.models.distance import Norm, closeness, closeness_to_all
-from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel
+from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel
 
 _PUBLISHED = dict(
     dim=128,
@@ -32,10 +31,8 @@ class HyTE(ScoringModel):
     norm: Norm = "l1"
 
     moves_entities: ClassVar[bool] = True
-    defaults: ClassVar[Mapping[str, Any]] = dict(
-        epochs=8, validate_every=2, norm="l2", batch_by_time=True, learning_rate=0.3
-    )
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(epochs=20, validate_every=5, norm="l1")
+    defaults: ClassVar[Recipe] = dict(epochs=8, validate_every=2, norm="l2", batch_by_time=True, learning_rate=0.3)
+    wgan_defaults: ClassVar[Recipe] = dict(epochs=20, validate_every=5, norm="l1")
     published: ClassVar = dict.fromkeys(["yago11k", "wikidata12k"], _PUBLISHED)
 
     def setup(self) -> None:

@@ -5,8 +5,7 @@ https://arxiv.org/abs/1703.06103
 h'_i = W_0 h_i + mean over the edges (j, r, i) of W_r h_j, where W_r = sum over b of a_rb V_b
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import xavier
 from tkg_jax._util.settings import Count
-from tkg_jax.completion.scoring import Ids, ProductModel, Rows
+from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 class RelationalLayer(nn.Module):
@@ -39,9 +38,7 @@ class RGCN(ProductModel):
 
     reads_time: ClassVar[bool] = False
     reads_graph: ClassVar[bool] = True
-    defaults: ClassVar[Mapping[str, Any]] = dict(
-        epochs=20, batch_size=4096, dropout=0.4, optimizer="adam", learning_rate=0.01
-    )
+    defaults: ClassVar[Recipe] = dict(epochs=20, batch_size=4096, dropout=0.4, optimizer="adam", learning_rate=0.01)
 
     def setup(self) -> None:
         edges, size = jnp.asarray(self.sizes.edges), self.sizes.entities

@@ -5,23 +5,22 @@ f = -||s e^(i r) - o||. The authors' norm, l1, sums the complex moduli.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import multiply, root, uniform
 from tkg_jax.completion.models.distance import DistanceModel, Norm
-from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel
+from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel
 
 
 class RotatE(DistanceModel):
     norm: Norm = "l1"
 
     reads_time: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", negatives=32, epochs=20)
-    wgan_defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[Recipe] = dict(sampler="uniform", negatives=32, epochs=20)
+    wgan_defaults: ClassVar[Recipe] = {}
 
     def setup(self) -> None:
         self.entity = self.param("entity", uniform(6 / self.dim), (self.sizes.entities, 2 * self.dim))

@@ -4,14 +4,13 @@ https://arxiv.org/abs/1802.04868
 f = sum(head(s) * r * tail(o) + head(o) * r' * tail(s)) / 2. A row holds the head vector, then the tail vector.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed, small
-from tkg_jax.completion.scoring import Ids, ProductModel, Rows
+from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 def simple_query(subject: Rows, forward: Rows, backward: Rows) -> Rows:
@@ -21,7 +20,7 @@ def simple_query(subject: Rows, forward: Rows, backward: Rows) -> Rows:
 
 class SimplE(ProductModel):
     reads_time: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = dict(epochs=20, batch_size=1000, n3=0.02)
+    defaults: ClassVar[Recipe] = dict(epochs=20, batch_size=1000, n3=0.02)
 
     def setup(self) -> None:
         self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))

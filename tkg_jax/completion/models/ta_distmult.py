@@ -6,8 +6,7 @@ f = sum(s * p * o), where an LSTM makes p from the relation and the digits of th
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import uniform, unit_rows
-from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
 
 PUBLISHED = dict(
     dim=100,
@@ -75,10 +74,10 @@ class TimeAwareRelation(nn.Module):
 
 
 class TADistMult(ProductModel):
-    defaults: ClassVar[Mapping[str, Any]] = dict(DEFAULTS, epochs=30, dropout=0.2, n3=0.003)
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(EXACT_GENERATOR, **UNBOUNDED, epochs=50, n3=0.001)
+    defaults: ClassVar[Recipe] = dict(DEFAULTS, epochs=30, dropout=0.2, n3=0.003)
+    wgan_defaults: ClassVar[Recipe] = dict(EXACT_GENERATOR, **UNBOUNDED, epochs=50, n3=0.001)
     # An LSTM without tanh grows exponentially along its tokens, unless its layers are bounded tightly.
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wasserstein_defaults: ClassVar[Recipe] = dict(
         bound=1.0, bounds="recurrent:0.01,input:0.1,token:0.05", optimizer="adam", learning_rate=0.0005, n3=0.001
     )
     published: ClassVar = dict.fromkeys(["icews14", "icews05-15"], PUBLISHED)

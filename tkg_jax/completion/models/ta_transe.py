@@ -3,18 +3,17 @@
 f = -||s + p - o||, where an LSTM makes p from the relation and the digits of the date.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tkg_jax._util.maths import unit_rows
 from tkg_jax.completion.models.distance import DistanceModel
 from tkg_jax.completion.models.ta_distmult import DEFAULTS, PUBLISHED, UNBOUNDED, TimeAwareRelation
-from tkg_jax.completion.scoring import Ids, Rows
+from tkg_jax.completion.scoring import Ids, Recipe, Rows
 
 
 class TATransE(DistanceModel):
-    defaults: ClassVar[Mapping[str, Any]] = dict(DEFAULTS, epochs=20, negatives=32)
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(DistanceModel.wgan_defaults, **UNBOUNDED)
+    defaults: ClassVar[Recipe] = dict(DEFAULTS, epochs=20, negatives=32)
+    wgan_defaults: ClassVar[Recipe] = dict(DistanceModel.wgan_defaults, **UNBOUNDED)
     published: ClassVar = dict.fromkeys(["icews14", "icews05-15"], PUBLISHED)
 
     def setup(self) -> None:

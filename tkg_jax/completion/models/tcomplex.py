@@ -5,24 +5,23 @@ https://arxiv.org/abs/2004.04926
 f = Re sum(s * r * t * conj(o)). A row holds the real parts, then the imaginary parts.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, mean_step, multiply, small
-from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
 
 
 class TComplEx(ProductModel):
-    defaults: ClassVar[Mapping[str, Any]] = dict(
+    defaults: ClassVar[Recipe] = dict(
         dim=156, epochs=15, validate_every=3, batch_size=1000, n3=0.005, smoothness=0.1, dropout=0.1
     )
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wgan_defaults: ClassVar[Recipe] = dict(
         EXACT_GENERATOR, epochs=50, validate_every=5, n3=0.002, smoothness=1.0, dropout=0.3
     )
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(negatives=32, n3=0.002, smoothness=1.0, dropout=0.3)
+    wasserstein_defaults: ClassVar[Recipe] = dict(negatives=32, n3=0.002, smoothness=1.0, dropout=0.3)
 
     def setup(self) -> None:
         self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))

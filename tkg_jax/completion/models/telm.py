@@ -5,17 +5,15 @@ https://aclanthology.org/2021.naacl-main.202
 f is the scalar part of s r t conj(o) under the geometric product. A row holds the scalar, e1, e2 and e1e2 parts.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tkg_jax._util.maths import cubed, mean_step
-from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Rows
+from tkg_jax._util.maths import cubed, mean_step, small
+from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
 
-_init = nn.initializers.normal(0.01)
 _PUBLISHED = dict(dim=2000, epochs=200, patience=10, batch_size=1000, optimizer="adagrad", learning_rate=0.1)
 
 
@@ -37,19 +35,17 @@ def geometric_product(a: Rows, b: Rows) -> Rows:
 
 def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
     """Without e1 and e2 parts, a multivector is a complex number."""
-    return _init(key, shape) * jnp.repeat(jnp.array([1, 0, 0, 1]), shape[1] // 4)
+    return small(key, shape) * jnp.repeat(jnp.array([1, 0, 0, 1]), shape[1] // 4)
 
 
 class TeLM(ProductModel):
-    defaults: ClassVar[Mapping[str, Any]] = dict(
+    defaults: ClassVar[Recipe] = dict(
         dim=250, epochs=15, validate_every=3, batch_size=1000, n3=0.005, smoothness=0.1, dropout=0.1
     )
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wgan_defaults: ClassVar[Recipe] = dict(
         EXACT_GENERATOR, dim=100, epochs=50, validate_every=5, n3=0.002, smoothness=1.0, dropout=0.3
     )
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
-        dim=25, negatives=32, n3=0.002, smoothness=1.0, dropout=0.3
-    )
+    wasserstein_defaults: ClassVar[Recipe] = dict(dim=25, negatives=32, n3=0.002, smoothness=1.0, dropout=0.3)
     published: ClassVar = {
         "icews14": dict(_PUBLISHED, n3=0.0075, smoothness=0.01),
         "icews05-15": dict(_PUBLISHED, n3=0.0025, smoothness=0.1),
@@ -59,8 +55,8 @@ class TeLM(ProductModel):
 
     def setup(self) -> None:
         self.entity = self.param("entity", _complex_init, (self.sizes.entities, 4 * self.dim))
-        self.relation = self.param("relation", _init, (2 * self.sizes.relations, 4 * self.dim))
-        self.time = self.param("time", _init, (self.sizes.times, 4 * self.dim))
+        self.relation = self.param("relation", small, (2 * self.sizes.relations, 4 * self.dim))
+        self.time = self.param("time", small, (self.sizes.times, 4 * self.dim))
         self.drift = self.param("drift", nn.initializers.zeros, (4 * self.dim,))
 
     def timed_relation(self, relation: Ids, time: Ids) -> Rows:

@@ -6,15 +6,14 @@ f = -|s e^(i t) + r - conj(o e^(i t))|, summed over real and imaginary parts.
 """
 
 import math
-from collections.abc import Mapping
 from functools import partial, reduce
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import cubed, mean_step, uniform
-from tkg_jax.completion.scoring import Candidates, Ids, Rows, Scores, ScoringModel, in_chunks
+from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel, in_chunks
 
 _PUBLISHED = dict(dim=500, epochs=5000, validate_every=250, patience=4, negatives=10, optimizer="adagrad")
 _LOGISTIC = dict(_PUBLISHED, sampler="self-adversarial", adversarial_scale=0.5, loss="logistic")
@@ -38,7 +37,7 @@ class TeRo(ScoringModel):
     trains_inverse: bool = False
     """Whether a training score also counts the distance of the inverse fact, as ranking always does."""
 
-    defaults: ClassVar[Mapping[str, Any]] = dict(
+    defaults: ClassVar[Recipe] = dict(
         dim=50,
         epochs=60,
         sampler="frequency",
@@ -53,10 +52,10 @@ class TeRo(ScoringModel):
         margin=30.0,
         adversarial_scale=0.5,
     )
-    wgan_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wgan_defaults: ClassVar[Recipe] = dict(
         _ADVERSARIAL, dim=100, epochs=50, learning_rate=0.3, smoothness=0.1, constraint="none", bound=1.0
     )
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+    wasserstein_defaults: ClassVar[Recipe] = dict(
         _ADVERSARIAL, bound=0.1, entropy_bonus=0.7, learning_rate=0.03, smoothness=10.0, negatives=8, validate_every=4
     )
     published: ClassVar = {

@@ -3,20 +3,19 @@
 f = Re sum(s * (r * t + r') * conj(o))
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, multiply, small
 from tkg_jax.completion.models.tcomplex import TComplEx
-from tkg_jax.completion.scoring import Ids, Rows
+from tkg_jax.completion.scoring import Ids, Recipe, Rows
 
 _PUBLISHED = dict(epochs=50, batch_size=1000, optimizer="adagrad", learning_rate=0.1)
 
 
 class TNTComplEx(TComplEx):
-    defaults: ClassVar[Mapping[str, Any]] = dict(dim=156, batch_size=1000, n3=0.01, smoothness=0.01)
+    defaults: ClassVar[Recipe] = dict(dim=156, batch_size=1000, n3=0.01, smoothness=0.01)
     published: ClassVar = {
         "icews14": dict(_PUBLISHED, dim=156, n3=0.01, smoothness=0.01),
         "icews05-15": dict(_PUBLISHED, dim=128, n3=0.001, smoothness=1.0),

@@ -5,17 +5,16 @@ https://papers.nips.cc/paper/5071-translating-embeddings-for-modeling-multi-rela
 f = -||s + r - o||
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tkg_jax._util.maths import unit_rows
 from tkg_jax.completion.models.distance import DistanceModel
-from tkg_jax.completion.scoring import Ids, Rows
+from tkg_jax.completion.scoring import Ids, Recipe, Rows
 
 
 class TransE(DistanceModel):
     reads_time: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20, learning_rate=0.3)
+    defaults: ClassVar[Recipe] = dict(sampler="uniform", epochs=20, learning_rate=0.3)
 
     def setup(self) -> None:
         self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))

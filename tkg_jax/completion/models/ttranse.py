@@ -4,20 +4,19 @@ https://doi.org/10.1145/3184558.3191639
 f = -||s + r + t - o||
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed, mean_step, unit_rows
 from tkg_jax.completion.models.distance import DistanceModel
-from tkg_jax.completion.scoring import Ids, Rows
+from tkg_jax.completion.scoring import Ids, Recipe, Rows
 
 
 class TTransE(DistanceModel):
-    defaults: ClassVar[Mapping[str, Any]] = dict(sampler="uniform", epochs=20, smoothness=1.0)
-    wasserstein_defaults: ClassVar[Mapping[str, Any]] = dict(
+    defaults: ClassVar[Recipe] = dict(sampler="uniform", epochs=20, smoothness=1.0)
+    wasserstein_defaults: ClassVar[Recipe] = dict(
         constraint="norm", entropy_bonus=0.1, learning_rate=0.05, generator_learning_rate=0.05, smoothness=10.0
     )
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import against
-from tkg_jax._util.parts import Parts
+from tkg_jax._util.settings import Parts
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.samplers import Examples, Keys, Negatives, SamplerSettings, correction, uniform_part
 from tkg_jax.completion.scoring import Ids, Rows, ScoringModel

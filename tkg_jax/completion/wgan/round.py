@@ -55,13 +55,7 @@ class WganInfo(StepInfo):
 
 
 def init_wgan(
-    key: Key[Array, ""],
-    *,
-    critic: ScoringModel,
-    generator: Generator | None = None,
-    settings: CompletionSettings,
-    optimizer: optax.GradientTransformation | None = None,
-    generator_optimizer: optax.GradientTransformation | None = None,
+    key: Key[Array, ""], *, critic: ScoringModel, generator: Generator | None = None, settings: CompletionSettings
 ) -> WganState:
     """The first state of `wgan_round`. Give both the same keywords.
 
@@ -69,9 +63,7 @@ def init_wgan(
         key: seeds the weights.
         critic: the scoring model.
         generator: by default, the settings' backbone makes it.
-        settings: the round's. The critic starts within its constraint.
-        optimizer: the critic's. By default, the settings hold it.
-        generator_optimizer: likewise, for the generator.
+        settings: the round's. They hold both optimizers, and the critic starts within their constraint.
 
     Returns:
         The state of both players.
@@ -79,8 +71,8 @@ def init_wgan(
     generator, one = generator or make_generator(critic, settings), jnp.zeros(1, int)
     params = generator.trained_part(generator.init(jax.random.split(key)[1], one, one, one))
     return WganState(
-        init_sampled(key, model=critic, settings=settings, optimizer=optimizer),
-        TrainState(params, (generator_optimizer or optimizer_of_generator(settings)).init(params)),
+        init_sampled(key, model=critic, settings=settings),
+        TrainState(params, optimizer_of_generator(settings).init(params)),
     )
 
 
@@ -113,7 +105,7 @@ def wgan_round(
         settings: the loss, the constraint, the optimizers and the generator's options.
         axis_name: under `pmap` or `shard_map`, its axis. Every device gets the same state and key, and its share of
             each batch.
-        optimizer: the one that made the critic's state. By default, the settings hold it and its rate.
+        optimizer: for a critic's state that you made with an Optax optimizer's `init`, that optimizer.
         generator_optimizer: likewise, for the generator.
 
     Returns:
@@ -340,4 +332,4 @@ def noisy_logits_of_draws(keys: Keys, drawn: Int[Array, "batch count"]) -> Float
 def straight_through(noisy: Float[Array, "batch options"], temperature: float) -> Float[Array, "batch options"]:
     """From logits plus Gumbel noise: a one-hot sample of their softmax, with the gradient of the Gumbel-Softmax."""
     soft = jax.nn.softmax(noisy / temperature)
-    return jax.nn.one_hot(noisy.argmax(axis=1), noisy.shape[1]) + (soft - jax.lax.stop_gradient(soft))
+    return jax.nn.one_hot(noisy.argmax(axis=1), noisy.shape[1]) + (soft - stop_gradient(soft))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from tkg_jax._util.errors import TkgWarning, require
-from tkg_jax._util.parts import PASSED
 from tkg_jax._util.progress import Report
+from tkg_jax._util.settings import PASSED
 from tkg_jax.completion.epoch import Plan, plan_epoch
 from tkg_jax.completion.samplers import Examples
 from tkg_jax.completion.scoring import ScoringModel

@@ -1,22 +1,15 @@
 """Batch normalisation over the real queries of all devices."""
 
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tkg_jax.completion.scoring import WholeBatch
+
 _MOMENTUM, _EPSILON = 0.9, 1e-5
 """PyTorch's."""
-
-
-class WholeBatch(NamedTuple):
-    """What a training step knows of its batch, and a model does not."""
-
-    weight: Float[Array, " batch"]
-    """0 for padding."""
-    axis_name: str | None
 
 
 class BatchNorm(nn.Module):
