@@ -11,7 +11,8 @@ from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.step import forecast_step
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.trainer import tally_batches
-from tkg_jax.training.optimizers import TrainState, adagrad, register_optimizer, register_schedule
+from tkg_jax.training.optimizers import adagrad, register_optimizer, register_schedule
+from tkg_jax.training.step import TrainState
 
 __all__ = [
     "Batch",

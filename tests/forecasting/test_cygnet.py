@@ -17,7 +17,7 @@ from tkg_jax.forecasting.history.answers import AnswerIndex
 from tkg_jax.forecasting.step import Carry, Pace, forecast_step, train_steps
 from tkg_jax.models import CyGNet, CyGNetSettings
 from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
-from tkg_jax.training.optimizers import TrainState, descend
+from tkg_jax.training.step import TrainState, descend
 
 N, R = 9, 3
 FACTS = random_facts(0, 120, times=5)

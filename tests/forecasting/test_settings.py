@@ -12,7 +12,7 @@ from tests.helpers import weights_of
 from tkg_jax._util.settings import Settings
 from tkg_jax.forecasting.step import optimizer_of
 from tkg_jax.steps import forecast_step
-from tkg_jax.training.optimizers import Pace
+from tkg_jax.training.step import Pace
 
 WEIGHTS, GRADIENTS = np.float32([0.5, -2]), np.float32([[3, 4], [0.1, -0.2], [0.3, 0.1], [-0.1, 0.1]])
 STEPS = 20

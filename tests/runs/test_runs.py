@@ -20,7 +20,7 @@ from tkg_jax import TkgError
 from tkg_jax.data import sample_graph
 from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.loop import _is_finished
-from tkg_jax.training.optimizers import TrainState
+from tkg_jax.training.step import TrainState
 
 
 def train(graph, out, model="cygnet", **changes):

@@ -13,7 +13,7 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import Sums, critic_optimizer, sampled_step
 from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.shapes import cut_snapshots, pad
-from tkg_jax.training.optimizers import Pace, TrainState
+from tkg_jax.training.step import Pace, TrainState
 
 
 class Plan(NamedTuple):

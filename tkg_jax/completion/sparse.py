@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from tkg_jax.completion.objective import Constraint, clip_weights, shorten_rows, unconstrained
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.training.optimizers import TrainState, total
+from tkg_jax.training.step import TrainState, total
 
 _TABLE = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
 _ROW_BY_ROW = unconstrained, clip_weights, shorten_rows

@@ -11,14 +11,14 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.meshes import on_any_mesh
 from tkg_jax._util.settings import is_zero
 from tkg_jax.completion.objective import Contrast, Loss, constrain, softmax
 from tkg_jax.completion.samplers import Examples, Negatives, Sampling, as_sampler, query_keys
 from tkg_jax.completion.scoring import ScoringModel, WholeBatch
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
-from tkg_jax.training.optimizers import TrainState, constant, descend, own_copy, total
+from tkg_jax.training.optimizers import constant
+from tkg_jax.training.step import TrainState, descend, on_any_mesh, own_copy, total
 
 _STATISTICS = "batch_stats"
 

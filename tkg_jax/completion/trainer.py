@@ -24,7 +24,7 @@ from tkg_jax.data.points import Points
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.evaluation.times import TimeScorer
 from tkg_jax.training import devices
-from tkg_jax.training.optimizers import Pace, TrainState
+from tkg_jax.training.step import Pace, TrainState
 from tkg_jax.training.trainer import Trainer
 
 _SATURATED = 0.9

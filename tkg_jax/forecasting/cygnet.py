@@ -23,12 +23,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import against, relu_xavier, uniform
-from tkg_jax._util.meshes import on_any_mesh
 from tkg_jax._util.settings import Count, Positive, Share, Weight
 from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, Side
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.forecasting.forecaster import Batch, Batching, Candidates, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.answers import Answers, EarlierAnswers, HistoryColumns
+from tkg_jax.training.step import on_any_mesh
 
 OUTSIDE = -100.0
 """Added to the logit of an entity that a mode should not choose."""

@@ -11,7 +11,7 @@ from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
 from tkg_jax.forecasting.scoring import History, Reader
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
-from tkg_jax.training.optimizers import Pace, TrainState
+from tkg_jax.training.step import Pace, TrainState
 
 _train_steps = jax.jit(train_steps, static_argnames=("model", "shapes"))
 

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
-from tkg_jax._util.meshes import on_any_mesh
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.view import Shape
-from tkg_jax.training.optimizers import Pace, TrainState, descend, total
+from tkg_jax.training.step import Pace, TrainState, descend, on_any_mesh, total
 
 
 class Outcome(NamedTuple):

@@ -22,7 +22,7 @@ from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.scoring import History, Reader, start
 from tkg_jax.forecasting.step import Carry, advanced, optimizer_of, train_steps
 from tkg_jax.training import devices
-from tkg_jax.training.optimizers import Pace, TrainState
+from tkg_jax.training.step import Pace, TrainState
 from tkg_jax.training.trainer import Trainer
 
 _MIN_SNAPSHOTS = 3

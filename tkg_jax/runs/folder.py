@@ -26,7 +26,7 @@ from tkg_jax.data.graph import SPLITS, Graph
 from tkg_jax.data.growth import Extent
 from tkg_jax.runs import checkpoints, migrate
 from tkg_jax.runs.manifest import Manifest, describe
-from tkg_jax.training.optimizers import TrainState
+from tkg_jax.training.step import TrainState
 
 FORMAT = 2
 """The manifest, the facts and each checkpoint carry this number."""

@@ -27,7 +27,7 @@ from tkg_jax.runs.starting import FIXED_ON_RESUME, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory
-from tkg_jax.training.optimizers import TrainState
+from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
 
 _DIVERGED = 1e6

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from tkg_jax._util.meshes import on_any_mesh
 from tkg_jax.tally import evidence as e
+from tkg_jax.training.step import on_any_mesh
 
 WIDTH = 64
 ABSENT = -1e9

@@ -27,16 +27,8 @@ from tkg_jax.tally.evidence import TallyBatch
 from tkg_jax.tally.network import TallyScorer, tally_step
 from tkg_jax.tally.scoring import Ranker, in_threads
 from tkg_jax.training import devices
-from tkg_jax.training.optimizers import (
-    MAX_NORM,
-    Optimizer,
-    Pace,
-    Schedule,
-    TrainState,
-    descend,
-    muon_and_adam,
-    total,
-)
+from tkg_jax.training.optimizers import MAX_NORM, Optimizer, Schedule, muon_and_adam
+from tkg_jax.training.step import Pace, TrainState, descend, total
 from tkg_jax.training.trainer import Explanation, Trainer
 
 if TYPE_CHECKING:

@@ -1,9 +1,9 @@
-"""Descending on a gradient, and the optimizers and schedules that settings can name."""
+"""The optimizers and schedules that settings can name."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,41 +26,6 @@ _NARROWEST = 10
 _WARM_UP_STEPS = 50
 _WARM_UP_PARTS = 10
 """A short training warms up for the first of this many parts."""
-
-
-class TrainState(NamedTuple):
-    """A model's variables, and the state of its Optax optimizer."""
-
-    params: PyTree
-    optimizer: PyTree
-
-
-class Pace(NamedTuple):
-    """The numbers that compiled loops take as arguments, so that runs of any length and rate share them."""
-
-    all_steps: Int[ArrayLike, ""]
-    rates: dict[str, float]
-
-
-def descend(optimizer: optax.GradientTransformation, state: TrainState, gradients: PyTree) -> TrainState:
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-    return TrainState(optax.apply_updates(state.params, updates), optimizer_state)
-
-
-def total(values: PyTree, axis_name: str | None) -> PyTree:
-    """The sum over devices."""
-    return values if axis_name is None else jax.lax.psum(values, axis_name)
-
-
-def own_copy(params: PyTree, axis_name: str | None) -> PyTree:
-    """The same weights, as each device's own, so that their gradient is that device's alone.
-
-    `jax.shard_map` would sum the gradient of shared weights over the devices, and `jax.pmap` would not.
-    The compiler removes the `where`.
-    """
-    if axis_name is None:
-        return params
-    return jax.tree.map(lambda leaf: jnp.where(jax.lax.axis_index(axis_name) > 0, leaf, leaf), params)
 
 
 def adagrad(learning_rate: Rate) -> optax.GradientTransformation:

@@ -17,7 +17,7 @@ from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Scorer
 from tkg_jax.evaluation.times import TimeScorer
 from tkg_jax.training.devices import Steps
-from tkg_jax.training.optimizers import TrainState
+from tkg_jax.training.step import TrainState
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 Newcomers = Literal["mean", "constant"]

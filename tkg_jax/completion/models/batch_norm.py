@@ -1,6 +1,5 @@
 """Batch normalisation over the real queries of all devices."""
 
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp

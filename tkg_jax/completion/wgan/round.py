@@ -19,13 +19,12 @@ from flax import struct
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from tkg_jax._util.meshes import on_any_mesh
 from tkg_jax.completion.samplers import Examples, Keys, query_keys
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step, score_all
 from tkg_jax.completion.wgan.generator import MASKED, Follower, Generator, KnownAnswers, Proposal, generate
-from tkg_jax.training.optimizers import TrainState, descend, own_copy, total
+from tkg_jax.training.step import TrainState, descend, on_any_mesh, own_copy, total
 
 _POOL_ROWS = 16
 _SMALLEST_POOL = 2**16

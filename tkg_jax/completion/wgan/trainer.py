@@ -20,7 +20,7 @@ from tkg_jax.completion.trainer import CompletionTrainer, player
 from tkg_jax.completion.wgan.generator import TrainingSet, training_set
 from tkg_jax.completion.wgan.round import WganState, init_wgan, wgan_round
 from tkg_jax.training import devices
-from tkg_jax.training.optimizers import Pace, TrainState
+from tkg_jax.training.step import Pace, TrainState
 
 _LOGGED = "loss", "queries", "wasserstein", "entropy", "false_negatives"
 _COLLAPSED = 0.2

@@ -20,7 +20,7 @@ from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.baselines.recurrency import ALPHAS, DECAYS, Recurrency, object_shares, recurrency_scores
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation
 from tkg_jax.training import devices
-from tkg_jax.training.optimizers import TrainState
+from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
 
 _TABLE_BYTES = 32
