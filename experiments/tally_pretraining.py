@@ -7,6 +7,7 @@ graph, without that graph or any that overlaps it, and gives the graph's test MR
 import argparse
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxtyping import PyTree
 from report import Report
 
 import tkg_jax
+from tkg_jax.data.graph import SPLITS
 from tkg_jax.evaluation import Protocol
 from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.tally.counter import Counter
@@ -26,10 +28,10 @@ READING = {"travian": {"period": "1h"}}
 SHARES = {
     # No source holds an event from the validation or test period of a benchmark of the same task. So ICEWS is
     # taken from 2018 alone, and completion does without yago and wiki, which overlap yago11k and wikidata12k.
-    "forecasting": {"icews18": 5, "gdelt-short": 2, "yago": 1, "wiki": 1, **dict.fromkeys(CORPUS, 1)},
-    "completion": {"icews18": 5, "gdelt-short": 2, **dict.fromkeys(CORPUS, 1)},
+    "forecasting": {"icews18": 5, "gdelt-short": 4, "yago": 1, "wiki": 1, **dict.fromkeys(CORPUS, 1)},
+    "completion": {"icews18": 5, "gdelt-short": 4, **dict.fromkeys(CORPUS, 1)},
 }
-"""Each graph's share of the queries."""
+"""Each graph's share of the queries. A corpus graph with several relations gets another share with them merged."""
 SETTINGS = TallySettings(learning_rate=0.004)
 
 
@@ -38,6 +40,11 @@ def load(name: str, corpus: Path) -> tkg_jax.Graph:
         return tkg_jax.load(corpus / f"{name}.tsv", **READING.get(name, {}))
     folder = Path(os.environ.get("TKG_JAX_DATA", ".")) / name
     return tkg_jax.load(folder if name == "gdelt-short" else name)
+
+
+def with_one_relation(graph: tkg_jax.Graph) -> tkg_jax.Graph:
+    splits = {name: graph.split(name) * [1, 0, 1, 1] for name in SPLITS}
+    return replace(graph, relations=("any",), **splits)
 
 
 def count_queries(graph: tkg_jax.Graph, completes: bool, batches: int) -> TallyBatch:
@@ -88,8 +95,8 @@ def main() -> None:
     parser.add_argument("--task", choices=SHARES, default="forecasting")
     parser.add_argument("--corpus", type=Path, required=True, help="the folder of the corpus's tables")
     parser.add_argument("--sources", nargs="+", help="default: all of the task's")
-    parser.add_argument("--steps", type=int, default=1200)
-    parser.add_argument("--batches", type=int, default=40, help="counted for each share")
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--batches", type=int, default=30, help="counted for each share")
     parser.add_argument("--save", nargs="?", type=Path, const=True, help="default file: the package's")
     parser.add_argument(
         "--leave-out", nargs="+", default=[], help="graphs to forecast on; commas join some in one pretraining"
@@ -98,16 +105,18 @@ def main() -> None:
     arguments = parser.parse_args()
     tkg_jax.use_compilation_cache()
     shares, completes = SHARES[arguments.task], arguments.task == "completion"
-    counted = {
-        name: count_queries(load(name, arguments.corpus), completes, arguments.batches * shares.get(name, 1))
-        for name in arguments.sources or shares
-    }
+    counted: list[tuple[str, TallyBatch]] = []
+    for name in arguments.sources or shares:
+        graph, batches = load(name, arguments.corpus), arguments.batches * shares[name]
+        counted.append((name, count_queries(graph, completes, batches)))
+        if name in CORPUS and len(graph.relations) > 1:
+            counted.append((name, count_queries(with_one_relation(graph), completes, batches)))
     if arguments.save:
         file = weights_file(forecasts=not completes) if arguments.save is True else arguments.save
-        save_weights(pretrain(list(counted.values()), arguments.steps), file)
+        save_weights(pretrain([batch for _, batch in counted], arguments.steps), file)
     report = Report(arguments.runs / "tally_pretraining.md", __doc__)
     for targets in (names.split(",") for names in arguments.leave_out):
-        sources = [batch for name, batch in counted.items() if not any(overlaps(name, target) for target in targets)]
+        sources = [batch for name, batch in counted if not any(overlaps(name, target) for target in targets)]
         params = pretrain(sources, arguments.steps)
         rows = [[name, *scores(params, name, load(name, arguments.corpus), arguments.runs)] for name in targets]
         report.table(["left out", "validation MRR", "test MRR", "Recurrency's test MRR"], rows)

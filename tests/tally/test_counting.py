@@ -113,6 +113,15 @@ def test_the_list_holds_the_highest_priors_whatever_else_is_asked():
     assert np.array_equal(*priors) and np.array_equal(short.evidence[::-1], counter.count(queries[::-1]).evidence)
 
 
+def test_a_hub_trains_on_a_sample_of_its_long_list():
+    lasting = np.array([[0, 0, entity, time] for entity in range(1, 101) for time in range(5, 24)])
+    ended = np.array([[0, 0, entity, 2] for entity in range(101, 150)])
+    counter = Counter(replace(busy_graph(0), train=np.vstack([lasting, ended])))
+    latest = np.flatnonzero(counter.training[:, 3] == 12)
+    _, labels = counter.batch_of(latest, np.zeros(100, bool), np.random.default_rng(0))
+    assert ((labels == 1).sum(axis=1) == 1).all() and 15 < (labels == 0).sum(axis=1).mean() < 27
+
+
 def test_selection_agrees_with_sorting():
     for seed in range(50):
         values = np.random.default_rng(seed).integers(8, size=1 + seed % 13).astype(np.float32)

@@ -15,7 +15,6 @@ from tests.helpers import frame_of, graph_of, random_facts, trainer_of, write_fo
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax._util.settings import Settings
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
-from tkg_jax.tally import scoring
 from tkg_jax.tally.trainer import TallySettings, pretrained_weights
 
 SMALL = dict(batch_size=16, steps_per_epoch=6, progress=False)
@@ -78,7 +77,7 @@ def test_a_hub_lists_all_its_lasting_partners(forecaster):
     hub = np.array([[0, 0, entity, 26] for entity in range(1, 101)])
     scorer = trainer_of("tally", replace(GRAPH, valid=hub)).scorer(forecaster.params)
     lists = scorer(Queries("object", np.array([1, 0]), np.array([0, 0]), 27, 27))
-    assert set(lists.entity[lists.query == 1]) >= set(range(1, 101)) and np.sum(lists.query == 0) == scoring.WIDTHS[0]
+    assert set(lists.entity[lists.query == 1]) >= set(range(1, 101)) and np.sum(lists.query == 0) == 64
 
 
 @pytest.mark.parametrize("new", [False, True])

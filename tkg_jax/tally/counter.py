@@ -13,7 +13,7 @@ from tkg_jax.data.index import Timeline, pack
 from tkg_jax.evaluation.shortlists import entries_of
 from tkg_jax.tally import evidence as e
 from tkg_jax.tally.counting import count_evidence, empty_pool
-from tkg_jax.tally.evidence import CANDIDATES, TallyBatch
+from tkg_jax.tally.evidence import CANDIDATES, WIDTHS, TallyBatch
 from tkg_jax.tally.index import (
     END,
     ID,
@@ -44,8 +44,8 @@ class Counted(NamedTuple):
     evidence: Float[np.ndarray, "queries 1+candidates columns"]
     candidates: Int[np.ndarray, "queries candidates"]
     """Entities' ids, and -1 as padding."""
-    holding: Int[np.ndarray, " queries"]
-    """How many partners still hold under the asked relation, listed or not."""
+    width: Int[np.ndarray, " queries"]
+    """The first of `WIDTHS` that is twice the number of partners that still hold under the asked relation."""
 
 
 class Counter:
@@ -102,14 +102,11 @@ class Counter:
         """The evidence for each query's likeliest `candidates`."""
         if not hasattr(self._of_thread, "pool"):
             self._of_thread.pool = empty_pool(self.index)
-        counted = Counted(
-            np.zeros((len(queries), 1 + candidates, e.COLUMNS), np.float32),
-            np.full((len(queries), candidates), UNKNOWN, np.int32),
-            np.zeros(len(queries), np.int32),
-        )
-        count_evidence(self.index, self.rules, self._of_thread.pool, np.ascontiguousarray(queries), *counted)
-        counted.evidence[..., e.COLUMNS_OF.get(self._without, [])] = 0
-        return counted
+        evidence = np.zeros((len(queries), 1 + candidates, e.COLUMNS), np.float32)
+        listed, holding = np.full((len(queries), candidates), UNKNOWN, np.int32), np.zeros(len(queries), np.int32)
+        count_evidence(self.index, self.rules, self._of_thread.pool, queries.copy(), evidence, listed, holding)
+        evidence[..., e.COLUMNS_OF.get(self._without, [])] = 0
+        return Counted(evidence, listed, np.take(WIDTHS, np.searchsorted(WIDTHS, 2 * holding), mode="clip"))
 
     def facts_of(self, entity: int) -> Rows:
         """All that have it as their subject, inverses included."""
@@ -131,13 +128,24 @@ class Counter:
     ) -> TallyBatch:
         """For these of `facts`. A query reads neither its own fact nor rules that were counted on it."""
         examples = with_inverses(self.index.facts[ids], self.index.relations)[np.arange(len(ids)) + len(ids) * inverted]
-        subject, relation, _, time, end, _ = examples.T
+        subject, relation, answer, time, end, _ = examples.T
         cutoff, hidden = time, np.where(self.completes, ids, UNKNOWN)
         if not self.completes:
             longest = np.minimum(_MAX_STALENESS * self.index.unit, time // 2).astype(int)
             cutoff = time - rng.integers(longest + 1) * (rng.random(len(ids)) < _STALE_SHARE)
-        counted = self.count(_rows(subject, relation, time, end, cutoff, self._fold(examples), hidden, UNKNOWN))
-        return counted.evidence, self._labels(examples, counted.candidates)
+        queries = _rows(subject, relation, time, end, cutoff, self._fold(examples), hidden, UNKNOWN)
+        evidence, candidates, width = self.count(queries)
+        for row in np.flatnonzero(width > CANDIDATES):
+            evidence[row], candidates[row] = self._sample_of_long_list(queries[row], width[row], answer[row], rng)
+        return evidence, self._labels(examples, candidates)
+
+    def _sample_of_long_list(
+        self, query: Int[np.ndarray, " 8"], width: int, answer: int, rng: np.random.Generator
+    ) -> tuple[Float[np.ndarray, "1+candidates columns"], Int[np.ndarray, " candidates"]]:
+        """With the answer, if it is listed. The head of a hub's list is all true answers, and would teach nothing."""
+        (evidence,), (candidates,), _ = self.count(query[None], width)
+        kept = np.argsort(rng.random(width) + (candidates == UNKNOWN) - (candidates == answer))[:CANDIDATES]
+        return evidence[np.append(0, 1 + kept)], candidates[kept]
 
     def _labels(self, examples: Rows, candidates: Int[np.ndarray, "queries candidates"]) -> np.ndarray:
         time = self.facts[examples[:, ID], TIME]

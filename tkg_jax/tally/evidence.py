@@ -14,6 +14,8 @@ TallyBatch = tuple[Float[np.ndarray, "queries 1+candidates columns"], Int[np.nda
 """The evidence and the labels."""
 
 CANDIDATES = 64
+WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
+"""The lengths of a list. Only a hub, with many partners at once, gets a longer one."""
 
 SCALES = 0.5, 2, 8, 32, 128, 2048
 """A fact of age a counts exp(-(a - 1) / (scale * unit)). The unit of time follows the data."""

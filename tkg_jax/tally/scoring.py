@@ -15,14 +15,12 @@ from tkg_jax.data.index import Slices
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.evaluation.shortlists import ShortLists, Tail, entries_of
-from tkg_jax.tally.evidence import CANDIDATES
+from tkg_jax.tally.evidence import CANDIDATES, WIDTHS
 from tkg_jax.tally.network import tally_step
 
 if TYPE_CHECKING:
     from tkg_jax.tally.counter import Counter, QueryRows
 
-WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
-"""A query gets a longer list if over half of a shorter one would be partners that still hold."""
 _ROWS = 64 * CANDIDATES
 """Candidates in one call to the device, whatever the width."""
 
@@ -63,7 +61,7 @@ class Ranker:
         entities: list[np.ndarray] = []
         scores, waiting = [], np.arange(len(distinct))
         for width in WIDTHS:
-            candidates, log_probabilities, log_tail, holding = self._score(distinct[waiting], width)
+            candidates, log_probabilities, log_tail, needed = self._score(distinct[waiting], width)
             is_listed = candidates >= 0
             length[waiting] = is_listed.sum(axis=1)
             start[waiting] = sum(len(ids) for ids in entities) + length[waiting].cumsum() - length[waiting]
@@ -74,7 +72,7 @@ class Ranker:
             log_probabilities[is_whole] -= np.log(np.exp(log_probabilities[is_whole]).sum(axis=1, keepdims=True))
             entities.append(candidates[is_listed])
             scores.append(log_probabilities[is_listed])
-            if not len(waiting := waiting[2 * holding > width]):
+            if not len(waiting := waiting[needed > width]):
                 break
         query, position = entries_of(Slices(start[row].astype(int), length[row].astype(int)))
         entity, score = (np.concatenate(parts)[position] for parts in (entities, scores))
@@ -86,11 +84,11 @@ class Ranker:
         size = _ROWS // width
 
         def score(first: int) -> tuple[np.ndarray, ...]:
-            evidence, candidates, holding = self.counter.count(queries[first : first + size], width)
+            evidence, candidates, needed = self.counter.count(queries[first : first + size], width)
             with jax.default_matmul_precision("highest"):
                 listed, tail, _ = jax.device_get(tally_step(self.params, pad(evidence, size)))
-            return candidates, listed[: len(evidence)], tail[: len(evidence)], holding
+            return candidates, listed[: len(evidence)], tail[: len(evidence)], needed
 
         parts = zip(*in_threads(score, range(0, len(queries), size)), strict=True)
-        candidates, listed, tail, holding = map(np.concatenate, parts)
-        return candidates, listed, tail, holding
+        candidates, listed, tail, needed = map(np.concatenate, parts)
+        return candidates, listed, tail, needed
