@@ -1,12 +1,14 @@
 """The optimizers and schedules that settings can name."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
@@ -23,6 +25,8 @@ _MUON_STEP = 0.6
 """The root mean square of a layer's step, over the learning rate."""
 _NARROWEST = 10
 """A layer with fewer inputs or outputs has too few directions to gain from Muon."""
+_TILE = 32
+"""Layers are stacked if their shorter sides round up to the same multiple of this."""
 _WARM_UP_STEPS = 50
 _WARM_UP_PARTS = 10
 """A short training warms up for the first of this many parts."""
@@ -39,7 +43,7 @@ def adagrad(learning_rate: Rate) -> optax.GradientTransformation:
 
 def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
     """Muon (Jordan et al., 2024) for the linear layers, and Adam for the rest. Both decay the weights as AdamW does."""
-    muon = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless_with_tree_map(_orthogonalised))
+    muon = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless(_orthogonalised))
     return optax.chain(
         optax.multi_transform({"muon": muon, "adam": optax.scale_by_adam()}, _optimizer_of_each),
         optax.add_decayed_weights(weight_decay),
@@ -47,10 +51,26 @@ def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.G
     )
 
 
-def _orthogonalised(momentum: Float[Array, "inputs outputs"], _: Array | None) -> Float[Array, "inputs outputs"]:
-    """With its singular values about equal. Optax's own momentum is off, so it has no state worth keeping."""
-    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False)
-    return _MUON_STEP * math.sqrt(max(momentum.shape)) * muon.update(momentum, muon.init(momentum))[0]
+def _orthogonalised(momenta: PyTree, _: PyTree) -> PyTree:
+    """Each matrix with its singular values about equal.
+
+    Layers of a like size go through as one stack, which spares compiling, and an accelerator hundreds of launches.
+    Padding with zeros leaves the result as it is.
+    """
+    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False)  # Without momentum, it has no state worth keeping.
+    layers, tree = jax.tree.flatten(momenta)
+    stacks: defaultdict[int, dict[int, Array]] = defaultdict(dict)
+    for number, layer in enumerate(layers):
+        stacks[math.ceil(min(layer.shape) / _TILE)][number] = layer if len(layer) == min(layer.shape) else layer.T
+    for stack in stacks.values():
+        zeros = jnp.zeros(np.max([wide.shape for wide in stack.values()], axis=0))
+        padded = jnp.stack([jax.lax.dynamic_update_slice(zeros, wide, (0, 0)) for wide in stack.values()])
+        moves, _ = jax.vmap(muon.update, (0, None))(padded, muon.init(zeros))
+        for (number, wide), move in zip(stack.items(), moves, strict=True):
+            rows, columns = wide.shape
+            move = _MUON_STEP * math.sqrt(columns) * move[:rows, :columns]
+            layers[number] = move if wide is layers[number] else move.T
+    return jax.tree.unflatten(tree, layers)
 
 
 def _optimizer_of_each(params: PyTree) -> PyTree:
