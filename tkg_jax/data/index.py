@@ -19,6 +19,12 @@ class Slices(NamedTuple):
     start: Int[ArrayLike, " queries"]
     length: Int[ArrayLike, " queries"]
 
+    def entries(self) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
+        """Each entry's query and position, on the host."""
+        start, length = map(np.asarray, self)
+        query = np.repeat(np.arange(len(length)), length)
+        return query, np.arange(len(query)) + (start + length - length.cumsum())[query]
+
 
 class Timeline:
     """Facts sorted by (subject, relation, time), so that any span of a query's past is a slice.

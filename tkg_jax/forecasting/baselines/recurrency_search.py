@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, with_inverses
-from tkg_jax.data.index import HistoryIndex, Slices, pack, unpack
+from tkg_jax.data.index import HistoryIndex, pack, unpack
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.forecasting.baselines.recurrency import Recurrency, recency_weights
@@ -87,17 +87,13 @@ def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
         facts, cutoff = valid[positions], int(cutoffs[positions[0]])
         queries, query_of_fact = np.unique(pack(facts[:, SUBJECT], facts[:, RELATION]), return_inverse=True)
         subject, relation = unpack(queries)
-        query_of_past, of_past = _listed(past.before(subject, relation, cutoff))
-        query_of_true, of_true = _listed(true.between(subject, relation, *protocol.filtered_span(facts[0, TIME])))
+        query_of_past, of_past = past.before(subject, relation, cutoff).entries()
+        query_of_true, of_true = true.between(subject, relation, *protocol.filtered_span(facts[0, TIME])).entries()
 
         filtered = pack(query_of_true, true.answers[of_true])
         if protocol.exclude_self:
             filtered = np.append(filtered, pack(np.arange(len(queries)), subject))
-        parts = [
-            pack(query_of_fact, facts[:, OBJECT]),
-            pack(query_of_past, past.answers[of_past]),
-            filtered,
-        ]
+        parts = pack(query_of_fact, facts[:, OBJECT]), pack(query_of_past, past.answers[of_past]), filtered
         keys = np.unique(np.concatenate(parts))
         cell_of_fact, cell_of_past, cell_of_filtered = (np.searchsorted(keys, part) for part in parts)
         query, entity = unpack(keys)
@@ -136,13 +132,6 @@ class _Popularity:
         never = self._entities - np.bincount(self._relation, minlength=self._relations)
         share = np.append(counts.astype(np.float32) / self._totals[relation], np.zeros(len(never), np.float32))
         return _Levels(np.append(relation, np.arange(len(never))), share, np.append(entities, never))
-
-
-def _listed(slices: Slices) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
-    """Each entry's query and position."""
-    length = np.asarray(slices.length)
-    query = np.repeat(np.arange(len(length)), length)
-    return query, np.arange(len(query)) + (slices.start + length - length.cumsum())[query]
 
 
 def _count_ahead(

@@ -145,10 +145,10 @@ class NeighbourQueries(NamedTuple):
 
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
-    edges: Slices
-    pairs: Slices
     time: Int[ArrayLike, ""]
     cutoff: Int[ArrayLike, ""]
+    edges: Slices
+    pairs: Slices
 
 
 class Capacity(NamedTuple):
@@ -157,12 +157,6 @@ class Capacity(NamedTuple):
     queries: int
     edges: int
     pairs: int
-
-    @classmethod
-    def of(cls, queries: NeighbourQueries) -> "Capacity":
-        """The least that holds these queries."""
-        edges, pairs = (max(int(np.sum(slices.length)), 1) for slices in (queries.edges, queries.pairs))
-        return cls(np.size(queries.subject), edges, pairs)
 
 
 class NeighbourIndex(Index):
@@ -203,13 +197,14 @@ class NeighbourIndex(Index):
         del self.tables
 
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> NeighbourQueries:
-        cutoff = min(cutoff, time)
-        current = self._lists.current(subject, cutoff)
-        edges, pairs = (line.before(current, np.zeros_like(subject), cutoff) for line in (self._edges, self._pairs))
-        return NeighbourQueries(subject, relation, edges, pairs, np.int32(time), np.int32(cutoff))
+        asked = super().queries(subject, relation, time, cutoff)
+        current = self._lists.current(subject, asked.cutoff)
+        slices = (line.before(current, np.zeros_like(subject), asked.cutoff) for line in (self._edges, self._pairs))
+        return NeighbourQueries._make([*asked, *slices])
 
     def needs(self, located: NeighbourQueries) -> Capacity:
-        return Capacity.of(located)
+        edges, pairs = (max(int(np.sum(slices.length)), 1) for slices in (located.edges, located.pairs))
+        return Capacity(np.size(located.subject), edges, pairs)
 
     def room(self, queries: int) -> Capacity:
         """One shape for all scoring: room for typical queries, and for the busiest entity alone."""

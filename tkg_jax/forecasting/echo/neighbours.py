@@ -167,9 +167,8 @@ class Neighbours(View):
         return roles if self.few_roles else roles.of_all()
 
     def read(self, tables: NeighbourTables, located: NeighbourQueries, shape: Capacity) -> Neighbourhood:
-        return Neighbourhood(
-            located.subject, located.relation, located.time, located.cutoff, *_read_edges(tables, located, shape)
-        )
+        edges, pairs = _read_edges(tables, located, shape)
+        return Neighbourhood(located.subject, located.relation, located.time, located.cutoff, edges, pairs)
 
     def explanations(self, index: Index, tables: NeighbourTables, facts: Facts) -> dict[str, list[list[Facts]]]:
         if not self.paths:

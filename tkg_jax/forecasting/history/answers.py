@@ -103,10 +103,9 @@ class AnswerIndex(Index):
         return AnswerTables(lengthened(self.tables.answer), self.tables.counts.padded())
 
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> AnswerQueries:
+        asked = super().queries(subject, relation, time, cutoff)
         relations, slot = np.unique(relation, return_inverse=True)
-        cutoff = min(cutoff, time)
-        earlier = self._firsts.before(subject, relation, cutoff)
-        return AnswerQueries(subject, relation, np.int32(time), np.int32(cutoff), relations, slot, earlier)
+        return AnswerQueries._make([*asked, relations, slot, self._firsts.before(subject, relation, asked.cutoff)])
 
     def needs(self, located: AnswerQueries) -> AnswerShape:
         lengths = np.asarray(located.earlier.length)

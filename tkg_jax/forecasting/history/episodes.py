@@ -93,29 +93,19 @@ class EpisodeIndex(Index):
         return jax.tree.map(lengthened, self.tables)
 
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> EpisodeQueries:
-        graphs, cutoff = self._graphs, min(cutoff, time)
-        start, count = map(np.asarray, self._episodes.before(subject, relation // self._forward, cutoff))
+        graphs, asked = self._graphs, super().queries(subject, relation, time, cutoff)
+        start, count = map(np.asarray, self._episodes.before(subject, relation // self._forward, asked.cutoff))
         position = (start + count - self._length)[:, None] + np.arange(self._length)
         exists = position >= start[:, None]
         node = self._episodes.answers[np.where(exists, position, 0)]
         centres = np.unique(node[exists])
         centre = np.where(exists, np.searchsorted(centres, node), 0)
         centre_edges = graphs.edges_into(centres)
-        neighbours = graphs.source[_positions(centre_edges)]
+        neighbours = graphs.source[centre_edges.entries()[1]]
         ring = np.union1d(centres, neighbours)
-        return EpisodeQueries(
-            subject,
-            relation,
-            np.int32(time),
-            np.int32(cutoff),
-            centre,
-            exists,
-            graphs.entity[ring].astype(np.int32),
-            graphs.edges_into(ring),
-            np.searchsorted(ring, centres).astype(np.int32),
-            centre_edges,
-            np.searchsorted(ring, neighbours).astype(np.int32),
-        )
+        centre_in_ring, source_in_ring = (np.searchsorted(ring, nodes) for nodes in (centres, neighbours))
+        of_ring = graphs.entity[ring], graphs.edges_into(ring)
+        return EpisodeQueries._make([*asked, centre, exists, *of_ring, centre_in_ring, centre_edges, source_in_ring])
 
     def needs(self, located: EpisodeQueries) -> EpisodeShape:
         vectors = located.subject, located.centre_in_ring, located.ring_entity, located.source_in_ring
@@ -129,11 +119,6 @@ class EpisodeIndex(Index):
             for snapshot in (self._graphs.node_snapshot, self._graphs.edge_snapshot)
         )
         return EpisodeShape(_SCORED_AT_ONCE, _SCORED_AT_ONCE * self._length, nodes, edges, edges)
-
-
-def _positions(slices: Slices) -> Int[np.ndarray, " entries"]:
-    start, length = map(np.asarray, slices)
-    return np.repeat(start - (np.cumsum(length) - length), length) + np.arange(length.sum())
 
 
 @dataclass(frozen=True)
@@ -158,23 +143,16 @@ class Episodes(View):
         return EpisodeIndex(facts, self)
 
     def read(self, tables: EpisodeTables, located: EpisodeQueries, shape: EpisodeShape) -> OwnPast:
-        tables, located = jax.tree.map(jnp.asarray, (tables, located))
+        (sources, relations), asked = jax.tree.map(jnp.asarray, (tables, located))
 
-        def hop(own: ArrayLike, edges: Slices, size: int) -> Hop:
+        def hop(own: Int[Array, " targets"], edges: Slices, size: int) -> Hop:
             target, edge, valid = expand(edges, size)
-            weight = jnp.where(valid, 1 / jnp.asarray(edges.length).clip(min=1)[target], 0)
-            return Hop(
-                jnp.asarray(own), jnp.asarray(tables.source)[edge], target, jnp.asarray(tables.relation)[edge], weight
-            )
+            weight = jnp.where(valid, 1 / jnp.maximum(edges.length, 1)[target], 0)
+            return Hop(own, sources[edge], target, relations[edge], weight)
 
-        subject, relation, centre, exists = map(
-            jnp.asarray, (located.subject, located.relation, located.centre, located.exists)
-        )
-        outer = hop(located.ring_entity, located.ring_edges, shape.outer_edges)
-        inner = hop(located.centre_in_ring, located.centre_edges, shape.inner_edges)
-        return OwnPast(
-            subject, relation, outer, inner._replace(source=jnp.asarray(located.source_in_ring)), centre, exists
-        )
+        outer = hop(asked.ring_entity, asked.ring_edges, shape.outer_edges)
+        inner = hop(asked.centre_in_ring, asked.centre_edges, shape.inner_edges)._replace(source=asked.source_in_ring)
+        return OwnPast(asked.subject, asked.relation, outer, inner, asked.centre, asked.exists)
 
     def costs(self, answers: int) -> tuple[float, ...]:
         return answers, _NODE_COST, _NODE_COST, _EDGE_COST, _EDGE_COST

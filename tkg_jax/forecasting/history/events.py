@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
 from tkg_jax.data.graph import RELATION, TIME, Facts
 from tkg_jax.data.index import in_time_order
-from tkg_jax.forecasting.history.snapshots import NOBODY, SnapshotGraphs, Spans
-from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, Rows, View, lengthened, round_up
+from tkg_jax.forecasting.history.snapshots import NOBODY, BySnapshot, SnapshotGraphs
+from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, Rows, View, round_up
 
 WAVE_WIDTH = 16
 
@@ -34,12 +33,9 @@ class Waves(NamedTuple):
 
 
 class EventTables(NamedTuple):
-    node_spans: Spans
-    entity: Int[ArrayLike, " nodes"]
-    event_spans: Spans
-    events: Int[ArrayLike, "events 4"]
-    seat: Int[ArrayLike, " events"]
-    """Each event's place in its snapshot's waves, flattened."""
+    nodes: BySnapshot
+    events: BySnapshot
+    """The four columns of the facts, and each one's seat: its place in its snapshot's waves, flattened."""
     waves: Int[ArrayLike, " waves"]
     """Its length tells compiled code how many waves to read."""
 
@@ -48,17 +44,15 @@ class EventIndex(Index):
     def __init__(self, facts: Facts, relations: int) -> None:
         graphs = SnapshotGraphs(facts)
         events = in_time_order(facts[facts[:, RELATION] < relations // 2], [])
-        nodes = Spans.of(graphs.times, graphs.node_snapshot)
-        spans = Spans.of(graphs.times, np.searchsorted(graphs.times, events[:, TIME]))
-        seat = np.concatenate([_seats(snapshot) for snapshot in np.split(events, np.asarray(spans.start)[1:-1])])
-        self.tables = EventTables(nodes, graphs.entity, spans, events, seat, np.arange(seat.max() // WAVE_WIDTH + 1))
+        snapshots = np.split(events, np.searchsorted(events[:, TIME], graphs.times[1:]))
+        seat = np.concatenate([_seats(snapshot) for snapshot in snapshots])
+        nodes = BySnapshot.of(graphs.times, graphs.node_snapshot, graphs.entity)
+        seated = BySnapshot.of(graphs.times, np.searchsorted(graphs.times, events[:, TIME]), *events.T, seat)
+        self.tables = EventTables(nodes, seated, np.arange(seat.max() // WAVE_WIDTH + 1))
 
     def padded_tables(self) -> EventTables:
-        nodes, entity, spans, events, seat, waves = self.tables
-        waves = np.arange(round_up(len(waves)))
-        return EventTables(
-            nodes.padded(), lengthened(entity), spans.padded(), lengthened(events), lengthened(seat), waves
-        )
+        nodes, events, waves = self.tables
+        return EventTables(nodes.padded(), events.padded(), np.arange(round_up(len(waves))))
 
     def rows_read(self, shape: Rows) -> int:
         return shape.queries + 2 * WAVE_WIDTH * len(self.tables.waves)
@@ -92,13 +86,9 @@ class Events(View):
         return EventIndex(facts, self.relations)
 
     def read_shared(self, tables: EventTables, cutoff: Int[ArrayLike, ""]) -> Waves:
-        node_spans, entities, event_spans, events, seats, waves = jax.tree.map(jnp.asarray, tables)
-        (node,), (is_node,) = node_spans.last(1, cutoff)
-        (event,), (is_event,) = event_spans.last(1, cutoff)
-        entity = jnp.where(is_node, entities[node], NOBODY)
-        subject, relation, object_, time = events[event].T
-        size = len(waves) * WAVE_WIDTH
-        seat = jnp.where(is_event, seats[event], size)
+        size = jnp.size(tables.waves) * WAVE_WIDTH
+        ((entity,),) = tables.nodes.last(1, cutoff, padding=NOBODY)
+        subject, relation, object_, time, seat = (column[0] for column in tables.events.last(1, cutoff, padding=size))
 
         def seated(values: Int[Array, " events"], padding: int) -> Int[Array, "waves width"]:
             return jnp.full(size, padding).at[seat].set(values, mode="drop").reshape(-1, WAVE_WIDTH)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Int, Shaped
 
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
 from tkg_jax.data.index import FOREVER, Ids, Slices
@@ -34,28 +35,28 @@ class SnapshotGraphs:
         return Slices(self._first_edge[nodes].astype(np.int32), self.degree[nodes].astype(np.int32))
 
 
-class Spans(NamedTuple):
-    """Where each snapshot's rows lie in a table that is sorted by time."""
+class BySnapshot(NamedTuple):
+    """A table whose rows are sorted by time, so that the last snapshots' can be read on the device."""
 
     times: Int[ArrayLike, " snapshots"]
     start: Int[ArrayLike, " snapshots+1"]
     slots: Int[ArrayLike, " widest"]
     """0, 1, 2 and so on. Its length tells compiled code how many rows to read."""
+    columns: tuple[Shaped[ArrayLike, " rows"], ...]
 
     @classmethod
-    def of(cls, times: Int[np.ndarray, " snapshots"], snapshot: Int[np.ndarray, " rows"]) -> "Spans":
+    def of(cls, times: Int[np.ndarray, " snapshots"], snapshot: Ids, *columns: np.ndarray) -> "BySnapshot":
         start = np.searchsorted(snapshot, np.arange(len(times) + 1))
-        return cls(times, start, np.arange(np.diff(start).max()))
+        return cls(times, start, np.arange(np.diff(start).max()), columns)
 
-    def padded(self) -> "Spans":
-        return Spans(lengthened(self.times, FOREVER), lengthened(self.start), np.arange(round_up(np.size(self.slots))))
+    def padded(self) -> "BySnapshot":
+        slots, columns = np.arange(round_up(np.size(self.slots))), tuple(map(lengthened, self.columns))
+        return BySnapshot(lengthened(self.times, FOREVER), lengthened(self.start), slots, columns)
 
-    def last(
-        self, count: int, cutoff: Int[ArrayLike, ""]
-    ) -> tuple[Int[Array, "count widest"], Bool[Array, "count widest"]]:
-        """The rows of the last snapshots before the cutoff, oldest first, and which of them are real."""
-        times, start, slots = map(jnp.asarray, self)
+    def last(self, count: int, cutoff: Int[ArrayLike, ""], padding: int) -> list[Shaped[Array, "count widest"]]:
+        """Each column in the last snapshots before the cutoff, oldest first."""
+        times, start, slots, columns = jax.tree.map(jnp.asarray, self)
         snapshot = jnp.sum(times < cutoff) - count + jnp.arange(count)[:, None]
         rows = start[snapshot.clip(min=0)] + slots
         is_real = (snapshot >= 0) & (rows < start[snapshot + 1])
-        return jnp.where(is_real, rows, 0), is_real
+        return [jnp.where(is_real, column[rows], padding) for column in columns]

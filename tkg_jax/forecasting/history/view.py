@@ -56,6 +56,7 @@ class Index(ABC):
         """The device has its own copy. An index that never reads `tables` itself may now free them."""
 
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> Located:
+        """An index that locates more starts from these fields, so that no cutoff lies past its query."""
         return Asked(subject, relation, np.int32(time), np.int32(min(cutoff, time)))
 
     def needs(self, located: Located) -> Shape:

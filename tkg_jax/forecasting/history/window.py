@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.graph import TIME, Facts, distinct_rows
 from tkg_jax.forecasting.history.qualifiers import NameParts, name_parts
-from tkg_jax.forecasting.history.snapshots import NOBODY, SnapshotGraphs, Spans
-from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, Rows, View, lengthened
+from tkg_jax.forecasting.history.snapshots import NOBODY, BySnapshot, SnapshotGraphs
+from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, Rows, View
 
 
 class Snapshots(NamedTuple):
@@ -38,35 +36,27 @@ class Recent(NamedTuple):
     names: NameParts
 
 
-class _EdgeTable(NamedTuple):
-    source: Int[ArrayLike, " edges"]
-    target: Int[ArrayLike, " edges"]
-    relation: Int[ArrayLike, " edges"]
-    weight: Float[ArrayLike, " edges"]
-    member_weight: Float[ArrayLike, " edges"]
-
-
 class WindowTables(NamedTuple):
-    node_spans: Spans
-    entity: Int[ArrayLike, " nodes"]
-    edge_spans: Spans
-    edges: _EdgeTable
+    """The columns are the fields of `Snapshots`."""
+
+    nodes: BySnapshot
+    edges: BySnapshot
     names: NameParts
 
 
 class WindowIndex(Index):
     def __init__(self, facts: Facts, names: Sequence[str], view: "Window") -> None:
         graphs = SnapshotGraphs(facts)
-        nodes, edges = (Spans.of(graphs.times, rows) for rows in (graphs.node_snapshot, graphs.edge_snapshot))
-        first_node = np.asarray(nodes.start)[graphs.edge_snapshot]
+        nodes = BySnapshot.of(graphs.times, graphs.node_snapshot, graphs.entity)
+        ends = np.array([graphs.source, graphs.target]) - np.asarray(nodes.start)[graphs.edge_snapshot]
         weights = np.array([1 / graphs.degree[graphs.target], _member_weights(graphs, view.relations // 2)], np.float32)
-        table = _EdgeTable(graphs.source - first_node, graphs.target - first_node, graphs.relation, *weights)
-        self.tables = WindowTables(nodes, graphs.entity, edges, table, name_parts(names))
+        edges = BySnapshot.of(graphs.times, graphs.edge_snapshot, *ends, graphs.relation, *weights)
+        self.tables = WindowTables(nodes, edges, name_parts(names))
         self._rows = view.length * (np.size(nodes.slots) + np.size(edges.slots))
 
     def padded_tables(self) -> WindowTables:
-        nodes, entity, edges, table, names = self.tables
-        return WindowTables(nodes.padded(), lengthened(entity), edges.padded(), jax.tree.map(lengthened, table), names)
+        nodes, edges, names = self.tables
+        return WindowTables(nodes.padded(), edges.padded(), names)
 
     def rows_read(self, shape: Rows) -> int:
         return shape.queries + self._rows
@@ -97,11 +87,9 @@ class Window(View):
         return WindowIndex(facts, names, self)
 
     def read_shared(self, tables: WindowTables, cutoff: Int[ArrayLike, ""]) -> Recent:
-        node, is_node = tables.node_spans.last(self.length, cutoff)
-        edge, is_edge = tables.edge_spans.last(self.length, cutoff)
-        entity = jnp.where(is_node, jnp.asarray(tables.entity)[node], NOBODY)
-        edges = (jnp.where(is_edge, jnp.asarray(column)[edge], 0) for column in tables.edges)
-        return Recent(Snapshots._make([entity, *edges, is_node[:, 0]]), tables.names)
+        (entity,) = tables.nodes.last(self.length, cutoff, padding=NOBODY)
+        edges = tables.edges.last(self.length, cutoff, padding=0)
+        return Recent(Snapshots._make([entity, *edges, entity[:, 0] != NOBODY]), tables.names)
 
     def evidence(
         self, fact: Int[np.ndarray, " 4"], meetings: Facts, times: Int[np.ndarray, " snapshots"]
