@@ -1,7 +1,9 @@
 """Each setting of each forecaster changes the result that it should, and the optimizers follow their formulas."""
 
+import re
 from dataclasses import fields
 from functools import cache
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ from tests.forecasting.small import LEARNED, small, step_arguments, step_at
 from tests.helpers import weights_of
 from tkg_jax._util.settings import Settings
 from tkg_jax.forecasting.step import optimizer_of
+from tkg_jax.models import FORECASTERS
 from tkg_jax.steps import forecast_step
 from tkg_jax.training.step import Pace
 
@@ -120,6 +123,23 @@ def test_every_setting_is_listed(model):
     """But for those of the training loop, which all models share."""
     own = {field.name for field in fields(small(model).settings)} - {field.name for field in fields(Settings)}
     assert set(CHANGES[model]) == own
+
+
+@pytest.mark.parametrize("model", LEARNED)
+def test_the_defaults_are_the_documented_ones(model):
+    """A cell holds a value for each of its row's settings, or a usual value and then those of single models."""
+    page = Path(__file__).parents[2] / "docs" / f"{model if model in ('echo', 'cygnet') else 'sequence-models'}.md"
+    table = page.read_text("utf-8").split("| setting | default |")[1].split("\n\n")[0]
+    documented = {}
+    for names, cell in re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.MULTILINE):
+        own = re.search(rf"; {model} (\S+?)(;|$)", cell.lower().replace("-", ""))
+        values = [own[1]] if own else cell.split("On all other data ")[-1].split(";")[0].split(", ")
+        documented |= zip(re.findall(r"\w+", names), values, strict=False)
+    defaults = vars(FORECASTERS[model].settings)
+    assert set(CHANGES[model]) - set(documented) == {"optimizer", "schedule"}
+    for name in documented.keys() & defaults.keys():
+        text, default = documented[name].strip("`").replace(",", ""), defaults[name]
+        assert str(default).lower() == text if isinstance(default, bool | str) else default == float(text), name
 
 
 @pytest.mark.parametrize(("model", "setting"), [(model, setting) for model in CHANGES for setting in CHANGES[model]])

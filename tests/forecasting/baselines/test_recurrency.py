@@ -5,7 +5,7 @@ import tkg_jax
 from tests.helpers import graph_of, random_facts
 from tkg_jax._util.settings import Settings
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
-from tkg_jax.forecasting.baselines.recurrency import DECAYS, Recurrency
+from tkg_jax.forecasting.baselines.recurrency import ALPHAS, DECAYS, Recurrency
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation
 from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.training import devices
@@ -45,6 +45,12 @@ def test_the_search_ranks_as_the_evaluator_does(filter, history, exclude_self):
     for trial, found in zip(trials, rank_validation(graph, protocol, trials), strict=True):
         ranks = Evaluator(graph, protocol)(trainer.scorer(trial)).ranks
         assert found.tolist() == [*ranks["object"], *ranks["subject"]]
+
+
+def test_the_grids_rise_from_zero_to_one():
+    """From no decay to halving at each step, and from popularity alone to recurrence alone."""
+    for grid in DECAYS, ALPHAS:
+        assert (np.diff(grid) > 0).all() and (grid[0], grid[-1]) == pytest.approx((0, 1), abs=1e-3)
 
 
 def test_each_relation_gets_its_own_decay(tmp_path):
