@@ -1,21 +1,23 @@
 """What every scoring model must do. A new registry line inherits it, and needs its formula in formulas.py."""
 
+import json
 from functools import cache, partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 
+import tkg_jax
 from tests.completion import formulas
 from tests.completion.formulas import DATES, FORMULAS, RANKINGS, TEMPORAL_REGULARISERS, TRIPLES, R, tied
-from tests.completion.wgan.test_round import BATCHES, KEY, KNOWN
 from tests.helpers import float64, graph_of, random_facts, randomised, trainer_of
 from tkg_jax.completion import scoring
-from tkg_jax.completion.recipes import choose_settings, setting_names
-from tkg_jax.data import with_inverses
+from tkg_jax.completion.recipes import setting_names
+from tkg_jax.data import Calendar, Graph, with_inverses
 from tkg_jax.models import SCORING_MODELS, Sizes
-from tkg_jax.steps import init_wgan, wgan_round
 
 N = 7
 SIZES = Sizes(N, R, len(DATES), DATES).with_edges(with_inverses(np.pad(TRIPLES, ((0, 0), (0, 1))), R))
@@ -23,6 +25,8 @@ S, REL, T = np.array([0, 6, 3, 3, 1, 2]), np.arange(2 * R), np.array([0, 1, 2, 3
 EVERYONE = np.tile(np.arange(N), (len(S), 1))
 # The sine of a year times a frequency loses digits in float32.
 CLOSE = dict(rtol=1e-3, atol=5e-4)
+KEY, CALENDAR = jax.random.key(0), Calendar("2014-01-01", "day")
+FIRST_WEIGHTS = json.loads(Path(__file__).with_name("first_weights.json").read_text())
 
 
 @cache
@@ -98,12 +102,19 @@ def test_dropout_masks_its_share_and_keeps_the_mean_only_in_training():
     assert (model.bind(params).drop(np.ones(100)) == 1).all()
 
 
-def test_it_plays_a_round_as_the_critic_of_its_wgan_recipe(name):
-    settings = choose_settings(SCORING_MODELS[name], "", {"sampler": "wgan"})
-    players = dict(critic=build(name)[0], settings=settings)
-    start = jax.eval_shape(partial(init_wgan, **players), KEY)
-    state, _ = jax.eval_shape(partial(wgan_round, **players), start, KEY, BATCHES, KNOWN)
-    assert jax.tree.map(lambda leaf: leaf.shape, state) == jax.tree.map(lambda leaf: leaf.shape, start)
+def test_it_starts_as_pinned_trains_against_the_generator_and_reloads(name, tmp_path):
+    """Published figures rest on the first weights, so each table's shape and absolute sum are pinned."""
+    facts = random_facts(0, 20, entities=N, times=4)
+    graph = Graph(tuple("abcdefg"), tuple("rst"), np.tile(facts, (16, 1)), facts, facts, CALENDAR)
+    run = tkg_jax.train(graph, name, out=tmp_path, sampler="wgan", dim=6, epochs=2, batch_size=32, progress=False)
+    assert run.log[-1]["loss"] < run.log[0]["loss"]
+    assert tkg_jax.evaluate(tmp_path, split="valid").metrics == run.log[run.best_epoch - 1]["valid"]
+    assert first_weights(run.trainer) == FIRST_WEIGHTS[name]
+
+
+def first_weights(trainer):
+    tables = flatten_dict(float64(trainer.init().params["critic"]["params"]), sep="/")
+    return {name: [list(table.shape), pytest.approx(np.abs(table).sum(), abs=1e-3)] for name, table in tables.items()}
 
 
 def test_the_query_vector_of_a_distance_critic_is_the_row_that_it_likes_best():

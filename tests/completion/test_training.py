@@ -1,4 +1,6 @@
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -13,7 +15,7 @@ from tkg_jax import Graph, TkgError, TkgWarning
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.completion.recipes import choose_settings
 from tkg_jax.completion.settings import unread
-from tkg_jax.data import Calendar, with_inverses
+from tkg_jax.data import with_inverses
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.models import SCORING_MODELS, ProductModel, register
@@ -132,6 +134,16 @@ def test_the_user_beats_the_recipe_and_the_recipe_beats_the_model():
     assert choose_settings(model, "icews14", {"sampler": "wgan"}).recipe == "wgan"
 
 
+def test_every_recipe_keeps_the_settings_on_which_the_published_figures_rest():
+    """Each line of the file has a model, a recipe and perhaps a benchmark, and how it differs from the first line."""
+    pinned = json.loads(Path(__file__).with_name("recipes.json").read_text())
+    plain = pinned.pop("")
+    for case, changes in pinned.items():
+        name, recipe, *data = case.split()
+        settings = choose_settings(SCORING_MODELS[name], "".join(data), {"recipe": recipe})
+        assert vars(settings) == plain | changes | {"recipe": recipe}, case
+
+
 def test_the_published_recipe_follows_the_data_and_takes_nothing_from_our_defaults(monkeypatch):
     model, published = SCORING_MODELS["tntcomplex"], {"recipe": "published"}
     monkeypatch.setattr(model, "defaults", {"dropout": 0.3})
@@ -180,14 +192,16 @@ def test_a_users_own_model_needs_no_change_to_the_library(tmp_path, monkeypatch)
             register(name, Diagonal)
 
 
-@pytest.mark.parametrize(
-    ("model", "sampler"), [("conve", "none"), ("conve", "wgan"), ("rgcn", "self-adversarial"), ("de-simple", "wgan")]
-)
-def test_models_with_statistics_a_graph_or_dates_learn_and_reload(tmp_path, model, sampler):
-    graph = replace(GRAPH, calendar=Calendar("2014-01-01", "day"))
-    run = train(graph, tmp_path, model, sampler=sampler, dim=6, epochs=8, validate_every=8)
-    assert run.log[-1]["loss"] < run.log[0]["loss"]
-    assert tkg_jax.evaluate(tmp_path, split="valid").metrics == run.log[-1]["valid"]
+@pytest.mark.parametrize("model", ["conve", "rgcn"])
+@pytest.mark.parametrize("sampler", ["uniform", "self-adversarial", "none"])
+def test_the_models_with_statistics_or_a_graph_learn_under_every_sampler(model, sampler):
+    trainer = trainer_of(model, GRAPH, sampler=sampler, dim=6, batch_size=32)
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.shapes())
+    state, losses = state._replace(params=weights_of(trainer)), []
+    for epoch in range(1, 9):
+        state, figures = trainer.train_epoch(state, epoch, ignore_progress)
+        losses.append(figures["loss"])
+    assert losses[-1] < losses[0]
 
 
 def test_a_static_model_answers_alike_at_any_time_of_a_forecasting_split(tmp_path):

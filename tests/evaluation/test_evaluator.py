@@ -6,6 +6,7 @@ import pytest
 from tests.helpers import graph_of, random_facts
 from tkg_jax import Graph, TkgError
 from tkg_jax.evaluation import Evaluator, Protocol, metrics_of, rank_answers
+from tkg_jax.evaluation.batches import default_batch_size, make_batches
 
 COLUMN = {"subject": 0, "relation": 1, "object": 2}
 GRAPH = graph_of(random_facts(0, 400))
@@ -119,6 +120,31 @@ def test_a_query_with_very_many_answers():
     graph = Graph(tuple(map(str, range(50))), ("r",), hub * [1, 1, 1, 0], hub // [1, 1, 1, 2], hub)
     result = Evaluator(graph, Protocol(filter="raw"))(lambda q: np.tile(-np.arange(50.0), (len(q.subject), 1)))
     assert result.ranks["object"].tolist() == list(range(1, 51))
+
+
+def test_the_first_query_has_its_row_whatever_its_ids():
+    for ids in range(3):
+        (batch,) = make_batches("object", np.full((2, 4), ids), np.full(2, ids), 8)
+        assert (set(batch.queries.subject), set(batch.facts), set(batch.row)) == ({ids}, {0, 1}, {0})
+
+
+@pytest.mark.parametrize(
+    ("memory", "sizes"), [(None, [2048, 296, 32]), (2**34, [8192, 6704, 64])], ids=["cpu", "accelerator"]
+)
+def test_the_default_batch_shrinks_as_the_entities_grow(monkeypatch, memory, sizes):
+    monkeypatch.setattr("tkg_jax.evaluation.batches.accelerator_bytes", lambda: memory)
+    assert [default_batch_size(entities) for entities in (10, 10_000, 1_000_000)] == sizes
+
+
+def test_progress_rises_evenly_to_one():
+    shares = []
+    Evaluator(GRAPH)(table_scorer, shares.append)
+    assert shares == [0.25, 0.5, 0.75, 1]
+
+
+def test_without_a_history_an_answer_is_repeated_only_if_training_has_it():
+    result, trained = Evaluator(GRAPH, Protocol(history=None))(table_scorer), GRAPH.train[:, :3].tolist()
+    assert result.repeated.tolist() == [triple in trained for triple in GRAPH.test[:, :3].tolist()]
 
 
 def test_metrics_on_paper():
