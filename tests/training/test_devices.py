@@ -1,5 +1,6 @@
 """Several devices, and several hosts as processes on 127.0.0.1."""
 
+import json
 import os
 import signal
 import socket
@@ -14,47 +15,78 @@ import numpy as np
 import pytest
 
 import tkg_jax
+from tests.forecasting.small import SMALL
 from tests.helpers import graph_of, random_facts, write_folder
 from tkg_jax.training import devices
 
 # An adaptive optimizer would hide a gradient that is too large by the number of devices.
 UNDER_SGD = dict(dim=5, epochs=2, optimizer="sgd", learning_rate=0.05)
 TRAIN = "-m", "tkg_jax", "train"
-OWN = {"cygnet": {}, "echo": dict(dropout=0.0, entity_dropout=0.0)}
+OWN = {"cygnet": {}, "echo": SMALL["echo"]}
+SEVERAL_COMMANDS = """
+import json, sys
+from tkg_jax.cli import main
+first, *others = json.loads(sys.argv[1])
+for arguments in [*first, *sys.argv[2:]], *others:  # The hosts join once.
+    try:
+        main(arguments)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+"""
 
 
-def on_one_device(model, folder):
-    """The run, and the arguments that repeat it. Some snapshots have fewer queries than there are devices."""
-    data, settings = write_folder(folder / "data", graph_of(random_facts(0, 50))), UNDER_SGD | OWN[model]
-    run = tkg_jax.train(data, model, out=folder / "one", progress=False, **settings)
-    flags = [f"--set={name}={value}" for name, value in settings.items()]
-    return run, [data, "--model", model, "--out", folder / "many", *flags]
+@pytest.fixture(scope="module")
+def on_one_device(tmp_path_factory):
+    """A run of each model. Some snapshots have fewer queries than there are devices."""
+    folder = tmp_path_factory.mktemp("devices")
+    data = write_folder(folder / "data", graph_of(random_facts(0, 50)))
+    return data, {
+        model: tkg_jax.train(data, model, out=folder / model, progress=False, **UNDER_SGD | own)
+        for model, own in OWN.items()
+    }
 
 
-def assert_agree(path, count, one):
-    many = tkg_jax.open_run(path)
-    assert [[entry["devices"] for entry in run.log] for run in (one, many)] == [[1, 1], [count, count]]
-    np.testing.assert_allclose(*([entry["loss"] for entry in run.log] for run in (many, one)), rtol=1e-4)
-    chex.assert_trees_all_close(many.params, one.params, atol=1e-4)
+def as_flags(settings):
+    return [f"--set={name}={value}" for name, value in settings.items()]
 
 
-def test_three_devices_agree_with_one(tmp_path):
-    one, arguments = on_one_device("echo", tmp_path)
-    subprocess.run([sys.executable, *TRAIN, *arguments], check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "3"})
-    assert_agree(tmp_path / "many", 3, one)
+def training_each_model(data, out):
+    """The arguments of one Python process."""
+    commands = [
+        ["train", str(data), "--model", model, "--out", str(out / model), *as_flags(UNDER_SGD | own)]
+        for model, own in OWN.items()
+    ]
+    return "-c", SEVERAL_COMMANDS, json.dumps(commands)
+
+
+def assert_agree(out, count, runs):
+    for model, one in runs.items():
+        many = tkg_jax.open_run(out / model)
+        assert [[entry["devices"] for entry in run.log] for run in (one, many)] == [[1, 1], [count, count]]
+        np.testing.assert_allclose(*([entry["loss"] for entry in run.log] for run in (many, one)), rtol=1e-4)
+        chex.assert_trees_all_close(many.params, one.params, atol=1e-4)
+
+
+def test_three_devices_agree_with_one(on_one_device, tmp_path):
+    data, runs = on_one_device
+    command = [sys.executable, *training_each_model(data, tmp_path)]
+    subprocess.run(command, check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "3"})
+    assert_agree(tmp_path, 3, runs)
 
 
 @contextmanager
-def two_hosts(*arguments, devices_each=1):
+def two_hosts(first, second, devices_each=1):
+    """Each gets its arguments, and then the flags that join them."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, *arguments, "--coordinator", coordinator, "--hosts", "2", "--host-index"]
+        joining = "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", "2", "--host-index"
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices_each)}
     environment.pop("JAX_COORDINATOR_BIND_ADDRESS", None)
     with ExitStack() as stack:
         hosts = []
-        for index in "01":
-            process = subprocess.Popen([*command, index], stderr=subprocess.PIPE, text=True, env=environment)
+        for index, arguments in ("0", first), ("1", second):
+            command = [sys.executable, *arguments, *joining, index]
+            process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
             hosts.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield hosts
@@ -74,13 +106,14 @@ tkg_jax.train(None, out=out, resume=True)
 def test_hosts_that_die_or_get_sigterm_leave_a_run_that_resumes(tmp_path):
     data, out = write_folder(tmp_path / "data", graph_of(random_facts(0))), tmp_path / "run"
     settings = dict(dim=4, sampler="wgan", batch_size=32, optimizer="sgd", epochs=9999, patience=9999)
-    flags = [f"--set={name}={value}" for name, value in settings.items()]
-    with two_hosts(*TRAIN, data, "--model", "ttranse", "--out", out, *flags) as (first, second):
+    starting = *TRAIN, data, "--model", "ttranse", "--out", out, *as_flags(settings)
+    with two_hosts(starting, starting) as (first, second):
         next(line for line in first.stderr if line.startswith("epoch   2"))
         second.kill()
         assert first.wait(200) != 0 and "--resume" in first.stderr.read()
     epochs = len(tkg_jax.open_run(out).log) + 1
-    with two_hosts("-c", RESUMING_FROM_PYTHON, out) as hosts:
+    by_command, from_python = (*TRAIN, "--out", out, "--resume"), ("-c", RESUMING_FROM_PYTHON, out)
+    with two_hosts(by_command, from_python) as hosts:
         next(line for line in hosts[0].stderr if line.startswith(f"epoch {epochs:>3}"))
         for host in hosts:
             host.terminate()
@@ -93,11 +126,12 @@ def test_hosts_that_die_or_get_sigterm_leave_a_run_that_resumes(tmp_path):
     assert tkg_jax.train(None, out=out, resume=True, epochs=len(log) + 1, progress=False).log[-1]["devices"] == 1
 
 
-def test_two_hosts_of_two_devices_agree_with_one_device(tmp_path):
-    one, arguments = on_one_device("cygnet", tmp_path)
-    with two_hosts(*TRAIN, *arguments, devices_each=2) as hosts:
+def test_two_hosts_of_two_devices_agree_with_one_device(on_one_device, tmp_path):
+    data, runs = on_one_device
+    arguments = training_each_model(data, tmp_path)
+    with two_hosts(arguments, arguments, devices_each=2) as hosts:
         assert [host.wait(400) for host in hosts] == [0, 0]
-    assert_agree(tmp_path / "many", 4, one)
+    assert_agree(tmp_path, 4, runs)
 
 
 @pytest.mark.parametrize(
