@@ -46,9 +46,10 @@ def is_sparse(trainer):
 
 
 def epoch(trainer):
-    """The times and cutoffs of its steps."""
-    queries = next(iter(trainer._training.values()))[0].epoch(0, 3).batches.queries
-    return np.append(queries.time, queries.cutoff)
+    """The times and cutoffs of its steps. One short epoch may come out in order, or with no early cutoff, by chance."""
+    batches, _ = next(iter(trainer._training.values()))
+    epochs = [batches.epoch(0, number).batches.queries for number in (1, 2, 3)]
+    return [[queries.time, queries.cutoff] for queries in epochs]
 
 
 def edges_read(trainer):
@@ -140,6 +141,20 @@ def test_the_defaults_are_the_documented_ones(model):
     for name in documented.keys() & defaults.keys():
         text, default = documented[name].strip("`").replace(",", ""), defaults[name]
         assert str(default).lower() == text if isinstance(default, bool | str) else default == float(text), name
+
+
+def test_the_numbers_of_weights_stay():
+    """Saved runs need them. The formulas would not notice a row that nothing reads, or one more bias."""
+    expected = {
+        "echo": 23308,
+        "cygnet": 580,
+        "regcn": 564,
+        "renet": 765,
+        "rgcrn": 465,
+        "know-evolve": 257,
+        "dyrep": 250,
+    }
+    assert {model: int(result_of(model, sizes)) for model in LEARNED} == expected
 
 
 @pytest.mark.parametrize(("model", "setting"), [(model, setting) for model in CHANGES for setting in CHANGES[model]])

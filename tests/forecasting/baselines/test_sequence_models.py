@@ -14,6 +14,7 @@ from tests.helpers import float64, graph_of, log_softmax, random_facts, trainer_
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting.baselines.layers import drop
+from tkg_jax.forecasting.baselines.regcn import ConvDecoder, REGCNSettings
 from tkg_jax.forecasting.history import events
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory
@@ -48,6 +49,13 @@ def test_regcns_running_statistics_weigh_facts_and_not_padding():
     chex.assert_trees_all_close(
         step_at(trainer, params, 7).statistics["batch_stats"]["entity_decoder"], expected, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(("dim", "scale"), [(200, 1), (50, 2)])
+def test_regcns_first_queries_are_as_long_as_at_the_authors_width(dim, scale):
+    decoder, rows = ConvDecoder(REGCNSettings(dim=dim, filters=1)), np.ones((2, dim))
+    first = jax.jit(lambda: decoder.init(jax.random.key(0), rows, rows, None)["params"]["output_norm"]["scale"])()
+    np.testing.assert_array_equal(first, scale)
 
 
 def test_an_epoch_carries_the_state_once_through_each_snapshot():

@@ -17,7 +17,7 @@ from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting.echo import forecaster
 from tkg_jax.forecasting.echo.forecaster import lenient_loss, sample_candidates
 from tkg_jax.forecasting.echo.index import name_words
-from tkg_jax.history import Neighbours
+from tkg_jax.history import Capacity, Neighbours
 from tkg_jax.models import Echo, EchoSettings
 from tkg_jax.steps import Batch, forecast_step
 from tkg_jax.training import devices
@@ -205,6 +205,14 @@ def test_a_large_graph_trains_on_samples_and_has_no_array_of_relations_by_entiti
         int(before or after) for before, after in re.findall(rf"\[(\d+),{entities}\]|\[{entities},(\d+)\]", program)
     }
     assert widths <= {1, 4, len(formulas.SCALES)}
+
+
+def test_the_estimate_of_memory_follows_the_hops_and_the_sample():
+    def held(entities, **changes):
+        return Echo(entities, 2 * R, EchoSettings(**changes)).held_floats(Capacity(512, 9000, 4000), 0)
+
+    assert held(50_000, hops=1) < held(50_000) < held(500_000)
+    assert held(50_000, candidates=2048) == held(500_000, candidates=2048) < held(50_000)
 
 
 def test_a_word_counts_from_the_time_that_a_second_name_has_it():
