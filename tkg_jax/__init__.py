@@ -1,7 +1,6 @@
 """Forecasting and completion on temporal knowledge graphs."""
 
-import ast
-from importlib import import_module, resources
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tkg_jax._util.errors import TkgError, TkgWarning
@@ -51,17 +50,32 @@ __all__ = [
 
 # The imports above run on first use, so that `--help` and the data tools do not wait for JAX.
 _HOMES = {
-    alias.name: str(node.module)
-    for node in ast.walk(ast.parse(resources.files(__name__).joinpath("__init__.py").read_bytes()))
-    if isinstance(node, ast.ImportFrom)
-    for alias in node.names
+    "Graph": "data",
+    "Run": "runs.run",
+    "compare": "studies.comparing",
+    "embeddings": "prediction.vectors",
+    "evaluate": "runs.evaluating",
+    "evaluate_forecasts": "prediction.event_evaluation",
+    "evaluate_scores": "evaluation.exchange",
+    "finish": "prediction.finishing",
+    "forecast": "prediction.events",
+    "inspect": "data",
+    "load": "data",
+    "load_plugin": "_util.plugins",
+    "observe": "runs.observing",
+    "open_run": "runs.run",
+    "predict": "prediction.answers",
+    "rules": "prediction.evidence",
+    "train": "runs.loop",
+    "tune": "studies.tuning",
+    "use_compilation_cache": "training.devices",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

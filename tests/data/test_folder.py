@@ -3,6 +3,7 @@ import pytest
 
 from tkg_jax import Graph, TkgError, TkgWarning, load
 from tkg_jax.data import Calendar, summarise
+from tkg_jax.data.graph import SPLITS
 
 BY_ID = {
     "train.txt": "0    \t0    \t1  \t24\t0\n1\t1\t2\t48\t0\n0\t0\t1\t96\t0\n0\t0\t1\t96\t0\n",
@@ -163,11 +164,18 @@ def test_times_get_their_dates_by_name(read, listing, calendar, last):
         (SHARED_BOUNDARY | {"time2id.txt": "2020-03-01\t0\n"}, "time2id.txt is not used.*no date for the time 1"),
         (BY_NAME | {"test.txt": "7\t20\tNone\t2041-02-27\n"}, "test.txt, line 1: 2041-02-27 lies far"),
         (BY_NAME | {"test.txt": "são paulo\t20\tNone\t2014-02-27\n"}, "'São Paulo' and 'são paulo'"),
+        ({f"{split}.txt": f"a\tr\tb\t4500{day}\n" for day, split in enumerate(SPLITS)}, "45000 .* a spreadsheet"),
     ],
 )
 def test_odd_times_and_names_get_a_warning(read, files, message):
     with pytest.warns(TkgWarning, match=message):
         read(files)
+
+
+def test_both_ways_to_store_an_accent_are_one_name(read):
+    graph = read(BY_NAME | {"test.txt": "Sa\u0303o Paulo\t20\tNone\t2014-02-27\n"})
+    assert graph.entities == ("007", "None", "São Paulo") and graph.test[0, 0] == graph.train[0, 0]
+    assert read(BY_ID | {"entity2id.txt": "Sa\u0303o\t0\n"}).entities[0] == "São"
 
 
 def test_a_graph_refuses_ids_that_jax_would_clamp():

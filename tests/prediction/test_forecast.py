@@ -14,7 +14,7 @@ from tests.helpers import SMALL_CYGNET, files_in, graph_of, named_facts, random_
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar
 from tkg_jax.prediction.activity import PARTS, Activity
-from tkg_jax.prediction.calibration import Calibration, _saved, logistic_regression
+from tkg_jax.prediction.calibration import Calibration, _rising_fit, _saved, calibration_of, logistic_regression
 from tkg_jax.prediction.schedule import Span
 
 NAMES = ["subject", "relation", "object"]
@@ -133,11 +133,19 @@ def test_events_are_of_the_kinds_that_their_relation_has_had(monthly):
     assert tkg_jax.forecast(monthly, time="2024-01-01", subject="e4", object="e0")["probability"][0] == 0
 
 
-def test_a_saved_fit_that_counted_empty_periods_is_refused(monthly, tmp_path):
+def test_a_saved_fit_that_counted_empty_periods_is_fitted_anew(monthly, tmp_path):
     final = tkg_jax.open_run(shutil.copytree(monthly.path, tmp_path / "run"))
     (final.path / "chances.json").write_text(json.dumps({"gaps": [0], "lengths": [1], "weights": [[[0] * 39]]}))
-    with pytest.raises(TkgError, match=r"periods without any fact.*tkg-jax finish"):
-        _saved(final)
+    with pytest.warns(TkgWarning, match=r"out of date.*tkg-jax finish"):
+        np.testing.assert_allclose(_saved(final).weights, calibration_of(monthly).weights)
+
+
+def test_what_the_model_rules_out_does_not_become_certain():
+    features = np.random.default_rng(0).normal(size=(200, 2))
+    happened = features[:, 1] - features[:, 0] > 0
+    assert logistic_regression(features, happened)[0] < -1
+    np.testing.assert_allclose(_rising_fit(features, happened), logistic_regression(features * [0, 1], happened), 1e-4)
+    np.testing.assert_array_equal(_rising_fit(-features, happened), logistic_regression(-features, happened))
 
 
 def test_the_query_of_a_regular_fact_is_asked_though_others_are_busier():

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
 from tkg_jax.data.named_times import Times, with_named_times
 from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import require_names
+from tkg_jax.data.tables.dates import SERIAL_DAYS
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _VALID_SHARE = 0.1
@@ -89,7 +91,13 @@ def _holds_ids(train: Cells, columns: int) -> bool:
 
 
 def _warnings_about_times(files: Mapping[str, Cells], times: Times, calendar: Calendar) -> Iterator[str]:
-    if found := find_stray(np.concatenate(times), calendar):
+    steps = np.concatenate(times)
+    if calendar.unit == "step" and all(calendar.label(end) in SERIAL_DAYS for end in (0, steps.max())):
+        yield (
+            f"{files['train'].path}: times such as {calendar.label(0)} are read as steps, but look like the day "
+            f"numbers that a spreadsheet saves for dates. If they are, write them as YYYY-MM-DD."
+        )
+    if found := find_stray(steps, calendar):
         stray, rest = found
         cells, time = next(pair for pair in zip(files.values(), times, strict=True) if stray in pair[1])
         yield (
@@ -121,8 +129,8 @@ def _vocabulary(
     if not by_id:
         distinct = set().union(*(cells.distinct(c) for cells in files.values() for c in columns))
         require_names(str(folder), f"{kind} names", len(distinct))
-        names = sorted(distinct)
-        return tuple(names), {name: position for position, name in enumerate(names)}.__getitem__
+        positions = {name: position for position, name in enumerate(sorted(set(map(_composed, distinct))))}
+        return tuple(positions), lambda text: positions[_composed(text)]
 
     size, source = 0, ""
     if (stat := folder / "stat.txt").exists():
@@ -133,7 +141,7 @@ def _vocabulary(
     if (name_file := folder / f"{kind}2id.txt").exists():
         listing = Cells.read(name_file)
         ids = listing.parse(1, _id_parser(f"{kind} id", size or MAX_IDS, source)).tolist()
-        for line, position, name in zip(listing.frame.index, ids, listing.frame[0], strict=True):
+        for line, position, name in zip(listing.frame.index, ids, map(_composed, listing.frame[0]), strict=True):
             if named.setdefault(position, name) != name:
                 raise listing.error(line, f"id {position} already belongs to {named[position]!r}")
         if not size:
@@ -141,6 +149,11 @@ def _vocabulary(
     parse_id = _id_parser(f"{kind} id", size or MAX_IDS, source)
     size = size or 1 + max(int(cells.parse(c, parse_id).max()) for cells in files.values() for c in columns)
     return tuple(named.get(position, str(position)) for position in range(size)), parse_id
+
+
+def _composed(name: str) -> str:
+    """An accent may be stored with its letter or after it."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _id_parser(kind: str, size: int, source: str) -> Callable[[str], int]:

@@ -8,6 +8,8 @@ from tkg_jax.data.calendar import Calendar
 _FAR = 10
 """A gap is far when it is this many times the usual one, and in a calendar also lasts most of a year."""
 _MOST_OF_A_YEAR = {"minute": 300 * 24 * 60, "day": 300, "month": 10, "year": 1}
+_RECURRING = 5
+"""So many gaps that are barely far are a habit of the data, as between seasons or in its sparse first years."""
 _FEW = 0.1
 """The share of the rows that can be strays merely by being few. More must lie far beyond the rest's whole span."""
 
@@ -41,4 +43,5 @@ def _longest_near_gap(distinct: Int[np.ndarray, " times"], calendar: Calendar) -
     usual = float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 1
     if calendar.unit == "step":
         return usual * max(_FAR, len(distinct))  # Steps have no year to go by, only their own span.
-    return max(_FAR * usual, _MOST_OF_A_YEAR[calendar.unit] / calendar.stride)
+    near = max(_FAR * usual, _MOST_OF_A_YEAR[calendar.unit] / calendar.stride)
+    return 2 * near if np.sum((gaps > near) & (gaps <= 2 * near)) >= _RECURRING else near

@@ -9,12 +9,14 @@ from jaxtyping import Bool, Float, Int
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.errors import TkgError, require, warn_of
 from tkg_jax._util.files import writing_whole
 from tkg_jax.data.graph import TIME
 from tkg_jax.prediction.activity import Triples, among
 from tkg_jax.prediction.candidates import Candidates
 from tkg_jax.prediction.schedule import Span
+from tkg_jax.runs.folder import FORMAT
+from tkg_jax.runs.migrate import keeps_calibration
 from tkg_jax.runs.run import Run
 
 SAVED = "chances.json"
@@ -29,7 +31,6 @@ _PARTS_OF_VALIDATION = 3
 """No gap or length is fitted that is longer than one of them."""
 _INTERCEPT_PENALTY = 0.01
 """The other weights have a penalty of 1. This one only keeps the intercept finite where nothing has happened."""
-_NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Calibration:
     def save(self, run_folder: Path) -> None:
         arrays = {name: values.tolist() for name, values in vars(self).items()}
         with writing_whole(run_folder / SAVED) as path:
-            path.write_text(json.dumps(arrays | {"unit": "snapshot"}))
+            path.write_text(json.dumps(arrays | {"format": FORMAT}))
 
 
 def require_probabilities(run: Run) -> None:
@@ -73,17 +74,15 @@ def _saved(run: Run) -> Calibration:
     remedy = f"Make it with `tkg-jax finish RUN --out {run.path}`, from a run with a validation split."
     try:
         fields = json.loads((run.path / SAVED).read_bytes())
-        unit = fields.pop("unit", "period")
+        is_current = fields.pop("format", None) == FORMAT
         calibration = Calibration(**{name: np.array(values) for name, values in fields.items()})
     except (FileNotFoundError, ValueError, TypeError, AttributeError):
         raise TkgError(f"{run.path} has trained on all facts, and has no sound {SAVED}. {remedy}") from None
-    times = np.unique(run.graph.valid[:, TIME])
-    periods_are_snapshots = len(times) >= _NEARLY_ALL * (times[-1] - run.graph.train[:, TIME].max())
-    require(
-        unit == "snapshot" or periods_are_snapshots,
-        f"{run.path / SAVED} was fitted on periods without any fact, which makes its probabilities too low. {remedy}",
-    )
-    return calibration
+    if is_current or keeps_calibration(run.graph):
+        return calibration
+    refitted = f"{run.path / SAVED} is out of date, so the probabilities are fitted anew, on facts that trained the run"
+    warn_of([f"{refitted}, and may be too high. {remedy}"])
+    return _fitted(run)
 
 
 def _fitted(run: Run) -> Calibration:
@@ -102,7 +101,7 @@ def _fitted(run: Run) -> Calibration:
             if stop <= len(times):
                 features.append(own)
                 happened.append(among(triples, valid[(snapshot >= first) & (snapshot < stop)]))
-        return logistic_regression(np.vstack(features), np.concatenate(happened))
+        return _rising_fit(np.vstack(features), np.concatenate(happened))
 
     return Calibration(gaps, lengths, np.array([[fit(gap, length) for length in lengths] for gap in gaps]))
 
@@ -116,6 +115,17 @@ def _examples(candidates: Candidates) -> tuple[Triples, Float[np.ndarray, "facts
     unseen[::2, 0] = rng.choice(likely[:, 0], len(unseen[::2]))
     triples, log_probabilities = candidates.best_answers(np.unique(np.vstack([likely, quiet, unseen]), axis=0), ANSWERS)
     return triples, candidates.features(triples, log_probabilities)
+
+
+def _rising_fit(
+    features: Float[np.ndarray, "examples features"], happened: Bool[np.ndarray, " examples"]
+) -> Float[np.ndarray, " features+1"]:
+    """The first feature, the model's log probability, gets no negative weight.
+
+    It has no lower bound, so such a weight would make a certainty of whatever the model rules out.
+    """
+    weights = logistic_regression(features, happened)
+    return weights if weights[0] >= 0 else np.append(0, logistic_regression(features[:, 1:], happened))
 
 
 def logistic_regression(

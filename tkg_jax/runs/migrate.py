@@ -14,7 +14,7 @@ import numpy as np
 from tkg_jax._util.plugins import load_installed
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT
+from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
 from tkg_jax.forecasting.echo.network import PROFILE_WEIGHT
 from tkg_jax.runs.manifest import Manifest
 
@@ -45,6 +45,7 @@ _RENAMED = {
     r"\bpeak(?=\.)": "nu_max",
 }
 _UNSEEN, _READ_PARTNER = "params.describe.unseen.rows", "params.read_partner.kernel"
+_NEARLY_ALL = 0.95
 
 
 def migrate_manifest(fields: dict[str, Any]) -> dict[str, Any]:
@@ -91,6 +92,12 @@ def _count_before_observing(count: int, arrays: Arrays, columns: list[int]) -> i
     in_splits = np.concatenate([arrays[split][:, columns] for split in SPLITS])
     only_observed = np.setdiff1d(arrays["observed"][:, columns], in_splits)
     return int(np.setdiff1d(np.arange(count), only_observed).max()) + 1
+
+
+def keeps_calibration(graph: Graph) -> bool:
+    """A `chances.json` of format 1 counts periods, not snapshots. It holds if nearly all of validation's have facts."""
+    times = np.unique(graph.valid[:, TIME])
+    return len(times) >= _NEARLY_ALL * (times[-1] - graph.train[:, TIME].max())
 
 
 def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:

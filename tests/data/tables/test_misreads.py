@@ -79,8 +79,16 @@ def test_columns_that_share_numbers(file):
         assert len(tkg_jax.load(file(header, *rows), **BY_NUMBER).entities) == 3
     with pytest.raises(TkgError, match="--subject-kind-column"):
         tkg_jax.load(file("src,dst,t,src_type,dst_type", *((*row, "user", "item") for row in rows)), **BY_NUMBER)
-    with pytest.raises(TkgError, match="share numbers"):
-        tkg_jax.load(file(*((1 + n % 30, 1 + n, n) for n in range(50))), **BY_NUMBER)
+
+
+def test_columns_without_a_header_are_refused_if_each_has_its_own_numbering(file):
+    users_and_items = [(1 + n % 30, 1 + n, n) for n in range(35)]
+    with_gaps = [(1 + n % 30, 1 + 3 * n, n) for n in range(60) if n % 30 not in (7, 12)]
+    for rows in users_and_items, with_gaps, [(item, user, time) for user, item, time in with_gaps]:
+        with pytest.raises(TkgError, match="share numbers"):
+            tkg_jax.load(file(*rows), **BY_NUMBER)
+    messages = np.random.default_rng(0).integers(100, size=(200, 3))
+    assert len(tkg_jax.load(file(*messages), **BY_NUMBER).entities) == len(np.unique(messages[:, :2]))
 
 
 def test_intervals_take_the_precision_of_most_cells(file):
@@ -226,7 +234,8 @@ def test_hours_without_minutes():
     assert (graph.calendar.label(0), graph.facts[:, 3].tolist()) == ("2009-12-01T05:00", [0, 1, 3])
 
 
-def test_advice_counts_the_rows_that_it_drops():
-    frame = events([*pd.date_range("1950-03-01", periods=12, freq="366D"), *pd.date_range("1963", periods=200)])
-    with pytest.warns(TkgWarning, match="drop 12 rows with --first-date=1963-01-01"):
-        tkg_jax.load(frame)
+def test_sparse_first_years_are_no_slips_and_advice_counts_the_rows_that_it_drops():
+    days, first_years = pd.date_range("1962", periods=200), pd.date_range("1950-03-01", periods=12, freq="366D")
+    assert len(tkg_jax.load(events([*first_years, *days])).facts) == 212
+    with pytest.warns(TkgWarning, match="drop 3 rows with --first-date=1950-03-01"):
+        tkg_jax.load(events([*pd.date_range("1900", periods=3), *first_years, *days]))

@@ -34,6 +34,8 @@ Ids = Int[np.ndarray, " rows"]
 
 _TELLING_IDS = 20
 """Fewer ids may lack a gap by chance."""
+_DENSE = 0.8
+"""A column that has this share of the numbers in its range was numbered through, before some were removed."""
 _TAG = re.compile(r"#[a-z]\w*(?: ?\+\w+)*", re.IGNORECASE)
 """As in the row that the Humanitarian Exchange Language puts below a header: `#date+start`."""
 
@@ -143,18 +145,23 @@ def _refuse_shared_numbers(table: Table) -> None:
     subjects, objects = (set(frame[end].unique()) - {NOBODY} for end in ("subject", "object"))
     if not (shared := subjects & objects) or not all(map(str.isdecimal, subjects | objects)):
         return
-    if not is_named:
-        # Without names, the sign is that each column is numbered through on its own.
-        fewer, more = sorted(({int(text) for text in texts} for texts in (subjects, objects)), key=len)
-        is_numbered_through = all(ids == set(range(min(more), min(more) + len(ids))) for ids in (fewer, more))
-        if not (is_numbered_through and _TELLING_IDS <= len(fewer) < len(more)):
-            return
+    if not (is_named or _are_numbered_apart(set(map(int, subjects)), set(map(int, objects)))):
+        return
     suffix, both = "-column" * has_kinds, " and ".join(map(repr, names)) if is_named else "the subjects and the objects"
     raise TkgError(
         f"{table.cells.path}: {both} share numbers such as {min(shared)}. Do they name the same things? If not, tell "
         f"them apart with --subject-kind{suffix} and --object-kind{suffix}. "
         f"If so, add --subject-kind entity --object-kind entity."
     )
+
+
+def _are_numbered_apart(subjects: set[int], objects: set[int]) -> bool:
+    """Whether one column fills its range, and the other goes on where that stops. One numbering would serve both."""
+    shorter, longer = sorted((subjects, objects), key=max)
+    first, last = min(shorter), max(shorter)
+    is_dense = len(shorter) >= max(_TELLING_IDS, _DENSE * (last + 1 - first))
+    both_lack_gaps = shorter < longer and len(shorter) == last + 1 - first and len(longer) == max(longer) + 1 - first
+    return is_dense and (both_lack_gaps or sum(number > last for number in longer) >= _TELLING_IDS)
 
 
 def _decoded(table: Table, joining: Graph | None) -> Table:
