@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -8,6 +9,12 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(request, tmp_path):
     subprocess.run(build, cwd=request.config.rootpath, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path)
+    # Numba checks its cached code against the source's hash, so the checkout's spares the copy its compilation.
+    checkout = request.config.rootpath
+    for cached in checkout.glob("tkg_jax/**/__pycache__/*.nb[ic]"):
+        copy = tmp_path / cached.relative_to(checkout)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(cached, copy)
     # The working directory comes first on the path, so this is the wheel's copy.
     demo = "import tkg_jax.cli; print(tkg_jax.__file__); tkg_jax.cli.main(['demo'])"
     out = subprocess.run(

@@ -1,6 +1,5 @@
 """Pictures of a run. Each function returns a Matplotlib figure, and opens no window."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from tkg_jax.data.loading import Data, load
 from tkg_jax.data.points import Points
 from tkg_jax.prediction.evidence import Evidence
 from tkg_jax.prediction.queries import BLANK, QueryTexts, entity_id, flag_in_sample, time_id, triple_ids
-from tkg_jax.runs.run import Run, as_run, ready_to_answer
+from tkg_jax.runs.run import Run, RunOrPath, as_run, ready_to_answer
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
 
@@ -28,7 +27,7 @@ _SLANT = 30
 """In degrees. Level dates with a time of day would run together."""
 
 
-def learning_curves(run: Run | str | os.PathLike[str]) -> Figure:
+def learning_curves(run: RunOrPath) -> Figure:
     """The loss and the validation MRR by epoch, with the best epoch marked.
 
     Args:
@@ -69,7 +68,7 @@ def activity(data: Run | Data, **reading: Any) -> Figure:
 
 
 def evidence_timeline(
-    run: Run | str | os.PathLike[str],
+    run: RunOrPath,
     *,
     subject: Any,
     relation: Any = None,
@@ -117,7 +116,7 @@ def evidence_timeline(
     return figure
 
 
-def entity_path(run: Run | str | os.PathLike[str], *entities: Any) -> Figure:
+def entity_path(run: RunOrPath, *entities: Any) -> Figure:
     """How entities' embeddings move through time, on their first two principal components.
 
     Args:

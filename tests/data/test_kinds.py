@@ -5,7 +5,7 @@ import tkg_jax
 from tkg_jax import TkgError
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.growth import Extent, cut_back, with_events
-from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, kind_table, relation_kinds
+from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, relation_kinds
 from tkg_jax.data.tables.events import read_events
 
 COLUMNS = ["a", "subject", "relation", "b", "object", "time"]
@@ -32,8 +32,7 @@ def test_looking_up(graph):
 
 def test_the_kinds_that_a_relation_has_had(graph):
     assert relation_kinds(graph, "object") == [{"user"}, {"item", "shop"}]
-    kind_of, has_had = kind_table(graph, "subject")
-    assert has_had[:, kind_of].tolist() == [[False, False, True, True]] * 2
+    assert relation_kinds(graph, "subject") == [{"user"}, {"user"}]
 
 
 def test_observing_follows_kinds_and_can_be_undone(graph):

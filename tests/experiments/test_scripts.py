@@ -10,7 +10,7 @@ from report import Report
 
 import tkg_jax
 from tests.helpers import graph_of, random_facts, write_folder
-from tkg_jax.models import CyGNetSettings, EchoSettings
+from tkg_jax.models import EchoSettings
 
 FOLDER = Path(__file__).parents[2] / "experiments"
 CRITIC = "--models ttranse"
@@ -21,7 +21,7 @@ SMALLEST = {
     "cygnet_table2": "",
     "cygnet_table3": "",
     "cygnet_table4": "",
-    "cygnet_table5": "--variants CyGNet",
+    "cygnet_table5": "",
     "echo_ablation": "--variants one-hop",
     "events": "--models cygnet",
     "forecasters": "--models cygnet --seeds 2",
@@ -33,12 +33,8 @@ SMALLEST = {
     "wgan_figure5": f"{CRITIC} --entities e0 e1",
     "wgan_table2": PAIR,
     "wgan_table3": PAIR,
-    "wgan_table4": CRITIC + ' --changes {"dim":4,"backbone":"ttranse"}',  # One run serves all its rows.
+    "wgan_table4": CRITIC,
     "wgan_table5": CRITIC,
-}
-ABLATED = {
-    "cygnet_table5": lambda variant: CyGNetSettings(**variant[0]),
-    "echo_ablation": lambda variant: EchoSettings(**variant),
 }
 
 
@@ -72,10 +68,9 @@ def test_a_script_writes_its_results_with_their_origin(script, report_of, data):
     assert all((data.parent / figure).read_bytes().startswith(b"\x89PNG") for figure in figures)
     assert "nan" not in results.split("Written at")[1]
     assert re.search(r'\| tiny-.* \| 0 \| 1 \| 1 \| commit \S+ .* cores, .*"dim": 4', runs)
-    # One variant of an ablation has run. The others must be settings that exist, and that differ from each other.
-    if script in ABLATED:
+    if script == "echo_ablation":  # One variant has run. The others must be settings that exist, and that differ.
         variants = report_of.names["VARIANTS"].values()
-        assert len({ABLATED[script](variant) for variant in variants}) == len(variants)
+        assert len({EchoSettings(**variant) for variant in variants}) == len(variants)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from scipy import stats
 import tkg_jax
 from tests.helpers import graph_of, random_facts
 from tkg_jax import TkgError, TkgWarning
+from tkg_jax.completion.settings import LOSSES
 from tkg_jax.studies.intervals import over_seeds, over_snapshots
 
 NAMES = "=1+1", "a|b_$x$ & 5%", "[c]\n<d>\x1b"
@@ -118,9 +119,9 @@ def test_other_data_and_other_protocols_are_refused_and_each_remedy_works(four, 
         assert not remedy or (" ".join(remedy) in said and command("compare", four[0], other, *remedy)[0] == 0)
 
 
-def test_runs_with_passed_objects_are_not_taken_for_one_group(train):
-    optimizer = optax.sgd(0.1)
-    runs = [train(optimizer=optimizer, seed=seed) for seed in (0, 1)]
+@pytest.mark.parametrize("passed", [{"optimizer": optax.sgd(0.1)}, {"loss": LOSSES["softmax"]}])
+def test_runs_with_passed_objects_are_not_taken_for_one_group(train, passed):
+    runs = [train(**passed, seed=seed) for seed in (0, 1)]
     with pytest.warns(TkgWarning, match="a group of its own"):
         assert len(tkg_jax.compare(runs, progress=False).groups) == 2
-    assert len(tkg_jax.compare({"sgd": runs}, progress=False).groups) == 1
+    assert len(tkg_jax.compare({"mine": runs}, progress=False).groups) == 1

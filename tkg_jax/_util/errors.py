@@ -22,10 +22,10 @@ def require(condition: object, message: str) -> None:
         raise TkgError(message)
 
 
-def warn_of(doubts: Iterable[str]) -> None:
-    for doubt in doubts:
+def warn_of(messages: Iterable[str]) -> None:
+    for message in messages:
         # `warn` would show each text once in a process, and so keep from `train` what `inspect` has said.
-        warnings.warn_explicit(doubt, TkgWarning, "tkg_jax", 0)
+        warnings.warn_explicit(message, TkgWarning, "tkg_jax", 0)
 
 
 def require_choice(kind: str, name: object, choices: Collection[str]) -> None:

@@ -40,17 +40,8 @@ def tune(
     searched = dict(options.split_setting(text, "--space") for text in space or [])
     require(not settings.keys() & {"trials", "space", "prune"}, "trials, space and prune are no settings. See --help.")
     tkg_jax.use_compilation_cache()
-    search = tkg_jax.tune(
-        data,
-        model,
-        out=out,
-        trials=trials,
-        space=searched,
-        prune=prune,
-        reading=reading,
-        tensorboard=tensorboard,
-        **settings,
-    )
+    settings |= dict(trials=trials, space=searched, prune=prune)
+    search = tkg_jax.tune(data, model, out=out, reading=reading, tensorboard=tensorboard, **settings)
     if as_json:
         print_json(search.to_dict())
         return

@@ -15,6 +15,8 @@ from tkg_jax.data.summary import describe_notes
 from tkg_jax.data.tables.account import describe_rows
 
 _FACTS_SHOWN = 5
+_FORMATS = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
+_FORMATS |= {"confidence": "{:.1%}", "lift": "{:.1f}", "hits": "{:.0f}"}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -23,6 +25,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def print_frame(frame: pd.DataFrame) -> None:
+    texts = {name: frame[name].map(form.format) for name, form in _FORMATS.items() if name in frame}
+    print_table(list(frame.columns), frame.assign(**texts).fillna("?").itertuples(index=False))
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
@@ -61,11 +68,8 @@ def _sizes(entities: int, relations: int, facts: int) -> str:
 
 
 def print_answers(answers: pd.DataFrame) -> None:
-    formats = {"score": "{:.4g}", "probability": "{:.1%}", "copy": "{:.0%}", "generation": "{:.0%}"}
     lists = [name for name in answers if len(answers) and isinstance(answers[name].iloc[0], list)]
-    shown = answers.drop(columns=[*lists, "evidence_count", "note"], errors="ignore")
-    texts = {name: shown[name].map(form.format) for name, form in formats.items() if name in shown}
-    print_table(list(shown.columns), shown.assign(**texts).fillna("?").itertuples(index=False))
+    print_frame(answers.drop(columns=[*lists, "evidence_count", "note"], errors="ignore"))
     if "probability" in answers:
         print("These probabilities are conditional: they assume that such a fact happens. `forecast` does not.")
     for answer in answers.to_dict("records") if "evidence_count" in answers else ():
@@ -106,17 +110,10 @@ def _effect(reason: Mapping[str, Any]) -> str:
     return f"  (score {-reason['effect']:+.2f} without it)" if "effect" in reason else ""
 
 
-def print_rules(rules: pd.DataFrame) -> None:
-    formats = {"confidence": "{:.1%}", "lift": "{:.1f}", "hits": "{:.0f}"}
-    shown = rules.assign(**{name: rules[name].map(form.format) for name, form in formats.items()})
-    print_table(list(shown.columns), shown.itertuples(index=False))
-
-
 def print_events(events: pd.DataFrame) -> None:
     first, last = events.attrs["time"], events.attrs["until"]
     print("The probability that each event happens", f"in {first}:" if first == last else f"from {first} until {last}:")
-    shown = events.assign(probability=events["probability"].map("{:.1%}".format))
-    print_table(list(shown.columns), shown.itertuples(index=False))
+    print_frame(events)
 
 
 def print_forecast_evaluation(result: Mapping[str, Any]) -> None:
@@ -171,15 +168,10 @@ def _print_protocol(result: Mapping[str, Any]) -> None:
 def print_evaluation(result: Mapping[str, Any]) -> None:
     _print_protocol(result)
     groups = {"all": result, **result["by_side"], **{f"{k} answer": v for k, v in result["by_answer"].items()}}
-    rows = (
-        [
-            name,
-            f"{m['queries']:,}",
-            *(f"{100 * m[k]:.2f}" for k in ("mrr", "hits@1", "hits@3", "hits@10")),
-            f"{m['mr']:.1f}",
-        ]
-        for name, m in groups.items()
-    )
+    rows = []
+    for name, metrics in groups.items():
+        shares = (f"{100 * metrics[share]:.2f}" for share in ("mrr", "hits@1", "hits@3", "hits@10"))
+        rows.append([name, f"{metrics['queries']:,}", *shares, f"{metrics['mr']:.1f}"])
     print_table(["", "queries", "MRR", "Hits@1", "Hits@3", "Hits@10", "MR"], rows)
     if result["self_first"] is not None:
         print(f"{result['self_first']:.1%} of the queries score their own entity first.", end=" ")

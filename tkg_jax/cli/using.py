@@ -78,10 +78,10 @@ def rules(
     as_json: AsJson = False,
 ) -> None:
     """List the strongest rules of a Tally run, by name."""
-    from tkg_jax.cli.tables import print_rules
+    from tkg_jax.cli.tables import print_frame
 
     require_new_file(out)
-    deliver(tkg_jax.rules(run, top=top, relation=relation), "rule", print_rules, out, as_json)
+    deliver(tkg_jax.rules(run, top=top, relation=relation), "rule", print_frame, out, as_json)
 
 
 def finish(run: RunPath, out: Annotated[Path, Option(help="The new run's folder.")]) -> None:

@@ -1,6 +1,7 @@
 """A table as cells of text that remember their line."""
 
 import csv
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import pandas as pd
 
 from tkg_jax._util.errors import TkgError, require
 
+INTEGER = re.compile(r"-?[0-9]{1,18}")
 _MAX_COLUMNS = 8
 
 
@@ -61,9 +63,6 @@ class Cells:
             found = [cell for cell in self.frame[wrong].iloc[0] if cell]
             raise self.error(wrong.idxmax(), f"expected {expected}, separated by tabs, but found {found}")
 
-    def distinct(self, column: int) -> set[str]:
-        return set(self.frame[column].unique())
-
     def parse(self, column: int | str, convert: Callable[[str], Any]) -> np.ndarray:
         """Convert each distinct text once. `convert` raises a ValueError that says what is wrong."""
         codes, texts = pd.factorize(self.frame[column])
@@ -80,3 +79,9 @@ class Cells:
 
     def error(self, line: object, problem: str, remedy: str = "") -> TkgError:
         return TkgError(f"{self.place(line)}: {problem}. {remedy or f'Correct that {self.unit}'}.")
+
+
+def whole_number(text: str) -> int:
+    if not INTEGER.fullmatch(text):
+        raise ValueError(f"expected a whole number, but found {text!r}")
+    return int(text)

@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
-from tkg_jax.data.cells import Cells
+from tkg_jax.data.cells import INTEGER, Cells, whole_number
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
 from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
 from tkg_jax.data.named_times import Times, with_named_times
@@ -19,7 +19,6 @@ from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import require_names
 from tkg_jax.data.tables.dates import SERIAL_DAYS
 
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _VALID_SHARE = 0.1
 
 _Vocabulary = tuple[tuple[str, ...], Callable[[str], int]]
@@ -46,7 +45,7 @@ def read_folder(folder: Path) -> Graph:
     if width == 5 and PARTIAL_DATE.fullmatch(first[4]):
         times, calendar, notes = read_intervals(files)
     else:
-        times, calendar = _read_points(files, dated=not _INTEGER.fullmatch(first[TIME]))
+        times, calendar = _read_points(files, dated=not INTEGER.fullmatch(first[TIME]))
         times, calendar = with_named_times(folder, times, calendar)
         warn_of(_warnings_about_times(files, times, calendar))
 
@@ -83,7 +82,7 @@ def _require_timed(train: Cells) -> None:
 
 def _holds_ids(train: Cells, columns: int) -> bool:
     """The first row decides, by whether these columns all hold whole numbers."""
-    is_whole = [train.parse(column, lambda text: bool(_INTEGER.fullmatch(text))) for column in range(columns)]
+    is_whole = [train.parse(column, lambda text: bool(INTEGER.fullmatch(text))) for column in range(columns)]
     has_ids = np.logical_and.reduce(is_whole)
     if not has_ids[0] and 2 * has_ids.sum() > len(has_ids):
         raise train.error(train.frame.index[0], "it has a name where most rows have ids")
@@ -108,7 +107,7 @@ def _warnings_about_times(files: Mapping[str, Cells], times: Times, calendar: Ca
 
 def _read_points(files: Mapping[str, Cells], dated: bool) -> tuple[list[Int[np.ndarray, " facts"]], Calendar]:
     """Steps from 0. Numbers that advance by 24 or 15 become steps of that stride."""
-    times = [cells.parse(TIME, _day_number if dated else _integer) for cells in files.values()]
+    times = [cells.parse(TIME, _day_number if dated else whole_number) for cells in files.values()]
     distinct = np.unique(np.concatenate(times))
     first = int(distinct[0])
     if dated:
@@ -127,7 +126,7 @@ def _vocabulary(
     folder: Path, kind: str, files: Mapping[str, Cells], columns: Sequence[int], by_id: bool
 ) -> _Vocabulary:
     if not by_id:
-        distinct = set().union(*(cells.distinct(c) for cells in files.values() for c in columns))
+        distinct = set().union(*(cells.frame[c].unique() for cells in files.values() for c in columns))
         require_names(str(folder), f"{kind} names", len(distinct))
         positions = {name: position for position, name in enumerate(sorted(set(map(_composed, distinct))))}
         return tuple(positions), lambda text: positions[_composed(text)]
@@ -158,17 +157,11 @@ def _composed(name: str) -> str:
 
 def _id_parser(kind: str, size: int, source: str) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not 0 <= (value := _integer(text)) < size:
+        if not 0 <= (value := whole_number(text)) < size:
             raise ValueError(f"{kind} {value} is out of range (0 to {size - 1}{source})")
         return value
 
     return parse
-
-
-def _integer(text: str) -> int:
-    if not _INTEGER.fullmatch(text):
-        raise ValueError(f"expected a whole number, but found {text!r}")
-    return int(text)
 
 
 def _day_number(text: str) -> int:

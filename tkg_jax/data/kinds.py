@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Graph, Side
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Graph, Side, distinct_rows
 
 NOT_FOUND, AMBIGUOUS = -1, -2
 
@@ -35,22 +35,12 @@ def find_entities(graph: Graph, texts: Sequence[str], kinds: Collection[str] = (
 
 def relation_kinds(graph: Graph, side: Side) -> list[set[str]]:
     """For each relation, the kinds that it has had as its subject or its object. Without kinds, the sets are empty."""
-    if not graph.kinds:
-        return [set() for _ in graph.relations]
-    _, has_had = kind_table(graph, side)
-    names = np.array(sorted(set(graph.kinds)), object)
-    return [set(names[row]) for row in has_had]
-
-
-def kind_table(graph: Graph, side: Side) -> tuple[Int[np.ndarray, " entities"], Bool[np.ndarray, "relations kinds"]]:
-    """Each entity's kind as a number, and whether each relation has had each kind on that side.
-
-    `has_had[relation][:, kind_of]` masks the answers to a batch of queries. A graph without kinds has one.
-    """
-    kind_of, names = pd.factorize(np.array(graph.kinds or [""] * len(graph.entities), object), sort=True)
-    has_had = np.full((len(graph.relations), len(names)), not graph.kinds)
-    has_had[graph.facts[:, RELATION], kind_of[graph.facts[:, SUBJECT if side == "subject" else OBJECT]]] = True
-    return kind_of, has_had
+    kinds: list[set[str]] = [set() for _ in graph.relations]
+    if graph.kinds:
+        pairs = graph.facts[:, [RELATION, SUBJECT if side == "subject" else OBJECT]]
+        for relation, entity in pairs[distinct_rows(pairs)].tolist():
+            kinds[relation].add(graph.kinds[entity])
+    return kinds
 
 
 def ids_of(names: Sequence[object], wanted: Collection[object]) -> Int[np.ndarray, " wanted"]:

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.cells import Cells
+from tkg_jax.data.cells import Cells, whole_number
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, TIME, Graph, Side, orient
 from tkg_jax.data.pickles import read_arrays
 from tkg_jax.data.tables.layouts import TGB, held_share
@@ -62,7 +62,7 @@ def read_tgb(path: Path) -> TgbSet:
     edges, name = cells.frame, file.name.removesuffix(_ENDING)
     ends, entities = pd.factorize(edges[["head", "tail"]].to_numpy().ravel())
     relation, relations = _relations(cells)
-    stamp = cells.parse("time", _whole_number)
+    stamp = cells.parse("time", whole_number)
     time, calendar = _steps(stamp, file)
     facts = np.column_stack([ends[::2], relation, ends[1::2], time])
 
@@ -105,7 +105,7 @@ def _relations(cells: Cells) -> tuple[Int[np.ndarray, " facts"], tuple[str, ...]
     if not cells.frame["relation"].iloc[0].isdecimal():
         ids, names = pd.factorize(cells.frame["relation"])
         return ids, tuple(names)
-    ids = cells.parse("relation", _whole_number)
+    ids = cells.parse("relation", whole_number)
     count = len(np.unique(ids))
     require(
         ids.min() == 0 and ids.max() == count - 1,
@@ -129,9 +129,3 @@ def _steps(stamps: Int[np.ndarray, " facts"], file: Path) -> tuple[Int[np.ndarra
         steps.max() < MAX_IDS, f"{file} spans over {MAX_IDS:,} steps, the limit. Leave --tgb out, and give a --period."
     )
     return steps, Calendar(str(distinct[0]), "step", stride)
-
-
-def _whole_number(text: str) -> int:
-    if not text.removeprefix("-").isdecimal():
-        raise ValueError(f"expected a whole number, but found {text!r}")
-    return int(text)

@@ -34,21 +34,19 @@ class AllowedAnswers:
 
     def __init__(self, run: Run) -> None:
         self._trainer, self._graph = run.trainer, run.graph
-        facts = run.graph.facts if run.forecasts else run.trainer.training_facts
-        kinds, self._kind_of = np.unique(
-            np.array(run.graph.kinds or [""] * len(run.graph.entities)), return_inverse=True
-        )
-        relations = len(run.graph.relations)
+        graph = run.graph
+        facts = graph.facts if run.forecasts else run.trainer.training_facts
+        kinds, self._kind_of = np.unique(np.array(graph.kinds or [""] * len(graph.entities)), return_inverse=True)
+        relations = len(graph.relations)
 
         loops = facts[facts[:, SUBJECT] == facts[:, OBJECT]]
         self._first_loop = np.full(relations, _NEVER)
         np.minimum.at(self._first_loop, loops[:, RELATION], loops[:, TIME])
-        ends = (SUBJECT, OBJECT) if run.graph.kinds else ()
+        ends = (SUBJECT, OBJECT) if graph.kinds else ()
         self._first_of_kind = {end: np.full((relations, len(kinds)), _NEVER) for end in ends}
         for end, first in self._first_of_kind.items():
             np.minimum.at(first, (facts[:, RELATION], self._kind_of[facts[:, end]]), facts[:, TIME])
         self._tail: Tail | None = None
-        graph = run.graph
         self._timeline = cache(lambda side: Timeline(orient(graph.facts, side)))
 
     def is_possible(self, triples: Any, cutoff: int) -> Bool[np.ndarray, "*shape"]:

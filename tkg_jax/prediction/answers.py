@@ -1,6 +1,5 @@
 """The best answers to each query, by name."""
 
-import os
 import warnings
 from numbers import Integral
 from typing import Any
@@ -15,14 +14,14 @@ from tkg_jax.data.tables.formats import TableData
 from tkg_jax.prediction.evidence import Evidence, measured_columns
 from tkg_jax.prediction.queries import BLANK, PARTS, QueryTexts, flag_in_sample, names_of, resolve
 from tkg_jax.prediction.ranking import best_answers
-from tkg_jax.runs.run import Run, ready_to_answer
+from tkg_jax.runs.run import RunOrPath, ready_to_answer
 
 MAX_ANSWERS = 100_000_000
 """The limit on the rows of one result."""
 
 
 def predict(
-    run: Run | str | os.PathLike[str],
+    run: RunOrPath,
     queries: TableData | None = None,
     *,
     subject: Any = None,

@@ -1,6 +1,5 @@
 """How good a run's forecasts of events were, beside those of the most frequent past facts."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from tkg_jax.prediction.activity import among
 from tkg_jax.prediction.calibration import Calibration, calibration_of
 from tkg_jax.prediction.candidates import Candidates
 from tkg_jax.prediction.events import likeliest, probability_of, require_top
-from tkg_jax.runs.run import Run, ready_to_answer
+from tkg_jax.runs.run import RunOrPath, ready_to_answer
 
 _METHODS = "model", "frequency"
 _BINS = np.linspace(0, 1, 11)
@@ -72,7 +71,7 @@ class ForecastEvaluation:
 
 
 def evaluate_forecasts(
-    run: Run | str | os.PathLike[str],
+    run: RunOrPath,
     *,
     split: str = "test",
     top: int = 10,

@@ -1,6 +1,5 @@
 """The likeliest events of a date or a range. `docs/forecast.md` has the method."""
 
-import os
 from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
@@ -17,7 +16,7 @@ from tkg_jax.prediction.calibration import ANSWERS, QUERIES, Calibration, calibr
 from tkg_jax.prediction.candidates import Candidates
 from tkg_jax.prediction.queries import BLANK, PARTS, entity_id, names_of, time_id, triple_ids
 from tkg_jax.prediction.schedule import NEXT, Schedule, Span
-from tkg_jax.runs.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
 
 MAX_EVENTS = 10_000
 _QUERIES_PER_EVENT = 4
@@ -25,7 +24,7 @@ _QUERIES_PER_EVENT = 4
 
 
 def forecast(
-    run: Run | str | os.PathLike[str],
+    run: RunOrPath,
     *,
     time: Any = None,
     until: Any = None,

@@ -1,6 +1,5 @@
 """The dated facts and the rules behind an answer."""
 
-import os
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +11,7 @@ from tkg_jax._util.errors import TkgError, require, require_choice
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Timeline
 from tkg_jax.prediction.queries import SIDES
-from tkg_jax.runs.run import Run, as_run
+from tkg_jax.runs.run import Run, RunOrPath, as_run
 from tkg_jax.tally.trainer import TallyTrainer
 from tkg_jax.training.trainer import Explanation
 
@@ -55,10 +54,8 @@ class Evidence:
 
     def _from(self, subject: int, object_: int, time: int) -> Facts:
         start, length = (int(np.sum(x)) for x in self._timeline.before(np.array([subject]), np.array([object_]), time))
-        span, ones = slice(start, start + length), np.ones(length, int)
-        return np.column_stack(
-            [subject * ones, self._timeline.answers[span], object_ * ones, self._timeline.times[span]]
-        )
+        relations, times = (part[start : start + length] for part in (self._timeline.answers, self._timeline.times))
+        return np.column_stack(np.broadcast_arrays(subject, relations, object_, times))
 
 
 def measured_columns(run: Run, facts: Facts, asked: Int[np.ndarray, " facts"]) -> dict[str, list[Any]]:
@@ -88,7 +85,7 @@ def _named(graph: Graph, facts: Facts) -> list[dict[str, Any]]:
     ]
 
 
-def rules(run: Run | str | os.PathLike[str], *, top: int = 20, relation: str | None = None) -> pd.DataFrame:
+def rules(run: RunOrPath, *, top: int = 20, relation: str | None = None) -> pd.DataFrame:
     """The strongest rules of a Tally run, which were counted on its training facts.
 
     Args:

@@ -10,12 +10,10 @@ import optax
 from tkg_jax._util.errors import require
 from tkg_jax.prediction.calibration import calibration_of
 from tkg_jax.runs.loop import train
-from tkg_jax.runs.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
 
 
-def finish(
-    run: Run | str | os.PathLike[str], *, out: str | os.PathLike[str], progress: bool = True, **settings: Any
-) -> Run:
+def finish(run: RunOrPath, *, out: str | os.PathLike[str], progress: bool = True, **settings: Any) -> Run:
     """Train a new run on all of a run's facts, with its settings and as many epochs as were best for it.
 
     The new run can forecast and predict, but has nothing left to be evaluated on.

@@ -54,7 +54,7 @@ class QueryTexts:
         texts = _with_kinds(cells.frame)
         texts = texts[(texts != "").any(axis=1)]
         require(len(texts), f"{cells.path} holds no query. Add rows below its header.")
-        return cls(texts, lambda line: f"{cells.path}, {cells.unit} {line}: ", reading.date_format)
+        return cls(texts, lambda line: f"{cells.place(line)}: ", reading.date_format)
 
     def refuse(self, wrong: Bool[np.ndarray, " queries"], message: str | Callable[[pd.Series], str]) -> None:
         for position in np.flatnonzero(wrong)[:1]:

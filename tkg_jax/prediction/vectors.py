@@ -1,6 +1,5 @@
 """A run's embeddings, with their names."""
 
-import os
 from typing import Any, Literal
 
 import numpy as np
@@ -8,12 +7,10 @@ import pandas as pd
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax.prediction.queries import BLANK, time_id
-from tkg_jax.runs.run import Run, ready_to_answer
+from tkg_jax.runs.run import RunOrPath, ready_to_answer
 
 
-def embeddings(
-    run: Run | str | os.PathLike[str], of: Literal["entities", "relations"] = "entities", *, time: Any = None
-) -> pd.DataFrame:
+def embeddings(run: RunOrPath, of: Literal["entities", "relations"] = "entities", *, time: Any = None) -> pd.DataFrame:
     """A row of numbers for each name.
 
     Args:

@@ -15,11 +15,11 @@ from tkg_jax.evaluation.exchange import BySide, read_by_side
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory, Protocol
 from tkg_jax.evaluation.times import rank_times
-from tkg_jax.runs.run import Run, ready_to_answer
+from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
 
 
 def evaluate(
-    run: Run | str | os.PathLike[str],
+    run: RunOrPath,
     *,
     split: str = "test",
     filter: Filter = "time-aware",
@@ -56,7 +56,10 @@ def evaluate(
         f"{run.model} is a completion model and reads no history. Leave the history option out.",
     )
     protocol = Protocol(split, filter, (history or "single-step") if trainer.forecasts else None, exclude_self)
-    _require_rate(online_rate, protocol)
+    if online_rate is not None:
+        require(history == "online", "--online-rate is for --history online. Add that, or leave it out.")
+        is_rate = isinstance(online_rate, Real) and online_rate in Range(0)
+        require(is_rate, f"--online-rate must be at least 0, not {online_rate!r}.")
     options: dict[str, Any] = {"candidates": None if candidates is None else read_by_side(candidates, "candidates")}
     if tgb is not None:
         require(candidates is None, "TGB has its own candidates. Leave --candidates out.")
@@ -67,12 +70,6 @@ def evaluate(
     with progress_bar(f"Ranking {split}", visible=progress) as report:
         result = trainer.evaluator(protocol, relations=trainer.predicts_relations, **options)(scorer, report)
     return replace(result, ranks={**result.ranks, **of_times})  # type: ignore[dict-item]
-
-
-def _require_rate(rate: float | None, protocol: Protocol) -> None:
-    if rate is not None:
-        require(protocol.history == "online", "--online-rate is for --history online. Add that, or leave it out.")
-        require(isinstance(rate, Real) and rate in Range(0), f"--online-rate must be at least 0, not {rate!r}.")
 
 
 def _official(run: Run, protocol: Protocol, folder: Path) -> dict[str, Any]:

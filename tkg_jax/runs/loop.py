@@ -25,6 +25,7 @@ from tkg_jax.runs.folder import Log, RunFolder, last_epoch
 from tkg_jax.runs.run import Run, best_epoch, restore
 from tkg_jax.runs.starting import FIXED_ON_RESUME, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
+from tkg_jax.runs.trainers import make_trainer
 from tkg_jax.training import devices
 from tkg_jax.training.memory import require_memory
 from tkg_jax.training.step import TrainState
@@ -76,9 +77,9 @@ def train(
     log, opened = folder.read_log() if folder.is_started else [], trainer.graph
     if trainer.fits_at_once and log:
         has_news = len(opened.observed) or log[-1]["fingerprint"] != opened.fingerprint
-        trainer = type(trainer)(trainer.model, opened, trainer.settings.updated(epochs=len(log) + 1 if has_news else 1))
+        trainer = make_trainer(trainer.model, opened, trainer.settings.updated(epochs=len(log) + 1 if has_news else 1))
     if last_epoch(log) < trainer.settings.epochs and len(opened.observed):
-        trainer = type(trainer)(trainer.model, with_observed_in_splits(opened), trainer.settings)
+        trainer = make_trainer(trainer.model, with_observed_in_splits(opened), trainer.settings)
     require_memory(trainer, FIXED_ON_RESUME if log else "")
     trainer.prepare()
     views = devices.from_every_host(len(log) << 16 | int(trainer.graph.fingerprint[:4], 16))

@@ -1,6 +1,5 @@
 """Adding events to a run, without training, and taking them back."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from tkg_jax.data.loading import Data, as_list
 from tkg_jax.data.strays import first_far_gap
 from tkg_jax.data.tables.events import Events, read_events
 from tkg_jax.data.tables.periods import end_of
-from tkg_jax.runs.run import Run, as_run, restore
+from tkg_jax.runs.run import Run, RunOrPath, as_run, restore
 from tkg_jax.training import devices
 from tkg_jax.training.memory import shortage, state_bytes
 
@@ -28,7 +27,7 @@ _ALTERNATIVES = (
 
 
 def observe(
-    run: Run | str | os.PathLike[str],
+    run: RunOrPath,
     data: Data | None = None,
     *,
     force: bool = False,

@@ -102,6 +102,9 @@ class Run:
         return jnp.asarray(np.asarray(scores) if isinstance(scores, ShortLists) else scores)
 
 
+RunOrPath = Run | str | os.PathLike[str]
+
+
 def _scorer(run: Run) -> Scorer:
     params = run.params  # First, as reading them may bring the trainer up to date.
     return run.trainer.scorer(params)
@@ -184,11 +187,11 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     return Run(folder, _saved_trainer(folder))
 
 
-def as_run(run: Run | str | os.PathLike[str]) -> Run:
+def as_run(run: RunOrPath) -> Run:
     return run if isinstance(run, Run) else open_run(run)
 
 
-def ready_to_answer(run: Run | str | os.PathLike[str]) -> Run:
+def ready_to_answer(run: RunOrPath) -> Run:
     """With its parameters read. From then on its graph is the one that they fit, whatever happens to its folder."""
     run = as_run(run)
     _ = run.params

@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from tkg_jax._util.errors import import_extra
 from tkg_jax._util.files import writing_whole
@@ -18,16 +17,13 @@ def write_tensorboard(folder: Path, log: Log, *, afresh: bool = False) -> None:
     folder.mkdir(exist_ok=True)
     # The writer appends as it goes, so its file joins the others only when it is closed.
     with tempfile.TemporaryDirectory() as scratch:
-        _write_events(summary.Writer(scratch), log)
+        writer = summary.Writer(scratch)
+        for entry in log:
+            figures = entry | {f"valid/{name}": value for name, value in entry.get("valid", {}).items()}
+            for name, value in figures.items():
+                if isinstance(value, float):
+                    writer.add_scalar(name, value, entry["epoch"])
+        writer.close()
         for events in Path(scratch).iterdir():
             with writing_whole(folder / events.name) as path:
                 shutil.copyfile(events, path)
-
-
-def _write_events(writer: Any, entries: Log) -> None:
-    for entry in entries:
-        figures = entry | {f"valid/{name}": value for name, value in entry.get("valid", {}).items()}
-        for name, value in figures.items():
-            if isinstance(value, float):
-                writer.add_scalar(name, value, entry["epoch"])
-    writer.close()

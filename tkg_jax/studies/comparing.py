@@ -1,6 +1,5 @@
 """Comparing runs: grouping those that differ only in their seed, and ranking them under one protocol."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,10 +9,8 @@ from tkg_jax._util.settings import PASSED, Filter
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory
 from tkg_jax.runs.evaluating import evaluate
-from tkg_jax.runs.run import Run, as_run
+from tkg_jax.runs.run import Run, RunOrPath, as_run
 from tkg_jax.studies.comparison import Comparison, Group
-
-AnyRun = Run | str | os.PathLike[str]
 
 _SETTINGS_IN_A_NAME = 3
 _UNKNOWN_OBJECT = (
@@ -23,7 +20,7 @@ _UNKNOWN_OBJECT = (
 
 
 def compare(
-    runs: Sequence[AnyRun] | Mapping[str, Sequence[AnyRun | Evaluation]],
+    runs: Sequence[RunOrPath] | Mapping[str, Sequence[RunOrPath | Evaluation]],
     *,
     split: str = "test",
     filter: Filter | None = None,
@@ -42,7 +39,10 @@ def compare(
         exclude_self: likewise.
         progress: show a bar on a terminal.
     """
-    named = _opened(runs) if isinstance(runs, Mapping) else _by_settings([_as_trained(run) for run in runs])
+    if isinstance(runs, Mapping):
+        named = {str(name): _opened(members) for name, members in runs.items()}
+    else:
+        named = _by_settings(_opened(runs))
     require(named and all(named.values()), "There is nothing to compare. Give the folders of runs.")
     opened = [run for members in named.values() for run in members if isinstance(run, Run)]
     for run in opened:
@@ -59,16 +59,9 @@ def compare(
     return Comparison(groups, opened[0].graph.relations if opened else None)
 
 
-def _as_trained(run: AnyRun) -> Run:
-    """Events that were observed since have no part in its scores."""
-    return as_run(run).before_observing()
-
-
-def _opened(named: Mapping[str, Sequence[AnyRun | Evaluation]]) -> dict[str, list[Any]]:
-    return {
-        str(name): [run if isinstance(run, Evaluation) else _as_trained(run) for run in runs]
-        for name, runs in named.items()
-    }
+def _opened(runs: Sequence[RunOrPath | Evaluation]) -> list[Any]:
+    """Events that a run has observed since training have no part in its scores."""
+    return [run if isinstance(run, Evaluation) else as_run(run).before_observing() for run in runs]
 
 
 def _by_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:

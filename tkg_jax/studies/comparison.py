@@ -73,7 +73,9 @@ class Comparison:
 
     def to_frame(self, by: str | None = None) -> pd.DataFrame:
         """A row for each group and each difference, and with `by`, for each relation or kind of answer."""
-        return reports.frame_of(self.groups, self.differences, _checked(by))
+        if by is not None:
+            require_choice("breakdown", by, BREAKDOWNS)
+        return reports.frame_of(self.groups, self.differences, by)
 
     def to_markdown(self, by: str | None = None) -> str:
         return reports.markdown(self.to_frame(by))
@@ -103,12 +105,6 @@ class Comparison:
 
     def _name_of(self, relation: int) -> str:
         return self._relations[relation] if self._relations else str(relation)
-
-
-def _checked(by: str | None) -> str | None:
-    if by is not None:
-        require_choice("breakdown", by, BREAKDOWNS)
-    return by
 
 
 def _require_alike(first_name: str, first: Evaluation, name: str, result: Evaluation) -> None:

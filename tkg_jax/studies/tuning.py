@@ -14,7 +14,7 @@ import optuna
 
 from tkg_jax._util.errors import TkgError, is_out_of_memory, require
 from tkg_jax.data.loading import Data
-from tkg_jax.runs.folder import DamagedRun, Log, RunFolder
+from tkg_jax.runs.folder import DamagedRun, RunFolder
 from tkg_jax.runs.loop import OnEpoch, train
 from tkg_jax.runs.starting import new_trainer
 from tkg_jax.studies.spaces import Values, default_space, own_space
@@ -89,19 +89,14 @@ class _Pruner:
         self.curve: list[tuple[int, float]] = []
         self.has_pruned = False
 
-    def replay(self, log: Log) -> None:
-        """The epochs that were trained before a kill."""
-        for entry in log:
-            self._judge(entry)
-
     def __call__(self, entry: Mapping[str, Any]) -> bool:
-        self._judge(entry)
+        self.judge(entry)
         answer = self._on_epoch and self._on_epoch({"trial": self._proposal.number, **entry})
         if answer is True or answer is np.True_:
             self.has_pruned = entry["epoch"] < self._epochs
         return self.has_pruned
 
-    def _judge(self, entry: Mapping[str, Any]) -> None:
+    def judge(self, entry: Mapping[str, Any]) -> None:
         if "valid" in entry:
             epoch, mrr = entry["epoch"], entry["valid"]["mrr"]
             self.curve.append((epoch, mrr))
@@ -111,7 +106,8 @@ class _Pruner:
 
 def _run_trial(start: Callable[..., Any], folder: RunFolder, proposal: optuna.Trial, pruner: _Pruner) -> Trial:
     trial = partial(Trial, proposal.number, settings=proposal.params, curve=pruner.curve)
-    pruner.replay(folder.read_log() if folder.is_started else [])
+    for entry in folder.read_log() if folder.is_started else []:  # The epochs that were trained before a kill.
+        pruner.judge(entry)
     try:
         if not pruner.has_pruned:
             start(out=folder.path, on_epoch=pruner, **proposal.params)

@@ -228,17 +228,16 @@ def _numbered(label: str, tables: Sequence[Table], what: str, roles: Sequence[st
     texts = set().union(*(table.cells.frame[role].unique() for table in tables for role in roles))
     require_names(label, what, len(texts))
     names = pd.Index(sorted(texts), dtype=object)
-    return tuple(names), [_ids(tables, role, names) for role in roles]
+
+    def ids(column: pd.Series) -> Ids:
+        return names.get_indexer(column.cat.categories).astype(np.int32)[column.cat.codes]
+
+    return tuple(names), [np.concatenate([ids(table.cells.frame[role]) for table in tables]) for role in roles]
 
 
 def _place_of_name(tables: Sequence[Table], name: str) -> str:
     rows = ((table.cells, (table.cells.frame[list(ROLES[:3])] == name).any(axis=1)) for table in tables)
     return next(cells.place(has_name.idxmax()) for cells, has_name in rows if has_name.any())
-
-
-def _ids(tables: Sequence[Table], role: str, names: pd.Index) -> Int[np.ndarray, " rows"]:
-    columns = (table.cells.frame[role].cat for table in tables)
-    return np.concatenate([names.get_indexer(column.categories).astype(np.int32)[column.codes] for column in columns])
 
 
 def _open_triples(spans: Spans, reading: Reading) -> Int[np.ndarray, "open 3"]:

@@ -12,21 +12,10 @@ from jaxtyping import Bool, Int
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading, flag
 from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.tables import dates
 from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
 from tkg_jax.data.tables.columns import Table
-from tkg_jax.data.tables.dates import (
-    DAY,
-    MINUTE,
-    PRECISIONS,
-    STEP,
-    UNKNOWN,
-    BadDate,
-    Moments,
-    advise,
-    at_last_second,
-    at_nearest_midnight,
-    parse_times,
-)
+from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, STEP, UNKNOWN, BadDate, Moments
 from tkg_jax.data.tables.periods import Period, calendar_from, calendar_of_spacing, steps_of
 
 _EVER = np.iinfo(np.int64).max
@@ -65,9 +54,9 @@ class Dated(NamedTuple):
             codes, distinct = pd.factorize(table.cells.frame[role])
             texts = distinct.tolist()
             with _blaming(table, role, texts):
-                moments = parse_times(texts, date_format, month_first=layout.month_first)
-            moments = at_nearest_midnight(moments) if layout.local_midnights else moments
-            columns.append(TimeColumn(role, codes, texts, at_last_second(moments) if role == "end" else moments))
+                moments = dates.parse_times(texts, date_format, month_first=layout.month_first)
+            moments = dates.at_nearest_midnight(moments) if layout.local_midnights else moments
+            columns.append(TimeColumn(role, codes, texts, dates.at_last_second(moments) if role == "end" else moments))
         return cls(table, columns)
 
     @property
@@ -155,12 +144,12 @@ def _extent(option: str, text: str, in_steps: bool) -> tuple[int, int]:
     is_year = text.removeprefix("-").isdecimal() and len(text.removeprefix("-")) <= 4
     remedy = f"Write {flag(option)} like {'12' if in_steps else '2020-03-31'}."
     try:
-        moments = parse_times([text.strip()], "step" if in_steps else "year" if is_year else None)
+        moments = dates.parse_times([text.strip()], "step" if in_steps else "year" if is_year else None)
     except BadDate as error:
         raise TkgError(f"{error}. {remedy}") from None
     (first,), (precision,) = moments
     require(first != UNKNOWN and in_steps == (precision == STEP), f"{text!r} is no time. {remedy}")
-    return first, first // 60 * 60 + 59 if precision == MINUTE else at_last_second(moments).value[0]
+    return first, first // 60 * 60 + 59 if precision == MINUTE else dates.at_last_second(moments).value[0]
 
 
 @contextmanager
@@ -170,4 +159,4 @@ def _blaming(table: Table, role: str, texts: Sequence[str]) -> Iterator[None]:
         yield
     except BadDate as error:
         line = table.cells.frame.index[table.cells.frame[role] == error.text][0]
-        raise table.cells.error(line, str(error), error.remedy or advise(error.text, texts)) from None
+        raise table.cells.error(line, str(error), error.remedy or dates.advise(error.text, texts)) from None
