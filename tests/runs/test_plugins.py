@@ -182,7 +182,7 @@ def test_a_forecaster_takes_another_optimizer():
         named(trainer_of("cygnet", GRAPH, dim=4, **changes).shapes().optimizer)
         for changes in ({}, {"optimizer": "adam"})
     )
-    assert any("peak" in name for name in own) and not any("peak" in name for name in other)
+    assert any("nu_max" in name for name in own) and not any("nu_max" in name for name in other)
     with pytest.raises(TkgError, match="also set optimizer"):
         trainer_of("echo", GRAPH, schedule="cosine")
 

@@ -71,6 +71,7 @@ def train(
     **others: Any,
 ) -> None:
     """Train a model into a run folder. Settings that are left out keep the model's defaults."""
+    from tkg_jax.runs.folder import last_epoch
     from tkg_jax.training import devices
 
     settings, reading = settings_and_reading(others)
@@ -81,7 +82,7 @@ def train(
             data or None, model, out=out, resume=resume, reading=reading, tensorboard=tensorboard, **settings
         )
     if devices.is_first_host():
-        epochs = counted(run.log[-1]["epoch"], "epoch")
+        epochs = counted(last_epoch(run.log), "epoch")
         print(f"Trained {run.model} for {epochs}, of which epoch {run.best_epoch} is the best.")
         print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))
 

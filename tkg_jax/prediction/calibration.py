@@ -146,7 +146,7 @@ def logistic_regression(
         return (inputs.T * (probability * (1 - probability))) @ inputs + np.diag(penalty)
 
     # The counts are nearly collinear, so a method without the Hessian takes hundreds of steps.
-    weights = minimize(loss_and_gradient, np.zeros(len(penalty)), method="trust-ncg", jac=True, hess=hessian).x
+    weights = minimize(loss_and_gradient, np.zeros(len(penalty)), method="trust-exact", jac=True, hess=hessian).x
     return np.append(weights[:-1], weights[-1] - weights[:-1] @ mean)
 
 
