@@ -28,6 +28,8 @@ from tkg_jax.training.memory import require_memory
 def test_scores_and_loss_match_numpy(model, changes):
     trainer, formula = small(model, **changes), getattr(formulas, model.replace("-", "_"))
     params = weights_of(trainer)
+    if "drift" in params["params"]:
+        params["params"]["drift"] *= 100  # Elapsed times are scaled down so far that a wrong row would not show.
     scorer = trainer.scorer(params)
     for time in 2, 7:  # A history shorter than the window, and a longer one.
         asked = asked_at(time)
