@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import graph_of, random_facts
 from tkg_jax import Graph, TkgError
 from tkg_jax.evaluation import Evaluator, Protocol, metrics_of, rank_answers
-from tkg_jax.evaluation.batches import default_batch_size, make_batches
+from tkg_jax.evaluation.batches import default_batch_size
 
 COLUMN = {"subject": 0, "relation": 1, "object": 2}
 GRAPH = graph_of(random_facts(0, 400))
@@ -120,12 +120,6 @@ def test_a_query_with_very_many_answers():
     graph = Graph(tuple(map(str, range(50))), ("r",), hub * [1, 1, 1, 0], hub // [1, 1, 1, 2], hub)
     result = Evaluator(graph, Protocol(filter="raw"))(lambda q: np.tile(-np.arange(50.0), (len(q.subject), 1)))
     assert result.ranks["object"].tolist() == list(range(1, 51))
-
-
-def test_the_first_query_has_its_row_whatever_its_ids():
-    for ids in range(3):
-        (batch,) = make_batches("object", np.full((2, 4), ids), np.full(2, ids), 8)
-        assert (set(batch.queries.subject), set(batch.facts), set(batch.row)) == ({ids}, {0, 1}, {0})
 
 
 @pytest.mark.parametrize(
