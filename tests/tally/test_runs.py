@@ -112,6 +112,7 @@ def test_an_effect_is_the_fall_of_the_score_without_the_fact(forecaster):
     strongest, effects = answer["evidence"][0], [fact["effect"] for fact in answer["evidence"]]
     assert (strongest["subject"], strongest["relation"], strongest["object"]) == (answer.name, "asks", query["subject"])
     assert effects == sorted(effects, reverse=True) and effects[0] > 1
+    assert answer["copy"] > 0.6 and (answers.loc[answers["evidence_count"] == 0, "copy"] == 0).all()
     assert answer["rules"][0]["rule"] == "X | answers | Y <- Y | asks | X" and answer["rules"][0]["effect"] > 1
 
     cause = ANSWERED[[2, 1, 0, 3]] - [0, 1, 0, 1]
@@ -179,6 +180,16 @@ def test_training_that_does_harm_returns_the_starting_weights(tmp_path):
     run = tkg_jax.train(GRAPH, "tally", out=tmp_path, learning_rate=1.0, epochs=1, **SMALL)
     assert run.log[1]["valid"]["mrr"] < run.log[0]["valid"]["mrr"]
     chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, pretrained_weights(True))
+
+
+def test_a_graph_that_the_pretraining_overlaps_starts_from_random_weights():
+    names = [("tally", "tkgl-icews"), ("tally-completion", "icews18"), ("tally", "icews18")]
+    assert [trainer_of(model, replace(GRAPH, name=name)).settings.pretrained for model, name in names] == [0, 0, 1]
+
+
+def test_it_is_the_default_for_either_task(tmp_path):
+    for split, model in ("time", "tally"), ("random", "tally-completion"):
+        assert tkg_jax.train(frame_of(GRAPH), out=tmp_path / split, reading={"split": split}, epochs=0).model == model
 
 
 def test_a_tiny_graph_keeps_the_pretrained_weights_and_says_so(tmp_path):

@@ -26,7 +26,7 @@ def demo() -> None:
     graph = sample_graph(days=30)
     print(f"A generated graph: {len(graph.entities)} regions, {len(graph.facts):,} events.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        run = tkg_jax.train(graph, "echo", out=folder)
+        run = tkg_jax.train(graph, out=folder)
         print(f"\n{run.model} on the last days, which it never trained on:")
         print_evaluation(tkg_jax.evaluate(run).to_dict())
         subject, relation = graph.entities[graph.test[-1, SUBJECT]], graph.relations[graph.test[-1, RELATION]]

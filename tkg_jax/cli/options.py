@@ -22,7 +22,7 @@ InSample = Annotated[
 ]
 DATA_HELP = "Table files, a benchmark folder, or a benchmark's name such as yago."
 
-Model = Annotated[str | None, Option(help="Default: echo. `tkg-jax models` lists them.")]
+Model = Annotated[str | None, Option(help="Default: tally, or tally-completion. `tkg-jax models` lists them.")]
 Tensorboard = Annotated[bool, Option("--tensorboard", help="Also write the log for TensorBoard.")]
 Split = Annotated[str, Option(help="valid or test.")]
 Filter = Annotated[str, Option(help="time-aware, static or raw.")]

@@ -15,6 +15,7 @@ from tkg_jax.runs.run import Run, RunOrPath, as_run
 from tkg_jax.tally.trainer import TallyTrainer
 from tkg_jax.training.trainer import Explanation
 
+_MEASURED = "copy", "generation", "evidence_count", "evidence", "rules", "note"
 _LISTED = 20
 """An answer lists at most this many facts."""
 
@@ -66,10 +67,12 @@ def measured_columns(run: Run, facts: Facts, asked: Int[np.ndarray, " facts"]) -
         explanations |= zip(
             rows, run.trainer.explain(run.params, facts[rows], SIDES.get(column, "object")), strict=True
         )
-    columns: dict[str, list[Any]] = {"evidence_count": [], "evidence": [], "rules": [], "note": []}
+    columns: dict[str, list[Any]] = {name: [] for name in _MEASURED}
     for _, own in sorted(explanations.items()):
         evidence = zip(_named(run.graph, own.facts), own.fact_effects.tolist(), strict=True)
         rules = zip(own.rules, own.rule_effects.tolist(), strict=True)
+        columns["copy"].append(own.copy)
+        columns["generation"].append(1 - own.copy)
         columns["evidence_count"].append(own.count)
         columns["evidence"].append([fact | {"effect": effect} for fact, effect in evidence])
         columns["rules"].append([{"rule": rule, "effect": effect} for rule, effect in rules])

@@ -52,7 +52,7 @@ def train(
 
     Args:
         data: whatever `load` takes. A run that resumes needs none.
-        model: a name from `tkg-jax models`. By default, Echo.
+        model: a name from `tkg-jax models`. By default Tally, for the task that the split sets.
         out: the run's folder.
         resume: let a run that is already there go on from its last epoch, with its own settings and data.
         reading: keywords of `load`.

@@ -10,7 +10,7 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
-from tkg_jax.runs.trainers import DEFAULT_FORECASTER, choose_trainer, trainer_for
+from tkg_jax.runs.trainers import choose_trainer, trainer_for
 from tkg_jax.training.optimizers import require_objects_again, with_objects_as_parts
 from tkg_jax.training.trainer import Trainer
 
@@ -24,9 +24,10 @@ FIXED_ON_RESUME = (
 def new_trainer(
     model: str | None, data: Data | None, reading: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> Trainer:
-    model, changes = model or DEFAULT_FORECASTER, with_objects_as_parts(changes)
-    in_time = trainer_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
-    trainer = _trainer(model, _load(data, reading, {"split": "time" if in_time else "random"}), changes)
+    changes = with_objects_as_parts(changes)
+    in_time = model is None or trainer_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
+    graph = _load(data, reading, {"split": "time" if in_time else "random"})
+    trainer = _trainer(model or ("tally" if graph.is_chronological else "tally-completion"), graph, changes)
     trainer.warn_of_unread(changes)
     return trainer
 

@@ -18,7 +18,6 @@ from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.tally.trainer import TallyCompletionTrainer, TallyTrainer
 from tkg_jax.training.trainer import Trainer
 
-DEFAULT_FORECASTER = "echo"
 TALLIES: dict[str, type[Trainer]] = {"tally": TallyTrainer, "tally-completion": TallyCompletionTrainer}
 
 

@@ -40,7 +40,7 @@ def tune(
 
     Args:
         data: whatever `load` takes.
-        model: a name from `tkg-jax models`. By default, Echo.
+        model: a name from `tkg-jax models`. By default Tally, for the task that the split sets.
         out: the search's folder. A search that is already there goes on.
         trials: search until this many have ended.
         space: for each setting to search, a list, text such as `0.001:0.1:log`, or one of Optuna's distributions.

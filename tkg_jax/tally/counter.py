@@ -28,7 +28,7 @@ from tkg_jax.tally.index import (
 )
 from tkg_jax.tally.rules import ALL_FOLDS, FOLDS, Rules, count_rules
 
-QueryRows = Int[np.ndarray, "queries 8"]
+QueryRows = Int[np.ndarray, "queries fields"]
 """The fields of `Query`."""
 
 _RULE_EXAMPLES = 300_000
@@ -96,7 +96,7 @@ class Counter:
         """Queries (subject, relation, ?, time). A forecast's history ends at `cutoff`, by default at its time."""
         start, end = self.interval_of(np.asarray(time))
         cutoff = start if self.completes or cutoff is None else np.minimum(cutoff, start)
-        return _rows(subject, relation, start, end, cutoff, ALL_FOLDS, UNKNOWN, UNKNOWN)
+        return _rows(subject, relation, start, end, cutoff, ALL_FOLDS, UNKNOWN)
 
     def count(self, queries: QueryRows, candidates: int = CANDIDATES) -> Counted:
         """The evidence for each query's likeliest `candidates`."""
@@ -113,7 +113,7 @@ class Counter:
         first, rows = self.index.by_subject
         return rows[first[entity] : first[entity + 1]]
 
-    def nearest_facts(self, entity: int, query: Int[np.ndarray, " 8"], most: int) -> Rows:
+    def nearest_facts(self, entity: int, query: Int[np.ndarray, " fields"], most: int) -> Rows:
         """Those of them that a query may read, the nearest first."""
         timeline, asked, found = self.index.by_subject, Query(*query.tolist()), np.empty(most + 1, np.int64)
         rows = timeline.rows[nearest(timeline, int(entity), asked, most, self.completes, found)]
@@ -133,14 +133,14 @@ class Counter:
         if not self.completes:
             longest = np.minimum(_MAX_STALENESS * self.index.unit, time // 2).astype(int)
             cutoff = time - rng.integers(longest + 1) * (rng.random(len(ids)) < _STALE_SHARE)
-        queries = _rows(subject, relation, time, end, cutoff, self._fold(examples), hidden, UNKNOWN)
+        queries = _rows(subject, relation, time, end, cutoff, self._fold(examples), hidden)
         evidence, candidates, width = self.count(queries)
         for row in np.flatnonzero(width > CANDIDATES):
             evidence[row], candidates[row] = self._sample_of_long_list(queries[row], width[row], answer[row], rng)
         return evidence, self._labels(examples, candidates)
 
     def _sample_of_long_list(
-        self, query: Int[np.ndarray, " 8"], width: int, answer: int, rng: np.random.Generator
+        self, query: Int[np.ndarray, " fields"], width: int, answer: int, rng: np.random.Generator
     ) -> tuple[Float[np.ndarray, "1+candidates columns"], Int[np.ndarray, " candidates"]]:
         """With the answer, if it is listed. The head of a hub's list is all true answers, and would teach nothing."""
         (evidence,), (candidates,), _ = self.count(query[None], width)
@@ -192,5 +192,5 @@ class Counter:
 
 
 def _rows(*fields: np.ndarray | int) -> QueryRows:
-    assert len(fields) == len(Query._fields)
-    return np.column_stack(np.broadcast_arrays(*fields)).astype(np.int64)
+    """From the fields of `Query` up to `hidden`."""
+    return np.column_stack(np.broadcast_arrays(*fields, UNKNOWN, UNKNOWN)).astype(np.int64)

@@ -74,14 +74,14 @@ def count_evidence(
     index: Index,
     rules: Rules,
     pool: Pool,
-    queries: Int[np.ndarray, "queries 8"],
+    queries: Int[np.ndarray, "queries fields"],
     evidence: Float[np.ndarray, "queries 1+candidates columns"],
     candidates: Int[np.ndarray, "queries candidates"],
     holding: Int[np.ndarray, " queries"],
 ) -> None:
     """Fill in each query's evidence and candidates, and how many partners still hold under its relation."""
     for number, row in enumerate(queries):
-        query = Query(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7])
+        query = Query(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8])
         _count_meetings(index, rules, pool, query)
         partners = pool.size[0]
         _count_partners_groups(index, pool, partners)
@@ -123,7 +123,7 @@ def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> Non
     last_age, weights = 0, decay(0, unit)
     for fact in nearest(index.by_subject, query.subject, query, OWN_FACTS, index.completes, pool.found):
         relation, partner, time = rows[fact, RELATION], rows[fact, OBJECT], rows[fact, TIME]
-        if relation == query.muted:
+        if relation == query.muted or partner == query.unmet:
             continue
         place = pool.place[partner] - 1 if pool.place[partner] else _enter(pool, partner)
         if pool.met_by[place] == UNKNOWN:

@@ -9,7 +9,7 @@ from tkg_jax.data.index import unpack
 from tkg_jax.tally.counter import Counter, QueryRows
 from tkg_jax.tally.counting import OWN_FACTS
 from tkg_jax.tally.index import ID, Query
-from tkg_jax.tally.rules import RULE_AGE_LIMITS
+from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
 from tkg_jax.tally.scoring import Ranker
 from tkg_jax.training.trainer import Explanation
 
@@ -17,7 +17,7 @@ _MEETINGS, _OTHERS = 20, 10
 """The most facts that are tried of each sort: between the two entities, and of the answer with a third."""
 _NOTICEABLE = 1e-3
 """A fact with a third entity is listed only if the score falls by more."""
-_HIDDEN, _MUTED = (Query._fields.index(name) for name in ("hidden", "muted"))
+_HIDDEN, _MUTED, _UNMET = map(Query._fields.index, ("hidden", "muted", "unmet"))
 _FEWEST_HITS = 3
 """A rule with fewer is not listed as a strong one."""
 
@@ -32,7 +32,7 @@ def explain(ranker: Ranker, facts: Facts, side: Side) -> list[Explanation]:
     return [_explain(ranker, query, entity) for query, entity in zip(queries, answer.tolist(), strict=True)]
 
 
-def _explain(ranker: Ranker, query: Int[np.ndarray, " 8"], answer: int) -> Explanation:
+def _explain(ranker: Ranker, query: Int[np.ndarray, " fields"], answer: int) -> Explanation:
     counter, subject = ranker.counter, int(query[SUBJECT])
     own, of_answer = (counter.nearest_facts(entity, query, OWN_FACTS) for entity in (subject, answer))
     meetings = own[own[:, OBJECT] == answer]
@@ -43,11 +43,13 @@ def _explain(ranker: Ranker, query: Int[np.ndarray, " 8"], answer: int) -> Expla
     direct = pd.unique(meetings[:_MEETINGS, ID])
     ids, rules = pd.unique(np.append(direct, others[:, ID])), pd.unique(meetings[:, RELATION])
 
-    variants: QueryRows = np.tile(query, (1 + len(ids) + len(rules), 1))
-    variants[1 : 1 + len(ids), _HIDDEN], variants[1 + len(ids) :, _MUTED] = ids, rules
+    changes = [*((_HIDDEN, fact) for fact in ids), *((_MUTED, seen) for seen in rules), (_UNMET, answer)]
+    variants: QueryRows = np.tile(query, (1 + len(changes), 1))
+    for variant, (field, value) in zip(variants[1:], changes, strict=True):
+        variant[field] = value
     lists = ranker(variants)
     scores = lists.at(np.arange(len(variants)), np.full(len(variants), answer))
-    of_facts, of_rules = np.split(scores[0] - scores[1:], [len(ids)])
+    of_facts, of_rules, (of_all_meetings,) = np.split(scores[0] - scores[1:], [len(ids), -1])
     by_fall, rules_by_fall = (np.argsort(-falls, kind="stable") for falls in (of_facts, of_rules))
     by_fall = by_fall[(by_fall < len(direct)) | (of_facts[by_fall] > _NOTICEABLE)]
     return Explanation(
@@ -56,6 +58,7 @@ def _explain(ranker: Ranker, query: Int[np.ndarray, " 8"], answer: int) -> Expla
         count=len(np.union1d(meetings[:, ID], ids[by_fall])),
         rules=[rule_text(counter, query[RELATION], seen) for seen in rules[rules_by_fall]],
         rule_effects=of_rules[rules_by_fall],
+        copy=-np.expm1(-max(of_all_meetings, 0)),
         note=_note(counter, subject, has_history=len(own) > 0, is_listed=answer in lists.entity[lists.query == 0]),
     )
 
@@ -77,7 +80,7 @@ def rule_text(counter: Counter, asked: int, seen: int) -> str:
 def strongest_rules(counter: Counter, relation: int | None) -> pd.DataFrame:
     """Each rule at the age and for the side at which it is strongest, by the log of its lift times its hits."""
     rules = counter.rules
-    lift, confidence = rules.lift[-1, :-1], rules.confidence[-1, :-1]
+    lift, confidence = rules.lift[ALL_FOLDS, :-1], rules.confidence[ALL_FOLDS, :-1]
     is_wanted = (relation is None) | (unpack(rules.pair)[0] % counter.index.relations == relation)
     rule, age = np.nonzero((rules.hits >= _FEWEST_HITS) & (lift > 1) & is_wanted[:, None])
     asked, seen = unpack(rules.pair[rule])

@@ -66,7 +66,7 @@ class Index(NamedTuple):
 
 
 class Query(NamedTuple):
-    """One query, or as arrays many."""
+    """One query. Many are rows of these fields. Each of the last three is `UNKNOWN` unless it leaves something out."""
 
     subject: int
     relation: int
@@ -80,6 +80,8 @@ class Query(NamedTuple):
     """The id of a fact that no count may include."""
     muted: int
     """A relation whose rule is switched off: the subject's facts under it are not read."""
+    unmet: int
+    """An entity whose facts with the subject are not read."""
 
 
 def build_index(

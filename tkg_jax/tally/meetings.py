@@ -3,17 +3,19 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from tkg_jax.data.graph import OBJECT, RELATION, TIME
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.data.index import pack, unpack
 from tkg_jax.data.points import Points
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import OWN_FACTS
 from tkg_jax.tally.evidence import RULE_AGES
-from tkg_jax.tally.rules import RULE_AGE_LIMITS
+from tkg_jax.tally.index import Query, Rows
+from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
 
 _BACKGROUND = 0.01
 """The weight of what each entity does with others, beside a meeting at the asked time."""
+_NEAREST_MEETINGS = 32
 
 
 def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "queries relations"]:
@@ -27,17 +29,14 @@ def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "qu
     rows = counter.queries(queries.subject, np.zeros_like(queries.subject), queries.time)
     scores = np.empty((len(rows), relations))
     for score, query, other in zip(scores, rows, queries.relation, strict=True):
-        own = counter.nearest_facts(query[0], query, OWN_FACTS)
+        own = counter.nearest_facts(query[SUBJECT], query, OWN_FACTS)
         acts = np.bincount(own[:, RELATION], minlength=relations)[:relations] + overall / overall.sum()
         score[:] = _BACKGROUND * acts / acts.sum()
         for _, relation, _, time, *_ in own[own[:, OBJECT] == other][:_NEAREST_MEETINGS]:
-            distance, rule = abs(time - query[2]) / unit, forward[first[relation] : first[relation + 1]]
+            distance, rule = abs(time - Query(*query).time) / unit, forward[first[relation] : first[relation + 1]]
             hits = rules.hits[rule, np.searchsorted(RULE_AGE_LIMITS, distance)]
             score[asked[rule]] += hits / (hits.sum() + 1) / (1 + distance)
     return np.log(scores / scores.sum(axis=1, keepdims=True))
-
-
-_NEAREST_MEETINGS = 32
 
 
 def score_times(counter: Counter, facts: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
@@ -50,20 +49,19 @@ def score_times(counter: Counter, facts: Int[np.ndarray, "facts 3"]) -> Float[np
     kernels /= kernels.sum(axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
     scores = np.empty((len(facts), times))
     for score, (subject, relation, other) in zip(scores, facts, strict=True):
-        own, others = counter.facts_of(subject), counter.facts_of(other)
-        activity = np.prod(
-            [np.bincount(rows[:, TIME], minlength=times) + len(rows) / times + 1e-3 for rows in (own, others)], 0
-        )
+        own = counter.facts_of(subject)
+        activity = _activity(own, times) * _activity(counter.facts_of(other), times)
         score[:] = _BACKGROUND * activity / activity.sum()
         meetings = own[own[:, OBJECT] == other]
         wanted = pack(relation, meetings[:, RELATION])
-        rule = np.searchsorted(rules.pair, wanted)
-        is_rule = np.append(rules.pair, -1)[rule] == wanted
-        meetings, rule = meetings[is_rule], rule[is_rule]
-        for strengths, time in zip(
-            rules.confidence[-1, rule] * rules.hits[rule] / rules.hits[rule].sum(axis=1, keepdims=True),
-            meetings[:, TIME],
-            strict=True,
-        ):
-            score += strengths @ kernels[:, times - 1 - time :][:, :times]
+        found = np.searchsorted(rules.pair, wanted)
+        is_rule = np.isin(wanted, rules.pair[found[found < len(rules.pair)]])
+        for rule, time in zip(found[is_rule], meetings[is_rule, TIME], strict=True):
+            by_age = rules.confidence[ALL_FOLDS, rule] * rules.hits[rule] / rules.hits[rule].sum()
+            score += by_age @ kernels[:, times - 1 - time :][:, :times]
     return np.log(scores / scores.sum(axis=1, keepdims=True))
+
+
+def _activity(facts: Rows, times: int) -> Float[np.ndarray, " times"]:
+    """Half of it is spread evenly, so that no time is ruled out."""
+    return np.bincount(facts[:, TIME], minlength=times) + (len(facts) + 1) / times

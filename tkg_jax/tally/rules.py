@@ -83,7 +83,8 @@ def look_up(pair: np.ndarray, asked: int, seen: int, known: Int[np.ndarray, "rel
 @compiled
 def _as_query(example: np.ndarray) -> Query:
     time = example[TIME]
-    return Query(example[SUBJECT], example[RELATION], time, example[END], time, ALL_FOLDS, example[ID], UNKNOWN)
+    subject, relation, end, hidden = example[SUBJECT], example[RELATION], example[END], example[ID]
+    return Query(subject, relation, time, end, time, ALL_FOLDS, hidden, UNKNOWN, UNKNOWN)
 
 
 @compiled

@@ -80,16 +80,19 @@ class TallyTrainer(Trainer[TallySettings]):
     gives_log_probabilities = True
     counts_evidence = True
     first_epoch = 0
+    overlap_the_pretraining: ClassVar[tuple[str, ...]] = "gdelt", "tkgl-icews", "tkgl-smallpedia", "tkgl-wikidata"
+    """Benchmarks from whose held-out periods the pretrained weights have seen events. They start from random ones."""
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
-        settings = TallySettings().updated(**changes)
+        settings = TallySettings(pretrained=graph.name not in cls.overlap_the_pretraining).updated(**changes)
         require(settings.optimizer != "same", "Only a generator takes the optimizer 'same'. Choose another.")
         require(
             not (settings.predict_relations and cls.forecasts),
             "tally ranks relations by its forecasts. Leave predict_relations out.",
         )
-        return settings.updated(epochs=0) if len(graph.train) < FEWEST_FACTS and settings.pretrained else settings
+        is_tiny = len(graph.train) + len(graph.observed) < FEWEST_FACTS
+        return settings.updated(epochs=0) if is_tiny and settings.pretrained else settings
 
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
         if not self.settings.epochs and changes.get("epochs") != 0:
@@ -178,6 +181,7 @@ class TallyCompletionTrainer(TallyTrainer):
     """Tally as a completion model. It reads the training facts and the observed ones."""
 
     forecasts = False
+    overlap_the_pretraining = "gdelt", "icews18", "tkgl-icews", "tkgl-polecat"
 
     @property
     def predicts_relations(self) -> bool:

@@ -33,6 +33,8 @@ class Explanation(NamedTuple):
     """Those facts, and the further ones between the two entities that were read but not tried."""
     rules: list[str]
     rule_effects: Float[np.ndarray, " rules"]
+    copy: float
+    """The share of its probability that the answer would lose without any fact between the two entities."""
     note: str
 
 
