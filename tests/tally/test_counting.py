@@ -69,17 +69,21 @@ def test_a_training_query_reads_rules_of_the_other_folds():
 
 
 def test_a_training_querys_evidence_is_that_of_a_graph_without_its_fact():
-    graph, rng = busy_graph(0), np.random.default_rng(0)
+    graph = busy_graph(0)
     counter = Counter(graph, completes=True)
     loop = np.flatnonzero(counter.training[:, 0] == counter.training[:, 2])[0]
     for fact, inverted in (loop, False), (5, False), (900, True), (len(counter.training) - 1, True):
-        evidence, labels = counter.batch_of(np.array([fact]), np.array([inverted]), rng)
+        evidence, labels = counter.batch_of(np.array([fact]), np.array([inverted]), np.random.default_rng(0))
         without = Counter(replace(graph, train=np.delete(counter.training, fact, axis=0)), completes=True)
         without.rules = counter.rules
         s, r, o, t = counter.training[fact, :, None]
         query = without.queries(*((o, r + 3) if inverted else (s, r)), t)
         query[:, 5] = np.searchsorted(np.quantile(counter.training[:, 3], [0.2, 0.4, 0.6, 0.8]), t)
         expected = without.count(query)
+        if expected.width[0] > 64:
+            answer, rng = (s if inverted else o)[0], np.random.default_rng(0)
+            sample = without._sample_of_long_list(query[0], expected.width[0], answer, rng)
+            expected = expected._replace(evidence=sample[0][None], candidates=sample[1][None])
         np.testing.assert_allclose(evidence, expected.evidence, rtol=1e-5)
         true = counter.training[
             (counter.training[:, [2 if inverted else 0, 1, 3]] == [query[0, 0], *r, *t]).all(axis=1)
