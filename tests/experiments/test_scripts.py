@@ -5,11 +5,12 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from report import Report
 
 import tkg_jax
-from tests.helpers import graph_of, random_facts, write_folder
+from tests.helpers import frame_of, graph_of, random_facts, write_folder
 from tkg_jax.models import EchoSettings
 
 FOLDER = Path(__file__).parents[2] / "experiments"
@@ -56,7 +57,7 @@ def report_of(data, monkeypatch):
 
 def test_no_script_is_left_out():
     scripts = {path.stem for path in FOLDER.glob("*.py") if "Experiment(" in path.read_text("utf-8")}
-    assert scripts == set(SMALLEST)
+    assert scripts == {*SMALLEST, "tally_scores"}
 
 
 @pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
@@ -119,3 +120,27 @@ def test_a_stopped_script_measures_only_the_cells_that_are_left(report_of, tmp_p
         report_of("cygnet_table3", runs=tmp_path)
     assert report_of("cygnet_table3", runs=tmp_path) == report_of("cygnet_table3", runs=tmp_path)
     assert asked == ["train-only", "multi-step", "multi-step", "single-step"]
+
+
+def test_tallys_scripts_score_ablate_and_pretrain(tmp_path, monkeypatch, capsys):
+    graph = graph_of(random_facts(0, count=600))
+    data = write_folder(tmp_path / "tiny", graph)
+    frame_of(graph).to_csv(tmp_path / "enron.tsv", sep="\t", index=False)
+    frame_of(graph, graph.train).to_csv(tmp_path / "pubmed.tsv", sep="\t", index=False)
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, "--runs", *map(str, (tmp_path, *arguments))])
+        runpy.run_path(str(FOLDER / f"{script}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    budget = "--epochs", 1, "--changes", '{"batch_size": 16, "steps_per_epoch": 2}'
+    out = run(
+        "tally_scores", "--data", data, *budget, "--studies", "scores", "ablation", "shuffled", "--without", "rules"
+    )
+    mrr = tkg_jax.evaluate(next(tmp_path.glob("tiny-tally-*seed=0*"))).metrics["mrr"]
+    assert f"| {100 * mrr:.2f} |" in out and "| rules |" in out and "| 31.43 |" in out  # The mean of 1/1 to 1/9.
+
+    sources = "--corpus", tmp_path, "--sources", "enron", "pubmed", "--steps", 2, "--batches", 1
+    out = run("tally_pretraining", *sources, "--save", tmp_path / "weights.npz", "--leave-out", "enron")
+    assert re.search(r"\| enron( \| \d+\.\d\d){3} \|", out)
+    assert "params.mix.kernel" in np.load(tmp_path / "weights.npz")

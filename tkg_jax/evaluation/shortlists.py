@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from tkg_jax.data.index import Slices, pack, unpack
+from tkg_jax.data.index import pack, unpack
 from tkg_jax.evaluation.ranks import Outcome, Question
 
 
@@ -77,7 +77,7 @@ class ShortLists:
         """As `rank_batch` ranks in the matrix: by a count over the tail, corrected where a query differs."""
         row, answer, own = (np.asarray(ids) for ids in question[:3])
         queries, of_answer = np.arange(len(own)), self._above_offset(row, answer)
-        removed_query, position = entries_of(question.removed)
+        removed_query, position = question.removed.entries()
         filtered, own_key = pack(removed_query, true_answers[position]), pack(queries, own)
         keys = np.unique(np.concatenate([self._keys[0], filtered, own_key, pack(row, answer)]))
         query, entity = unpack(keys)
@@ -127,13 +127,6 @@ class ShortLists:
         keys = pack(self.query, self.entity)
         order = np.argsort(keys)
         return keys[order], (self.score - self.offset[self.query].astype(np.float64))[order]
-
-
-def entries_of(slices: Slices) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
-    """Each entry's query and position."""
-    length = np.asarray(slices.length)
-    query = np.repeat(np.arange(len(length)), length)
-    return query, np.arange(len(query)) + (slices.start + length - length.cumsum())[query]
 
 
 def count_ahead(

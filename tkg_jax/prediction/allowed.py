@@ -13,7 +13,7 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, orient
 from tkg_jax.data.index import FOREVER, Timeline, pack
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.evaluation.shortlists import ShortLists, Tail, entries_of
+from tkg_jax.evaluation.shortlists import ShortLists, Tail
 from tkg_jax.runs.run import Run
 
 _NEVER = np.iinfo(np.int32).max
@@ -102,7 +102,7 @@ class AllowedAnswers:
     def _known(self, queries: Queries) -> tuple[np.ndarray, np.ndarray]:
         """Each known answer's query, and the answer."""
         timeline = self._timeline(queries.side)
-        query, position = entries_of(timeline.between(queries.subject, queries.relation, *self._known_times(queries)))
+        query, position = timeline.between(queries.subject, queries.relation, *self._known_times(queries)).entries()
         return query, timeline.answers[position]
 
     def _known_times(self, queries: Queries) -> tuple[int, int]:

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Timeline, pack
-from tkg_jax.evaluation.shortlists import entries_of
 from tkg_jax.tally import evidence as e
 from tkg_jax.tally.counting import count_evidence, empty_pool
 from tkg_jax.tally.evidence import CANDIDATES, WIDTHS, TallyBatch
@@ -150,7 +149,7 @@ class Counter:
     def _labels(self, examples: Rows, candidates: Int[np.ndarray, "queries candidates"]) -> np.ndarray:
         time = self.facts[examples[:, ID], TIME]
         true = self._true_answers.between(examples[:, SUBJECT], examples[:, RELATION], time, time + 1)
-        query, position = entries_of(true)
+        query, position = true.entries()
         listed = pack(np.arange(len(examples))[:, None], candidates.clip(min=0))
         is_true = np.isin(listed, pack(query, self._true_answers.answers[position])) & (candidates != UNKNOWN)
         return np.where(candidates == examples[:, [OBJECT]], 1, -1 * is_true).astype(np.int8)

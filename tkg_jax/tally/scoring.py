@@ -14,7 +14,7 @@ from tkg_jax.data.graph import OBJECT, SUBJECT
 from tkg_jax.data.index import Slices
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.evaluation.shortlists import ShortLists, Tail, entries_of
+from tkg_jax.evaluation.shortlists import ShortLists, Tail
 from tkg_jax.tally.evidence import CANDIDATES, WIDTHS
 from tkg_jax.tally.network import tally_step
 
@@ -74,7 +74,7 @@ class Ranker:
             scores.append(log_probabilities[is_listed])
             if not len(waiting := waiting[needed > width]):
                 break
-        query, position = entries_of(Slices(start[row].astype(int), length[row].astype(int)))
+        query, position = Slices(start[row].astype(int), length[row].astype(int)).entries()
         entity, score = (np.concatenate(parts)[position] for parts in (entities, scores))
         return ShortLists(query, entity, score, offset[row], self._tail)
 
