@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 FEWEST_FACTS = 200
 """With fewer, most rules rest on one or two examples, and training on them would only add noise."""
+_LARGE_GRAPH, _STEPS_ON_A_LARGE_GRAPH = 250_000, 900
+"""Past so many training facts, the validation MRR still rises after the usual number of steps."""
 _RANKED_AT_ONCE = 2048
 _QUERIES_IN_CACHE = 8
 """A CPU takes a gradient about twice as fast in parts of this size."""
@@ -85,7 +87,10 @@ class TallyTrainer(Trainer[TallySettings]):
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
-        settings = TallySettings(pretrained=graph.name not in cls.overlap_the_pretraining).updated(**changes)
+        defaults = TallySettings(pretrained=graph.name not in cls.overlap_the_pretraining)
+        if len(graph.train) > _LARGE_GRAPH:
+            defaults = defaults.updated(steps_per_epoch=_STEPS_ON_A_LARGE_GRAPH)
+        settings = defaults.updated(**changes)
         require(settings.optimizer != "same", "Only a generator takes the optimizer 'same'. Choose another.")
         require(
             not (settings.predict_relations and cls.forecasts),
