@@ -20,8 +20,9 @@ from tkg_jax.evaluation import Protocol
 from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.evidence import TallyBatch
+from tkg_jax.tally.pretrained import random_weights, save_weights, weights_file
 from tkg_jax.tally.scoring import in_threads
-from tkg_jax.tally.trainer import TallySettings, initial_state, random_weights, save_weights, train_on, weights_file
+from tkg_jax.tally.update import TallySettings, initial_state, train_on
 
 CORPUS = ["bitcoin-alpha", "canparl", "commits-pytest", "email-eu", "enron", "flights", "football", "pubmed", "travian"]
 READING = {"travian": {"period": "1h"}}

@@ -7,7 +7,8 @@ from tests.helpers import float64, randomised
 from tests.tally import formulas
 from tkg_jax.steps import tally_step
 from tkg_jax.tally import evidence as e
-from tkg_jax.tally.trainer import TallySettings, initial_state, pretrained_weights, train_on, weights_file
+from tkg_jax.tally.pretrained import pretrained_weights, weights_file
+from tkg_jax.tally.update import TallySettings, initial_state, train_on
 
 PARAMS = randomised(pretrained_weights(True), scale=0.1)
 

@@ -15,7 +15,8 @@ from tests.helpers import frame_of, graph_of, random_facts, trainer_of, write_fo
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax._util.settings import Settings
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
-from tkg_jax.tally.trainer import TallySettings, pretrained_weights
+from tkg_jax.tally.pretrained import pretrained_weights
+from tkg_jax.tally.update import TallySettings
 
 SMALL = dict(batch_size=16, steps_per_epoch=6, progress=False)
 ENTITIES = 150
