@@ -74,6 +74,16 @@ def test_on_a_small_graph_the_list_takes_all_the_probability():
     np.testing.assert_allclose(np.exp(np.asarray(scores)).sum(axis=1), 1, rtol=1e-5)
 
 
+def test_the_tail_never_overtakes_the_list(forecaster):
+    layers = forecaster.params["params"]
+    sure_of_the_tail = {"params": layers | {"tail": layers["tail"] | {"bias": layers["tail"]["bias"] + 12}}}
+    ranks = (
+        Evaluator(GRAPH)(forecaster.trainer.scorer(params)).entity_ranks()
+        for params in (forecaster.params, sure_of_the_tail)
+    )
+    np.testing.assert_allclose(*ranks, atol=1)
+
+
 def test_a_hub_lists_all_its_lasting_partners(forecaster):
     hub = np.array([[0, 0, entity, 26] for entity in range(1, 101)])
     scorer = trainer_of("tally", replace(GRAPH, valid=hub)).scorer(forecaster.params)

@@ -46,8 +46,8 @@ class Ranker:
     def __init__(self, counter: "Counter", params: PyTree) -> None:
         self.counter, self.params = counter, params
         facts = np.bincount(counter.training[:, [SUBJECT, OBJECT]].ravel(), minlength=len(counter.graph.entities))
-        # The root keeps the tail flat: it knows nothing of the query, and should not overtake the list.
         self._weights = np.sqrt(1 + facts)
+        self._listed_weight = 1 + self._weights.max()
         self._tail, self._total = Tail(np.log(self._weights)), self._weights.sum()
 
     def score(self, queries: Queries) -> ShortLists:
@@ -65,11 +65,7 @@ class Ranker:
             is_listed = candidates >= 0
             length[waiting] = is_listed.sum(axis=1)
             start[waiting] = sum(len(ids) for ids in entities) + length[waiting].cumsum() - length[waiting]
-            is_whole = length[waiting] == len(self._weights)
-            unlisted = self._total - np.sum(self._weights[candidates] * is_listed, axis=1)
-            offset[waiting] = log_tail - np.log(np.where(is_whole, 1, unlisted))
-            # Where all entities are listed, they get the tail's share too.
-            log_probabilities[is_whole] -= np.log(np.exp(log_probabilities[is_whole]).sum(axis=1, keepdims=True))
+            log_probabilities, offset[waiting] = self._with_tail(candidates, log_probabilities, log_tail)
             entities.append(candidates[is_listed])
             scores.append(log_probabilities[is_listed])
             if not len(waiting := waiting[needed > width]):
@@ -77,6 +73,21 @@ class Ranker:
         query, position = Slices(start[row].astype(int), length[row].astype(int)).entries()
         entity, score = (np.concatenate(parts)[position] for parts in (entities, scores))
         return ShortLists(query, entity, score, offset[row], self._tail)
+
+    def _with_tail(
+        self,
+        candidates: Int[np.ndarray, "queries width"],
+        log_probabilities: Float[np.ndarray, "queries width"],
+        log_tail: Float[np.ndarray, " queries"],
+    ) -> tuple[Float[np.ndarray, "queries width"], Float[np.ndarray, " queries"]]:
+        """Spread the tail's probability over all entities. Returns the candidates' scores, and the tail's offset.
+
+        A candidate takes a larger share than any unlisted entity. So the tail, which knows nothing of the query, cannot
+        overtake the list, even on a graph where the network far overrates it.
+        """
+        gains = np.where(candidates >= 0, self._listed_weight - self._weights[candidates], 0)
+        offset = log_tail - np.log(self._total + gains.sum(axis=1))
+        return np.logaddexp(log_probabilities, offset[:, None] + np.log(self._listed_weight)), offset
 
     def _score(
         self, queries: "QueryRows", width: int
