@@ -36,7 +36,7 @@ def largest_change(run: tkg_jax.Run, time: int, since: int) -> float:
     for side in ENTITY_SIDES:
         facts = orient(run.graph.test[run.graph.test[:, TIME] == time][:QUERIES], side)
         queries = Queries(side, facts[:, SUBJECT], facts[:, RELATION], time, time)
-        changes.append(np.abs(score(queries) - run.score(queries)).max())
+        changes.append(np.abs(np.asarray(score(queries), np.float32) - run.score(queries)).max())
     return max(changes)
 
 

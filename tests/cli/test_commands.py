@@ -49,7 +49,7 @@ def test_train_then_evaluate(command, graph, data, tmp_path):
         ("train data --out run --precision half", "bfloat16"),
         ("train data", "--out"),
         ("train data --out run --epochs many", "--epochs"),
-        ("train data --out run --epochs 0", "epochs must be"),
+        ("train data --model cygnet --out run --epochs 0", "epochs must be"),
         ("train data --out run --model cygnet --alpha 2", "alpha must be a number from 0 to 1"),
         ("train data --out run --model cygnet --alpha nan", "alpha must be"),
         ("train data --out run --model cygent", "Did you mean cygnet"),

@@ -140,6 +140,11 @@ def test_tallys_scripts_score_ablate_and_pretrain(tmp_path, monkeypatch, capsys)
     mrr = tkg_jax.evaluate(next(tmp_path.glob("tiny-tally-*seed=0*"))).metrics["mrr"]
     assert f"| {100 * mrr:.2f} |" in out and "| rules |" in out and "| 31.43 |" in out  # The mean of 1/1 to 1/9.
 
+    future, control = re.search(
+        r"\| tally \| (\S+) \| (\S+) \|", run("leak_check", "--data", data, "--models", "tally", *budget)
+    ).groups()
+    assert float(future) < 1e-5 < 1e-2 < float(control)
+
     sources = "--corpus", tmp_path, "--sources", "enron", "pubmed", "--steps", 2, "--batches", 1
     out = run("tally_pretraining", *sources, "--save", tmp_path / "weights.npz", "--leave-out", "enron")
     assert re.search(r"\| enron( \| \d+\.\d\d){3} \|", out)
