@@ -33,8 +33,10 @@ def make_wgan_parser(description: str | None, data: list[str], models: list[str]
     return parser
 
 
-def make_table_parser(description: str | None, data: list[str], seeds: int, trials: int) -> argparse.ArgumentParser:
-    parser = make_wgan_parser(description, data, CRITICS)
+def make_table_parser(
+    description: str | None, data: list[str], models: list[str], seeds: int, trials: int
+) -> argparse.ArgumentParser:
+    parser = make_wgan_parser(description, data, models)
     parser.add_argument("--arms", nargs="+", default=list(ARMS)[:3], choices=list(ARMS))
     parser.add_argument("--seeds", type=int, default=seeds, help="how many, counting from 0")
     parser.add_argument("--trials", type=int, default=trials, help="how many sets of regularisers each arm tries")

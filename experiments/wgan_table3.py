@@ -4,6 +4,7 @@ The paper claims mean gains of 5.1% and 5.6%.
 """
 
 from common import Experiment
-from wgan_arms import REGULARISERS, compare_arms, make_table_parser
+from wgan_arms import CRITICS, REGULARISERS, compare_arms, make_table_parser
 
-compare_arms(Experiment(make_table_parser(__doc__, ["yago11k", "wikidata12k"], seeds=1, trials=len(REGULARISERS))))
+parser = make_table_parser(__doc__, ["yago11k", "wikidata12k"], CRITICS, seeds=1, trials=len(REGULARISERS))
+compare_arms(Experiment(parser))

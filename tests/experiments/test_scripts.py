@@ -33,6 +33,7 @@ SMALLEST = {
     "sequence_models": "--models cygnet",
     "wgan_figure4": f"{CRITIC} --dims 4",
     "wgan_figure5": f"{CRITIC} --entities e0 e1",
+    "wgan_own_model": "--seeds 1 --arms generator",
     "wgan_table2": PAIR,
     "wgan_table3": PAIR,
     "wgan_table4": CRITIC,
@@ -51,8 +52,9 @@ def report_of(data, monkeypatch):
         return FeatureTable(tuple(names), np.array([[len(name), 1] for name in names]))
 
     monkeypatch.setattr(tkg_jax.data, "sentence_vectors", lengths)
-    monkeypatch.setitem(SCORING_MODELS, "described", None)  # So that a script's registration ends with the test.
-    del SCORING_MODELS["described"]
+    for name in "described", "seasonal":  # So that a script's registration ends with the test.
+        monkeypatch.setitem(SCORING_MODELS, name, None)
+        del SCORING_MODELS[name]
 
     def run(script, *more_data, runs=data.parent):
         path, budget = str(FOLDER / f"{script}.py"), ["--epochs", "1", "--changes", '{"dim": 4}', "--runs", str(runs)]

@@ -12,7 +12,8 @@ from tests.completion.formulas import DATES, FORMULAS, R
 from tests.helpers import float64, log_softmax, random_facts, randomised
 from tkg_jax.completion.step import critic_optimizer
 from tkg_jax.completion.wgan.generator import Candidates, Follower, generate
-from tkg_jax.completion.wgan.round import gumbel_rows, optimizer_of_generator, standardised
+from tkg_jax.completion.wgan.reward import gumbel_rows, standardised
+from tkg_jax.completion.wgan.round import optimizer_of_generator
 from tkg_jax.data import Graph
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.models import SCORING_MODELS, Generator, Sizes

@@ -7,8 +7,7 @@ With f the critic's score, x a fact and x~ the generator's negative for its quer
 
 (1) is `sampled_step` with the Wasserstein loss. Its last term, and the clipping of the weights after it, keep the
 critic Lipschitz. With `standardise`, f in (2) is in units of its spread over a query's negatives, and the bonus grows
-with the generator's divergence from uniform. The second half of this file gives (2) a gradient, although x~ is a
-discrete choice.
+with the generator's divergence from uniform. `reward.py` gives (2) its gradient.
 """
 
 import math
@@ -22,20 +21,16 @@ from flax import struct
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from tkg_jax.completion.samplers import Examples, Keys, query_keys
+from tkg_jax.completion.samplers import Examples
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step, score_all
-from tkg_jax.completion.wgan.generator import MASKED, Follower, Generator, KnownAnswers, Proposal, generate
+from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step
+from tkg_jax.completion.wgan.generator import Follower, Generator, KnownAnswers, Proposal, generate
+from tkg_jax.completion.wgan.reward import reward_among_all, reward_among_drawn
 from tkg_jax.training.step import TrainState, descend, on_any_mesh, own_copy, total
 
 _INPUT_LENGTH = 8.0
 """Of a standardised generator's input. At the recipe's rate, a shorter one leaves it behind the critic."""
-_LEAST_SPREAD = 1e-5
-"""Scores that lie closer differ by little but rounding."""
-_POOL_ROWS = 16
-_SMALLEST_POOL = 2**16
-"""The pool of `gumbel_rows` holds that many rows, and at least this many values."""
 
 
 class WganState(NamedTuple):
@@ -218,137 +213,3 @@ class _Game(NamedTuple):
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:
     return jax.tree.map(lambda values: values[step], arrays)
-
-
-class Reward(NamedTuple):
-    """The two terms of (2), from a bound generator and a bound critic."""
-
-    score: Float[Array, " batch"]
-    """The critic's, of the negative."""
-    entropy: Float[Array, " batch"]
-    """The generator's, or an estimate of it without bias."""
-
-
-def reward_among_drawn(
-    generator: Generator,
-    critic: ScoringModel,
-    key: Key[Array, ""],
-    batch: Examples,
-    proposal: Proposal,
-    settings: CompletionSettings,
-    axis_name: str | None,
-) -> Reward:
-    """The straight-through Gumbel-Softmax, cut to the entities with the highest noisy logits, which are those drawn.
-
-    Score and entropy go through the same sample. Their gradients then cancel, for every draw and temperature,
-    just where the generator is softmax(score / entropy_bonus).
-    """
-    inputs, table = generator.factors(batch.subject, batch.relation, batch.time)
-    logits = jnp.sum(inputs[:, None] * table[proposal.drawn], axis=-1)
-    noise = noisy_logits_of_draws(query_keys(key, len(logits), axis_name), proposal.drawn) - stop_gradient(logits)
-    sample = straight_through(logits + noise, settings.temperature)
-    scores = critic(batch.subject, batch.relation, batch.time, proposal.drawn)
-    if settings.standardise:
-        scores = standardised(scores)
-    return Reward(jnp.sum(sample * scores, axis=1), -jnp.sum(sample * proposal.log_probability, axis=1))
-
-
-def standardised(scores: Float[Array, "batch negatives"]) -> Float[Array, "batch negatives"]:
-    """Each query's scores in units of their spread. The generator then keeps its entropy, however they grow."""
-    deviation = scores - scores.mean(axis=1, keepdims=True)
-    return deviation / deviation.std(axis=1, keepdims=True).clip(min=_LEAST_SPREAD)
-
-
-def reward_among_all(
-    generator: Generator,
-    critic: ScoringModel,
-    key: Key[Array, ""],
-    batch: Examples,
-    known: KnownAnswers,
-    settings: CompletionSettings,
-    axis_name: str | None,
-) -> Reward:
-    """The exact entropy. The score is exact too, or that of a straight-through sample's mixture of all rows."""
-    raw = generator(batch.subject, batch.relation, batch.time)
-    logits = known.masked(raw, settings.mask)
-    log_probabilities = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    subject = critic.lookup(batch.subject)
-    if settings.generator_gradient == "exact":
-        # The `where` also keeps XLA from fusing the product with the sum that follows, which is slow on a CPU.
-        scores = jnp.where(logits == MASKED, 0, score_all(critic, subject, batch, settings))
-        score = _mean_under(raw, stop_gradient(log_probabilities), scores)
-    else:
-        noisy = logits + gumbel_rows(key, logits.shape, axis_name)
-        row = _row_of_sample(noisy / settings.temperature, critic.entity_table())
-        score = critic.score(subject, batch.relation, batch.time, row[:, None])[:, 0]
-    entropy = _mean_under(raw, stop_gradient(log_probabilities), stop_gradient(-log_probabilities))
-    return Reward(score, entropy if settings.entropy_bonus else stop_gradient(entropy))
-
-
-@jax.custom_jvp
-def _row_of_sample(
-    noisy: Float[Array, "batch entities"], table: Float[Array, "entities width"]
-) -> Float[Array, "batch width"]:
-    """`straight_through(noisy, 1) @ table`, for a fixed table. Only its gradient needs a product with all entities."""
-    return table[noisy.argmax(axis=1)]
-
-
-@_row_of_sample.defjvp
-def _row_of_sample_jvp(arguments: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    noisy, table = arguments
-    _, change_of_sample = jax.jvp(jax.nn.softmax, (noisy,), tangents[:1])
-    return _row_of_sample(noisy, table), change_of_sample @ table
-
-
-@jax.custom_jvp
-def _mean_under(
-    logits: Float[Array, "batch entities"],
-    log_probabilities: Float[Array, "batch entities"],
-    values: Float[Array, "batch entities"],
-) -> Float[Array, " batch"]:
-    """The mean of fixed values v under the logits' softmax p. Its gradient is p (v - mean v).
-
-    Written out, that takes half the passes over all entities that differentiating the softmax takes.
-    """
-    return jnp.sum(jnp.exp(log_probabilities) * values, axis=1)
-
-
-@_mean_under.defjvp
-def _mean_under_jvp(arguments: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-    _, log_probabilities, values = arguments
-    mean = _mean_under(*arguments)
-    slope = jnp.exp(log_probabilities) * (values - mean[:, None])
-    return mean, jnp.sum(slope * tangents[0], axis=1)
-
-
-def gumbel_rows(key: Key[Array, ""], shape: tuple[int, ...], axis_name: str | None) -> Float[Array, "batch width"]:
-    """Gumbel noise that is independent within a row. Each row is a random window of one pool.
-
-    Fresh noise for every query would take longer on a CPU than the rest of the generator's step.
-    """
-    batch, width = shape
-    pool_key, window_key = jax.random.split(key)
-    keys = query_keys(window_key, batch, axis_name)
-    pool = jax.random.gumbel(pool_key, (max(_POOL_ROWS * width, _SMALLEST_POOL),))
-    starts = jax.vmap(lambda key: jax.random.randint(key, (), 0, len(pool) - width + 1))(keys)
-    return jax.vmap(lambda start: jax.lax.dynamic_slice(pool, (start,), (width,)))(starts)
-
-
-def noisy_logits_of_draws(keys: Keys, drawn: Int[Array, "batch count"]) -> Float[Array, "batch count"]:
-    """For samples of a softmax, the logits plus Gumbel noise that would have ranked them first, in this order.
-
-    Let each entity arrive again and again, at a rate of its probability. The arrivals are then independent samples, an
-    exponential wait apart, and minus the log of an entity's first arrival time is its log probability plus Gumbel noise
-    (Maddison, Tarlow and Minka, "A* Sampling", 2014). An entity's later arrivals get minus infinity.
-    """
-    count = drawn.shape[1]
-    waits = jax.vmap(lambda key: jax.random.exponential(key, (count,)))(keys)
-    arrival = jnp.cumsum(waits, axis=1).clip(min=jnp.finfo(waits.dtype).tiny)
-    is_repeat = jnp.tril(drawn[:, :, None] == drawn[:, None, :], k=-1).any(axis=2)
-    return jnp.where(is_repeat, -jnp.inf, -jnp.log(arrival))
-
-
-def straight_through(noisy: Float[Array, "batch options"], temperature: float) -> Float[Array, "batch options"]:
-    """From logits plus Gumbel noise: a one-hot sample of their softmax, with the gradient of the Gumbel-Softmax."""
-    soft = jax.nn.softmax(noisy / temperature)
-    return jax.nn.one_hot(noisy.argmax(axis=1), noisy.shape[1]) + (soft - stop_gradient(soft))
