@@ -6,13 +6,13 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, init_sampled, sampled_step
 from tkg_jax.completion.wgan.generator import register_backbone, training_set
 from tkg_jax.completion.wgan.round import WganInfo, WganState, init_wgan, wgan_round
-from tkg_jax.forecasting.cygnet import SnapshotBatch, amsgrad, snapshot_step
+from tkg_jax.forecasting.cygnet import SnapshotBatch, snapshot_step
 from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.iterators import forecast_batches, snapshot_batches
 from tkg_jax.forecasting.step import forecast_step
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.trainer import tally_batches
-from tkg_jax.training.optimizers import adagrad, register_optimizer, register_schedule
+from tkg_jax.training.optimizers import adagrad, amsgrad, register_optimizer, register_schedule
 from tkg_jax.training.step import TrainState
 
 __all__ = [

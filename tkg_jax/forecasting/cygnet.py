@@ -29,6 +29,7 @@ from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Fa
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.forecasting.forecaster import Batch, Batching, Candidates, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.answers import Answers, EarlierAnswers, HistoryColumns
+from tkg_jax.training.optimizers import amsgrad
 from tkg_jax.training.step import on_any_mesh
 
 OUTSIDE = -100.0
@@ -261,30 +262,6 @@ def _sparse_log_copy(
     totals = totals.at[columns.empty_rows].add(jnp.exp(of_empty_rows).sum(axis=1), mode="drop")
     in_history = jnp.asarray(history, bool)[batch.row, batch.answer] | is_empty[batch.row]
     return _copy_logit(copy.at(batch.row, batch.answer), in_history) - jnp.log(totals[batch.row])
-
-
-def amsgrad(
-    learning_rate: float | optax.Schedule, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
-) -> optax.GradientTransformation:
-    """PyTorch's AMSGrad, which corrects the bias after taking the maximum.
-
-    `optax.amsgrad` corrects it before, which makes its later steps several times shorter than PyTorch's.
-
-    Args:
-        learning_rate: a number, or a schedule.
-        b1: the decay of the gradient's running mean.
-        b2: the decay of its running square.
-        eps: added to the root of that square, against a division by zero.
-    """
-    uncorrected = partial(optax.scale_by_amsgrad, b1, b2, bias_correction_mu=False, bias_correction_nu=False)
-
-    def update(gradients: PyTree, state: optax.ScaleByAmsgradState, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        of_mean, of_root = 1 - b1 ** (state.count + 1), jnp.sqrt(1 - b2 ** (state.count + 1))
-        moves, state = uncorrected(eps=eps * of_root).update(gradients, state)
-        return optax.tree.scale(-rate * of_root / of_mean, moves), state
-
-    return optax.GradientTransformation(uncorrected().init, update)
 
 
 # The forecaster.

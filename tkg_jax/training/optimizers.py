@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 import jax
@@ -39,6 +40,30 @@ def adagrad(learning_rate: Rate) -> optax.GradientTransformation:
         learning_rate: a number or a schedule. It acts in a step that is passed this optimizer.
     """
     return optax.adagrad(learning_rate, initial_accumulator_value=0, eps=1e-20)
+
+
+def amsgrad(
+    learning_rate: Rate, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+) -> optax.GradientTransformation:
+    """PyTorch's AMSGrad, which corrects the bias after taking the maximum.
+
+    `optax.amsgrad` corrects it before, which makes its later steps several times shorter than PyTorch's.
+
+    Args:
+        learning_rate: a number, or a schedule.
+        b1: the decay of the gradient's running mean.
+        b2: the decay of its running square.
+        eps: added to the root of that square, against a division by zero.
+    """
+    uncorrected = partial(optax.scale_by_amsgrad, b1, b2, bias_correction_mu=False, bias_correction_nu=False)
+
+    def update(gradients: PyTree, state: optax.ScaleByAmsgradState, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        of_mean, of_root = 1 - b1 ** (state.count + 1), jnp.sqrt(1 - b2 ** (state.count + 1))
+        moves, state = uncorrected(eps=eps * of_root).update(gradients, state)
+        return optax.tree.scale(-rate * of_root / of_mean, moves), state
+
+    return optax.GradientTransformation(uncorrected().init, update)
 
 
 def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
