@@ -59,14 +59,13 @@ _WGAN = dict(
     uniform_share=0.25,
 )
 
-_WASSERSTEIN = dict(
+_WASSERSTEIN: Recipe = dict(
     # The paper's objective.
     sampler="wgan",
     loss="wasserstein",
     constraint="clip",
     generator_gradient="straight-through",
     # What makes it learn at any scale: `docs/wgan.md` gives the reason for each.
-    lipschitz=3.0,
     standardise=True,
     entropy_bonus=0.3,
     backbone="critic",
@@ -91,6 +90,9 @@ _WASSERSTEIN = dict(
 )
 """The critic keeps the optimizer, the rate and the regularisers of its default recipe."""
 
+_LIPSCHITZ = 3.0
+"""Up to the paper's width. Past it, the bound grows in proportion, as a distance over that many coordinates does."""
+
 _LOOSE_BOUND = 3.0
 """On the weights of a critic whose default recipe has none. The penalty on its scores does the rest."""
 
@@ -108,11 +110,7 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     recipes = {
         "published": _published(model, data) if recipe == "published" else {},
         "default": {**_FREQUENCY, **model.defaults} if sampler in ("frequency", "shared") else {},
-        "wasserstein": {
-            "bound": model.defaults.get("bound", _LOOSE_BOUND),
-            **_WASSERSTEIN,
-            **model.wasserstein_defaults,
-        },
+        "wasserstein": _wasserstein(model, changes) if recipe == "wasserstein" else {},
         "wgan": {**_WGAN, **model.wgan_defaults},
         "paper": _PAPER | (_PAPER_ON_GDELT if data == "gdelt500" else {}),
     }
@@ -120,6 +118,14 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     ours = {} if recipe == "published" else model.defaults
     defaults = settings_class(model)()  # type: ignore[arg-type]
     return defaults.updated(**{**ours, **recipes[recipe], "recipe": recipe, **changes})
+
+
+def _wasserstein(model: type[ScoringModel], changes: Mapping[str, Any]) -> Recipe:
+    recipe = {**_WASSERSTEIN, **model.wasserstein_defaults}
+    dim = changes.get("dim", recipe["dim"])
+    settings_class(model)().require_fitting("dim", dim)  # type: ignore[arg-type]
+    lipschitz = _LIPSCHITZ * max(1, dim / _WASSERSTEIN["dim"])
+    return {"bound": model.defaults.get("bound", _LOOSE_BOUND), "lipschitz": lipschitz, **recipe}
 
 
 def _published(model: type[ScoringModel], data: str) -> Recipe:

@@ -69,6 +69,14 @@ def test_the_recipe_is_the_papers_objective_and_its_control_differs_only_in_the_
     WganTrainer(model, GRAPH, settings).prepare()
 
 
+@pytest.mark.parametrize(
+    ("changes", "bound"),
+    [({}, 3), ({"dim": 50}, 3), ({"dim": 150}, 4.5), ({"dim": 400}, 12), ({"dim": 400, "lipschitz": 3}, 3)],
+)
+def test_the_lipschitz_bound_grows_with_a_critic_wider_than_the_papers(changes, bound):
+    assert choose_settings(SCORING_MODELS["tero"], "icews14", {"recipe": "wasserstein", **changes}).lipschitz == bound
+
+
 class Plain(ProductModel):
     def setup(self):
         self.entity = self.param("entity", nn.initializers.normal(0.1), (self.sizes.entities, self.dim))
