@@ -66,6 +66,7 @@ _WASSERSTEIN: Recipe = dict(
     constraint="clip",
     generator_gradient="straight-through",
     # What makes it learn at any scale: `docs/wgan.md` gives the reason for each.
+    lipschitz=3.0,
     standardise=True,
     entropy_bonus=0.3,
     backbone="critic",
@@ -89,9 +90,6 @@ _WASSERSTEIN: Recipe = dict(
     patience=2,
 )
 """The critic keeps the optimizer, the rate and the regularisers of its default recipe."""
-
-_LIPSCHITZ = 3.0
-"""Up to the paper's width. Past it, the bound grows in proportion, as a distance over that many coordinates does."""
 
 _LOOSE_BOUND = 3.0
 """On the weights of a critic whose default recipe has none. The penalty on its scores does the rest."""
@@ -121,11 +119,14 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
 
 
 def _wasserstein(model: type[ScoringModel], changes: Mapping[str, Any]) -> Recipe:
-    recipe = {**_WASSERSTEIN, **model.wasserstein_defaults}
-    dim = changes.get("dim", recipe["dim"])
+    if "bound" not in model.defaults:
+        return {"bound": _LOOSE_BOUND, **_WASSERSTEIN, **model.wasserstein_defaults}
+
+    # A bound on each weight lets the range of the scores grow with the width, so the lead that they may take does too.
+    dim = changes.get("dim", model.wasserstein_defaults.get("dim", _WASSERSTEIN["dim"]))
     settings_class(model)().require_fitting("dim", dim)  # type: ignore[arg-type]
-    lipschitz = _LIPSCHITZ * max(1, dim / _WASSERSTEIN["dim"])
-    return {"bound": model.defaults.get("bound", _LOOSE_BOUND), "lipschitz": lipschitz, **recipe}
+    widening = max(1, dim / _WASSERSTEIN["dim"])
+    return {**_WASSERSTEIN, "lipschitz": widening * _WASSERSTEIN["lipschitz"], **model.wasserstein_defaults}
 
 
 def _published(model: type[ScoringModel], data: str) -> Recipe:
