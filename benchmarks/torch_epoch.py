@@ -1,6 +1,7 @@
 """Timing an epoch in PyTorch, on the device and at the precision of tkg-jax."""
 
 import copy
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,6 +68,7 @@ def time_baseline(baseline: Baseline, precision: str, mode: str) -> dict[str, fl
 
 def _as_cuda_graphs(calls: list[Callable[[], None]]) -> list[Callable[[], None]]:
     """A graph for each batch, as their shapes differ. They run in order, and so can share their memory."""
+    gc.freeze()  # Collecting one of JAX's programs unloads it from the GPU, which would spoil a capture.
     pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in calls]
     with torch.cuda.stream(torch.cuda.Stream()):
         for graph, call in zip(graphs, calls, strict=True):
