@@ -90,10 +90,11 @@ def compilations() -> Iterator[Compiling]:
 
 def measure_limits(precision: str) -> dict[str, float]:
     """One device's best of five: a large matrix product, and an update in place of an array far beyond its caches."""
-    side = 2048 if jax.default_backend() == "cpu" else 16384
+    # An accelerator needs more work, or the time would be that of starting it.
+    side, length = (2048, 2**27) if jax.default_backend() == "cpu" else (16384, 2**30)
     square = jnp.asarray(np.random.default_rng(0).random((side, side), np.float32), precision)
     multiply, update = jax.jit(jnp.matmul), jax.jit(lambda values: 0.5 * values + 1, donate_argnums=0)
-    values, passes = jnp.ones(2**27), []
+    values, passes = jnp.ones(length), []
     for _ in range(5):
         values, seconds = timed(lambda values=values: update(values))
         passes.append(seconds)
