@@ -45,8 +45,8 @@ def measure(name: str, machine: Result, arguments: argparse.Namespace) -> Result
     ours |= {"facts_per_second": ours["facts"] / ours["seconds"], "times_floor": ours["seconds"] / floor, "pytorch": {}}
     # On a TPU's host, PyTorch would run on the CPU.
     if not arguments.no_pytorch and machine["backend"] != "tpu":
-        modes = ["eager", "compiled"] if arguments.torch_compile else ["eager"]
-        ours["pytorch"] = against_pytorch(workload, ours, MODES if machine["backend"] == "gpu" else modes)
+        modes = arguments.modes or (MODES if machine["backend"] == "gpu" else ["eager"])
+        ours["pytorch"] = against_pytorch(workload, ours, modes)
     return ours
 
 
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--data", help="for all workloads: any data, or `generated`; default: a benchmark for each")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--no-pytorch", action="store_true")
-    parser.add_argument("--torch-compile", action="store_true", help="also try it, as on a GPU; the faster counts")
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="of PyTorch; default: all on a GPU, and else eager")
     parser.add_argument("--out", type=Path, default=Path("runs/throughput"))
     arguments = parser.parse_args()
     isolate_measurements()
