@@ -121,12 +121,18 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
 def _wasserstein(model: type[ScoringModel], changes: Mapping[str, Any]) -> Recipe:
     if "bound" not in model.defaults:
         return {"bound": _LOOSE_BOUND, **_WASSERSTEIN, **model.wasserstein_defaults}
+    return {**_WASSERSTEIN, "lipschitz": _lipschitz_under_clipping(model, changes), **model.wasserstein_defaults}
 
-    # A bound on each weight lets the range of the scores grow with the width, so the lead that they may take does too.
+
+def _lipschitz_under_clipping(model: type[ScoringModel], changes: Mapping[str, Any]) -> float:
+    """A sum over clipped weights grows with the width, so the lead that it may take does too. `docs/results.md` shows
+    that this has to be with the square of the width, and that a Euclidean distance collapses under it.
+    """
     dim = changes.get("dim", model.wasserstein_defaults.get("dim", _WASSERSTEIN["dim"]))
     settings_class(model)().require_fitting("dim", dim)  # type: ignore[arg-type]
-    widening = max(1, dim / _WASSERSTEIN["dim"])
-    return {**_WASSERSTEIN, "lipschitz": widening * _WASSERSTEIN["lipschitz"], **model.wasserstein_defaults}
+    is_euclidean = changes.get("norm", getattr(model, "norm", None)) == "l2"
+    widening = 1 if is_euclidean else max(1, dim / _WASSERSTEIN["dim"])
+    return widening**2 * _WASSERSTEIN["lipschitz"]
 
 
 def _published(model: type[ScoringModel], data: str) -> Recipe:

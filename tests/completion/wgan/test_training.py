@@ -71,14 +71,15 @@ def test_the_recipe_is_the_papers_objective_and_its_control_differs_only_in_the_
 
 @pytest.mark.parametrize(
     ("changes", "bound"),
-    [({}, 3), ({"dim": 50}, 3), ({"dim": 150}, 4.5), ({"dim": 400}, 12), ({"dim": 400, "lipschitz": 3}, 3)],
+    [({}, 3), ({"dim": 50}, 3), ({"dim": 150}, 6.75), ({"dim": 400}, 48), ({"dim": 400, "lipschitz": 3}, 3)],
 )
 def test_the_lipschitz_bound_grows_with_the_width_of_a_clipped_critic(changes, bound):
     assert choose_settings(SCORING_MODELS["tero"], "icews14", {"recipe": "wasserstein", **changes}).lipschitz == bound
 
 
-def test_a_critic_that_finds_its_own_scale_keeps_its_lipschitz_bound_at_any_width():
-    assert choose_settings(SCORING_MODELS["boxte"], "icews14", {"recipe": "wasserstein", "dim": 400}).lipschitz == 3
+@pytest.mark.parametrize("model", ["boxte", "ta-transe"])
+def test_an_unclipped_or_euclidean_critic_keeps_its_lipschitz_bound_at_any_width(model):
+    assert choose_settings(SCORING_MODELS[model], "icews14", {"recipe": "wasserstein", "dim": 400}).lipschitz == 3
 
 
 class Plain(ProductModel):
