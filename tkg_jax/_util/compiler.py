@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-_WITHOUT_TRITON = {"--xla_gpu_enable_triton_gemm": "false", "--xla_gpu_experimental_enable_fusion_autotuner": "false"}
+_TRITON_FLAGS = "--xla_gpu_enable_triton_gemm", "--xla_gpu_experimental_enable_fusion_autotuner"
 """XLA would compile and try many Triton kernels for each product and sum. That takes minutes, and gains us nothing."""
 
 _LAST_CHECKED_JAXLIB = 0, 12
@@ -20,5 +20,5 @@ def shorten_gpu_compilation() -> None:
     names_a_file = given and not given.startswith("-")
     if names_a_file or jaxlib_version[:2] > _LAST_CHECKED_JAXLIB:
         return
-    ours = [f"{flag}={value}" for flag, value in _WITHOUT_TRITON.items() if flag not in given]
+    ours = [f"{flag}=false" for flag in _TRITON_FLAGS if flag not in given]
     os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()

@@ -125,8 +125,9 @@ def _wasserstein(model: type[ScoringModel], changes: Mapping[str, Any]) -> Recip
 
 
 def _lipschitz_under_clipping(model: type[ScoringModel], changes: Mapping[str, Any]) -> float:
-    """A sum over clipped weights grows with the width, so the lead that it may take does too. `docs/results.md` shows
-    that this has to be with the square of the width, and that a Euclidean distance collapses under it.
+    """A sum over clipped weights grows with the width, so the lead that it may take does too.
+
+    The square validated better than the width itself, and a Euclidean distance collapsed: see `docs/results.md`.
     """
     dim = changes.get("dim", model.wasserstein_defaults.get("dim", _WASSERSTEIN["dim"]))
     settings_class(model)().require_fitting("dim", dim)  # type: ignore[arg-type]
