@@ -12,8 +12,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from tkg_jax._util.errors import import_extra, require
+from tkg_jax._util.errors import import_extra, require, warn_of
 from tkg_jax._util.hardware import warn_of_idle_gpu
 from tkg_jax._util.progress import Report, progress_bar
 from tkg_jax._util.settings import Settings
@@ -34,6 +35,9 @@ from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
 
 _DIVERGED = 1e6
+_STANDARD_ERRORS = 2.5
+_USEFUL_GAIN = 0.01
+"""An MRR is of use once it has gained this much over chance, or has doubled it."""
 
 OnEpoch = Callable[[Mapping[str, Any]], object]
 
@@ -180,6 +184,8 @@ def _train_epochs(
             answer = on_epoch(deepcopy(entry)) if on_epoch and leads else None
             is_stopped = answer is True or answer is np.True_
     devices.from_every_host(0)  # No host opens the run before its last epoch is saved.
+    if leads and _is_finished(log, settings, data):
+        _warn_if_at_chance(log, trainer)
 
 
 def train_epoch(trainer: Trainer, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
@@ -212,6 +218,35 @@ def _validations_in_vain(log: Log, fingerprint: str) -> int:
         return 0
     best = best_epoch(log)
     return sum("valid" in entry for entry in log if entry["epoch"] > best and entry["fingerprint"] == fingerprint)
+
+
+def _warn_if_at_chance(log: Log, trainer: Trainer) -> None:
+    of_this_data = [entry for entry in log if entry["fingerprint"] == trainer.graph.fingerprint]
+    of_this_data += [entry["earlier_best"] for entry in of_this_data if "earlier_best" in entry]
+    validations = [entry["valid"] for entry in of_this_data if "valid" in entry]
+    best, entities = max(validations, key=lambda valid: valid["mrr"], default=None), len(trainer.graph.entities)
+    if best is None or not _is_at_chance(best, entities):
+        return
+    rate = trainer.settings.rates().get("learning_rate")
+    remedy = f"more --epochs, another --learning-rate than {rate:g}, or another --model" if rate else "another --model"
+    message = (
+        f"The run has ended at chance: its best validation MRR is {100 * best['mrr']:.2f} over {best['queries']:,} "
+        f"queries, and random scores get {100 * _reciprocal_ranks(entities).mean():.2f}. "
+        f"Train into a new folder with {remedy}."
+    )
+    warn_of([message])
+
+
+def _reciprocal_ranks(entities: int) -> Float[np.ndarray, " entities"]:
+    """Return one over each possible rank. Under random scores, all ranks are equally likely."""
+    return 1 / np.arange(1, entities + 1)
+
+
+def _is_at_chance(valid: Mapping[str, float], entities: int) -> bool:
+    """Return whether an MRR is within sampling error of that of random scores, or too little above it to be of use."""
+    possible = _reciprocal_ranks(entities)
+    chance, standard_error = possible.mean(), possible.std() / np.sqrt(valid["queries"])
+    return bool(valid["mrr"] <= chance + max(_STANDARD_ERRORS * standard_error, min(chance, _USEFUL_GAIN)))
 
 
 def _how_to_go_on(log: Log, trainer: Trainer) -> str:
