@@ -119,7 +119,7 @@ def regcn(weights, past, asked):
 
 def tirgn(weights, past, asked):
     p, (s, r, o, times) = weights["params"], asked.T
-    t, q, straying = regcn_states(p, past, 2, 14, lambda p, h, x: unit(gru(p["entity_gru"], x, h, keep_bias=2)))
+    t, q, straying = regcn_states(p, past, 2, 10, lambda p, h, x: unit(gru(p["entity_gru"], x, h, keep_bias=2)))
     thousands = times[0] / 1000
     clock = [p["slope"] * thousands + p["offsets"][0], np.sin(p["frequency"] * thousands + p["offsets"][1])]
     clock = p["time_gains"] * clock

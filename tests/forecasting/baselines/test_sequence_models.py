@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from dataclasses import replace
 from importlib import import_module
 
 import chex
@@ -137,3 +138,21 @@ def test_a_test_snapshot_too_large_is_refused_before_training(tmp_path, monkeypa
 def test_an_odd_width_is_refused():
     with pytest.raises(tkg_jax.TkgError, match="dim must be even"):
         small("renet", dim=5)
+
+
+@pytest.mark.parametrize(
+    ("data", "angle", "window"),
+    [
+        ("icews14s", 14, 3),
+        ("icews18", 10, 10),
+        ("icews05-15", 10, 15),
+        ("icews05-15s", 10, 15),
+        ("gdelt", 10, 7),
+        ("wiki", 10, 2),
+        ("yago", 10, 1),
+        ("events", 10, 3),
+    ],
+)
+def test_tirgn_has_the_angle_and_the_window_for_its_data(data, angle, window):
+    settings = trainer_of("tirgn", replace(graph_of(FACTS, relations=R), name=data)).settings
+    assert (settings.angle, settings.window) == (angle, window)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax._util.maths import against
-from tkg_jax._util.settings import Count, CountOrZero, Positive, Share
+from tkg_jax._util.settings import Count, CountOrZero, Share
 from tkg_jax.forecasting.baselines.graph_layers import ConvDecoder
 from tkg_jax.forecasting.baselines.layers import GRU, unit
 from tkg_jax.forecasting.baselines.regcn import REGCN, Evolved, REGCNSettings
@@ -37,7 +37,6 @@ _HISTORY_FAVOUR = 10.0
 class TiRGNSettings(REGCNSettings):
     filters: Count = 16
     candidates: CountOrZero = 256
-    angle: Positive = 14.0
     history_rate: Share = 0.3
     """The global mode's share of the probability."""
 
@@ -48,9 +47,13 @@ class TiRGN(REGCN):
     settings: TiRGNSettings = TiRGNSettings()
 
     by_data: ClassVar = {
+        "icews14s": {"angle": 14.0},
+        "icews18": {"window": 10},
+        "icews05-15": {"window": 15},
+        "icews05-15s": {"window": 15},
         "wiki": {"window": 2, "names": False},
         "yago": {"window": 1, "layers": 1, "names": False},
-        "gdelt": {"names": False},
+        "gdelt": {"window": 7, "names": False},
     }
 
     def setup(self) -> None:
