@@ -20,6 +20,8 @@ from tkg_jax.completion.models.diachronic import sine
 from tkg_jax.completion.recipes import setting_names
 from tkg_jax.data import Calendar, Graph, with_inverses
 from tkg_jax.models import SCORING_MODELS, Sizes
+from tkg_jax.runs.folder import RunFolder
+from tkg_jax.runs.run import restore
 
 N = 7
 SIZES = Sizes(N, R, len(DATES), DATES).with_edges(with_inverses(np.pad(TRIPLES, ((0, 0), (0, 1))), R))
@@ -189,3 +191,30 @@ def test_telms_first_epochs_train_only_its_complex_part():
         after = state.params["critic"]["params"]
         moved.append({tuple(np.atleast_2d(after[name] != before[name]).any(axis=0).tolist()) for name in before})
     assert moved == [{(True, False, False, True)}, {(True, True, True, True)}]
+
+
+def test_telms_full_model_starts_with_a_fresh_adagrad_also_after_a_resume(tmp_path):
+    """Adagrad's first step moves every weight that has a gradient by exactly the rate. An epoch is one step here."""
+    graph = graph_of(random_facts(0))
+    trainer = trainer_of("telm", graph, dim=1, complex_epochs=1)
+    state, tables = trainer.init(), []
+    for epoch in 1, 2, 3:
+        state, _ = trainer.train_epoch(state, epoch, ignore_progress)
+        tables.append(np.array(state.params["critic"]["params"]["entity"]))
+    first_move, second_move = np.abs(np.diff(tables, axis=0))
+    np.testing.assert_allclose(first_move, 0.1, rtol=1e-3)
+    assert second_move.min() < 0.05, "it starts afresh only once"
+
+    tkg_jax.train(graph, "telm", out=tmp_path, dim=1, complex_epochs=1, epochs=1, progress=False)
+    run = tkg_jax.train(None, out=tmp_path, resume=True, epochs=2, progress=False)
+    resumed = restore(RunFolder(tmp_path), run.trainer, 2, "params")
+    np.testing.assert_array_equal(resumed["critic"]["params"]["entity"], tables[1])
+
+
+def test_the_schedule_goes_on_when_telms_optimizer_starts_afresh():
+    trainer = trainer_of("telm", graph_of(random_facts(0)), dim=1, complex_epochs=1, schedule="cosine", epochs=2)
+    state, _ = trainer.train_epoch(trainer.init(), 1, ignore_progress)
+    before = np.array(state.params["critic"]["params"]["entity"])
+    state, _ = trainer.train_epoch(state, 2, ignore_progress)
+    halfway_down_the_cosine = 0.1 / 2
+    np.testing.assert_allclose(abs(state.params["critic"]["params"]["entity"] - before), halfway_down_the_cosine, 1e-3)

@@ -25,6 +25,7 @@ GRAPH = Graph(NAMES.entities, NAMES.relations, FACTS, FACTS[:8], FACTS[8:], CALE
 UNDER_SGD = dict(dim=4, optimizer="sgd", learning_rate=0.5, dropout=0.0)
 CASES = {
     "chunks of all entities": ("transe", dict(sampler="none", norm="l1", batch_size=30, constraint="norm", bound=0.5)),
+    "a fresh optimizer": ("telm", dict(sampler="none", batch_size=30, optimizer="adagrad", complex_epochs=1)),
     "shared negatives": ("tero", dict(sampler="shared", negatives=6, batch_size=32)),
 }
 
@@ -36,6 +37,8 @@ def after_an_epoch():
         trainer = trainer_of(model, GRAPH, **UNDER_SGD | changes)
         trainer.prepare()
         state, figures = trainer.train_epoch(trainer.init(), 1, ignore_progress)
+        if model == "telm":
+            state, figures = trainer.train_epoch(state, 2, ignore_progress)
         scorer, validator = trainer.scorer(state.params), trainer.validator()
         tables = state.params["critic"]["params"]
         weights = {name: np.asarray(table) for name, table in tables.items()}
@@ -52,7 +55,11 @@ def test_four_devices_agree_with_one(tmp_path):
     assert process.returncode == 0
     on_four, is_sharded = pickle.loads((tmp_path / "results").read_bytes())
     chex.assert_trees_all_close(on_four, on_one, atol=1e-4)
-    assert is_sharded == {"chunks of all entities": (True, True), "shared negatives": (False, True)}
+    assert is_sharded == {
+        "a fresh optimizer": (True, True),
+        "chunks of all entities": (True, True),
+        "shared negatives": (False, True),
+    }
 
 
 if __name__ == "__main__":

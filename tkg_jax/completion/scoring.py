@@ -164,6 +164,11 @@ class ScoringModel(nn.Module):
         """The model that this epoch trains, counting from 1. Another must have the same parameters."""
         return self
 
+    @nn.nowrap
+    def restarts_optimizer(self, epoch: int) -> bool:
+        """Return whether this epoch begins with a fresh optimizer state."""
+        return False
+
     def embed(self, rows: Rows, time: Ids) -> Float[Array, "batch features"]:
         """Entities as the model sees them at these times."""
         return rows

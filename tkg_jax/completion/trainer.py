@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
@@ -19,7 +20,7 @@ from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.objective import parse_bounds, share_at_bound
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
-from tkg_jax.completion.step import init_sampled
+from tkg_jax.completion.step import critic_optimizer, init_sampled
 from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
@@ -119,6 +120,9 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return [devices.Steps(train_steps, start, (self._placed_data, *data), len(plan.seed), static, entities)]
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+        if self.critic.restarts_optimizer(epoch):
+            fresh = _fresh_optimizer(player(state, "critic"), self.settings.rates(), self._static_settings)
+            state = state._replace(optimizer=state.optimizer | {"critic": fresh})
         (steps,) = self.steps(state, epoch)
         trained, sums = devices.run_steps(steps, report)
         state, settings, queries = self._joined(trained), self.settings, sums.pop("queries")
@@ -225,6 +229,18 @@ def player(state: TrainState, name: str) -> TrainState:
 
 
 _share_at_bound = jax.jit(partitioned(axis=None)(share_at_bound), static_argnames=("constraint", "bounds"))
+
+
+@partial(jax.jit, static_argnames="settings")
+@partitioned(axis=0)
+def _fresh_optimizer(state: TrainState, rates: dict[str, float], settings: CompletionSettings) -> optax.OptState:
+    """Return the optimizer's initial state, except that a schedule keeps its place."""
+
+    def is_schedule(node: PyTree) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState)
+
+    fresh = critic_optimizer(settings.with_rates(**rates), steps=1).init(state.params)
+    return jax.tree.map(lambda old, new: old if is_schedule(old) else new, state.optimizer, fresh, is_leaf=is_schedule)
 
 
 @partial(jax.jit, static_argnames=("critic", "settings"))

@@ -54,7 +54,7 @@ def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
 
 class TeLM(ProductModel):
     complex_epochs: CountOrZero = 0
-    """The first epochs, which train only the scalar and e1e2 parts."""
+    """The first epochs, which train only the scalar and e1e2 parts. The optimizer then starts afresh."""
 
     defaults: ClassVar[Recipe] = dict(
         dim=250, epochs=15, validate_every=3, batch_size=1000, n3=0.005, smoothness=0.1, dropout=0.1
@@ -84,6 +84,10 @@ class TeLM(ProductModel):
     @nn.nowrap
     def in_epoch(self, epoch: int) -> "TeLM":
         return _ComplexTeLM(self.sizes, self.dim, self.dropout) if epoch <= self.complex_epochs else self
+
+    @nn.nowrap
+    def restarts_optimizer(self, epoch: int) -> bool:
+        return self.complex_epochs > 0 and epoch == self.complex_epochs + 1
 
     def timed_relation(self, relation: Ids, time: Ids) -> Rows:
         return geometric_product(self.relation[relation], self.time[time])
