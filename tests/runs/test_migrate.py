@@ -3,7 +3,8 @@
 An archive holds a tiny run of each family, of one epoch. `scores.json` has what the release itself gave for each: the
 test MRR, and the scores of three queries at the last time. `observed` is the CyGNet run after an `observe` of a new
 entity and a new relation, and its MRR is that from before. `echo-switched-off` had
-`own_logit`, `reads_rivals`, `muon` and `latest_last` off, and `later_names` on.
+`own_logit`, `reads_rivals`, `muon` and `latest_last` off, and `later_names` on. `sharded` is CyGNet from three
+devices. `saved in [brackets]` could not be opened by its own release, and has the scores of its twin `cygnet`.
 """
 
 import json
@@ -25,6 +26,10 @@ IN_BOTH = "cygnet", "echo", "recurrency", "conve", "wgan", "observed"
 ARCHIVED = {
     "0.1.0": (*IN_BOTH, "de-simple"),
     "0.2.0": (*IN_BOTH, "regcn", "know-evolve", "distmult", "echo-switched-off"),
+    "0.3.0": (
+        *IN_BOTH,
+        *("regcn", "know-evolve", "tally", "tally-completion", "wasserstein", "sharded", "saved in [brackets]"),
+    ),
 }
 
 
@@ -67,8 +72,9 @@ def test_an_archived_run_gives_its_old_scores_and_trains_on(archived, release, n
 
     if name == "recurrency":  # It is fitted anew only on new facts.
         tkg_jax.observe(path, pd.DataFrame({"subject": ["x"], "relation": "r0", "object": "y", "time": "2020-01-13"}))
-    first, second = train_on(path).log
-    assert 0 < second["loss"] < 1.5 * first["loss"]
+    *_, first, second = train_on(path).log
+    assert second["epoch"] == 2
+    assert name == "wasserstein" or 0 < second["loss"] < 1.5 * first["loss"]  # That loss has no sign of its own.
     assert json.loads((path / "manifest.json").read_text())["format"] == FORMAT
     assert np.isfinite(tkg_jax.open_run(path).score(Queries("object", np.arange(3), np.arange(3), 9, 9))).all()
     if (release, name) == ("0.1.0", "echo"):

@@ -1,15 +1,17 @@
 """Saving and loading named arrays with Orbax, and saving an epoch while the next one trains."""
 
 import asyncio
+import errno
 import itertools
 import logging
 import os
 import re
 import zlib
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import jax
@@ -21,16 +23,19 @@ from orbax.checkpoint.multihost import get_barrier_sync_fn
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.files import writing_whole
+from tkg_jax._util.hardware import refuse_forked_process
 from tkg_jax._util.progress import Report
 from tkg_jax._util.sharding import Sharded, is_sharded
 
 _FIRST_SLICE, _LATER_SLICE = "slice-0", "slice-{}.npz"
+_PLAIN_NAME = re.compile(r"(?!.*__lock)[\w .-]+")
+"""TensorStore keeps the ending `.__lock` for itself."""
 _SLOWEST_HOST_MS = 3_600_000
 _meetings = itertools.count()
 
 
 def save(path: Path, leaves: dict[str, ArrayLike | Sharded]) -> None:
-    """Returns when the arrays are on disk, in a form that any number of devices can read.
+    """Write the arrays and read them back, in a form that any number of devices can read.
 
     Sharded tables are saved slice by slice, each by the host that has it, so all hosts must then call this.
     The first host saves the other arrays.
@@ -65,6 +70,7 @@ def _save_slice(path: Path, rows: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with writing_whole(path) as partial, partial.open("wb") as file:
         np.savez(file, **rows)
+    _read_back(path, _load_slice)
 
 
 def _load_slice(path: Path) -> dict[str, np.ndarray]:
@@ -79,9 +85,10 @@ def _wait_for_all_hosts() -> None:
 
 def _save_arrays(path: Path, arrays: dict[str, Any]) -> None:
     leaves = jax.device_get(arrays)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with _without_orbaxs_log():
-            _checkpointer().save(path.absolute(), leaves | {"checksum": _checksum(leaves)}, force=True)
+        with _without_orbaxs_log(), _plain_name_for(path.parent) as parent:
+            _checkpointer().save(parent / path.name, leaves | {"checksum": _checksum(leaves)}, force=True)
     except (ValueError, OSError) as error:
         # TensorStore reports the system's error, such as a full disk, only in the text of a ValueError.
         found = re.search(r"os_error_code='(\d+)'", str(error))
@@ -90,11 +97,22 @@ def _save_arrays(path: Path, arrays: dict[str, Any]) -> None:
         raise
     # Orbax writes the absolute path into this marker, though only its presence matters.
     (path / "commit_success.txt").write_text("")
+    _read_back(path, _load_arrays)
+
+
+def _read_back(path: Path, read: Callable[[Path], object]) -> None:
+    """Check a new checkpoint, since the one before it is about to be removed."""
+    try:
+        read(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
+        raise OSError(errno.EIO, "What was saved cannot be read back", str(path)) from error
 
 
 def _load_arrays(path: Path) -> dict[str, np.ndarray]:
-    with _without_orbaxs_log():
-        leaves = _checkpointer().restore(path.absolute())
+    with _without_orbaxs_log(), _plain_name_for(path) as plain:
+        leaves = _checkpointer().restore(plain)
     require(leaves.pop("checksum") == _checksum(leaves), "its checksum is wrong")
     return leaves
 
@@ -113,35 +131,46 @@ def _without_orbaxs_log() -> Iterator[None]:
         logging.getLogger("absl").removeFilter(drop)
 
 
+@contextmanager
+def _plain_name_for(folder: Path) -> Iterator[Path]:
+    """Yield a path to the folder that Orbax takes literally: it reads `[` as a pattern, and `\\` as a separator."""
+    folder = folder.resolve()
+    if all(_PLAIN_NAME.fullmatch(name) for name in folder.parts[1:]):
+        yield folder
+        return
+    with TemporaryDirectory(prefix="tkg-jax-") as links:
+        (link := Path(links) / "folder").symlink_to(folder, target_is_directory=True)
+        yield link
+
+
 class _PatientHandler(ocp.type_handlers.NumpyHandler):
     """Raises one array's error only when the other arrays are done.
 
     Orbax closes its event loop at the first error, and each read or write that ends later would print a traceback.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._tasks: list[asyncio.Task[Any]] = []
+    async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        writes = []
+        for value, info, arg in zip(values, infos, args, strict=True):
+            writes += await super().serialize([value], [info], [arg])
+        await _finish_all(asyncio.to_thread(write.result) for write in writes)
+        return []
 
     async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
         read = super().deserialize
-        reads = (self._patiently(read([info], [arg])) for info, arg in zip(infos, args, strict=True))
-        return [array for (array,) in await asyncio.gather(*reads)]
+        arrays = await _finish_all(read([info], [arg]) for info, arg in zip(infos, args, strict=True))
+        return [array for (array,) in arrays]
 
-    async def _open_and_write(self, *arguments: Any) -> None:
-        await self._patiently(super()._open_and_write(*arguments))
 
-    async def _patiently(self, work: Coroutine[Any, Any, Any]) -> Any:
-        task = asyncio.create_task(work)
-        self._tasks.append(task)
-        try:
-            return await task
-        except Exception:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            raise
+async def _finish_all(work: Iterable[Awaitable[Any]]) -> list[Any]:
+    results = await asyncio.gather(*work, return_exceptions=True)
+    if error := next((result for result in results if isinstance(result, BaseException)), None):
+        raise error
+    return results
 
 
 def _checkpointer() -> ocp.Checkpointer:
+    refuse_forked_process()
     # Each checkpoint is one host's alone.
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})

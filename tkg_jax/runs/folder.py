@@ -203,7 +203,8 @@ class RunFolder:
         """A field of an epoch's `TrainState`, as a tree of host arrays with the structure and shapes of `like`."""
         wanted = checkpoints.named(like)
         with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
-            arrays = checkpoints.load(path)
+            with migrate.readable_checkpoint(path) as readable:
+                arrays = checkpoints.load(readable)
             if arrays.pop("format", None) != FORMAT:
                 arrays = migrate.migrate_arrays(self.read_manifest(), part, arrays, wanted)
             if fit:

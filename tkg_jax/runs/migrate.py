@@ -7,6 +7,11 @@ a manifest of today may stand beside facts and checkpoints of format 1. However 
 import dataclasses
 import json
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -112,6 +117,22 @@ def keeps_calibration(graph: Graph) -> bool:
     """A `chances.json` of format 1 counts periods, not snapshots. It holds if nearly all of validation's have facts."""
     times = np.unique(graph.valid[:, TIME])
     return len(times) >= _NEARLY_ALL * (times[-1] - graph.train[:, TIME].max())
+
+
+@contextmanager
+def readable_checkpoint(path: Path) -> Iterator[Path]:
+    """Yield the checkpoint, or a mended copy of one that a release up to 0.3.0 saved under a path with `[`.
+
+    There Orbax wrote all the arrays, but then did not find them to list them at the checkpoint's top.
+    """
+    part = "slice-0" if (path / "slice-0").exists() else ""
+    if (path / part / "manifest.ocdbt").exists():
+        yield path
+        return
+    with TemporaryDirectory(prefix="tkg-jax-") as scratch:
+        copy = shutil.copytree(path, Path(scratch) / "checkpoint")
+        shutil.copytree(path / part / "ocdbt.process_0", copy / part, dirs_exist_ok=True)
+        yield copy
 
 
 def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
