@@ -27,6 +27,7 @@ from machine import in_own_process, isolate_measurements
 from programs import Program, ranking_program, training_program
 from workloads import WORKLOADS, Workload
 
+from tkg_jax._util.compiler import compiler_options
 from tkg_jax._util.files import writing_whole
 from tkg_jax._util.hardware import ABSENT_BYTES, describe_machine
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
@@ -49,7 +50,7 @@ def compile_step(program: Program, is_absent: bool) -> Result:
     lowered = traced.lower()
     with tempfile.TemporaryDirectory() as dump:
         started = time.perf_counter()
-        compiled = lowered.compile({"xla_dump_to": dump} | (WITHOUT_A_DEVICE if is_absent else {}))
+        compiled = lowered.compile({"xla_dump_to": dump} | (WITHOUT_A_DEVICE if is_absent else compiler_options()))
         result: Result = {"steps": program.steps, "compile_seconds": time.perf_counter() - started}
         if jax.default_backend() != "tpu":  # A TPU runs a whole program by itself, and launches nothing.
             counts = count_step(Path(dump), compiled.as_text(), program.is_loop)

@@ -8,9 +8,11 @@ from jax.experimental import topologies
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from launches import Counts
 
+from tkg_jax._util.compiler import GPU_OPTIONS
+
 INSTALL = "pip install --no-deps jax-cuda12-plugin=={0} jax-cuda12-pjrt=={0} nvidia-cuda-nvcc-cu12"
 
-WITHOUT_A_DEVICE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
+WITHOUT_A_DEVICE = GPU_OPTIONS | {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
 """Otherwise the compiler asks for a device, to try kernels on."""
 
 MEMORY_BYTES = 80 * 10**9

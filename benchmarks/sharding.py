@@ -60,7 +60,7 @@ def measure(steps: Steps, devices: Sequence[jax.Device]) -> dict[str, float]:
     mesh, is_gpu = Mesh(np.array(devices), AXIS), devices[0].platform != "cpu"
     data = _described((*steps.data, np.zeros(2, np.int32)), None, mesh)
     loop = sharded_loop(steps.loop, **steps.static | {"shapes": steps.static["shapes"][:1]})
-    lowered = loop.lower(_described(steps.state, steps.entities, mesh), *data)
+    lowered = jax.jit(loop, donate_argnums=0).lower(_described(steps.state, steps.entities, mesh), *data)
     with tempfile.TemporaryDirectory() as dump:
         compiled = lowered.compile({"xla_dump_to": dump} | WITHOUT_A_DEVICE if is_gpu else {})
         if is_gpu:

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tkg_jax._util.compiler import shorten_gpu_compilation as _shorten_gpu_compilation
 from tkg_jax._util.errors import TkgError, TkgWarning
 from tkg_jax._util.version import __version__ as __version__
 
@@ -78,8 +77,6 @@ _HOMES = {
     "tune": "studies.tuning",
     "use_compilation_cache": "training.devices",
 }
-
-_shorten_gpu_compilation()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,36 +2,69 @@ import os
 import subprocess
 import sys
 
-import jaxlib.version
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tkg_jax._util import compiler
+from tkg_jax.training import devices
 
-GEMM, FUSIONS = "--xla_gpu_enable_triton_gemm", "--xla_gpu_experimental_enable_fusion_autotuner"
+GEMM, FUSIONS = compiler.GPU_OPTIONS
 
 
 @pytest.mark.parametrize(
-    ("has_plugin", "version", "given", "expected"),
-    [
-        (True, (0, 12, 2), "", f"{GEMM}=false {FUSIONS}=false"),
-        (True, (0, 10, 2), f"--xla_dump_to=here {GEMM}=true", f"--xla_dump_to=here {GEMM}=true {FUSIONS}=false"),
-        (True, (0, 10, 2), f"{GEMM}=false {FUSIONS}=false", f"{GEMM}=false {FUSIONS}=false"),
-        (True, (0, 10, 2), "flags.txt", "flags.txt"),
-        (True, (0, 13, 0), "", ""),
-        (False, (0, 10, 2), "", ""),
-    ],
+    ("backend", "flags", "expected"),
+    [("gpu", "", [GEMM, FUSIONS]), ("gpu", f"--{GEMM}=true", [FUSIONS]), ("cpu", "", []), ("tpu", "", [])],
 )
-def test_our_flags_join_the_users_own(monkeypatch, has_plugin, version, given, expected):
-    monkeypatch.setattr(compiler, "find_spec", lambda name: has_plugin)
-    monkeypatch.setattr(jaxlib.version, "__version_info__", version)
-    monkeypatch.setenv("XLA_FLAGS", given)
-    compiler.shorten_gpu_compilation()
-    assert os.environ["XLA_FLAGS"] == expected
+def test_a_gpu_gets_the_options_that_xla_knows_and_the_user_has_not_set(monkeypatch, backend, flags, expected):
+    jnp.zeros(())  # XLA reads its flags once.
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setitem(compiler.GPU_OPTIONS, "xla_gpu_since_removed", False)
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert compiler.compiler_options.__wrapped__() == dict.fromkeys(expected, False)
 
 
-def test_importing_sets_flags_that_xla_knows(tmp_path):
+def test_only_an_outermost_call_takes_the_options(monkeypatch):
+    monkeypatch.setattr(compiler, "compiler_options", lambda: {"xla_no_such_option": False})
+    double = compiler.jit(lambda x: 2 * x)
+    assert jax.jit(lambda x: double(x) + double(1))(3) == 8
+    for outermost in double, compiler.pmap(lambda x: 2 * x, devices.AXIS):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
+            outermost(devices.replicate(np.float32(1)))
+
+
+def test_a_mapped_function_with_options_takes_any_shape(monkeypatch):
+    monkeypatch.setattr(compiler, "compiler_options", lambda: compiler.GPU_OPTIONS)
+    double = compiler.pmap(lambda x: {"twice": 2 * x}, devices.AXIS)
+    for size in 2, 3, 2:
+        assert double(devices.replicate(np.ones(size, np.float32)))["twice"].tolist() == [[2] * size]
+
+
+IMPORT_THEN_FORK = """
+import multiprocessing, os, sys
+before = dict(os.environ)
+import tkg_jax
+assert os.environ == before
+import jax
+before, options = dict(os.environ), dict(jax.config.values)
+import tkg_jax.cli, tkg_jax.steps
+run = tkg_jax.open_run(sys.argv[1])
+def ask(by_path):
+    return tkg_jax.predict(sys.argv[1] if by_path else run, subject="Elm Bay", relation="visits")
+ask(False)
+assert os.environ.get("XLA_FLAGS") == before.get("XLA_FLAGS") and options.items() <= jax.config.values.items()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    for by_path in True, False:
+        try:
+            pool.apply_async(ask, [by_path]).get(60)
+        except tkg_jax.TkgError as error:
+            print(error)
+"""
+
+
+def test_the_library_changes_no_option_and_refuses_a_forked_child(cygnet_run, tmp_path):
     (tmp_path / "jax_plugins").mkdir()
-    program = "import os, jax, tkg_jax; print(jax.numpy.ones(2).sum(), os.environ['XLA_FLAGS'])"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "XLA_FLAGS": ""}
-    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert printed.split() == ["2.0", f"{GEMM}=false", f"{FUSIONS}=false"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, "-c", IMPORT_THEN_FORK, cygnet_run.path]
+    assert subprocess.check_output(command, env=environment, text=True).count('get_context("spawn")') == 2

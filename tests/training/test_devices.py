@@ -30,7 +30,10 @@ OWN = {
 }
 SEVERAL_COMMANDS = """
 import json, sys
+from tkg_jax._util import compiler
 from tkg_jax.cli import main
+if "--hosts" in sys.argv:  # As on GPUs, whose options make the hosts call pmap in another way.
+    compiler.compiler_options = lambda: compiler.GPU_OPTIONS
 first, *others = json.loads(sys.argv[1])
 for arguments in [*first, *sys.argv[2:]], *others:  # The hosts join once.
     try:

@@ -1,24 +1,74 @@
-"""XLA's options for a GPU. XLA reads them once, at the first compilation of a process."""
+"""`jax.jit` and `jax.pmap` for the library's own programs, which get compiler options that no other program does."""
 
 import os
-from importlib.util import find_spec
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
-_TRITON_FLAGS = "--xla_gpu_enable_triton_gemm", "--xla_gpu_experimental_enable_fusion_autotuner"
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import global_array_to_host_local_array, host_local_array_to_global_array
+from jax.extend.core import get_opaque_trace_state
+from jax.sharding import Mesh, PartitionSpec
+
+from tkg_jax._util.hardware import refuse_forked_process
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
 """XLA would compile and try many Triton kernels for each product and sum. That takes minutes, and gains us nothing."""
 
-_LAST_CHECKED_JAXLIB = 0, 12
-"""XLA aborts at a flag that it does not know, and a later one may drop these."""
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
 
 
-def shorten_gpu_compilation() -> None:
-    """Add our options to XLA_FLAGS, where JAX has a GPU plug-in. The user's own choice of either stands."""
-    if not find_spec("jax_plugins"):
-        return
-    from jaxlib.version import __version_info__ as jaxlib_version
+@cache
+def compiler_options() -> dict[str, Any]:
+    """Return our options for this backend, less those that XLA does not know or that the user has set."""
+    ours, flags = GPU_OPTIONS if jax.default_backend() == "gpu" else {}, os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in ours.items() if name not in flags and _is_known(name)}
 
-    given = os.environ.get("XLA_FLAGS", "").strip()
-    names_a_file = given and not given.startswith("-")
-    if names_a_file or jaxlib_version[:2] > _LAST_CHECKED_JAXLIB:
-        return
-    ours = [f"{flag}=false" for flag in _TRITON_FLAGS if flag not in given]
-    os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
+
+def _is_known(option: str) -> bool:
+    try:
+        jax.jit(lambda: 0).lower().compile({option: False})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def jit(function: Callable[_Arguments, _Result], **keywords: Any) -> Callable[_Arguments, _Result]:
+    """Compile like `jax.jit`, with our options unless the call is part of another program, where JAX allows none."""
+    plain = jax.jit(function, **keywords)
+    with_options = cache(lambda: jax.jit(function, compiler_options=compiler_options(), **keywords))
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        refuse_forked_process()
+        takes_options = get_opaque_trace_state() == _NOT_TRACING and compiler_options()
+        return (with_options() if takes_options else plain)(*args, **kwargs)
+
+    return call
+
+
+def pmap(function: Callable[..., _Result], axis_name: str) -> Callable[..., _Result]:
+    """Map like `jax.pmap` over all devices, with our options, consuming the first argument."""
+    mapped = jax.pmap(function, axis_name, donate_argnums=0)
+    if not compiler_options():
+        return mapped
+    # Only a program that is compiled ahead takes options, and it then wants the arrays of all hosts as one.
+    mesh = Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), axis_name)
+    joined = partial(host_local_array_to_global_array, global_mesh=mesh, pspecs=PartitionSpec(axis_name))
+    programs: dict[Any, jax.stages.Compiled] = {}
+
+    def call(*args: Any) -> _Result:
+        leaves, structure = jax.tree.flatten(args)
+        signature = structure, jax.default_matmul_precision.value, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if signature not in programs:
+            programs[signature] = mapped.lower(*args).compile(compiler_options())
+        if jax.process_count() == 1:
+            return programs[signature](*args)
+        return global_array_to_host_local_array(programs[signature](*joined(args)), mesh, PartitionSpec(axis_name))
+
+    return call

@@ -5,11 +5,12 @@ import platform
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import jax
 
-from tkg_jax._util.errors import TkgWarning
+from tkg_jax._util.errors import TkgError, TkgWarning
 
 _DEVICE_FILES = Path("/dev")
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -52,6 +53,18 @@ def _group_limits() -> Iterator[int]:
             files = (_GROUPS / controller / folder / _LIMIT_FILES[controller] for folder in (own, *own.parents))
             limits = (file.read_text().strip() for file in files if file.exists())
             yield from (int(limit) for limit in limits if limit.isdecimal())
+
+
+_first_process = cache(os.getpid)
+
+
+def refuse_forked_process() -> None:
+    """Raise in the forked child of a process that has computed, where JAX would wait for threads that are gone."""
+    if _first_process() != os.getpid():
+        raise TkgError(
+            "This process was forked from one that had used JAX, and would hang. "
+            'Start workers with multiprocessing.get_context("spawn").'
+        )
 
 
 def warn_of_idle_gpu() -> None:

@@ -15,6 +15,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
+
 AXIS = "entities"
 
 
@@ -92,7 +94,7 @@ def shard(tree: PyTree, entities: int | None, devices: Sequence[jax.Device]) -> 
 def made_in_shards(make: Callable[[], PyTree], entities: int, devices: Sequence[jax.Device]) -> PyTree:
     """What `shard` gives for `make()`, though no device or host ever holds a whole table."""
     mesh = Mesh(np.array(devices), AXIS)
-    return jax.jit(lambda: jax.tree.map(partial(_padded, mesh=mesh, entities=entities, axis=0), make()))()
+    return jit(lambda: jax.tree.map(partial(_padded, mesh=mesh, entities=entities, axis=0), make()))()
 
 
 def partitioned(axis: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

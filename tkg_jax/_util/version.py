@@ -1,3 +1,3 @@
 """The library's version, which each run records."""
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"

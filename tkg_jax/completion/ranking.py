@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax._util.sharding import partitioned, shard
 from tkg_jax.completion.scoring import ScoringModel
@@ -22,7 +23,7 @@ def ready_to_rank(variables: PyTree, model: ScoringModel) -> PyTree:
     return variables | {"encoded": _encode(variables, model)}
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 @partitioned(axis=-1)
 def _encode(variables: PyTree, model: ScoringModel) -> dict[str, PyTree]:
     with jax.default_matmul_precision("highest"):
@@ -57,7 +58,7 @@ def score_points(
     return scores
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 @partitioned(axis=-1)
 def _score(
     variables: PyTree,
@@ -71,14 +72,14 @@ def _score(
         return bound.rank_all(bound.lookup(subject), relation, time if model.ranks_mixed_times() else time[0])
 
 
-@partial(jax.jit, static_argnames="shape", keep_unused=True)
+@partial(jit, static_argnames="shape", keep_unused=True)
 @partitioned(axis=-1)
 def _zeros(variables: PyTree, shape: tuple[int, int]) -> Float[Array, "queries entities"]:
     """On the devices that hold the variables."""
     return jnp.zeros(shape)
 
 
-@partial(jax.jit, donate_argnums=0)
+@partial(jit, donate_argnums=0)
 @partitioned(axis=-1)
 def _add_rows(
     scores: Float[Array, "queries entities"],
@@ -89,14 +90,14 @@ def _add_rows(
     return scores.at[query].add(weight[:, None] * rows)
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 @partitioned(axis=None)
 def embed_all(variables: PyTree, time: Int[Array, ""], model: ScoringModel) -> Float[Array, "entities features"]:
     bound = model.bind(variables)
     return bound.embed(bound.entity_table(), jnp.full(model.sizes.entities, time))
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 @partitioned(axis=None)
 def score_times(
     variables: PyTree, facts: Int[Array, "facts 3"], offsets: Int[Array, " points"], model: ScoringModel

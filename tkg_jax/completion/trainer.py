@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
 from tkg_jax._util.progress import Report
 from tkg_jax._util.sharding import partitioned
@@ -228,10 +229,10 @@ def player(state: TrainState, name: str) -> TrainState:
     return TrainState(state.params[name], state.optimizer[name])
 
 
-_share_at_bound = jax.jit(partitioned(axis=None)(share_at_bound), static_argnames=("constraint", "bounds"))
+_share_at_bound = jit(partitioned(axis=None)(share_at_bound), static_argnames=("constraint", "bounds"))
 
 
-@partial(jax.jit, static_argnames="settings")
+@partial(jit, static_argnames="settings")
 @partitioned(axis=0)
 def _fresh_optimizer(state: TrainState, rates: dict[str, float], settings: CompletionSettings) -> optax.OptState:
     """Return the optimizer's initial state, except that a schedule keeps its place."""
@@ -243,6 +244,6 @@ def _fresh_optimizer(state: TrainState, rates: dict[str, float], settings: Compl
     return jax.tree.map(lambda old, new: old if is_schedule(old) else new, state.optimizer, fresh, is_leaf=is_schedule)
 
 
-@partial(jax.jit, static_argnames=("critic", "settings"))
+@partial(jit, static_argnames=("critic", "settings"))
 def _init(key: Array, rates: dict[str, float], critic: ScoringModel, settings: CompletionSettings) -> TrainState:
     return init_sampled(key, model=critic, settings=settings.with_rates(**rates))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
+from tkg_jax._util.compiler import jit
 from tkg_jax.data.index import Slices
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**20
@@ -70,7 +71,7 @@ def fill_entries(
     return fold_entries(slices, fill, rows, room)
 
 
-@partial(jax.jit, static_argnames="width")
+@partial(jit, static_argnames="width")
 def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) -> Bool[Array, "queries width"]:
     """A multi-hot row per query.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.sharding import Sharded, partitioned
 from tkg_jax.data.index import Slices
 from tkg_jax.evaluation.expand import fill_entries
@@ -67,14 +68,14 @@ def unrounded(scores: ArrayLike) -> Iterator[Float[ArrayLike, "..."]]:
             yield np.asarray(scores, np.float64)
 
 
-@jax.jit
+@jit
 def _rank_rows(scores: Array, answer: Array, removed: Array) -> Float[Array, " queries"]:
     row = jnp.arange(len(scores))
     rank, _ = _rank(jnp.where(removed, -jnp.inf, scores), row, answer, scores[row, answer])
     return jnp.where(jnp.isfinite(scores).all(axis=1), rank, jnp.nan)
 
 
-@partial(jax.jit, static_argnames="room")
+@partial(jit, static_argnames="room")
 @partitioned(axis=None)
 def rank_batch(
     scores: Float[Array, "queries answers"],
@@ -101,7 +102,7 @@ def rank_batch(
     return Outcome(jnp.where(is_finite[row], rank, jnp.nan).astype(jnp.float32), is_tied | own_ties, self_first)
 
 
-@jax.jit
+@jit
 @partitioned(axis=None)
 def rank_listed(
     scores: Float[Array, "queries answers"],
@@ -116,7 +117,7 @@ def rank_listed(
     return Outcome(jnp.where(is_finite, rank, jnp.nan), is_tied, jnp.full_like(rank, jnp.nan))
 
 
-@partial(jax.jit, static_argnames="room")
+@partial(jit, static_argnames="room")
 @partitioned(axis=None)
 def top_of_batch(
     scores: Float[Array, "queries answers"],

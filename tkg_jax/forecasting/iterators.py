@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import jax
 from jaxtyping import Array, Bool
 
+from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import Facts
 from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.cygnet import CyGNetForecaster, CyGNetSettings
@@ -52,7 +53,7 @@ def snapshot_batches(
     model = CyGNetForecaster(answers, 1, CyGNetSettings(batch_size=batch_size))  # Its view counts no relations.
     view = model.view()
     index = view.index(facts, [""] * answers)
-    tables, read = jax.device_put(index.tables), jax.jit(type(view).read, static_argnums=(0, 3))
+    tables, read = jax.device_put(index.tables), jit(type(view).read, static_argnums=(0, 3))
     for batch, shape in forecast_batches(model, index, facts):
         queries = read(view, tables, batch.queries, shape)
         yield batch._replace(queries=queries), queries.seen

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
 from tkg_jax.forecasting.batches import Batches
@@ -13,7 +14,7 @@ from tkg_jax.forecasting.scoring import History, Reader
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
 from tkg_jax.training.step import Pace, TrainState
 
-_train_steps = jax.jit(train_steps, static_argnames=("model", "shapes"))
+_train_steps = jit(train_steps, static_argnames=("model", "shapes"))
 
 
 class OnlineReader(Reader):

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from tkg_jax._util.compiler import jit
+
 _FEW_SCORES = 1_000_000
 """NumPy deals with these sooner than a program for each new number of entities would compile."""
 
@@ -42,7 +44,7 @@ def unpadded_scores(
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-@partial(jax.jit, static_argnames=("entities", "normalise"))
+@partial(jit, static_argnames=("entities", "normalise"))
 def _cut_on_device(
     scores: Float[Array, "queries padded"], entities: int, normalise: bool
 ) -> Float[Array, "queries entities"]:

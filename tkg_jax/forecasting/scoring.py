@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
@@ -94,27 +95,27 @@ class Reader:
         return self._state
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 @partitioned(axis=0)
 def start(params: PyTree, model: Forecaster) -> PyTree:
     return model.bind(params).start()
 
 
-@partial(jax.jit, static_argnames="model", donate_argnames="state")
+@partial(jit, static_argnames="model", donate_argnames="state")
 @partitioned(axis=0)
 def _advance(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
     with jax.default_matmul_precision("highest"):
         return advanced(model.bind(params), state, model.view().read_shared(tables, cutoff))
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 @partitioned(axis=0)
 def _encode(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
     with jax.default_matmul_precision("highest"):
         return model.bind(params).encode(state if model.carries_state() else model.view().read_shared(tables, cutoff))
 
 
-@partial(jax.jit, static_argnames=("model", "shape", "method"))
+@partial(jit, static_argnames=("model", "shape", "method"))
 @partitioned(axis=-1)
 def _read(
     params: PyTree, encoded: PyTree, tables: PyTree, located: Located, model: Forecaster, shape: Shape, method: str
@@ -124,7 +125,7 @@ def _read(
     return model.checked(method, scores, (shape.queries, model.answers))
 
 
-@partial(jax.jit, donate_argnames="scores")
+@partial(jit, donate_argnames="scores")
 @partitioned(axis=-1)
 def _fill(
     scores: Float[Array, "queries answers"], part: Float[Array, "part answers"], row: Int[np.ndarray, " queries"]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.sharding import shard
@@ -279,7 +280,7 @@ def _step_bytes(model: Forecaster, index: Index, shape: Shape, answers: int) -> 
     return _FLOAT_BYTES * (logits + model.held_floats(shape, index.rows_read(shape)))
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jit, static_argnames="model")
 def _init(key: Array, rates: dict[str, float], model: Forecaster) -> TrainState:
     params = first_weights(model, key)
     return TrainState(params, optimizer_of(model, Pace(1, rates)).init(params))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import require
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.data.calendar import Calendar
@@ -202,7 +203,7 @@ def _log_totals(xp: Any, scores: Any, possible: Any) -> Float[np.ndarray, " quer
     return highest + xp.log(xp.exp(scores - highest[:, None]).sum(axis=1) + ~has_answer)
 
 
-_select_compiled = jax.jit(partitioned(axis=None)(_select), static_argnames=("top", "normalise"))
+_select_compiled = jit(partitioned(axis=None)(_select), static_argnames=("top", "normalise"))
 
 
 def is_answer(scores: Float[np.ndarray, " answers"]) -> Bool[np.ndarray, " answers"]:

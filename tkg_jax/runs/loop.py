@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from tkg_jax._util.errors import import_extra, require, warn_of
-from tkg_jax._util.hardware import warn_of_idle_gpu
+from tkg_jax._util.hardware import refuse_forked_process, warn_of_idle_gpu
 from tkg_jax._util.progress import Report, progress_bar
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.growth import with_observed_in_splits
@@ -74,6 +74,7 @@ def train(
         **settings: changes to the model's settings. `optimizer` may also be an Optax optimizer, or a function from a
             rate to one, and `learning_rate` may be an Optax schedule.
     """
+    refuse_forked_process()
     folder = RunFolder(Path(out).expanduser())
     _require_room(folder, resume)
     devices.prepare_hosts()

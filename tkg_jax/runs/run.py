@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.hardware import refuse_forked_process
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import Graph
@@ -217,6 +218,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 
 def as_run(run: RunOrPath) -> Run:
+    refuse_forked_process()
     return run if isinstance(run, Run) else open_run(run)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax.tally import evidence as e
 from tkg_jax.tally.network import TallyScorer
 
@@ -27,6 +28,6 @@ def save_weights(params: PyTree, file: Any) -> None:
     np.savez_compressed(file, **flatten_dict(jax.device_get(params), sep="."))
 
 
-@jax.jit
+@jit
 def random_weights(seed: int) -> PyTree:
     return TallyScorer().init(jax.random.key(seed), jnp.zeros((1, 2, e.COLUMNS)))

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
+from tkg_jax._util.compiler import jit, pmap
 from tkg_jax._util.progress import Report
 from tkg_jax._util.settings import Count, CountOrZero, Positive, Range, Settings, Weight
 from tkg_jax.tally import evidence as e
@@ -57,7 +58,7 @@ def initial_state(params: PyTree, settings: TallySettings) -> TrainState:
     return _initial_state(params, Pace(1, settings.rates()), settings.for_compiling())
 
 
-@partial(jax.jit, static_argnames="settings")
+@partial(jit, static_argnames="settings")
 def _initial_state(params: PyTree, pace: Pace, settings: TallySettings) -> TrainState:
     return TrainState(params, _optimizer(settings, pace).init(params))
 
@@ -84,7 +85,7 @@ def train_on(
 
 @lru_cache(maxsize=8)
 def _on_all_devices(settings: TallySettings) -> Any:
-    return jax.pmap(partial(_update, settings=settings), axis_name=devices.AXIS, donate_argnums=0)
+    return pmap(partial(_update, settings=settings), devices.AXIS)
 
 
 def _update(

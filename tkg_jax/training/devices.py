@@ -17,6 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from tkg_jax._util.compiler import jit, pmap
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.hardware import accelerator_bytes, host_bytes
 from tkg_jax._util.progress import Report, in_parts
@@ -74,14 +75,14 @@ def _run_spans(
 
 @lru_cache(maxsize=8)
 def sharded_loop(steps: Callable[..., Any], **static: Any) -> Any:
-    return jax.jit(partitioned(axis=0)(partial(steps, **static, axis_name=None)), donate_argnums=0)
+    return jit(partitioned(axis=0)(partial(steps, **static, axis_name=None)), donate_argnums=0)
 
 
 @lru_cache(maxsize=8)
 def _pmapped_loop(steps: Callable[..., Any], **static: Any) -> Callable[..., Any]:
     # For a sum over a single device, XLA would still copy every array.
     summed_over = AXIS if jax.device_count() > 1 else None
-    return jax.pmap(partial(steps, **static, axis_name=summed_over), axis_name=AXIS, donate_argnums=0)
+    return pmap(partial(steps, **static, axis_name=summed_over), AXIS)
 
 
 def whole_on_each(tree: PyTree) -> PyTree:

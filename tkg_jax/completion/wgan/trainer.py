@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgWarning, require
 from tkg_jax._util.progress import Report
 from tkg_jax._util.settings import PASSED
@@ -102,6 +103,6 @@ class WganTrainer(CompletionTrainer):
         return devices.replicate(training_set(self._examples))
 
 
-@partial(jax.jit, static_argnames=("critic", "settings"))
+@partial(jit, static_argnames=("critic", "settings"))
 def _init(key: Array, rates: dict[str, float], critic: ScoringModel, settings: CompletionSettings) -> WganState:
     return init_wgan(key, critic=critic, settings=settings.with_rates(**rates))

@@ -9,11 +9,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import OBJECT, RELATION, TIME
 from tkg_jax.data.index import Slices
 from tkg_jax.evaluation.expand import Entries, fold_entries
@@ -29,7 +29,7 @@ class Recurrency(NamedTuple):
     alpha: Float[Array | np.ndarray, " relations"]
 
 
-@partial(jax.jit, static_argnames="entities")
+@partial(jit, static_argnames="entities")
 def object_shares(
     facts: Int[Array, "facts 4"], relations: Int[ArrayLike, " rows"], cutoff: int, entities: int
 ) -> Float[Array, "rows entities"]:
@@ -51,7 +51,7 @@ def recency_weights(decay: Any, time: Any, cutoff: Any, xp: ModuleType = jnp) ->
     return xp.exp(-rate * (cutoff - 1 - time).astype(xp.float32)) / every_step
 
 
-@partial(jax.jit, static_argnames="room")
+@partial(jit, static_argnames="room")
 def recurrency_scores(
     params: Recurrency,
     shares: Float[Array, "rows entities"],

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.evaluation.expand import expand
@@ -227,7 +228,7 @@ class Neighbours(View):
         return answers + self.paths * PATHS * _PATH_COST, _EDGE_COST, _PAIR_COST
 
 
-_compiled_read = jax.jit(Neighbours.read, static_argnums=(0, 3))
+_compiled_read = jit(Neighbours.read, static_argnums=(0, 3))
 
 
 def _read_edges(tables: NeighbourTables, queries: NeighbourQueries, capacity: Capacity) -> tuple[Edges, Pairs]:
