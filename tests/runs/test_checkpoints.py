@@ -31,9 +31,10 @@ def test_arrays_are_saved_inside_a_folder_of_any_name(tmp_path, name):
 @pytest.mark.parametrize("name", ["copy [old]", *folder_names()[-2:]], ids=ascii)
 def test_a_run_resumes_and_opens_in_a_folder_of_any_name(cygnet_run, tmp_path, name):
     copy = shutil.copytree(cygnet_run.path, tmp_path / name)
-    resumed = tkg_jax.train(None, out=copy, resume=True, epochs=4, progress=False)
+    for epochs in 4, 5:
+        resumed = tkg_jax.train(None, out=copy, resume=True, epochs=epochs, progress=False)
     best = max(entry["valid"]["mrr"] for entry in resumed.log)
-    assert len(resumed.log) == 4 and tkg_jax.evaluate(copy, split="valid").metrics["mrr"] == best
+    assert len(resumed.log) == 5 and tkg_jax.evaluate(copy, split="valid").metrics["mrr"] == best
 
 
 def test_no_checkpoint_goes_before_its_successor_has_been_read_back(cygnet_run, tmp_path, monkeypatch):
