@@ -62,7 +62,7 @@ def show_tables(folder: Path) -> None:
     show_table("periods", path, POINTS, [b"a,r,b,2020-01-01 12:00\n", b"a,r,b,9999-01-01 12:00\n"], period="15min")
     show_table("rows", path, POINTS, past(MAX_FACTS, b"a,r,b,1\n" * BLOCK))
     show_table("cell", path, POINTS + b'"', past(MAX_CELL, b"a,r,b,1\n" * (BLOCK // 8)))
-    show_table("intervals", path, INTERVALS, numbered(b"a#,r,b,1900-01-01,2020-01-01\n", 2_000))
+    show_table("intervals", path, INTERVALS, numbered(b"a#,r,b,1900-01-01,2020-01-01\n", 2_000), period="day")
     show_table("archive", folder / "events.csv.gz", b"", past(UNPACKED_BYTES, gzip.compress(bytes(BLOCK))))
 
 

@@ -14,10 +14,10 @@ def graph_of(whole: tkg_jax.Graph, facts: Facts, name: str) -> tkg_jax.Graph:
     entities, ends = np.unique(facts[:, [SUBJECT, OBJECT]], return_inverse=True)
     relations, relation = np.unique(facts[:, RELATION], return_inverse=True)
     first, (subject, object_) = facts[:, TIME].min(), ends.reshape(-1, 2).T
-    train, held = hold_out(np.column_stack([subject, relation, object_, facts[:, TIME] - first]), 0.2, latest=True)
+    train, held = hold_out(np.column_stack([subject, relation, object_, facts[:, TIME] - first]), 0.2)
     names = tuple(whole.entities[i] for i in entities), tuple(whole.relations[i] for i in relations)
     calendar = replace(whole.calendar, origin=str(whole.calendar.label(first)))
-    return tkg_jax.Graph(*names, train, *hold_out(held, 0.5, latest=True), calendar, name)
+    return tkg_jax.Graph(*names, train, *hold_out(held, 0.5), calendar, name)
 
 
 parser = make_parser(__doc__, ["icews14s"], ["echo"])

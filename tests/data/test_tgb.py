@@ -65,7 +65,9 @@ def test_the_official_score_ranks_among_the_listed_rivals(tmp_path, command):
 @pytest.mark.parametrize(
     ("edges", "cause"),
     [
-        ([*EDGES, ("soon", "a", "b", "P1")], "line 12: expected a whole number"),
+        ([*EDGES, ("soon", "Q1", "Q2", "P1")], "line 12: expected a whole number"),
+        ([*EDGES, (2010, "1000.0", "Q2", "P1")], "line 12: expected an id"),
+        ([(1577854800000, 1, 2, 0)], "line 2: expected a year or Unix seconds"),
         ([(1, "a", "", "P1")], "line 2"),
         ([], "no edge"),
         ([(1, 1, 1, 5)], "inverses would collide"),
@@ -74,6 +76,12 @@ def test_the_official_score_ranks_among_the_listed_rivals(tmp_path, command):
 def test_a_wrong_edge_list_gets_one_line(tmp_path, edges, cause):
     with pytest.raises(TkgError, match=cause):
         tkg_jax.load(write_set(tmp_path, "tkgl-icews", edges), tgb=True)
+
+
+def test_columns_in_another_order_are_refused(tmp_path):
+    (tmp_path / "tkgl-icews_edgelist.csv").write_text("ts,tail,head,relation_type\n1,2,3,0\n")
+    with pytest.raises(TkgError, match="line 1: expected the columns"):
+        tkg_jax.load(tmp_path, tgb=True)
 
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])

@@ -122,8 +122,8 @@ def test_a_mistyped_year_is_refused_unless_insisted_on_and_can_be_undone(command
     assert files_in(path)[path / "manifest.json"] == before[path / "manifest.json"]
 
 
-def test_an_interval_that_ends_in_9999_is_cut_off_as_offered(copy_of):
-    held = NEWS[:1].rename(columns={"time": "start"}).assign(start="2024-01-22", end="9999-12-31")
+def test_an_interval_that_ends_far_ahead_is_cut_off_as_offered(copy_of):
+    held = NEWS[:1].rename(columns={"time": "start"}).assign(start="2024-01-22", end="2099-12-31")
     with pytest.raises(TkgError, match="far beyond") as refusal:
         tkg_jax.observe(path := copy_of("recurrency"), held)
     counts = tkg_jax.observe(path, held, last_date=re.search(r"--last-date=([\d-]+)", str(refusal.value))[1])
@@ -132,8 +132,8 @@ def test_an_interval_that_ends_in_9999_is_cut_off_as_offered(copy_of):
 
 def test_a_warning_that_is_made_an_error_saves_nothing(copy_of):
     before = files_in(path := copy_of("recurrency"))
-    with warnings.catch_warnings(action="error"), pytest.raises(tkg_jax.TkgWarning, match="NULL"):
-        tkg_jax.observe(path, NEWS.assign(object="NULL"))
+    with warnings.catch_warnings(action="error"), pytest.raises(tkg_jax.TkgWarning, match="elm bay"):
+        tkg_jax.observe(path, NEWS.assign(object="elm bay"))
     assert files_in(path) == before
 
 

@@ -14,6 +14,8 @@ FEATURE_TABLES = "entity_features", "relation_features"
 SPLITTING = "split", "valid_share", "test_share", "valid_from", "test_from"
 """The options that apply to a benchmark too."""
 FIXED_BY_A_RUN = "period", "tgb", *SPLITTING
+TEXT_LISTS = "missing", "as_name"
+"""The options that may be repeated. What `observe` is given adds to what the run remembers."""
 NOBODY = "(nobody)"
 
 
@@ -38,14 +40,15 @@ class Reading:
     no_header: bool = _option("The first row is data. Give the columns by number.", False)
     sheet: str | None = _option("The sheet of an Excel workbook.")
     encoding: str | None = _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.")
-    date_format: str | None = _option("Such as %d/%m/%Y, or one of step, year, seconds, excel, unix and unix-ms.")
+    date_format: str | None = _option("Such as %d/%m/%Y, step, year, seconds, excel, unix or unix-ms (-us, -ns).")
     first_date: str | None = _option("Drop the rows before this date.")
     last_date: str | None = _option("Drop the rows after this date.")
     missing: list[str] | None = _option("A text that stands for a blank cell, such as NA. May be repeated.")  # noqa: RUF009
+    as_name: list[str] | None = _option("A name that looks like a blank, such as NA for Namibia. May be repeated.")  # noqa: RUF009
     skip_bad_lines: bool = _option("Drop and count the lines that cannot be split into their fields.", False)
     keep_one_sided: bool = _option(f"Keep events with one actor. The other becomes {NOBODY}.", False)
     mirror: bool = _option("Also add each fact with its subject and object swapped.", False)
-    period: str | None = _option("Such as 15min, 6h, day, week, month or year. Default: as the dates are spaced.")
+    period: str | None = _option("Such as 15min, 6h, day, week, month or 4year. Default: as the dates are spaced.")
     split: str | None = _option("time or random. Default: time, but random to train a completion model.")
     valid_share: float | None = _option("The share of the facts that validates. Default: 0.1.")
     test_share: float | None = _option("The share of the facts that tests. Default: 0.1.")
@@ -87,12 +90,12 @@ class Reading:
         """The options that were given, fit for JSON."""
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
         plain = {name: value if isinstance(value, bool | float) else str(value) for name, value in given.items()}
-        return plain | {"missing": self.markers} if "missing" in given else plain
+        return plain | {name: self.texts_of(name) for name in TEXT_LISTS if name in given}
 
-    @property
-    def markers(self) -> list[str]:
-        """The texts of `missing`, which may also be given one alone."""
-        texts = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
+    def texts_of(self, option: str) -> list[str]:
+        """Return the texts of one of the `TEXT_LISTS`, which may also be given as one text alone."""
+        given = getattr(self, option)
+        texts = given if isinstance(given, list | tuple | set) else [given]
         return sorted({str(text).strip() for text in texts if text is not None})
 
     @property

@@ -15,9 +15,11 @@ from tkg_jax.data.cells import INTEGER, Cells, whole_number
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
 from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
 from tkg_jax.data.named_times import Times, with_named_times
+from tkg_jax.data.spelling import respellings
 from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import require_names
 from tkg_jax.data.tables.dates import SERIAL_DAYS
+from tkg_jax.data.tables.splits import hold_out_at_random
 
 _VALID_SHARE = 0.1
 
@@ -58,8 +60,11 @@ def read_folder(folder: Path) -> Graph:
         for (split, cells), time in zip(files.items(), times, strict=True)
     }
     if "valid" not in splits:
-        latest = splits["train"][:, TIME].max() < splits["test"][:, TIME].min()
-        splits["train"], splits["valid"] = hold_out(splits["train"], _VALID_SHARE, latest=latest)
+        train = splits["train"]
+        if isinstance(calendar, Calendar) and train[:, TIME].max() < splits["test"][:, TIME].min():
+            splits["train"], splits["valid"] = hold_out(train, _VALID_SHARE)
+        else:
+            splits["train"], splits["valid"] = hold_out_at_random(train, calendar, _VALID_SHARE)
         notes["no valid.txt, cut from the training rows"] = len(splits["valid"])
     train, valid, test = (splits[split] for split in SPLITS)
     return Graph(entities, relations, train, valid, test, calendar, folder.resolve().name, notes)
@@ -128,8 +133,10 @@ def _vocabulary(
     if not by_id:
         distinct = set().union(*(cells.frame[c].unique() for cells in files.values() for c in columns))
         require_names(str(folder), f"{kind} names", len(distinct))
-        positions = {name: position for position, name in enumerate(sorted(set(map(_composed, distinct))))}
-        return tuple(positions), lambda text: positions[_composed(text)]
+        spelled = respellings(set(map(_composed, distinct)))
+        name_of = {text: spelled.get(_composed(text), _composed(text)) for text in distinct}
+        positions = {name: position for position, name in enumerate(sorted(set(name_of.values())))}
+        return tuple(positions), lambda text: positions[name_of[text]]
 
     size, source = 0, ""
     if (stat := folder / "stat.txt").exists():

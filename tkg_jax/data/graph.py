@@ -183,13 +183,10 @@ def distinct_rows(rows: Int[np.ndarray, "rows columns"]) -> Int[np.ndarray, " di
     return np.unique(sort_keys(rows), return_index=True)[1]
 
 
-def hold_out(facts: Facts, share: float, *, latest: bool) -> tuple[Facts, Facts]:
-    """Cut about `share` of the facts off: the latest whole snapshots, or else a fixed random choice."""
-    if latest:
-        times = facts[:, TIME]
-        held = times >= max(np.quantile(times, 1 - share, method="higher"), times.min() + 1)
-    else:
-        held = np.random.default_rng(0).permutation(len(facts)) < share * len(facts)
+def hold_out(facts: Facts, share: float) -> tuple[Facts, Facts]:
+    """Return the earlier facts, and the latest whole snapshots that hold about `share` of them."""
+    times = facts[:, TIME]
+    held = times >= max(np.quantile(times, 1 - share, method="higher"), times.min() + 1)
     return facts[~held], facts[held]
 
 

@@ -13,7 +13,7 @@ from tkg_jax.data.graph import SPLITS, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.kinds import ids_of
 from tkg_jax.data.occurrences import Occurrences, moment_of, sort_keys
 from tkg_jax.data.tables.events import MAX_EXPANDED, Events
-from tkg_jax.data.tables.splits import split_in_time
+from tkg_jax.data.tables.splits import split_in_time, with_observed_beside_twins
 from tkg_jax.data.tables.times import Stretch
 
 
@@ -156,11 +156,11 @@ def _continued(graph: Graph, triples: Int[np.ndarray, "open 3"], last: int) -> F
 
 
 def with_observed_in_splits(graph: Graph) -> Graph:
-    """Splits in time move forward and keep their shares, so what was trained on is never tested. Else, train on all."""
+    """Move the observed facts into the splits. Splits in time move forward, so what was trained on is never tested."""
     if not len(graph.observed):
         return graph
     if not graph.is_chronological:
-        return replace(graph, train=np.vstack([graph.train, graph.observed]), observed=graph.observed[:0])
+        return with_observed_beside_twins(graph)
     facts, total = graph.facts, len(graph.facts) - len(graph.observed)
     shares = len(graph.valid) / total, len(graph.test) / total
     moved = split_in_time(facts, shares)

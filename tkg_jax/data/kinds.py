@@ -7,6 +7,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Graph, Side, distinct_rows
+from tkg_jax.data.spelling import plain_spelling
 
 NOT_FOUND, AMBIGUOUS = -1, -2
 
@@ -23,12 +24,12 @@ def find_entities(graph: Graph, texts: Sequence[str], kinds: Collection[str] = (
         Each text's id, or `NOT_FOUND`, or `AMBIGUOUS` for a bare name that still fits several entities.
     """
     if not graph.kinds:
-        return ids_of(graph.entities, texts)
+        return find_names(graph.entities, texts)
     names = pd.Series(graph.entities, dtype=object)
-    found = ids_of([f"{kind}:{name}" for kind, name in zip(graph.kinds, names, strict=True)], texts)
+    found = find_names([f"{kind}:{name}" for kind, name in zip(graph.kinds, names, strict=True)], texts)
     for candidates in names[pd.Index(graph.kinds).isin(kinds)], names:
         ids = np.where(candidates.duplicated(keep=False), AMBIGUOUS, candidates.index)
-        by_name = np.append(ids, NOT_FOUND)[ids_of(candidates.tolist(), texts)]
+        by_name = np.append(ids, NOT_FOUND)[find_names(candidates.tolist(), texts)]
         found = np.where(found == NOT_FOUND, by_name, found)
     return found
 
@@ -41,6 +42,14 @@ def relation_kinds(graph: Graph, side: Side) -> list[set[str]]:
         for relation, entity in pairs[distinct_rows(pairs)].tolist():
             kinds[relation].add(graph.kinds[entity])
     return kinds
+
+
+def find_names(names: Sequence[str], texts: Sequence[str]) -> Int[np.ndarray, " texts"]:
+    """Return each text's position among the names, whatever its typography, or `NOT_FOUND`."""
+    found = ids_of(names, texts)
+    if (found != NOT_FOUND).all():
+        return found
+    return np.where(found == NOT_FOUND, ids_of(*([*map(plain_spelling, each)] for each in (names, texts))), found)
 
 
 def ids_of(names: Sequence[object], wanted: Collection[object]) -> Int[np.ndarray, " wanted"]:

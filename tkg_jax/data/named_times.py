@@ -10,7 +10,7 @@ from jaxtyping import Int
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
 from tkg_jax.data.graph import MAX_IDS
-from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, SERIAL_DAYS, STEP, UNKNOWN, parse_times
+from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, STEP, UNKNOWN, parse_times
 
 Times = Sequence[Int[np.ndarray, " facts"]]
 """Each file's steps."""
@@ -55,7 +55,6 @@ def _calendar_of(texts: Sequence[str]) -> tuple[Int[np.ndarray, " texts"], Calen
     """Each date's step, in the longest period that fits them all; or None if the texts are numbers again."""
     seconds, precisions = parse_times(texts)
     if precisions.max() == STEP:
-        require(int(seconds.min()) not in SERIAL_DAYS, "its dates look like a spreadsheet's day numbers")
         return None
     require((seconds != UNKNOWN).all(), "a date is blank")
     moments, precision = seconds.astype("datetime64[s]"), precisions.min()

@@ -36,6 +36,6 @@ def sample_graph(*, days: int = 100, facts_per_day: int = 80, seed: int = 0) -> 
         offset = np.choose(rng.choice(3, facts_per_day, p=[0.7, 0.2, 0.1]), options)
         rows = np.column_stack([subject, relation, (subject + offset) % size, np.full(facts_per_day, day)])
         snapshots.append(np.unique(rows, axis=0))
-    train, held = hold_out(np.concatenate(snapshots), 0.2, latest=True)
-    valid, test = hold_out(held, 0.5, latest=True)
+    train, held = hold_out(np.concatenate(snapshots), 0.2)
+    valid, test = hold_out(held, 0.5)
     return Graph(entities, _RELATIONS, train, valid, test, Calendar("2024-01-01", "day"), "sample")

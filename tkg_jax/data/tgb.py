@@ -1,5 +1,6 @@
 """The Temporal Graph Benchmark's sets, with its own ids, split and negatives. `docs/tgb.md` gives the rules."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.cells import Cells, whole_number
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, TIME, Graph, Side, orient
 from tkg_jax.data.pickles import read_arrays
-from tkg_jax.data.tables.layouts import TGB, held_share
+from tkg_jax.data.tables.layouts import held_share
 
 _ENDING = "_edgelist.csv"
 _COLUMNS = "time", "head", "tail", "relation"
@@ -62,12 +63,12 @@ def read_tgb(path: Path) -> TgbSet:
     edges, name = cells.frame, file.name.removesuffix(_ENDING)
     ends, entities = pd.factorize(edges[["head", "tail"]].to_numpy().ravel())
     relation, relations = _relations(cells)
-    stamp = cells.parse("time", whole_number)
+    stamp = cells.parse("time", _stamp)
     time, calendar = _steps(stamp, file)
     facts = np.column_stack([ends[::2], relation, ends[1::2], time])
 
     with_inverses = np.tile(stamp, 2 if name.startswith("tkgl") else 1)
-    share = held_share(TGB, name)
+    share = held_share(file)
     last_of_split = np.quantile(with_inverses, [1 - share - share, 1 - share])
     part = np.searchsorted(last_of_split, stamp)
     train, valid, test = (facts[part == number] for number in range(3))
@@ -90,14 +91,31 @@ def _read_edges(file: Path) -> Cells:
         frame = pd.read_csv(file, header=0, usecols=range(4), dtype=str, na_filter=False, skip_blank_lines=False)
     except ValueError:
         raise TkgError(f"{file} is no UTF-8 table of {', '.join(_COLUMNS)}. Use TGB's own file.") from None
-    require(not frame.columns[0].strip().isdecimal(), f"{file} has no header. Use TGB's own file.")
+    names = [name.strip().lower() for name in frame.columns]
+    require(not names[0].isdecimal(), f"{file} has no header. Use TGB's own file.")
+    is_in_order = all(name == wanted for name, wanted in zip(names, _COLUMNS, strict=True) if name in _COLUMNS)
+    require(is_in_order, f"{file}, line 1: expected the columns {', '.join(_COLUMNS)}, in this order. Reorder them.")
     frame = frame.set_axis(list(_COLUMNS), axis=1).apply(lambda column: column.str.strip())
     frame.index += 2
     cells = Cells(file, frame[(frame != "").any(axis=1)])
     require(len(cells.frame), f"{file} holds no edge. Download it again.")
     if (is_short := (cells.frame == "").any(axis=1)).any():
         raise cells.error(is_short.idxmax(), f"expected {', '.join(_COLUMNS)}")
+    for column in _COLUMNS[1:]:
+        cells.parse(column, _is_id)
     return cells
+
+
+def _is_id(text: str) -> bool:
+    if not re.fullmatch(r"[A-Za-z]*[0-9]+", text):
+        raise ValueError(f"expected an id such as 42 or Q42, but found {text!r}")
+    return True
+
+
+def _stamp(text: str) -> int:
+    if abs(stamp := whole_number(text)) > 10**11:
+        raise ValueError(f"expected a year or Unix seconds, but found {text!r}")
+    return stamp
 
 
 def _relations(cells: Cells) -> tuple[Int[np.ndarray, " facts"], tuple[str, ...]]:

@@ -14,7 +14,7 @@ from tkg_jax._util.errors import TkgError, require, suggest
 from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side
-from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, ids_of, relation_kinds
+from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, find_names, relation_kinds
 from tkg_jax.data.points import Points
 from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
@@ -63,7 +63,7 @@ class QueryTexts:
 
     def ids(self, graph: Graph) -> Facts:
         """If the graph has one relation, a blank stands for it."""
-        relation = _look_up(self.texts["relation"], partial(ids_of, graph.relations))
+        relation = _look_up(self.texts["relation"], partial(find_names, graph.relations))
         self._refuse_unknown(relation, "relation", graph.relations)
         if len(graph.relations) == 1:
             relation[self.texts["relation"] == ""] = 0

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tkg_jax._util.errors import TkgError, counted, require, warn_of
-from tkg_jax._util.reading import FIXED_BY_A_RUN, SPLITTING, Reading, features_apart, flag
+from tkg_jax._util.reading import FIXED_BY_A_RUN, SPLITTING, TEXT_LISTS, Reading, features_apart, flag
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import TIME, Graph
 from tkg_jax.data.growth import account_of_undoing, differences, with_events
@@ -107,8 +107,8 @@ def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Rea
     for some, others in _ALTERNATIVES:
         forgotten |= others if given.keys() & some else some if given.keys() & others else set()
     remembered = {name: value for name, value in of_run.items() if name not in forgotten}
-    markers = Reading.of(remembered).markers + Reading.of(given).markers
-    return Reading.of({**remembered, **given, "missing": markers})
+    lists = {name: Reading.of(remembered).texts_of(name) + Reading.of(given).texts_of(name) for name in TEXT_LISTS}
+    return Reading.of({**remembered, **given, **lists})
 
 
 def _refuse_far_dates(events: Events, graph: Graph) -> None:

@@ -133,13 +133,12 @@ def test_a_remedy_that_is_in_use_is_not_offered(table):
 
 @pytest.mark.parametrize("marker", ["NA", "NULL", "None; None", "#N/A", "-", r"\N"])
 def test_a_marker_for_missing(table, following, marker):
-    path = table(HEADER, *ROWS, ["Elm", "visits", marker, DAYS[0]])
+    path = table(HEADER, *ROWS, *(["Elm", "visits", marker, day] for day in DAYS[:2]))
     message, summary = following(path, r"--missing=\S+(?=\.)")
     assert f"line 22: {marker!r}" in message
-    assert (summary["entities"], summary["rows"]["dropped"]) == (2, {"blank object": 1})
-    with pytest.warns(TkgWarning):
-        assert marker in tkg_jax.load(path).entities
-    assert tkg_jax.load(path, missing=marker).reading == {"missing": [marker]}
+    assert (summary["entities"], summary["rows"]["dropped"]) == (2, {"blank object": 2})
+    assert following(path, r"--as-name=.+(?=\.)")[1]["entities"] == 3
+    assert tkg_jax.load(path, as_name=marker).reading == {"as_name": [marker]}
 
 
 def test_a_marker_in_place_of_a_date(table, following):
@@ -147,7 +146,7 @@ def test_a_marker_in_place_of_a_date(table, following):
     assert summary["rows"]["dropped"] == {"blank time": 1}
 
 
-@pytest.mark.parametrize(("name", "cause"), [("42", "'042' and '42'"), ("42.0", "zeros"), ("4.2E+11", "rounded")])
+@pytest.mark.parametrize(("name", "cause"), [("42", "'042' and '42'"), ("42.0", "zeros")])
 def test_a_spreadsheet_has_changed_a_name(table, name, cause):
     with pytest.warns(TkgWarning, match=f"line 22: (?=.*spreadsheet).*{cause}"):
         graph = tkg_jax.load(table(HEADER, *(["a", "042", "b", day] for day in DAYS), ["a", name, "b", DAYS[0]]))
@@ -180,12 +179,6 @@ def test_a_year_among_days(table):
     with pytest.raises(TkgError, match=r"line 22: .*train with a longer --period"):
         tkg_jax.load(path)
     assert tkg_jax.inspect(path, period="year")["facts"] == 2
-
-
-def test_an_end_of_9999_is_cut_off(table, following):
-    path = table([*HEADER[:3], "start", "end"], *([f"s{day}", "r", "o", day, "9999-12-31"] for day in DAYS))
-    message, summary = following(path, r"--last-date=[\d-]+")
-    assert "past the limit" in message and summary["facts"] == sum(range(1, 21))
 
 
 @pytest.mark.parametrize(

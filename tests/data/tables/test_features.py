@@ -90,9 +90,15 @@ def test_a_table_that_does_not_fit_is_named_with_what_was_expected_and_found(tmp
         rows_of(path)
 
 
-def test_names_that_nearly_match_get_a_warning():
-    with pytest.warns(tkg_jax.TkgWarning, match="1 of its names differ .* 'E1' and 'e1'"):
-        assert rows_of({"e0": [1], "E1": [2]}).sum() == 1
+def test_names_that_nearly_match_are_refused():
+    with pytest.raises(TkgError, match=r"1 of its names differ .* 'E1' and 'e1'"):
+        rows_of({"e0": [1], "E1": [2]})
+
+
+def test_typography_makes_no_difference():
+    rows = pd.DataFrame({"subject": "Elm Bay", "relation": "r", "object": "Ash's", "time": range(3)})
+    graph = tkg_jax.load(rows, entity_features={"Elm\xa0Bay": [1], "Ash\u2019s": [2]})
+    assert graph.entity_features.rows(["Elm Bay", "Ash's"]).tolist() == [[1], [2]]
 
 
 def test_kinds_keep_namesakes_apart():

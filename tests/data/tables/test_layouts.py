@@ -89,6 +89,15 @@ def test_tgb_midnights_and_quantiles(zone, tmp_path):
     assert [len(graph.train), len(graph.valid), len(graph.test)] == [14, 3, 3]
 
 
+@pytest.mark.parametrize("header", ["head,relation_type,tail,timestamp", "src,relation,dst,ts", "a,b,c,date"])
+def test_a_header_like_tgbs_brings_none_of_its_rules(header, tmp_path):
+    days = pd.date_range("2020-03-01", periods=20).strftime("%Y-%m-%d")
+    path = write(tmp_path / "e.csv", [[header], *(["a", "r", "b", f"{day} 18:00"] for day in days)], ",")
+    graph = tkg_jax.load(path, subject_column=1, relation_column=2, object_column=3)
+    assert named_facts(graph) == {("a", "r", "b", day) for day in days}
+    assert [len(graph.train), len(graph.valid), len(graph.test)] == [16, 2, 2]
+
+
 def test_tgb_years(tmp_path):
     rows = [["ts", "head", "tail", "relation_type"], *([year, "Q1", "Q2", "P6"] for year in (1900, 1950, 2020))]
     summary = tkg_jax.inspect(write(tmp_path / "tkgl-y_edgelist.csv", rows, ","))

@@ -81,14 +81,12 @@ def test_columns_that_share_numbers(file):
         tkg_jax.load(file("src,dst,t,src_type,dst_type", *((*row, "user", "item") for row in rows)), **BY_NUMBER)
 
 
-def test_columns_without_a_header_are_refused_if_each_has_its_own_numbering(file):
-    users_and_items = [(1 + n % 30, 1 + n, n) for n in range(35)]
-    with_gaps = [(1 + n % 30, 1 + 3 * n, n) for n in range(60) if n % 30 not in (7, 12)]
-    for rows in users_and_items, with_gaps, [(item, user, time) for user, item, time in with_gaps]:
-        with pytest.raises(TkgError, match="share numbers"):
-            tkg_jax.load(file(*rows), **BY_NUMBER)
-    messages = np.random.default_rng(0).integers(100, size=(200, 3))
-    assert len(tkg_jax.load(file(*messages), **BY_NUMBER).entities) == len(np.unique(messages[:, :2]))
+def test_columns_without_a_header_that_share_numbers_need_kinds(file):
+    path = file(*((1 + n % 50, 1 + n % 19, n) for n in range(100)))
+    with pytest.raises(TkgError, match="share numbers"):
+        tkg_jax.load(path, **BY_NUMBER)
+    assert len(tkg_jax.load(path, **BY_NUMBER, subject_kind="user", object_kind="item").entities) == 69
+    assert len(tkg_jax.load(file(*((n, 100 + n, n) for n in range(9))), **BY_NUMBER).entities) == 18
 
 
 def test_intervals_take_the_precision_of_most_cells(file):
@@ -157,13 +155,6 @@ def test_whole_numbers_stay_whole_beside_a_blank(tmp_path, name):
     write = getattr(frame, {"xlsx": "to_excel"}.get(name[2:], f"to_{name[2:]}"))
     write(tmp_path / name, **{"orient": "records"} if name == "e.json" else {})
     assert tkg_jax.load(tmp_path / name).relations == ("1", "2", "3")
-
-
-@pytest.mark.parametrize("other", ["Elm Bay\0", "Elm\tBay", "Elm Bay\x1b[0m", "Elm Bay\u200b"])
-def test_a_control_character_gets_a_warning(other):
-    with pytest.warns(TkgWarning, match="1 of the names differ"):
-        graph = tkg_jax.load(events(range(4)).assign(subject=["Elm Bay", other] * 2))
-    assert set(graph.entities) == {"Elm Bay", other, "b"}
 
 
 @pytest.mark.parametrize("options", [{}, {"tgb": True}])

@@ -92,7 +92,7 @@ def test_every_row_is_read_whether_at_once_or_in_parts(tmp_path, seed, name, int
         return tmp_path / name
 
     rng, kinds, mirror = np.random.default_rng(seed), seed % 2 == intervals, seed % 3 == 0
-    frame, options = generate(rng, intervals), dict(missing="-", mirror=mirror, **KINDS if kinds else {})
+    frame, options = generate(rng, intervals), dict(missing="-", as_name="NA", mirror=mirror, **KINDS if kinds else {})
     whole = tkg_jax.load(written(frame), **options)
     assert whole.rows["read"] == len(frame) == whole.rows["kept"] + sum(whole.rows["dropped"].values())
     assert history_in(whole) == history_of(frame, kinds, mirror)

@@ -31,8 +31,8 @@ INTERVALS = "subject,relation,object,start,end\n"
         ("subject,relation,object,date,timestamp\n", {}, "--time-column"),
         ("subject,relation,object,time,start,end\n", {}, "--time-column or --start-column"),
         (GOOD, {"time_column": "when"}, "no time column"),
-        (GOOD, {"period": "5min"}, "15 minutes to a year"),
-        (GOOD, {"period": "2 years"}, "15 minutes to a year"),
+        (GOOD, {"period": "0min"}, "is empty"),
+        (GOOD, {"period": "99999 years"}, "longer than any calendar"),
         (GOOD, {"period": "fortnight"}, "Unknown --period"),
         (GOOD, {"period": "year"}, "needs three"),
         (GOOD, {"perod": "year"}, "Did you mean period"),
@@ -43,7 +43,11 @@ INTERVALS = "subject,relation,object,start,end\n"
             {"period": "15min"},
             "limit of 10,000,000 periods",
         ),
-        (INTERVALS + "".join(f"a{i},r,b,1000-01-01,2000-01-01\n" for i in range(200)), {}, "limit of 50,000,000"),
+        (
+            INTERVALS + "".join(f"a{i},r,b,1000-01-01,2000-01-01\n" for i in range(200)),
+            {"period": "day"},
+            "limit of 50,000,000",
+        ),
     ],
     ids=lambda value: str(value)[-30:],
 )

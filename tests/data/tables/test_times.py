@@ -6,6 +6,7 @@ import pytest
 
 import tkg_jax
 from tests.helpers import named_facts
+from tkg_jax import TkgError
 from tkg_jax.data.tables.dates import BadDate, parse_times
 
 FORMS = "%Y-%m-%d", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%d %B %Y", "%A, %b %d, %Y", "%Y%m%d%H%M%S", "%m/%d/%Y %I:%M %p"
@@ -22,7 +23,10 @@ def test_dates_agree_with_strptime(form):
     texts = [datetime.datetime.fromtimestamp(rng.integers(-3e9, 3e9), zone).strftime(form) for zone in zones]
     moments = [datetime.datetime.strptime(text, form) for text in texts]
     expected = [int(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()) for moment in moments]
-    assert parse_times(texts).value.tolist() == parse_times(texts, form).value.tolist() == expected
+    as_written = [int(moment.replace(tzinfo=datetime.UTC).timestamp()) for moment in moments]
+    for date_format in None, form:
+        assert parse_times(texts, date_format, utc=True).value.tolist() == expected
+        assert parse_times(texts, date_format).value.tolist() == as_written
 
 
 def test_any_text_is_a_date_or_a_named_refusal():
@@ -62,6 +66,9 @@ def test_any_text_is_a_date_or_a_named_refusal():
         ),
         (["2024-01-07", "2024-01-08", "2024-01-28"], {"period": "week"}, ["2024-01-01", "2024-01-08", "2024-01-22"], 4),
         (["2024-02-29", "2024-04-01", "2024-12-31"], {"period": "quarter"}, ["2024-01", "2024-04", "2024-10"], 4),
+        ([1901, 1903, 1904, 1915], {"period": "4year"}, ["1900", "1904", "1912"], 4),
+        ([1799, 1899, 1900], {"period": "100 years"}, ["1700", "1800", "1900"], 3),
+        (["2020-01", "2021-07", "2023-02"], {"period": "18month"}, ["2019-07", "2021-01", "2022-07"], 3),
     ],
 )
 def test_periods(times, options, labels, count):
@@ -90,3 +97,85 @@ def test_splits_by_share_and_by_date():
         ({"valid_from": "2020-02", "test_from": "1 March 2020"}, [31, 29, 40]),
     ]:
         assert [split["facts"] for split in tkg_jax.inspect(frame, **options)["splits"].values()] == sizes
+
+
+def intervals(*spans):
+    rows = [[f"s{number}", "r", "o", *span] for number, span in enumerate(spans)]
+    return pd.DataFrame(rows, columns=["subject", "relation", "object", "start", "end"])
+
+
+def times_of(graph):
+    return sorted(fact[3] for fact in named_facts(graph))
+
+
+@pytest.mark.parametrize(
+    ("form", "date_format"),
+    [
+        ("2021-01-0{} 00:00:00+01:00", None),
+        ("2021-01-0{}T23:30-08", None),
+        ("2021-01-0{}T00:00:00.123456789+01:00[Europe/Berlin]", None),
+        ("2021-01-0{}T00:00Z[UTC]", None),
+        ("0{}-01-2021 00:00+0100", "%d-%m-%Y %H:%M%z"),
+        ("0{}-01-2021 00:00Z", "%d-%m-%Y %H:%M%z"),
+        ("Jan 0{} 00:00 +0100 2021", "%b %d %H:%M %z %Y"),
+        ("2021-01-0{} 00:00 Europe/Berlin", "%Y-%m-%d %H:%M %Z"),
+    ],
+)
+@pytest.mark.parametrize("period", [None, "24h"])
+def test_a_time_with_an_offset_counts_on_the_date_that_it_names(form, date_format, period):
+    graph = tkg_jax.load(events([form.format(day) for day in (1, 2, 3)]), date_format=date_format, period=period)
+    assert [time[:10] for time in times_of(graph)] == ["2021-01-01", "2021-01-02", "2021-01-03"]
+
+
+def test_periods_below_a_day_are_in_utc():
+    times = pd.date_range("2021-01-01", periods=4, freq="h", tz="Europe/Berlin")
+    graph = tkg_jax.load(events(times), period="1h", last_date="2021-01-01T02:00+01:00")
+    assert times_of(graph) == ["2020-12-31T23:00", "2021-01-01T00:00", "2021-01-01T01:00"]
+
+
+@pytest.mark.parametrize("per_second", [1, 10**3, 10**6, 10**9])
+def test_unix_times_in_any_unit(per_second):
+    graph = tkg_jax.load(events([(1_704_067_200 + 86_401 * day) * per_second for day in range(3)]))
+    assert times_of(graph) == ["2024-01-01", "2024-01-02", "2024-01-03"]
+
+
+def test_a_spreadsheets_day_numbers_are_refused_until_they_are_named():
+    frame = events([43831, 43832, 43840])
+    with pytest.raises(TkgError, match=r"row 0: '43831' .*--date-format excel or --date-format step"):
+        tkg_jax.load(frame)
+    assert times_of(tkg_jax.load(frame, date_format="excel")) == ["2020-01-01", "2020-01-02", "2020-01-10"]
+    assert times_of(tkg_jax.load(frame, date_format="step")) == [43831, 43832, 43840]
+
+
+def test_years_written_as_the_first_of_january():
+    spans = [(f"{year}-01-01T00:00:00Z", f"{year + 1}-01-01T00:00:00Z") for year in range(2000, 2004)]
+    graph = tkg_jax.load(intervals(*spans, ("2003-07-16T00:00:00Z", "2003-01-01T00:00:00Z")))
+    assert times_of(graph) == ["2000", "2001", "2001", "2002", "2002", "2003", "2003", "2003", "2004"]
+    one_new_year = intervals(("2020-01-01", ""), ("2020-01-01", ""), ("2020-01-01", "2020-01-03"))
+    assert tkg_jax.load(one_new_year).calendar.unit == "day"
+
+
+def test_intervals_that_would_swell_by_days_need_a_period():
+    frame = intervals(("2000-03-03", "2004-05-07"), ("2001-08-09", "2005-02-03"))
+    with pytest.raises(TkgError, match=r"from 2 rows to 2,802 facts\. Give --period month or quarter or year;"):
+        tkg_jax.load(frame)
+    assert [len(tkg_jax.load(frame, period=period).facts) for period in ("year", "day")] == [10, 2802]
+
+
+@pytest.mark.parametrize("end", ["9999-12-31", "9999-12-31 23:59:59", "31.12.9999", "99991231", "9999", "infinity"])
+def test_the_usual_ways_to_write_no_end(end):
+    graph = tkg_jax.load(intervals(("2020-01-01", "2020-01-05"), ("2020-01-03", end)))
+    assert (len(graph.facts), graph.num_times, len(graph.open_triples)) == (8, 5, 1)
+
+
+def test_9999_is_no_end_among_years_and_a_step_among_steps():
+    assert len(tkg_jax.load(intervals((2000, 2004), (2002, 9999), (2003, 9999))).facts) == 10
+    assert len(tkg_jax.load(intervals((9990, 9999), (9998, 10_003)), date_format="step").facts) == 16
+
+
+@pytest.mark.parametrize("ends", [(1901, -7, 1908), ("", -7, -7)])
+def test_a_code_among_years_is_named_with_its_remedy(ends):
+    frame = intervals(*zip((1901, 1905, 1907), ends, strict=True))
+    with pytest.raises(TkgError, match=r"row 1: '-7' .*--missing=-7"):
+        tkg_jax.load(frame)
+    assert tkg_jax.load(frame, missing="-7").rows["kept"] == 3

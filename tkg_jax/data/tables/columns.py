@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
 from tkg_jax.data.tables.account import BROKEN, HEADER
-from tkg_jax.data.tables.header import Header
+from tkg_jax.data.tables.header import DATE_PARTS, Header
 
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
@@ -42,7 +42,7 @@ class Columns:
 
     def __init__(self, label: str, header: Header, reading: Reading) -> None:
         self.label, self._header, self._reading = label, header, reading
-        self._markers = set(reading.markers)
+        self._markers = {*reading.texts_of("missing"), header.layout.missing} - {""}
         self._rows = self._broken = 0
         self._lines: list[np.ndarray] = [np.zeros(0, int)]
         self._codes: dict[str, list[np.ndarray]] = {role: [np.zeros(0, np.int32)] for role in header.positions}
@@ -86,6 +86,8 @@ class Columns:
         frame = frame[~is_header].copy() if is_header.any() else frame
         for role in frame.columns.intersection(["subject", "relation", "object"]):
             frame[role] = _without_added_decimals(frame[role])
+        if parts := [part for part in DATE_PARTS if part in frame]:
+            frame["time"] = _joined_dates([frame["time"], *map(frame.pop, parts)])
         implied = self._reading.implied_relation or self._header.layout.implied_relation
         if implied and "relation" not in frame:
             frame.insert(1, "relation", pd.Series(self._clean(implied), frame.index, "category"))
@@ -109,7 +111,7 @@ class Columns:
     def _clean(self, text: str) -> str:
         text = text.strip()
         is_marker = self._markers and (text in self._markers or self._markers.issuperset(listed_in(text)))
-        return "" if is_marker or text == self._header.layout.missing else unicodedata.normalize("NFC", text)
+        return "" if is_marker else unicodedata.normalize("NFC", text)
 
 
 def _vocabulary(role: str) -> str:
@@ -132,6 +134,13 @@ def _without_added_decimals(column: pd.Series) -> pd.Series:
     if not all(_WHOLE_FLOAT.fullmatch(text) for text in used.cat.categories if text):
         return column
     return used.cat.rename_categories(lambda text: text.removesuffix(".0"))
+
+
+def _joined_dates(parts: Sequence[pd.Series]) -> pd.Categorical:
+    """Join columns of years, months and perhaps days into dates. A date ends at its first blank part."""
+    codes, distinct = pd.MultiIndex.from_arrays(parts).factorize()
+    dates = ["-".join(part.removesuffix(".0") for part in takewhile(bool, date)) for date in distinct]
+    return pd.Categorical(np.array(dates, object)).take(codes)
 
 
 def listed_in(text: str) -> list[str]:

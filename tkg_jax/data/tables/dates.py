@@ -1,8 +1,9 @@
-"""Reading a column of times, and what to tell a user whose date cannot be read. Everything is UTC."""
+"""Reading a column of times, and what to tell a user whose date cannot be read."""
 
 import datetime
 import re
 import shlex
+import zoneinfo
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -32,10 +33,17 @@ _SAMPLE = 1000
 _NEARLY_ALL = 0.9
 _USUAL_YEARS = np.array(["1500", "2200"], "datetime64[s]").astype(np.int64)
 
-_NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.0*)?|\d{9,10}\.\d+", re.ASCII)
+_NUMBER = re.compile(r"[-+]?\d{1,19}(?:\.0*)?|\d{9,10}\.\d+", re.ASCII)
 _MOMENT = re.compile(r"([^:]*)(?:,? |T|t)(\d\d?:.*)|(\d{4}-\d\d-\d\d)[ Tt](\d\d.*)")
 _YEAR_FIRST = re.compile(r"([-+]?[\d#]{3,4}|-\d\d?|\d\d?(?=-#))(?:[-/.]([\d#]{1,2})(?:[-/.]([\d#]{1,2}))?)?")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4})")
+_CODE = re.compile(r"-\d+|0|9+")
+"""What a codebook may put among years, for one that is not known."""
+_NO_END = re.compile(
+    r"(?!\d{5,}\.)([^:]{0,14}\W)?9999\b|99991231|(2999|4712)-12-31|(infinity|present|ongoing)$", re.IGNORECASE
+)
+"""What databases and people write as the end of something that still holds."""
+_LAST_OFFSET = re.compile(r"[-+]\d\d:?\d\d(?!.*([-+]\d\d:?\d\d|\dZ))")
 _ISO = re.compile(r"\d{4}-\d\d(?!\d)")
 _DECORATION = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|\bof\b")
 
@@ -75,22 +83,30 @@ class _AmbiguousDate(BadDate):
         super().__init__(text, problem, f"Add {_offer(formats)}")
 
 
-def parse_times(texts: Sequence[str], date_format: str | None = None, *, month_first: bool = False) -> Moments:
+def parse_times(
+    texts: Sequence[str], date_format: str | None = None, *, month_first: bool = False, utc: bool = False
+) -> Moments:
     """Read the distinct texts of one column, which settle each other's meaning.
 
     Args:
         texts: stripped of spaces.
         date_format: a `strptime` pattern, or the name of a kind of number.
         month_first: the publisher writes `3/2/2017` for a day in March.
+        utc: convert a time with an offset to UTC. Otherwise it keeps the date and the clock that it names.
     """
     is_filled = np.array([bool(text.strip("#-")) or text == "#" for text in texts], bool)
     filled = np.array(texts, object)[is_filled].tolist()
     date_format = date_format or _number_format(filled)
     parsed = np.full((len(texts), 2), (UNKNOWN, MINUTE))
-    parsed[is_filled] = _in_format(filled, date_format) if date_format else _spelled(filled, month_first)
+    parsed[is_filled] = _in_format(filled, date_format, utc) if date_format else _spelled(filled, month_first, utc)
     for position in np.flatnonzero(parsed[:, 0] == _INVALID)[:1]:
         raise BadDate(texts[position], f"is no possible date{f' of the form {date_format}' * bool(date_format)}")
     return Moments(*parsed.T)
+
+
+def without_open_ends(texts: Sequence[str]) -> list[str]:
+    """Return the texts of a column of ends, with a blank for each that means "no end", such as `9999-12-31`."""
+    return ["" if _NO_END.match(text) else text for text in texts]
 
 
 def is_time(text: str, date_format: str | None) -> bool:
@@ -120,20 +136,32 @@ def _number_format(texts: Sequence[str]) -> str | None:
         if fitting:
             others = ["excel"] * (middle in SERIAL_DAYS) + [_plain_number_format(middle)]
             raise _AmbiguousDate(numbers[0], "can be read in several ways", fitting + others)
-    # Steps that count up from 0 pass through the years too.
-    are_years = middle >= 1500 and all(1000 <= _whole(number) < 2200 for number in numbers)
-    return "year" if are_years else _plain_number_format(middle)
+        if np.mean([_whole(number) in SERIAL_DAYS for number in numbers]) >= _NEARLY_ALL:
+            raise _AmbiguousDate(numbers[0], "may be a spreadsheet's number for a day, or a step", ["excel", "step"])
+    return "year" if _are_years(numbers) else _plain_number_format(middle)
+
+
+def _are_years(numbers: Sequence[str]) -> bool:
+    """Tell years from steps, which may also pass through 2014 as they count up from 0."""
+    codes = [number for number in numbers if _CODE.fullmatch(number)]
+    others = sorted(_whole(number) for number in numbers if number not in codes)
+    are_years = bool(others) and others[0] >= 1000 and others[len(others) // 2] >= 1500 and others[-1] < 2200
+    if are_years and codes:
+        remedy = f"If it means no date, add --missing={codes[0]}; else {_offer(['year', 'step'])}"
+        raise BadDate(codes[0], "stands apart from the years in its column", remedy)
+    return are_years
 
 
 def _plain_number_format(typical: int) -> str:
-    return "step" if abs(typical) < 10**7 else "unix" if abs(typical) < 10**11 else "unix-ms"
+    limits = {"step": 10**7, "unix": 10**11, "unix-ms": 10**14, "unix-us": 10**17}
+    return next((form for form, limit in limits.items() if abs(typical) < limit), "unix-ns")
 
 
 def _share_of_dates(texts: Sequence[str], date_format: str) -> float:
     return float(np.mean(np.searchsorted(_USUAL_YEARS, _in_format(texts, date_format)[:, 0], "right") == 1))
 
 
-def _in_format(texts: Sequence[str], date_format: str) -> _Parsed:
+def _in_format(texts: Sequence[str], date_format: str, utc: bool = False) -> _Parsed:
     if date_format == "compact":
         return _by_patterns([text.partition(".")[0] for text in texts], _COMPACT)
     if date_format in _NUMBERS:
@@ -145,12 +173,20 @@ def _in_format(texts: Sequence[str], date_format: str) -> _Parsed:
         digits = (text.removesuffix(".0") for text in texts)
         parsed = _by_patterns([text.zfill(width) if len(text) == width - 1 else text for text in digits], [date_format])
     else:
-        parsed = _by_patterns(texts, [date_format])
+        parsed = _by_patterns(texts if utc else _moved_to_utc(texts, date_format), [date_format])
     # A run prints its times as ISO text, and a workbook's real dates arrive so, whatever its other cells hold.
     if date_format not in ("step", "year") and not date_format.startswith("%Y-%d"):
         iso = [row for row in np.flatnonzero(parsed[:, 0] == _INVALID).tolist() if _ISO.match(texts[row])]
-        parsed[iso] = _spelled([texts[row] for row in iso], month_first=False)
+        parsed[iso] = _spelled([texts[row] for row in iso], False, utc)
     return parsed
+
+
+def _moved_to_utc(texts: Sequence[str], pattern: str) -> Sequence[str]:
+    """Replace each text's zone by UTC, so that pandas leaves its date and its clock as they are written."""
+    if "%Z" in pattern:
+        zones = zoneinfo.available_timezones()
+        return [re.sub(r"[A-Za-z][\w/+-]*", lambda word: "UTC" if word[0] in zones else word[0], t) for t in texts]
+    return [_LAST_OFFSET.sub("+0000", text) for text in texts] if "%z" in pattern else texts
 
 
 def _each(parse: Callable[[str], tuple[int, int]], texts: Sequence[str]) -> _Parsed:
@@ -200,6 +236,12 @@ def _whole(text: str) -> int:
     return int(text.partition(".")[0])
 
 
+def _step(text: str) -> tuple[int, int]:
+    if abs(step := _whole(text)) >= 10**18:
+        raise ValueError
+    return step, STEP
+
+
 def _seconds(seconds: float) -> tuple[int, int]:
     if abs(seconds) > 10**11:
         raise ValueError
@@ -216,16 +258,18 @@ def _date(year: int, month: int | None = None, day: int | None = None) -> tuple[
 
 
 _NUMBERS: dict[str, Callable[[str], tuple[int, int]]] = {
-    "step": lambda text: (_whole(text), STEP),
+    "step": _step,
     "year": lambda text: _date(_whole(text)),
     "seconds": lambda text: _seconds(float(text)),
     "unix": lambda text: _seconds(float(text)),
-    "unix-ms": lambda text: _seconds(_whole(text) // 1000),
+    "unix-ms": lambda text: _seconds(_whole(text) // 10**3),
+    "unix-us": lambda text: _seconds(_whole(text) // 10**6),
+    "unix-ns": lambda text: _seconds(_whole(text) // 10**9),
     "excel": lambda text: _seconds(round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * SECONDS_PER_DAY)),
 }
 
 
-def _spelled(texts: Sequence[str], month_first: bool) -> _Parsed:
+def _spelled(texts: Sequence[str], month_first: bool, utc: bool) -> _Parsed:
     """Dates in any usual spelling. Days and clocks repeat, so each is read once."""
     days: dict[str, int] = {}
     clocks = {"00:00": 0}
@@ -236,7 +280,7 @@ def _spelled(texts: Sequence[str], month_first: bool) -> _Parsed:
             clock_of[position] = clocks.setdefault(match[2] or match[4], len(clocks))
         day_of[position] = days.setdefault(text, len(days))
     value, precision = _days(list(days), _is_day_first(texts, month_first))[day_of].T
-    seconds = _clocks(list(clocks))[clock_of] if has_clock.any() else clock_of
+    seconds = _clocks(list(clocks), utc)[clock_of] if has_clock.any() else clock_of
     is_timed = (has_clock == 1) & (precision == DAY)
     value = np.where(is_timed, np.where(seconds == _INVALID, _INVALID, value + seconds * is_timed), value)
     return np.column_stack([value, np.where(is_timed, MINUTE, precision)])
@@ -261,10 +305,12 @@ def _year_first(text: str) -> tuple[int, int]:
     return _date(int(match[1].replace("#", "0")), month, month and day)
 
 
-def _clocks(texts: Sequence[str]) -> Int[np.ndarray, " texts"]:
-    """Seconds after midnight in UTC."""
-    plain = (re.sub(r"\s|UTC|GMT", "", text.upper()).replace(",", ".") for text in texts)
-    on_day_0 = ["1970 " + re.sub(r"([-+]\d\d)$", r"\1:00", text) for text in plain]
+def _clocks(texts: Sequence[str], utc: bool) -> Int[np.ndarray, " texts"]:
+    """Return each clock's seconds after midnight, in UTC or as written."""
+    # Java adds the zone's name to its offset: `+01:00[Europe/Berlin]`.
+    plain = (re.sub(r"\s|UTC|GMT|(?:(?<=[-+]\d\d:\d\d)|(?<=Z))\[.*\]$", "", text.upper()) for text in texts)
+    on_day_0 = ["1970 " + re.sub(r"([-+]\d\d)$", r"\1:00", text.replace(",", ".")) for text in plain]
+    on_day_0 = on_day_0 if utc else [_LAST_OFFSET.sub("", text) for text in on_day_0]
     return _by_patterns(on_day_0, [f"%Y {clock}" for clock in _CLOCKS])[:, 0]
 
 
@@ -295,7 +341,7 @@ def _pattern_of(text: str, order: Sequence[str]) -> str:
 
 def advise(text: str, column: Sequence[str]) -> str:
     """The remedy for a text of this column that is no date."""
-    if MARKER.fullmatch(text):
+    if MARKER.fullmatch(text) or _CODE.fullmatch(text):
         return f"If it means no date, add --missing={shlex.quote(text)}"
     if ROUNDED.fullmatch(text):
         return "A spreadsheet has rounded it: use the file as it was published"
@@ -328,6 +374,22 @@ def at_nearest_midnight(moments: Moments) -> Moments:
         return moments
     nearest = (moments.value + SECONDS_PER_DAY // 2 - 1) // SECONDS_PER_DAY * SECONDS_PER_DAY
     return Moments(np.where(moments.value == UNKNOWN, UNKNOWN, nearest), moments.precision)
+
+
+def with_years_as_years(columns: Sequence[Moments], cells: Sequence[Int[np.ndarray, " texts"]]) -> Sequence[Moments]:
+    """Read 1 January as its whole year where most cells have that date, since Wikidata writes a year so.
+
+    `cells` counts how often each text of each column occurs.
+    """
+    days = [column.value.astype("datetime64[s]").astype("datetime64[D]") for column in columns]
+    is_year = [
+        (day == day.astype("datetime64[Y]")) & (c.precision <= DAY) for day, c in zip(days, columns, strict=True)
+    ]
+    all_days, are_years, counts = map(np.concatenate, (days, is_year, cells))
+    if 2 * counts[are_years].sum() <= counts[~np.isnat(all_days)].sum() or len(np.unique(all_days[are_years])) < 3:
+        return columns
+    pairs = zip(columns, is_year, strict=True)
+    return [Moments(column.value, np.where(rows, YEAR, column.precision)) for column, rows in pairs]
 
 
 def at_last_second(moments: Moments) -> Moments:

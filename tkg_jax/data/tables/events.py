@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.data.tables import account
 from tkg_jax.data.tables.columns import Table, require_names
 from tkg_jax.data.tables.formats import TableData, TableReader
-from tkg_jax.data.tables.layouts import Layout, name_the_same_things, normal
+from tkg_jax.data.tables.layouts import held_share, normal
+from tkg_jax.data.tables.names import refuse_false_names, refuse_shared_numbers, unify_spellings
 from tkg_jax.data.tables.periods import Period, parse_period
 from tkg_jax.data.tables.times import Dated, Stretch, choose_calendar, place_of
 from tkg_jax.data.tables.warnings import warnings_about_columns, warnings_about_names, warnings_about_times
@@ -33,10 +35,8 @@ Spans = Int[np.ndarray, "rows 5"]
 Names = tuple[str, ...]
 Ids = Int[np.ndarray, " rows"]
 
-_TELLING_IDS = 20
-"""Fewer ids may lack a gap by chance."""
-_DENSE = 0.8
-"""A column that has this share of the numbers in its range was numbered through, before some were removed."""
+_MAX_SWELLING = 100
+"""If intervals would give more facts each than this by days, the user must choose the period."""
 _WEIGHT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAX_WEIGHT = 1e100
 """Below it, no sum of weights overflows."""
@@ -59,7 +59,8 @@ class Events:
     stretches: Callable[[], list[Stretch]]
     """The dates that each table with rows covers."""
     calendar: Calendar
-    layout: Layout
+    held_share: float
+    """The default share of the facts that validates, and that tests."""
     reading: Reading
     rows: dict[str, Any]
     """`read`, `kept`, and `dropped` by reason."""
@@ -89,16 +90,15 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     dropped: Counter[str] = Counter()
     _require_kinds(reading, joining)
     filled = [_filled(_decoded(table, joining), reading, dropped) for part in data for table in reader.read(part)]
-    dated = [Dated.of(table, date_format).timed(dropped).in_range(reading, calendar, dropped) for table in filled]
+    dated = [Dated.of(table, date_format, calendar or period).timed(dropped) for table in filled]
+    dated = [part.in_range(reading, calendar, dropped) for part in dated]
     tables = [part.table for part in dated]
     label = ", ".join(str(table.cells.path) for table in tables[:3]) + " and more" * (len(tables) > 3)
     if calendar is None:
         # Without any time, no row is kept, and any calendar will do.
         calendar = choose_calendar(dated, period) if any(len(part.known.value) for part in dated) else Calendar()
 
-    if not (joining or "subject_kind" in tables[0].cells.frame):
-        for table in tables:
-            _refuse_shared_numbers(table)
+    _settle_names(tables, reading, joining)
     steps = np.vstack([part.steps(calendar) for part in dated])
     entities, kinds, subject, object_ = _entities(label, tables)
     relations, (relation,) = _numbered(label, tables, "relations", ["relation"])
@@ -113,6 +113,8 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
         raise TkgError(f"{label} holds no complete fact. {account.describe_rows(rows)}. {remedy}")
 
     strays = list(warnings_about_times(dated, steps, calendar))
+    if not (period or joining):
+        _refuse_swelling(label, spans, calendar, strays)
     expanded = np.sum(spans[:, 4] - spans[:, 3], dtype=np.int64)
     require(
         expanded <= MAX_EXPANDED,
@@ -124,16 +126,16 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
         *account.warnings_about_rows(label, rows, reading),
         *next(filter(None, (list(warnings_about_columns(part, reading)) for part in dated)), []),
         *strays,
-        *warnings_about_names(entities, joining.entities if joining else (), place_of_name),
-        *warnings_about_names(relations, joining.relations if joining else (), place_of_name),
+        *warnings_about_names(entities, joining.entities if joining else (), reading, place_of_name),
+        *warnings_about_names(relations, joining.relations if joining else (), reading, place_of_name),
     ]
-    layout, locate = tables[0].header.layout, partial(place_of, tables=dated, calendar=calendar)
+    share, locate = held_share(tables[0].cells.path), partial(place_of, tables=dated, calendar=calendar)
 
     def stretches() -> list[Stretch]:
         return [part.stretch(reading, calendar, spans[:, 4].max()) for part in dated if len(part.known.value)]
 
     facts = spans, open_triples, occurrences
-    return Events(entities, kinds, relations, *facts, stretches, calendar, layout, reading, rows, warnings, locate)
+    return Events(entities, kinds, relations, *facts, stretches, calendar, share, reading, rows, warnings, locate)
 
 
 def _occurrences(
@@ -178,36 +180,28 @@ def _require_kinds(reading: Reading, joining: Graph | None) -> None:
         require(not of_subject, "The run's entities have no kinds. Leave them out, or train with them in a new folder.")
 
 
-def _refuse_shared_numbers(table: Table) -> None:
-    """User 1 and item 1 are two entities, and sender 1 and recipient 1 are one. Only the user can say which holds."""
-    header, frame = table.header, table.cells.frame
-    names = [header.names[header.positions[end]].strip() for end in ("subject", "object")]
-    others = set(map(normal, header.unused))
-    stems = [normal(name).removesuffix(" id") for name in names]
-    has_kinds = all(others & {f"{stem} type", f"{stem} kind"} for stem in stems)
-    is_named = any(re.search(r"[^\W\d]", name) for name in names)
-    if is_named and name_the_same_things(*names) and not has_kinds:
-        return
-    subjects, objects = (set(frame[end].unique()) - {NOBODY} for end in ("subject", "object"))
-    if not (shared := subjects & objects) or not all(map(str.isdecimal, subjects | objects)):
-        return
-    if not (is_named or _are_numbered_apart(set(map(int, subjects)), set(map(int, objects)))):
-        return
-    suffix, both = "-column" * has_kinds, " and ".join(map(repr, names)) if is_named else "the subjects and the objects"
-    raise TkgError(
-        f"{table.cells.path}: {both} share numbers such as {min(shared)}. Do they name the same things? If not, tell "
-        f"them apart with --subject-kind{suffix} and --object-kind{suffix}. "
-        f"If so, add --subject-kind entity --object-kind entity."
-    )
+def _settle_names(tables: Sequence[Table], reading: Reading, joining: Graph | None) -> None:
+    entities, relations = (joining.entities, joining.relations) if joining else ((), ())
+    for roles, known in (["subject", "object"], entities), (["relation"], relations):
+        unify_spellings(tables, roles, known)
+        accepted = {*known, *reading.texts_of("as_name")}
+        for table, role in product(tables, roles):
+            if role in table.header.positions:
+                refuse_false_names(table, role, accepted)
+    if not (joining or "subject_kind" in tables[0].cells.frame):
+        for table in tables:
+            refuse_shared_numbers(table)
 
 
-def _are_numbered_apart(subjects: set[int], objects: set[int]) -> bool:
-    """Whether one column fills its range, and the other goes on where that stops. One numbering would serve both."""
-    shorter, longer = sorted((subjects, objects), key=max)
-    first, last = min(shorter), max(shorter)
-    is_dense = len(shorter) >= max(_TELLING_IDS, _DENSE * (last + 1 - first))
-    both_lack_gaps = shorter < longer and len(shorter) == last + 1 - first and len(longer) == max(longer) + 1 - first
-    return is_dense and (both_lack_gaps or sum(number > last for number in longer) >= _TELLING_IDS)
+def _refuse_swelling(label: str, spans: Spans, calendar: Calendar, strays: Sequence[str]) -> None:
+    """Refuse days as the default period of long intervals, and offer the periods that would do."""
+    facts = int(np.sum(spans[:, 4] - spans[:, 3] + 1, dtype=np.int64))
+    if (calendar.unit, calendar.stride) == ("day", 1) and facts > _MAX_SWELLING * len(spans):
+        lengths = {"week": 7, "month": 30, "quarter": 91}
+        fitting = [period for period, length in lengths.items() if facts / length <= _MAX_SWELLING * len(spans)]
+        remedy = f"Give --period {' or '.join([*fitting, 'year'])}; or --period day if you want them all."
+        problem = f"By days, the intervals of {label} would swell from {len(spans):,} rows to {facts:,} facts."
+        raise TkgError(" ".join([problem, remedy, *strays]))
 
 
 def _decoded(table: Table, joining: Graph | None) -> Table:

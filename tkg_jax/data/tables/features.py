@@ -16,11 +16,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from tkg_jax._util.errors import TkgError, counted, import_extra, require, warn_of
+from tkg_jax._util.errors import TkgError, counted, import_extra, require
 from tkg_jax._util.reading import flag
 from tkg_jax.data.features import FeatureTable
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.kinds import AMBIGUOUS, find_entities
+from tkg_jax.data.spelling import respellings
 from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.layouts import normal
 from tkg_jax.data.tables.sources import Source, open_sources, unpacking
@@ -108,16 +109,25 @@ def _read(data: FeatureData, part: str, graph: Graph) -> tuple[str, FeatureTable
     if part == "entity_features" and graph.kinds:
         for row in np.flatnonzero(find_entities(graph, table.names) == AMBIGUOUS)[:1]:
             raise TkgError(f"{label}: entities of several kinds are called {table.names[row]!r}. Write KIND:NAME.")
-    warn_of(_warnings_about_spellings(label, set(table.names), names - set(getattr(graph, part).names)))
+    known = {*names, *getattr(graph, part).names}
+    table = _spelled_as(known, table)
+    _refuse_near_misses(label, set(table.names) - known, names - {*table.names, *getattr(graph, part).names})
     return label, table
 
 
-def _warnings_about_spellings(label: str, given: set[str], wanted: set[str]) -> Iterator[str]:
-    lacking = {normal(name): name for name in sorted(wanted - given)}
-    if near := sorted(name for name in given - wanted if normal(name) in lacking):
-        yield (
-            f"{label}: {len(near):,} of its names differ from the graph's only in case, spaces or underscores, such as "
-            f"{near[0]!r} and {lacking[normal(near[0])]!r}. Those rows are not used. Spell them as the graph does."
+def _spelled_as(known: set[str], table: FeatureTable) -> FeatureTable:
+    """Return the table with the graph's typography in its names, unless two of its rows would then share a name."""
+    spelled, given = respellings(table.names, known), set(table.names)
+    changes = {old: new for new, old in {new: old for old, new in spelled.items() if new not in given}.items()}
+    return FeatureTable(tuple(changes.get(name, name) for name in table.names), table.values, table.columns)
+
+
+def _refuse_near_misses(label: str, unused: set[str], without_row: set[str]) -> None:
+    lacking = {normal(name): name for name in sorted(without_row)}
+    if near := sorted(name for name in unused if normal(name) in lacking):
+        raise TkgError(
+            f"{label}: {len(near):,} of its names differ from the graph's only in case or underscores, such as "
+            f"{near[0]!r} and {lacking[normal(near[0])]!r}. Spell them as the graph does, or leave those rows out."
         )
 
 

@@ -2,11 +2,14 @@
 
 import codecs
 import io
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -20,6 +23,7 @@ from tkg_jax.data.tables.text import long_cells, read_rows, top_rows
 TableData = str | os.PathLike[str] | pd.DataFrame
 
 _BLOCK_BYTES = 1 << 20
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
@@ -101,22 +105,12 @@ class TableReader:
 
     def _json(self, source: Source) -> Table:
         with self._decoded(source) as text:
-            content = text.read().strip()
-        remedy = "Give a list of records, or a record on each line."
+            records = _json_records(source, text.read())
         try:
-            # As a series, the records keep their types. In a frame, long ids beside a null would be rounded.
-            records = pd.read_json(
-                io.StringIO(content, newline=None),
-                typ="series",
-                lines=not content.startswith("["),
-                dtype=False,
-                convert_dates=False,
-                precise_float=True,
-            ).tolist()
-        except ValueError as error:
-            raise TkgError(f"{source.label} is no readable JSON: {error}. {remedy}") from None
-        require(all(isinstance(record, dict) for record in records), f"{source.label} is other JSON. {remedy}")
-        return self._frame(source.label, pd.DataFrame(records, dtype=object), 1)
+            frame = pd.json_normalize(records).astype(object)
+        except UnicodeError as error:
+            raise TkgError(f"{source.label} holds broken text: {error}. Save it again.") from None
+        return self._frame(source.label, frame, 1)
 
     def _text(self, source: Source) -> Table:
         _require_few_lines(source)
@@ -141,6 +135,33 @@ class TableReader:
             ) from None
         finally:
             text.detach()  # The stream is its source's to close.
+
+
+def _json_records(source: Source, content: str) -> list[dict[str, Any]]:
+    """Return the records of a list, of a list inside one object, or of a file with a record on each line."""
+    remedy = "Give a list of records, or a record on each line."
+    decoder = json.JSONDecoder(parse_int=str, strict=False)  # As numbers, long ids beside a null would be rounded.
+    values, position = [], 0
+    try:
+        while following := _NOT_SPACE.search(content, position):
+            value, position = decoder.raw_decode(content, following.start())
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise TkgError(f"{source.label} is no readable JSON: {error}. {remedy}") from None
+    if len(values) == 1 and (source.suffix == ".json" or isinstance(values[0], list)):
+        lists = dict(_lists_of_records(values[0]))
+        require(len(lists) < 2, f"{source.label} holds several lists of records: {list(lists)}. Save one alone.")
+        values = next(iter(lists.values()), values)
+    require(all(isinstance(record, dict) for record in values), f"{source.label} is other JSON. {remedy}")
+    return values
+
+
+def _lists_of_records(value: Any, path: str = "") -> Iterator[tuple[str, list[Any]]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        yield path, value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _lists_of_records(inner, f"{path}.{key}" if path else key)
 
 
 def _require_few_lines(source: Source) -> None:

@@ -1,6 +1,7 @@
 """Finding a table's header, and in it the columns that hold the facts."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -10,8 +11,13 @@ from tkg_jax._util.reading import COLUMN_ROLES, ROLES, Reading, flag
 from tkg_jax.data.tables.dates import MARKER, is_time
 from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normal
 
+DATE_PARTS = "month", "day"
+"""Columns that complete the date in a column called `year`."""
 TOP_LINES = 100
 """The header is looked for within these."""
+
+_LONGEST_NAME = 100
+"""A message cuts a longer cell, which is hardly the name of a column."""
 
 _Found = dict[str, list[int]]
 """For each role, the columns that could serve it."""
@@ -48,6 +54,15 @@ class Header(NamedTuple):
         return [name for position, name in enumerate(self.names) if name and position not in self.positions.values()]
 
 
+class _Miss(NamedTuple):
+    """A candidate that lacks some of a layout's columns."""
+
+    row: Candidate
+    names: Sequence[str]
+    found: _Found
+    layout: Layout
+
+
 def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *, partial: bool, clock: bool) -> Header:
     """The first candidate that names the fact's columns.
 
@@ -55,7 +70,7 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
     """
     is_numbered = reading.no_header or any(map(str.isdecimal, reading.columns.values()))
     passed: list[Candidate] = []
-    nearest: tuple[Sequence[str], _Found, Layout] = [], {}, USUAL
+    misses: list[_Miss] = []
     for candidate in candidates:
         if not any(map(str.strip, candidate.cells)) or (candidate.is_comment and is_numbered):
             continue
@@ -71,14 +86,27 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
                 facts_above = [other.line for other in above if _is_fact(other.cells, positions, reading)]
                 lines_above = candidate.line - 1 if implicit else candidate.line
                 return Header(layout, positions, names, lines_above, candidate.separator, facts_above)
-            if (len(found), len(names)) > (len(nearest[1]), len(nearest[0])):
-                nearest = names if any(names) else candidate.cells, found, layout
+            misses.append(_Miss(candidate, names if any(names) else candidate.cells, found, layout))
         passed.append(candidate)
     require(passed, f"{label} is empty. Give a table with a header and rows.")
-    raise _no_header(label, *nearest, reading)
+    raise _no_header(label, _likeliest_header(misses), reading)
 
 
-def _no_header(label: str, cells: Sequence[str], found: _Found, layout: Layout, reading: Reading) -> TkgError:
+def _likeliest_header(misses: Sequence[_Miss]) -> _Miss:
+    """Return the line that comes closest to naming the columns, among those split as most of the table is."""
+    separator_of = {row.line: row.separator for row, *_ in reversed(misses) if len(row.cells) > 1}
+    separators = [separator for separator, _ in Counter(separator_of.values()).most_common(1)]
+
+    def closeness(miss: _Miss) -> tuple[bool, int, int]:
+        # One word such as `end` may be any cell of a row with a date.
+        is_chance = len(miss.found) == 1 and any(cell.strip()[:1].isdecimal() for cell in miss.names)
+        return miss.row.separator in separators, len(miss.found) - is_chance, len(miss.names)
+
+    return max(misses, key=closeness)
+
+
+def _no_header(label: str, miss: _Miss, reading: Reading) -> TkgError:
+    _, cells, found, layout = miss
     lacking = [role for role in reading.columns if role not in found] or _lacking(found, layout, reading)
     flags, hint = ", ".join(flag(f"{role}_column") for role in lacking), ""
     if lacking[0] in reading.columns:
@@ -86,7 +114,7 @@ def _no_header(label: str, cells: Sequence[str], found: _Found, layout: Layout, 
     elif lacking == ["relation"]:
         hint = " If all facts have one relation, give it as --implied-relation."
     return TkgError(
-        f"{label} has no {' or '.join(lacking)} column among {str(list(cells))[:200]}. Name it with "
+        f"{label} has no {' or '.join(lacking)} column among {[cell[:_LONGEST_NAME] for cell in cells]}. Name it with "
         f"{flags}; without a header, by number and with --no-header.{hint}"
     )
 
@@ -131,7 +159,11 @@ def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock:
         found[role] = [i for i, name in enumerate(names) if name in usual[role] and i not in taken]
     if not (found.get("start") and found.get("end")) and found.get("time"):
         found |= {"start": [], "end": []}
-    return {role: found[role] for role in COLUMN_ROLES if found.get(role)}
+    parts = {part: [i for i, name in enumerate(names) if name == part and i not in taken] for part in DATE_PARTS}
+    is_year = {names[i] for i in found.get("time", ())} - {"day"} == {"year"}
+    if is_year and parts["month"] and not (reading.time_column or reading.date_format):
+        found |= parts | {"time": [i for i in found["time"] if names[i] == "year"]}
+    return {role: found[role] for role in (*COLUMN_ROLES, *DATE_PARTS) if found.get(role)}
 
 
 def _ruled_out(reading: Reading) -> set[str]:
@@ -155,6 +187,6 @@ def _settled(label: str, names: Sequence[str], found: _Found) -> dict[str, int]:
     )
     for role, positions in found.items():
         columns = " and ".join(f"{names[position]!r} (number {position + 1})" for position in positions)
-        option = flag(f"{role}_column")
+        option = flag(f"{'time' if role in DATE_PARTS else role}_column")
         require(len(positions) == 1, f"In {label}, {columns} could each be the {role}. Choose with {option}.")
     return {role: positions[0] for role, positions in found.items()}

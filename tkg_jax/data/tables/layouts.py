@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from tkg_jax._util.reading import ROLES
 
+HELD_SHARE = 0.1
+"""The usual share of the facts in the validation split, and in the test split."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -19,11 +22,8 @@ class Layout:
     missing: str = ""
     """What stands for a blank cell."""
     month_first: bool = False
-    local_midnights: bool = False
     relation_names: Mapping[str, str] = field(default_factory=dict)
     """What the codes in its column of relations stand for."""
-    held_share: float = 0.1
-    """Of validation, and of the test."""
 
     def columns_among(self, names: Sequence[str]) -> int:
         return sum(any(name in names for name in usual) for usual in self.columns.values())
@@ -48,7 +48,7 @@ USUAL = Layout(
 ICEWS = Layout("ICEWS", _named("source name", "event text", "target name", "event date"), month_first=True)
 POLECAT = Layout("POLECAT", _named("actor name", "event type", "recipient name", "event date"), missing="None")
 ACLED = Layout("ACLED", _named("actor1", "event type", "actor2", "event date"))
-TGB = Layout("TGB", _named("head", "relation type", "tail", "date|ts|timestamp"), local_midnights=True, held_share=0.15)
+TGB = Layout("TGB", _named("head", "relation type", "tail", "date|ts|timestamp"))
 GDELT = Layout("GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), clock="dateadded")
 UCDP = Layout(
     "UCDP",
@@ -59,7 +59,6 @@ EDGES = Layout(
     "edge list",
     _named("src|source", _RELATION, "dst|destination|target", f"{_TIME}|ts|day"),
     implied_relation="links to",
-    held_share=TGB.held_share,
 )
 
 _ENDS = frozenset(
@@ -85,12 +84,17 @@ def layouts_for(names: Sequence[str]) -> list[Layout]:
 
 
 def _taking_cells_as_written(layout: Layout) -> Layout:
-    return replace(layout, missing="", month_first=False, local_midnights=False)
+    return replace(layout, missing="", month_first=False)
 
 
-def held_share(layout: Layout, name: str) -> float:
-    """TGB makes an exception for its YAGO."""
-    return USUAL.held_share if layout.name == TGB.name and "yago" in name else layout.held_share
+def is_tgb_file(path: object) -> bool:
+    """Tell whether a file has the name of a TGB edge list. Its header could be anyone's."""
+    return re.search(r"\bt(gbl|kgl|hgl)-[\w-]+_edgelist[^/\\]*$", str(path)) is not None
+
+
+def held_share(path: object) -> float:
+    """Return the share of a file's facts that validates, and that tests. TGB holds out more, except of its YAGO."""
+    return 0.15 if is_tgb_file(path) and "tkgl-yago_edgelist" not in str(path) else HELD_SHARE
 
 
 def name_the_same_things(subject: str, object_: str) -> bool:

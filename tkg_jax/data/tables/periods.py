@@ -29,7 +29,7 @@ _NAMES = {
     "years?|yearly|y": Period("year"),
     "steps?|": Period("step"),
 }
-_STRIDES = {"minute": (15, 525_600), "day": (1, 366), "month": (1, 12), "year": (1, 1), "step": (1, 10**18)}
+_SECONDS_IN = {"minute": 60, "day": SECONDS_PER_DAY, "month": 31 * SECONDS_PER_DAY, "year": 366 * SECONDS_PER_DAY}
 _A_MONDAY = 4
 _DAYS_IN = {
     Period("year"): 365,
@@ -50,10 +50,15 @@ def parse_period(text: str) -> Period:
     for pattern, (unit, stride) in _NAMES.items():
         if match := re.fullmatch(rf"(\d{{0,18}})[ -]?(?:{pattern})", text.strip().lower()):
             stride *= int(match[1] or 1)
-            shortest, longest = _STRIDES[unit]
-            require(shortest <= stride <= longest, f"--period runs from 15 minutes to a year, not {text!r}.")
+            is_possible = 0 < stride * _SECONDS_IN.get(unit, 1) <= (10**18 if unit == "step" else 10**12)
+            require(is_possible, f"--period {text!r} is empty, or longer than any calendar. Use one like 6h or 4year.")
             return Period(unit, stride)
     raise TkgError(f"Unknown --period {text!r}. Use one like 15min, 6h, day, week, month, quarter or year.")
+
+
+def is_below_a_day(period: Period | Calendar) -> bool:
+    """Tell whether a period needs times of day. Only then are times with an offset converted to UTC."""
+    return period.unit == "minute" and period.stride < 24 * 60
 
 
 def _in_units(values: Int[np.ndarray, "*n"], unit: Unit) -> Int[np.ndarray, "*n"]:
@@ -63,12 +68,13 @@ def _in_units(values: Int[np.ndarray, "*n"], unit: Unit) -> Int[np.ndarray, "*n"
 
 
 def calendar_from(first: int, period: Period) -> Calendar:
-    """The calendar whose step 0 holds this moment. Weeks begin on Monday."""
+    """The calendar whose step 0 holds this moment. Weeks begin on Monday, and 4 years in a multiple of 4."""
     unit, stride = period
     if unit == "step":
         return Calendar(str(first), unit, stride)
     start = int(_in_units(np.array(first), unit))
-    start -= (start - _A_MONDAY * (unit == "day" and stride % 7 == 0)) % stride
+    anchor = -1970 if unit == "year" else _A_MONDAY if unit == "day" and stride % 7 == 0 else 0
+    start -= (start - anchor) % stride
     return Calendar(str(np.array(start, f"datetime64[{NUMPY_UNITS[unit]}]")), unit, stride)
 
 
@@ -140,14 +146,15 @@ def offsets_of(
         steps, offsets = np.divmod(values - int(calendar.origin), calendar.stride)
         return steps, offsets // -(-calendar.stride // _MAX_OFFSET)
     steps = (_in_units(values, calendar.unit) - calendar.moments(np.array(0)).astype(np.int64)) // calendar.stride
-    return steps, values - calendar.moments(steps).astype("datetime64[s]").astype(np.int64)
+    seconds = values - calendar.moments(steps).astype("datetime64[s]").astype(np.int64)
+    return steps, seconds // -(-calendar.stride * _SECONDS_IN[calendar.unit] // _MAX_OFFSET)
 
 
 def parse_for(calendar: Calendar, texts: Sequence[str], date_format: str | None = None) -> Moments:
     """Read times that belong to a calendar, which says what a bare number is."""
     if calendar.unit == "year" and all(re.fullmatch(r"-?\d{0,4}", text) for text in texts):
         date_format = "year"
-    return parse_times(texts, "step" if calendar.unit == "step" else date_format)
+    return parse_times(texts, "step" if calendar.unit == "step" else date_format, utc=is_below_a_day(calendar))
 
 
 def step_at(calendar: Calendar, time: object, *, exact: bool = True) -> int:

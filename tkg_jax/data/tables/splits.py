@@ -3,19 +3,18 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Int
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading
-from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
+from tkg_jax.data.calendar import Calendar, IntervalCalendar
+from tkg_jax.data.graph import MAX_IDS, OBJECT, SPLITS, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.tables.events import Events
-from tkg_jax.data.tables.layouts import USUAL, held_share
+from tkg_jax.data.tables.layouts import HELD_SHARE
 from tkg_jax.data.tables.periods import step_at
 
-_BOTH_WAYS = 0.8
-"""A relation is listed both ways if this share of its facts has its reverse."""
+FROM_INTERVALS = "an interval, which gives a fact in each of its periods"
+"""The note by which a graph remembers that its facts came from intervals."""
 
 
 class TooLittleToSplit(TkgError):
@@ -23,12 +22,13 @@ class TooLittleToSplit(TkgError):
 
 
 def split_events(events: Events, name: str) -> Graph:
-    reading, shares = events.reading, _shares(events.reading, held_share(events.layout, name))
+    reading, shares = events.reading, _shares(events.reading, events.held_share)
     if reading.split == "random":
         splits = _split_at_random(events, shares)
     else:
         splits = split_in_time(events.facts_of(events.spans), shares, *_first_steps(reading, events.calendar))
     train, valid_facts, test_facts = splits
+    intervals = int(np.sum(events.spans[:, 3] < events.spans[:, 4]))
     return Graph(
         events.entities,
         events.relations,
@@ -37,6 +37,7 @@ def split_events(events: Events, name: str) -> Graph:
         test_facts,
         events.calendar,
         name,
+        notes={FROM_INTERVALS: intervals} if intervals else {},
         rows=events.rows,
         reading=reading.changes,
         kinds=events.kinds,
@@ -46,10 +47,10 @@ def split_events(events: Events, name: str) -> Graph:
 
 
 def split_anew(graph: Graph, reading: Reading) -> Graph:
-    """The same facts in other splits. Repeated rows are kept, and stay together."""
-    facts, shares = graph.facts[np.lexsort(graph.facts.T)], _shares(reading, USUAL.held_share)
+    """Return the graph with the same facts in other splits."""
+    facts, shares = graph.facts[np.lexsort(graph.facts.T)], _shares(reading, HELD_SHARE)
     if reading.split == "random":
-        part = _deal(_undirected(facts, mirror=False), shares)
+        part = _deal(twin_groups(facts, graph.calendar, FROM_INTERVALS in graph.notes), shares)
         splits = _require_all([facts[part == number] for number in range(3)], len(facts))
     elif isinstance(graph.calendar, Calendar):
         splits = split_in_time(facts, shares, *_first_steps(reading, graph.calendar))
@@ -95,39 +96,68 @@ def split_in_time(
 
 
 def _split_at_random(events: Events, shares: tuple[float, float]) -> list[Facts]:
-    """Rows are dealt out before they are expanded or mirrored, or a test fact's twin would be trained on."""
-    spans = events.spans
-    part = _deal(_undirected(spans, events.reading.mirror)[:, [SUBJECT, OBJECT, RELATION, 3, 4]], shares)
-    splits = [events.facts_of(spans[part == number]) for number in range(3)]
-    # Where intervals overlap, a fact stays in the first split that has it.
-    is_first = np.zeros(sum(map(len, splits)), bool)
-    is_first[distinct_rows(np.vstack(splits))] = True
-    firsts = np.split(is_first, np.cumsum([len(split) for split in splits[:2]]))
-    return _require_all([split[first] for split, first in zip(splits, firsts, strict=True)], len(spans))
+    part = _deal(_overlapping(events.spans, events.spans[:, 3], events.spans[:, 4]), shares)
+    return _require_all([events.facts_of(events.spans[part == number]) for number in range(3)], len(part))
 
 
-def _undirected(rows: Int[np.ndarray, "rows columns"], mirror: bool) -> Int[np.ndarray, "rows columns"]:
-    """A fact and its reverse become equal rows, if they are mirrored or their relation is listed both ways."""
-    ordered = rows.copy()
-    ordered[:, [SUBJECT, OBJECT]] = np.sort(rows[:, [SUBJECT, OBJECT]], axis=1)
-    if mirror:
-        return ordered
-    distinct = distinct_rows(rows)
-    pairs = pd.DataFrame(ordered[distinct[rows[distinct, SUBJECT] != rows[distinct, OBJECT]]])
-    share = pairs.duplicated(keep=False).groupby(pairs[RELATION]).mean()
-    return np.where(np.isin(rows[:, [RELATION]], share.index[share >= _BOTH_WAYS]), ordered, rows)
+def hold_out_at_random(facts: Facts, calendar: Calendar | IntervalCalendar, share: float) -> tuple[Facts, Facts]:
+    """Return the facts that stay, and about `share` of them that are held out, each with its twins."""
+    groups = twin_groups(facts, calendar)
+    is_held = np.random.default_rng(0).permutation(groups.max() + 1)[groups] < share * (groups.max() + 1)
+    return facts[~is_held], facts[is_held]
 
 
-def _deal(rows: Int[np.ndarray, "rows columns"], shares: tuple[float, float]) -> Int[np.ndarray, " rows"]:
-    """Each row's split, from 0 to 2, by a fixed random choice. Equal rows get the same."""
-    _, row = np.unique(rows, axis=0, return_inverse=True)
-    count = row.max() + 1
+def with_observed_beside_twins(graph: Graph) -> Graph:
+    """Move each observed fact into the random splits: to the split of its twins, or else to training."""
+    splits = [graph.split(name) for name in SPLITS]
+    groups = twin_groups(graph.facts, graph.calendar, FROM_INTERVALS in graph.notes)
+    *earlier, observed = np.split(groups, np.cumsum([len(split) for split in splits]))
+    part = np.select([np.isin(observed, earlier[2]), np.isin(observed, earlier[1])], [2, 1], 0)
+    train, valid, test = (np.vstack([split, graph.observed[part == n]]) for n, split in enumerate(splits))
+    return replace(graph, train=train, valid=valid, test=test, observed=graph.observed[:0])
+
+
+def twin_groups(
+    facts: Facts, calendar: Calendar | IntervalCalendar, lasting: bool = False
+) -> Int[np.ndarray, " facts"]:
+    """Number the groups of twins: facts between the same two entities at the same time, which give each other away.
+
+    If the facts are `lasting` ones, expanded from intervals, those of consecutive periods are twins too.
+    """
+    if isinstance(calendar, Calendar):
+        return _overlapping(facts, facts[:, TIME], facts[:, TIME] + lasting)
+    ends = np.array(calendar.ends)[facts[:, TIME]]
+    last = ends.max(axis=1)
+    return _overlapping(facts, np.where(ends.min(axis=1) < 0, last, ends.min(axis=1)), last)
+
+
+def _overlapping(
+    rows: Int[np.ndarray, "rows columns"], first: Int[np.ndarray, " rows"], last: Int[np.ndarray, " rows"]
+) -> Int[np.ndarray, " rows"]:
+    """Give one number to rows that join the same two entities, in either direction, and whose steps overlap."""
+    low, high = np.sort(rows[:, [SUBJECT, OBJECT]], axis=1).astype(np.int64).T
+    _, pair = np.unique(low * MAX_IDS + high, return_inverse=True)
+    # Each pair gets its own stretch of one long time line.
+    first, last = (pair * 2 * MAX_IDS + steps for steps in (first, last))
+    order = np.argsort(first)
+    begins_group = first[order][1:] > np.maximum.accumulate(last[order])[:-1]
+    groups = np.zeros(len(rows), np.int64)
+    groups[order[1:]] = np.cumsum(begins_group)
+    return groups
+
+
+def _deal(groups: Int[np.ndarray, " rows"], shares: tuple[float, float]) -> Int[np.ndarray, " rows"]:
+    """Return each row's split, from 0 to 2, by a fixed random choice among the groups."""
+    count = groups.max() + 1
     valid, test = (max(round(share * count), 1) for share in shares)
     order = np.random.default_rng(0).permutation(count)
-    return np.searchsorted([count - valid - test, count - test], order, "right")[row]
+    return np.searchsorted([count - valid - test, count - test], order, "right")[groups]
 
 
 def _require_all(splits: list[Facts], rows: int) -> list[Facts]:
     if not all(map(len, splits)):
-        raise TooLittleToSplit(f"{rows} rows are too few for three splits. Add data.")
+        raise TooLittleToSplit(
+            f"{rows:,} rows are too few for three splits, since all facts between two entities at one time stay "
+            f"together. Add data, or use a shorter --period."
+        )
     return splits

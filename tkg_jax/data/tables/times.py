@@ -18,7 +18,8 @@ from tkg_jax.data.tables import dates
 from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
 from tkg_jax.data.tables.columns import Table
 from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN, BadDate, Moments
-from tkg_jax.data.tables.periods import Period, calendar_from, calendar_of_spacing, offsets_of, steps_of
+from tkg_jax.data.tables.layouts import is_tgb_file
+from tkg_jax.data.tables.periods import Period, calendar_from, calendar_of_spacing, is_below_a_day, offsets_of, steps_of
 
 _EVER = np.iinfo(np.int64).max
 
@@ -56,18 +57,32 @@ class Dated(NamedTuple):
     table: Table
     columns: list[TimeColumn]
     """The time; or the start and the end."""
+    utc: bool
+    """Whether times with an offset were converted to UTC."""
 
     @classmethod
-    def of(cls, table: Table, date_format: str | None) -> "Dated":
-        layout, columns = table.header.layout, []
-        for role in table.time_roles:
+    def of(cls, table: Table, date_format: str | None, period: Period | Calendar | None) -> "Dated":
+        """Read a table's times, for the period that the user or a run has fixed, if any."""
+        roles, utc = table.time_roles, period is not None and is_below_a_day(period)
+        columns: list[TimeColumn] = []
+        for role in roles:
             codes, distinct = pd.factorize(table.cells.frame[role])
             texts = distinct.tolist()
+            has_dates = role == "end" and (columns[0].moments.precision != STEP).all()
             with _blaming(table, role, texts):
-                moments = dates.parse_times(texts, date_format, month_first=layout.month_first)
-            moments = dates.at_nearest_midnight(moments) if layout.local_midnights else moments
-            columns.append(TimeColumn(role, codes, texts, dates.at_last_second(moments) if role == "end" else moments))
-        return cls(table, columns)
+                filled = dates.without_open_ends(texts) if has_dates else texts
+                moments = dates.parse_times(filled, date_format, month_first=table.header.layout.month_first, utc=utc)
+                if has_dates and (columns[0].moments.value != UNKNOWN).any() and (moments.precision == STEP).any():
+                    raise BadDate(texts[moments.precision.argmax()], "is no date, as the starts are")
+            moments = dates.at_nearest_midnight(moments) if is_tgb_file(table.cells.path) else moments
+            columns.append(TimeColumn(role, codes, texts, moments))
+        if len(columns) == 1:
+            return cls(table, columns, utc)
+        start, end = (column.moments for column in columns)
+        if period is None or period.unit == "year":
+            start, end = dates.with_years_as_years([start, end], [np.bincount(column.codes) for column in columns])
+        end = dates.at_last_second(end)
+        return cls(table, [columns[0]._replace(moments=start), columns[1]._replace(moments=end)], utc)
 
     @property
     def known(self) -> Moments:
@@ -84,7 +99,9 @@ class Dated(NamedTuple):
         return self._keeping(~(is_blank | is_reversed))
 
     def _keeping(self, rows: Bool[np.ndarray, " rows"]) -> "Dated":
-        return self if rows.all() else Dated(self.table.keeping(rows), [c.keeping(rows) for c in self.columns])
+        if rows.all():
+            return self
+        return self._replace(table=self.table.keeping(rows), columns=[c.keeping(rows) for c in self.columns])
 
     def in_range(self, reading: Reading, calendar: Calendar | None, dropped: Counter[str]) -> "Dated":
         """Without the rows outside the user's dates, or before a calendar that is given. Intervals are cut to fit."""
@@ -93,10 +110,10 @@ class Dated(NamedTuple):
             return self
         in_steps = bool(precisions[0] == STEP)
         if reading.first_date is not None:
-            first, _ = _extent("first_date", str(reading.first_date), in_steps)
+            first, _ = _extent("first_date", str(reading.first_date), in_steps, self.utc)
             dated = dated._between(first, _EVER, EARLIER, dropped)
         if reading.last_date is not None:
-            _, last = _extent("last_date", str(reading.last_date), in_steps)
+            _, last = _extent("last_date", str(reading.last_date), in_steps, self.utc)
             dated = dated._between(-_EVER, last, LATER, dropped)
         # Step numbers beside dates are no early dates, and `steps` refuses them.
         if calendar and in_steps == (calendar.unit == "step"):
@@ -108,8 +125,8 @@ class Dated(NamedTuple):
         start = np.where(start == UNKNOWN, end, start)
         outside = (start > high) | ((end < low) & (end != UNKNOWN))
         dropped[reason] += int(outside.sum())
-        table, columns = self._keeping(~outside)
-        return Dated(table, [column.clipped(low, high) for column in columns])
+        inside = self._keeping(~outside)
+        return inside._replace(columns=[column.clipped(low, high) for column in inside.columns])
 
     def steps(self, calendar: Calendar) -> Int[np.ndarray, "rows 2"]:
         """Each row's first and last step, or -1 where that is unknown."""
@@ -136,9 +153,9 @@ class Dated(NamedTuple):
             first = _beginning(steps[steps >= 0].min(), calendar)
             last = _beginning((last_step if (steps[:, 1] < 0).any() else steps.max()) + 1, calendar) - 1
         if reading.first_date is not None:
-            first = max(_extent("first_date", str(reading.first_date), in_steps)[0], _beginning(0, calendar))
+            first = max(_extent("first_date", str(reading.first_date), in_steps, self.utc)[0], _beginning(0, calendar))
         if reading.last_date is not None:
-            last = _extent("last_date", str(reading.last_date), in_steps)[1]
+            last = _extent("last_date", str(reading.last_date), in_steps, self.utc)[1]
         ends = np.array([first, last])
         steps, offsets = offsets_of(ends, calendar)
         unit = "m" if calendar.unit == "minute" else "D"
@@ -181,12 +198,12 @@ def choose_calendar(tables: Sequence[Dated], period: Period | None) -> Calendar:
     return calendar_from(int(value.min()), period) if period else calendar_of_spacing(value, own)
 
 
-def _extent(option: str, text: str, in_steps: bool) -> tuple[int, int]:
+def _extent(option: str, text: str, in_steps: bool, utc: bool) -> tuple[int, int]:
     """The first and the last second that a text covers."""
     is_year = text.removeprefix("-").isdecimal() and len(text.removeprefix("-")) <= 4
     remedy = f"Write {flag(option)} like {'12' if in_steps else '2020-03-31'}."
     try:
-        moments = dates.parse_times([text.strip()], "step" if in_steps else "year" if is_year else None)
+        moments = dates.parse_times([text.strip()], "step" if in_steps else "year" if is_year else None, utc=utc)
     except BadDate as error:
         raise TkgError(f"{error}. {remedy}") from None
     (first,), (precision,) = moments
@@ -201,4 +218,7 @@ def _blaming(table: Table, role: str, texts: Sequence[str]) -> Iterator[None]:
         yield
     except BadDate as error:
         line = table.cells.frame.index[table.cells.frame[role] == error.text][0]
-        raise table.cells.error(line, str(error), error.remedy or dates.advise(error.text, texts)) from None
+        remedy = error.remedy or dates.advise(error.text, texts)
+        if "month" in table.header.positions:
+            remedy = "It joins the columns year, month and day. Correct it, or name one column with --time-column"
+        raise table.cells.error(line, str(error), remedy) from None

@@ -11,17 +11,17 @@ from jaxtyping import Int
 from tkg_jax._util.errors import counted
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.calendar import Calendar
+from tkg_jax.data.spelling import plain_spelling
 from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import listed_in
-from tkg_jax.data.tables.dates import MARKER, MONTH, PRECISIONS, ROUNDED, SERIAL_DAYS, STEP, YEAR
+from tkg_jax.data.tables.dates import MONTH, PRECISIONS, STEP, YEAR
 from tkg_jax.data.tables.layouts import normal
+from tkg_jax.data.tables.names import is_marker
 from tkg_jax.data.tables.periods import end_of
 from tkg_jax.data.tables.times import Dated, place_of
 
 _ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start|when)|(date|time|day|month)\b")
 _PADDED = re.compile(r"0*(\d+?)(?:\.0+)?")
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
-"""Colour codes, control characters and characters without width."""
 _SHOWN = 5
 _MANY_STEPS, _STEPS_PER_TIME = 10_000, 100
 """Steps look like seconds when they are this many, and this many more than the times that occur."""
@@ -42,15 +42,9 @@ def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
         taken = header.names[header.positions["time"]]
         yield (
             f"{label}: the times are whole {PRECISIONS[precision.min()]}s, from the column {taken!r}, "
-            f"and {' or '.join(map(repr, finer))} may be finer. Choose with --time-column, "
-            f"after joining any parts of a date into one column."
+            f"and {' or '.join(map(repr, finer))} may be finer. Choose with --time-column."
         )
     are_steps = precision.min() == STEP
-    if are_steps and not reading.date_format and int(value.min()) in SERIAL_DAYS and int(value.max()) in SERIAL_DAYS:
-        yield (
-            f"{label}: times such as {value[0]} are read as steps, but look like the day numbers that a spreadsheet "
-            f"saves for dates. Choose with --date-format excel or --date-format step."
-        )
     span = int(np.ptp(value)) + 1
     is_sparse = span > max(_MANY_STEPS, _STEPS_PER_TIME * len(value))
     if are_steps and is_sparse and not (reading.date_format or reading.period):
@@ -81,9 +75,12 @@ def warnings_about_times(
         )
 
 
-def warnings_about_names(names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]) -> Iterator[str]:
+def warnings_about_names(
+    names: Sequence[str], known: Sequence[str], reading: Reading, place_of: Callable[[str], str]
+) -> Iterator[str]:
     """`known` are the names of the run that these are about to join. `place_of` finds a name's file and line."""
-    if markers := [name for name in names if _is_marker(name)][:_SHOWN]:
+    accepted = reading.texts_of("as_name")
+    if markers := [name for name in names if is_marker(name) and name not in accepted][:_SHOWN]:
         flags = dict.fromkeys(f"--missing={shlex.quote(part)}" for name in markers for part in listed_in(name))
         yield (
             f"{place_of(markers[0])}: {', '.join(map(repr, markers))} may mark a missing value, but count as names. "
@@ -95,15 +92,10 @@ def warnings_about_names(names: Sequence[str], known: Sequence[str], place_of: C
 def warnings_about_spellings(
     names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]
 ) -> Iterator[str]:
-    if rounded := next(filter(ROUNDED.fullmatch, names), None):
-        yield (
-            f"{place_of(rounded)}: {rounded!r} looks like a long number that a spreadsheet has rounded, so different "
-            f"names may have become one. Use the file as it was published."
-        )
     if pairs := _alike(names, known, _plainly):
         yield (
-            f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in case, spacing, "
-            f"invisible characters or a full stop, such as {pairs[0][0]!r} and {pairs[0][1]!r}. "
+            f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in case, character "
+            f"width or a full stop, such as {pairs[0][0]!r} and {pairs[0][1]!r}. "
             f"They stay apart: spell them alike if they are the same."
         )
     if pairs := _alike(names, known, _as_number):
@@ -114,10 +106,6 @@ def warnings_about_spellings(
         )
 
 
-def _is_marker(name: str) -> bool:
-    return bool(MARKER.match(name)) and all(map(MARKER.fullmatch, listed_in(name)))
-
-
 def _alike(names: Sequence[str], known: Sequence[str], key: Callable[[str], str]) -> list[tuple[str, str]]:
     """Different names with the same key. They may be two things or a slip, and only the user knows."""
     first = {key(name): name for name in known}
@@ -125,7 +113,7 @@ def _alike(names: Sequence[str], known: Sequence[str], key: Callable[[str], str]
 
 
 def _plainly(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).casefold().split()).rstrip(".")
+    return unicodedata.normalize("NFKC", plain_spelling(name)).casefold().rstrip(".")
 
 
 def _as_number(name: str) -> str:

@@ -1,0 +1,99 @@
+"""Settling what the names in tables stand for, and asking the user where the table cannot say."""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+
+import pandas as pd
+
+from tkg_jax._util.errors import TkgError
+from tkg_jax._util.reading import NOBODY
+from tkg_jax.data.spelling import respellings
+from tkg_jax.data.tables.columns import Table, listed_in
+from tkg_jax.data.tables.dates import MARKER, ROUNDED
+from tkg_jax.data.tables.layouts import name_the_same_things, normal
+
+_COMMON = 0.05
+"""A marker that fills this share of its column is common. One among 200 codes is not."""
+_MAX_CODES = 3
+"""A column may have this many negative codes for a blank. More are numbers in their own right."""
+_NEGATIVE = re.compile(r"-\d+(\.0)?")
+
+
+def unify_spellings(tables: Sequence[Table], roles: Sequence[str], known: Collection[str]) -> None:
+    """Give each name in these columns one spelling, in place. The `known` names of a run keep theirs."""
+    frames = [table.cells.frame for table in tables]
+    spelled = respellings(set().union(*(frame[role].unique() for frame in frames for role in roles)), known)
+    for frame in frames if spelled else ():
+        for role in roles:
+            frame[role] = frame[role].map(lambda name: spelled.get(name, name)).astype("category")
+
+
+def is_marker(name: str) -> bool:
+    """Tell whether a name looks like a marker for a blank, or a list of them such as `None; None`."""
+    return bool(MARKER.match(name)) and all(map(MARKER.fullmatch, listed_in(name)))
+
+
+def refuse_false_names(table: Table, role: str, accepted: Collection[str]) -> None:
+    """Refuse a column with a likely marker for a blank, or a rounded number, that is not an `accepted` name."""
+    column = table.cells.frame[role]
+    counts = column.value_counts()
+    counts = counts[(counts > 0) & (counts.index != NOBODY)]
+    for name in (name for name in _likely_markers(counts, role) if name not in accepted):
+        blanks = " ".join(dict.fromkeys(f"--missing={shlex.quote(part)}" for part in listed_in(name)))
+        problem = f"{name!r} may mark a missing {role}, in {counts[name]:,} of {len(column):,} rows"
+        remedy = f"If it does, add {blanks}. If it is a name, add --as-name={shlex.quote(name)}"
+        raise table.cells.error((column == name).idxmax(), problem, remedy)
+    for name in (name for name in filter(ROUNDED.fullmatch, counts.index.tolist()) if name not in accepted):
+        problem = f"a spreadsheet seems to have rounded a long number to {name!r}, which merges different names"
+        remedy = f"Use the file as it was published. If it is a name, add --as-name={name}"
+        raise table.cells.error((column == name).idxmax(), problem, remedy)
+
+
+def _likely_markers(counts: pd.Series, role: str) -> list[str]:
+    """Return the markers that are common or unlike the other names. `counts` has each name's rows, most first."""
+    names = counts.index.tolist()
+    negative, markers = list(filter(_NEGATIVE.fullmatch, names)), list(filter(is_marker, names))
+    if not (negative or markers):
+        return []
+    others = counts.drop([*negative, *markers])
+    styles = pd.Series(map(_style, others.index), dtype=object).mode().tolist()
+    # Relations such as -1 and 1 are often ratings.
+    are_codes = role != "relation" or all(re.fullmatch(r"-9+(\.0)?", name) for name in negative)
+    codes = negative if are_codes and styles == ["number"] and len(negative) <= min(_MAX_CODES, len(others)) else []
+    common = max(2, min(_COMMON * counts.sum(), 2 * others.to_numpy().max(initial=0)))
+
+    def stands_apart(marker: str) -> bool:
+        # One cell of letters, such as `NA`, can stand apart only from numbers.
+        is_unlike = _style(marker) not in styles and (counts[marker] > 1 or (styles == ["number"] and len(others) > 1))
+        return is_unlike or not marker.isalpha()
+
+    return codes + [marker for marker in markers if counts[marker] >= common or stands_apart(marker)]
+
+
+def _style(name: str) -> str:
+    return "number" if name.removesuffix(".0").isdecimal() else "capitals" if name.isupper() else "text"
+
+
+def refuse_shared_numbers(table: Table) -> None:
+    """Refuse subjects and objects that share numbers, unless the columns' names say that they hold the same things.
+
+    User 1 and item 1 are two entities, and sender 1 and recipient 1 are one.
+    """
+    header, frame = table.header, table.cells.frame
+    names = [header.names[header.positions[end]].strip() for end in ("subject", "object")]
+    others = set(map(normal, header.unused))
+    stems = [normal(name).removesuffix(" id") for name in names]
+    has_kinds = all(others & {f"{stem} type", f"{stem} kind"} for stem in stems)
+    is_named = any(re.search(r"[^\W\d]", name) for name in names)
+    if is_named and name_the_same_things(*names) and not has_kinds:
+        return
+    subjects, objects = (set(frame[end].unique()) - {NOBODY} for end in ("subject", "object"))
+    if not (shared := subjects & objects) or not all(map(str.isdecimal, subjects | objects)):
+        return
+    suffix, both = "-column" * has_kinds, " and ".join(map(repr, names)) if is_named else "the subjects and the objects"
+    raise TkgError(
+        f"{table.cells.path}: {both} share numbers such as {min(shared)}. Do they name the same things? If not, tell "
+        f"them apart with --subject-kind{suffix} and --object-kind{suffix}. "
+        f"If so, add --subject-kind entity --object-kind entity."
+    )
