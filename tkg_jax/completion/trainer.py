@@ -22,7 +22,6 @@ from tkg_jax.completion.objective import parse_bounds, share_at_bound
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
 from tkg_jax.completion.step import critic_optimizer, init_sampled
-from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.data.graph import TIME, Graph, with_inverses
 from tkg_jax.data.points import Points
 from tkg_jax.evaluation.batches import default_batch_size
@@ -97,7 +96,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
     def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
         if self.critic.ranks_mixed_times():
             return Evaluator(self.graph, protocol, mixed_times=True, **options)
-        if not isinstance(self.graph.calendar, IntervalCalendar):
+        if self.graph.calendar.is_ordered:
             return Evaluator(self.graph, protocol, **options)
         size = _LARGER_FOR_INTERVALS * default_batch_size(len(self.graph.entities))
         options.setdefault("batch_size", size)

@@ -1,7 +1,11 @@
-"""What the integers in a graph's time column mean."""
+"""What the integers in a graph's time column mean: points in time, or intervals.
+
+A period is a model's unit of time: a step of a `Calendar`, or a bucket of years of an `IntervalCalendar`. Both classes
+offer `is_ordered`, `has_dates`, `label`, `extent`, `periods_of`, `period_times` and `period_starts`.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from jaxtyping import Int
@@ -24,6 +28,9 @@ class Calendar:
     unit: Unit = "step"
     stride: int = 1
 
+    is_ordered: ClassVar[Literal[True]] = True
+    """A larger time is a later one, so the facts can be split in time, forecast and observed."""
+
     def __post_init__(self) -> None:
         require_choice("unit of time", self.unit, ["step", *NUMPY_UNITS])
         require(self.stride >= 1, f"A calendar's stride must be at least 1, not {self.stride}.")
@@ -32,14 +39,34 @@ class Calendar:
         except ValueError:
             raise TkgError(f"{self.origin!r} is no possible {self.unit}. Give ISO text or a number.") from None
 
+    @property
+    def has_dates(self) -> bool:
+        return self.unit != "step"
+
     def label(self, time: int) -> str | int:
-        """ISO text, or the data's own number where there are no dates."""
+        """Return a time as ISO text, or as the data's own number where there are no dates."""
         if self.unit == "step":
             return int(self.origin) + int(time) * self.stride
         return str(self.moments(np.asarray(time)))
 
+    def extent(self, times: Int[np.ndarray, " times"]) -> tuple[str | int, str | int]:
+        """Return the labels of the earliest and the latest of these times."""
+        return self.label(times.min()), self.label(times.max())
+
+    def periods_of(self, times: Int[np.ndarray, " times"]) -> Int[np.ndarray, "times 2"]:
+        """Return the first and the last period of each time. For a point, both are the time itself."""
+        return np.column_stack([times, times])
+
+    def period_times(self, num_times: int) -> range:
+        """Return the time that stands for each period, in a graph whose facts have times below `num_times`."""
+        return range(num_times)
+
+    def period_starts(self, num_times: int) -> np.ndarray:
+        """Return the beginning of each period as `datetime64`. The calendar must have dates."""
+        return self.moments(np.arange(num_times))
+
     def moments(self, times: Int[np.ndarray, "..."]) -> np.ndarray:
-        """The beginning of each step, as `datetime64`."""
+        """Return the beginning of each step as `datetime64`."""
         origin = np.array(self.origin, f"datetime64[{NUMPY_UNITS[self.unit]}]")
         return origin + times.astype(np.int64) * self.stride
 
@@ -57,15 +84,40 @@ class IntervalCalendar:
     ends: tuple[tuple[int, int], ...]
     """The buckets in which each interval starts and ends; -1 where that end is unknown."""
 
+    is_ordered: ClassVar[Literal[False]] = False
+    """Intervals overlap, so a larger time need not be a later one."""
+    has_dates: ClassVar[bool] = True
+
     @property
     def bucket_times(self) -> range:
-        """After the intervals come the times that a question can name: one for each bucket."""
+        """The times that a query can name, one for each bucket. They follow those of the intervals."""
         return range(len(self.intervals), len(self.intervals) + len(self.buckets))
 
     def ends_of(self, time: int) -> tuple[int, int]:
+        """Return the buckets in which a time starts and ends, with -1 for an unknown one."""
         bucket = time - len(self.intervals)
         return self.ends[time] if bucket < 0 else (bucket, bucket)
 
     def label(self, time: int) -> str:
+        """Return an interval as it was spelled, or a bucket's years."""
         bucket = time - len(self.intervals)
         return "/".join(self.intervals[time] if bucket < 0 else map(str, dict.fromkeys(self.buckets[bucket])))
+
+    def extent(self, times: Int[np.ndarray, " times"]) -> tuple[str | int, str | int]:
+        """Return the first and the last year of the buckets that these times touch."""
+        periods = self.periods_of(times)
+        first, last = self.buckets[periods.min()][0], self.buckets[periods.max()][1]
+        return f"{first:05}" if first < 0 else f"{first:04}", f"{last:04}"
+
+    def periods_of(self, times: Int[np.ndarray, " times"]) -> Int[np.ndarray, "times 2"]:
+        """Return the first and the last bucket of each time. An unknown end takes the other end's bucket."""
+        ends = np.array([self.ends_of(time) for time in range(self.bucket_times.stop)])
+        return np.sort(np.where(ends < 0, ends[:, ::-1], ends))[times]
+
+    def period_times(self, num_times: int) -> range:
+        """Return the time that stands for each bucket. They do not depend on the facts."""
+        return self.bucket_times
+
+    def period_starts(self, num_times: int) -> np.ndarray:
+        """Return each bucket's first year as `datetime64`. Years before Christ count as year 0."""
+        return np.datetime64("0000") + np.array([max(first, 0) for first, _ in self.buckets])

@@ -61,7 +61,7 @@ def read_folder(folder: Path) -> Graph:
     }
     if "valid" not in splits:
         train = splits["train"]
-        if isinstance(calendar, Calendar) and train[:, TIME].max() < splits["test"][:, TIME].min():
+        if calendar.is_ordered and train[:, TIME].max() < splits["test"][:, TIME].min():
             splits["train"], splits["valid"] = hold_out(train, _VALID_SHARE)
         else:
             splits["train"], splits["valid"] = hold_out_at_random(train, calendar, _VALID_SHARE)

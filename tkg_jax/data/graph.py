@@ -138,7 +138,7 @@ class Graph:
         """Whether each split lies wholly after the one before, as forecasting needs."""
         train, valid, test = (self.split(name)[:, TIME] for name in SPLITS)
         in_order = train.max() < valid.min() and valid.max() < test.min()
-        return bool(in_order) and isinstance(self.calendar, Calendar)
+        return bool(in_order) and self.calendar.is_ordered
 
     @cached_property
     def features(self) -> Features:

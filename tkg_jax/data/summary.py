@@ -41,7 +41,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
         "entities": len(graph.entities),
         "relations": len(graph.relations),
         "facts": len(graph.facts),
-        "times": graph.num_times if isinstance(calendar, Calendar) else len(calendar.buckets),
+        "times": len(calendar.period_times(graph.num_times)),
         **_extent(graph.facts, calendar),
         "chronological": graph.is_chronological,
         "splits": {
@@ -76,9 +76,9 @@ def describe_features(summary: Mapping[str, Any]) -> list[str]:
 
 def describe_loading(graph: Graph) -> list[str]:
     """Lines that account for the rows, for their times, and for the oddities among them."""
-    first, last = _extent(graph.facts, graph.calendar).values()
+    first, last = graph.calendar.extent(graph.facts[:, TIME])
     times = f"The facts run from {first} to {last}"
-    if isinstance(graph.calendar, Calendar):
+    if graph.calendar.is_ordered:
         times += f", in {counted(graph.num_times, 'period')} of {counted(graph.calendar.stride, graph.calendar.unit)}"
     features = describe_features(summarise_features(graph))
     return [describe_rows(_rows(graph)), f"{times}.", *describe_notes(graph.notes), *features]
@@ -112,7 +112,7 @@ def _summarise_split(graph: Graph, facts: Facts, repeated: Bool[np.ndarray, " fa
         "unseen_entities": len(np.unique(entities[unseen])),
         "facts_with_unseen_entities": int(unseen.any(axis=1).sum()),
     }
-    if isinstance(graph.calendar, Calendar):
+    if graph.calendar.is_ordered:
         summary["repeated_answers"] = _repeated_shares(facts, repeated)
     return summary
 
@@ -136,9 +136,5 @@ def _repeated_shares(facts: Facts, repeated: Bool[np.ndarray, " facts"]) -> dict
 
 
 def _extent(facts: Facts, calendar: Calendar | IntervalCalendar) -> dict[str, str | int]:
-    times = facts[:, TIME]
-    if isinstance(calendar, Calendar):
-        return {"first": calendar.label(times.min()), "last": calendar.label(times.max())}
-    ends = np.array(calendar.ends)[times]
-    first, last = calendar.buckets[ends[ends >= 0].min()][0], calendar.buckets[ends.max()][1]
-    return {"first": f"{first:05}" if first < 0 else f"{first:04}", "last": f"{last:04}"}
+    first, last = calendar.extent(facts[:, TIME])
+    return {"first": first, "last": last}

@@ -7,7 +7,6 @@ from jaxtyping import ArrayLike, Float, Int
 from scipy import sparse
 
 from tkg_jax._util.errors import require
-from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import TIME, Graph
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.protocol import Protocol
@@ -22,7 +21,7 @@ _BATCH = 256
 def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np.ndarray, " facts"]:
     """Unless the filter is raw, the other times at which a triple holds do not compete."""
     require(
-        isinstance(graph.calendar, Calendar),
+        graph.calendar.is_ordered,
         f"The times of {graph.name} are intervals, and only points in time can be ranked. Leave --times out.",
     )
     facts = graph.split(protocol.split)

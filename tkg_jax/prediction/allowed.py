@@ -11,7 +11,6 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import require
 from tkg_jax._util.sharding import partitioned
-from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, orient
 from tkg_jax.data.index import FOREVER, Timeline, pack
 from tkg_jax.evaluation.protocol import Queries
@@ -155,7 +154,7 @@ class AllowedAnswers:
         if self._trainer.forecasts:
             return 0, queries.time
         # A static model is asked about no time in particular, and a bucket of years is no fact's time.
-        is_timed = self._trainer.reads_time and isinstance(self._graph.calendar, Calendar)
+        is_timed = self._trainer.reads_time and self._graph.calendar.is_ordered
         return (queries.time, queries.time + 1) if is_timed else (0, FOREVER)
 
 

@@ -52,7 +52,7 @@ def split_anew(graph: Graph, reading: Reading) -> Graph:
     if reading.split == "random":
         part = _deal(twin_groups(facts, graph.calendar, FROM_INTERVALS in graph.notes), shares)
         splits = _require_all([facts[part == number] for number in range(3)], len(facts))
-    elif isinstance(graph.calendar, Calendar):
+    elif graph.calendar.is_ordered:
         splits = split_in_time(facts, shares, *_first_steps(reading, graph.calendar))
     else:
         raise TkgError(f"The times of {graph.name} are intervals, which have no order. Use --split random.")
@@ -124,11 +124,8 @@ def twin_groups(
 
     If the facts are `lasting` ones, expanded from intervals, those of consecutive periods are twins too.
     """
-    if isinstance(calendar, Calendar):
-        return _overlapping(facts, facts[:, TIME], facts[:, TIME] + lasting)
-    ends = np.array(calendar.ends)[facts[:, TIME]]
-    last = ends.max(axis=1)
-    return _overlapping(facts, np.where(ends.min(axis=1) < 0, last, ends.min(axis=1)), last)
+    first, last = calendar.periods_of(facts[:, TIME]).T
+    return _overlapping(facts, first, last + lasting)
 
 
 def _overlapping(
