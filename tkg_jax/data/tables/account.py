@@ -7,14 +7,14 @@ from tkg_jax._util.errors import counted
 from tkg_jax._util.reading import Reading
 
 Account = Mapping[str, Any]
-"""`read`, `kept`, and `dropped` by reason."""
+"""The number of rows `read` and `kept`, and a dictionary of those `dropped`, by reason."""
 
 REPEATED = "repeats a fact within its period"
 HEADER, TAGS, BROKEN = "repeats the header", "holds #tags", "bad line"
 EARLIER, LATER, TOO_EARLY = "before --first-date", "after --last-date", "too early, before the run's first period"
 
 _SET_APART = REPEATED, HEADER, TAGS, EARLIER, LATER
-"""Reasons that are no loss."""
+"""The reasons for dropping a row that lose nothing that the user wanted."""
 _MUCH_LOST, _MUCH_MERGED = 1 / 10, 1 / 3
 """The shares of the rows that earn a warning. Event data repeats itself as a matter of course."""
 
@@ -25,7 +25,7 @@ def describe_rows(rows: Account) -> str:
 
 
 def remedy_for(dropped: Mapping[str, int], reading: Reading) -> str:
-    """What to do about the commonest reason."""
+    """Return the remedy for the commonest reason why rows were dropped."""
     reasons = {reason: count for reason, count in dropped.items() if reason not in (REPEATED, HEADER, TAGS)}
     commonest = max(reasons, key=reasons.__getitem__, default=None)
     if commonest is None:
@@ -42,6 +42,7 @@ def remedy_for(dropped: Mapping[str, int], reading: Reading) -> str:
 
 
 def warnings_about_rows(label: str, rows: Account, reading: Reading) -> Iterator[str]:
+    """Yield a warning if many rows were dropped, and one if many were merged."""
     losses = {reason: count for reason, count in rows["dropped"].items() if reason not in _SET_APART}
     lost, merged = sum(losses.values()), rows["dropped"].get(REPEATED, 0)
     if lost > _MUCH_LOST * rows["read"]:

@@ -1,4 +1,4 @@
-"""The columns of the facts, as text. Each distinct text is held once."""
+"""Collecting the columns that hold the facts, as cleaned text. Each distinct text is stored once."""
 
 import datetime
 import re
@@ -23,11 +23,13 @@ _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
 class Table(NamedTuple):
+    """The cells of one file, sheet or DataFrame that hold its facts."""
+
     header: Header
     cells: Cells
-    """A column per role."""
+    """One column of text for each role, such as `subject` or `time`."""
     skipped: Mapping[str, int]
-    """The rows that are gone already, by reason."""
+    """The number of rows that were dropped while the file was split into cells, by reason."""
 
     @property
     def time_roles(self) -> list[str]:
@@ -38,7 +40,7 @@ class Table(NamedTuple):
 
 
 class Columns:
-    """Gathers a table's rows, some at a time, and refuses them as soon as they pass a limit."""
+    """Collects a table's rows in chunks, and refuses them as soon as they pass a limit."""
 
     def __init__(self, label: str, header: Header, reading: Reading) -> None:
         self.label, self._header, self._reading = label, header, reading
@@ -53,12 +55,14 @@ class Columns:
             self.reject(line, "a fact stands above the header")
 
     def reject(self, line: int, problem: str) -> None:
+        """Refuse a bad line, or count it if the user asked to skip such lines."""
         if not self._reading.skip_bad_lines:
             remedy = "Correct it, or add --skip-bad-lines to drop and count such lines."
             raise TkgError(f"{self.label}, line {line}: {problem}. {remedy}")
         self._broken += 1
 
     def add(self, lines: Sequence[int] | np.ndarray, columns: Iterable[pd.Series | tuple[str, ...]]) -> None:
+        """Add rows, given as their line numbers and one column for each of the header's roles."""
         self._rows += len(lines)
         require_rows(self.label, self._rows)
         self._lines.append(np.asarray(lines))
@@ -78,7 +82,7 @@ class Columns:
             require_names(self.label, _vocabulary(role), names)
 
     def table(self, unit: str) -> Table:
-        """`unit` is what a position in it is called: a line or a row."""
+        """Return the collected table. `unit` is what messages call a position in it: `line` or `row`."""
         texts = {kind: self._texts(values) for kind, values in self._values.items()}
         columns = {role: texts[_vocabulary(role)].take(np.concatenate(codes)) for role, codes in self._codes.items()}
         frame = pd.DataFrame(columns, np.concatenate(self._lines))
@@ -115,6 +119,7 @@ class Columns:
 
 
 def _vocabulary(role: str) -> str:
+    """Return the set of names that a role draws on. Subjects and objects share theirs."""
     return {"subject": "entities", "object": "entities", "relation": "relations"}.get(role, role)
 
 
@@ -127,7 +132,7 @@ def require_names(label: str, kind: str, names: int) -> None:
 
 
 def _without_added_decimals(column: pd.Series) -> pd.Series:
-    """One blank makes pandas write a whole column of integers as `1.0`, `2.0`."""
+    """Turn `1.0` back into `1` in a column of integers that pandas wrote as floats, because it has a blank."""
     if not (column == "").any():
         return column
     used = column.cat.remove_unused_categories()
@@ -144,12 +149,12 @@ def _joined_dates(parts: Sequence[pd.Series]) -> pd.Categorical:
 
 
 def listed_in(text: str) -> list[str]:
-    """Some publishers list several actors in one cell, as in `Elm; Ash`."""
+    """Return the names in a cell that lists several, such as `Elm; Ash`."""
     return [part.strip() for part in text.split(";")]
 
 
 def text_of(value: Any) -> str:
-    """A typed cell as it would be written."""
+    """Return a typed cell, such as a number or a date, as the text that a CSV file would have."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):

@@ -38,7 +38,7 @@ _ROUNDING = 1e-4
 
 
 def with_features(graph: Graph, given: Mapping[str, FeatureData]) -> Graph:
-    """The graph with these tables, by their field, in place of any that it has."""
+    """Return the graph with these feature tables in place of its own. They are keyed by the graph's field."""
     for part, data in given.items():
         label, table = _read(data, part, graph)
         names = graph.labels if part == "entity_features" else graph.relations
@@ -52,7 +52,7 @@ def with_features(graph: Graph, given: Mapping[str, FeatureData]) -> Graph:
 
 
 def with_more_features(graph: Graph, given: Mapping[str, FeatureData], replacing: bool) -> Graph:
-    """The graph with the rows that its tables lack. It is the same object if nothing is new."""
+    """Return the graph with the feature rows that it lacked. It is the same object if nothing is new."""
     for part, data in given.items():
         known = getattr(graph, part)
         require(known, f"The run has no {part.replace('_', ' ')}. To use some, train with {flag(part)}.")
@@ -63,6 +63,7 @@ def with_more_features(graph: Graph, given: Mapping[str, FeatureData], replacing
 
 
 def _in_the_columns_of(known: FeatureTable, table: FeatureTable, label: str) -> Float[np.ndarray, "names width"]:
+    """Return a table's values, with the columns in the order of the `known` table."""
     require(
         table.width == known.width,
         f"{label} does not fit the run. Expected {counted(known.width, 'feature')} for each name, but found "
@@ -83,6 +84,7 @@ def _in_the_columns_of(known: FeatureTable, table: FeatureTable, label: str) -> 
 def _extended(
     known: FeatureTable, names: Sequence[str], values: Float[np.ndarray, "names width"], label: str, replacing: bool
 ) -> FeatureTable:
+    """Return the known table with the new names' rows. A changed row is refused, unless `replacing`."""
     positions = known.positions(names)
     is_new, before = positions < 0, known.rows(names)
     tolerance = _ROUNDING * np.abs(known.values).mean(axis=0)
@@ -100,7 +102,7 @@ def _extended(
 
 
 def _read(data: FeatureData, part: str, graph: Graph) -> tuple[str, FeatureTable]:
-    """The table, and what to call it in a message."""
+    """Return what messages call a feature table, and the table itself."""
     label = str(data) if isinstance(data, str | os.PathLike) else f"The table of {part.replace('_', ' ')}"
     names = {*graph.labels, *graph.entities} if part == "entity_features" else set(graph.relations)
     role = part.removesuffix("_features")
@@ -123,6 +125,7 @@ def _spelled_as(known: set[str], table: FeatureTable) -> FeatureTable:
 
 
 def _refuse_near_misses(label: str, unused: set[str], without_row: set[str]) -> None:
+    """Refuse an unused row whose name nearly matches a name of the graph that has no row."""
     lacking = {normal(name): name for name in sorted(without_row)}
     if near := sorted(name for name in unused if normal(name) in lacking):
         raise TkgError(
@@ -132,6 +135,7 @@ def _refuse_near_misses(label: str, unused: set[str], without_row: set[str]) -> 
 
 
 def _table(label: str, rows: _Rows, role: str, known: Collection[str]) -> FeatureTable:
+    """Parse rows of a name and some numbers. A first row that has a `known` name is no header."""
     place, first = next(rows, ("", []))
     header = [text_of(cell).strip() for cell in first]
     require(len(header) > 1, f"{label} holds no features. Give rows of a name and some numbers.")
@@ -207,7 +211,7 @@ def _parquet_rows(source: Source) -> _Rows:
 
 
 def _text_rows(source: Source) -> _Rows:
-    """From the first line that is as wide as most are."""
+    """Yield the rows of a text file, from the first line that has as many cells as most lines have."""
     try:
         with io.TextIOWrapper(source.stream, "utf-8-sig", newline="") as text, long_cells():
             top = [row for row in top_rows(text) if len(row.cells) > 1 and any(map(str.strip, row.cells[1:]))]

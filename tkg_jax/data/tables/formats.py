@@ -1,4 +1,4 @@
-"""From text, JSON, workbooks, Parquet and DataFrames to the same thing: the fact's columns, as text."""
+"""Reading each file format into a table of text: delimited text, JSON, Parquet, Excel, or a DataFrame."""
 
 import codecs
 import io
@@ -28,10 +28,13 @@ _NOT_SPACE = re.compile(r"\S")
 
 @dataclass(frozen=True)
 class TableReader:
+    """Reads the tables behind a path or a DataFrame, with the user's options."""
+
     reading: Reading
     partial: bool = False
+    """The table holds queries, so two of a fact's columns are enough."""
     clock: bool = False
-    """See `find_header`."""
+    """Prefer a column with times of day, where a layout has one."""
 
     def read(self, data: TableData) -> Iterator[Table]:
         if isinstance(data, pd.DataFrame):
@@ -55,7 +58,7 @@ class TableReader:
         )
 
     def _typed(self, label: str, header: Header, frame: pd.DataFrame, first_row: int) -> Table:
-        """`frame` has the header's columns of a fact, and its index counts the rows from 0."""
+        """Turn a frame of the fact's columns into text. Its index counts the rows from 0."""
         columns = Columns(label, header, self.reading)
         try:
             columns.add(first_row + frame.index.to_numpy(), [frame.iloc[:, i] for i in range(frame.shape[1])])
@@ -157,6 +160,7 @@ def _json_records(source: Source, content: str) -> list[dict[str, Any]]:
 
 
 def _lists_of_records(value: Any, path: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Yield each list of objects in a JSON value, with its dotted path."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         yield path, value
     elif isinstance(value, dict):
@@ -165,7 +169,7 @@ def _lists_of_records(value: Any, path: str = "") -> Iterator[tuple[str, list[An
 
 
 def _require_few_lines(source: Source) -> None:
-    """Counting takes a hundredth of the time of reading, and no memory."""
+    """Refuse a file with too many lines before parsing it. Counting them is quick, and takes no memory."""
     lines = 0
     while block := source.stream.read(_BLOCK_BYTES):
         lines += block.count(b"\n")

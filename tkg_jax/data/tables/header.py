@@ -14,7 +14,7 @@ from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for,
 DATE_PARTS = "month", "day"
 """Columns that complete the date in a column called `year`."""
 TOP_LINES = 100
-"""The header is looked for within these."""
+"""The number of lines in which the header is looked for."""
 
 _LONGEST_NAME = 100
 """A message cuts a longer cell, which is hardly the name of a column."""
@@ -24,26 +24,28 @@ _Found = dict[str, list[int]]
 
 
 class Candidate(NamedTuple):
-    """One of a table's first lines, split in one way."""
+    """One of a table's first lines, split by one separator."""
 
     line: int
     separator: str
     cells: Sequence[str]
     is_comment: bool = False
-    """It begins with `# ` or `% `. It may name the columns, but is no fact."""
+    """Whether the line begins with `# ` or `% `. Such a line may name the columns, but is no fact."""
 
 
 class Header(NamedTuple):
+    """Where a table's rows begin, and which columns hold the parts of a fact."""
+
     layout: Layout
     positions: dict[str, int]
-    """The column of each role. It lacks the relation where that is implied."""
+    """The column of each role, from 0. An implied relation has none."""
     names: Sequence[str]
-    """Of all columns; blank where the table has no header."""
+    """The names of all columns. They are blank if the table has no header."""
     lines_above: int
-    """The lines before the first row of data."""
+    """The number of lines before the first row of data."""
     separator: str
     facts_above: Sequence[int] = ()
-    """Those of the lines above that look like facts, as when a file was sorted together with its header."""
+    """The lines above the header that look like facts, as when a file was sorted together with its header."""
 
     @property
     def time_positions(self) -> list[int]:
@@ -64,7 +66,7 @@ class _Miss(NamedTuple):
 
 
 def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *, partial: bool, clock: bool) -> Header:
-    """The first candidate that names the fact's columns.
+    """Return the first candidate that names the columns of a fact.
 
     A `partial` table, of queries, needs only two of them. `clock` asks for times of day where there is a choice.
     """
@@ -106,6 +108,7 @@ def _likeliest_header(misses: Sequence[_Miss]) -> _Miss:
 
 
 def _no_header(label: str, miss: _Miss, reading: Reading) -> TkgError:
+    """Return the refusal that lists a line's cells, and the options that would name the missing columns."""
     _, cells, found, layout = miss
     lacking = [role for role in reading.columns if role not in found] or _lacking(found, layout, reading)
     flags, hint = ", ".join(flag(f"{role}_column") for role in lacking), ""
@@ -120,7 +123,7 @@ def _no_header(label: str, miss: _Miss, reading: Reading) -> TkgError:
 
 
 def _implicit_names(cells: Sequence[str], reading: Reading) -> list[str] | None:
-    """The columns' names if this row is no header but the first fact."""
+    """Return names for the columns if this row is the first fact, or None if it may be a header."""
     numbered = {role: int(given) - 1 for role, given in reading.columns.items() if given.isdecimal()}
     # pandas writes the columns' own numbers where a frame has no names.
     counts_up = any(list(map(str.strip, cells)) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
@@ -146,6 +149,7 @@ def _is_fact(cells: Sequence[str], positions: Mapping[str, int], reading: Readin
 
 
 def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock: bool) -> _Found:
+    """Return the columns that could serve each role: those that the user named, or else those of the layout."""
     found = {}
     for role, given in reading.columns.items():
         found[role] = [i for i, name in enumerate(names) if name == normal(given)]
@@ -167,7 +171,7 @@ def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock:
 
 
 def _ruled_out(reading: Reading) -> set[str]:
-    """The roles that the options leave no use for."""
+    """Return the roles that the user's options leave no use for."""
     roles = {"relation"} if reading.implied_relation else set()
     if "time" in reading.columns:
         return roles | {"start", "end"}
@@ -175,12 +179,14 @@ def _ruled_out(reading: Reading) -> set[str]:
 
 
 def _lacking(found: _Found, layout: Layout, reading: Reading) -> list[str]:
+    """Return the roles that a fact needs and that have no column."""
     who = ("subject", "object") if reading.implied_relation or layout.implied_relation else ROLES[:3]
     when = ("start", "end") if found.keys() & {"start", "end"} else ("time",)
     return [role for role in (*who, *when) if role not in found]
 
 
 def _settled(label: str, names: Sequence[str], found: _Found) -> dict[str, int]:
+    """Return the one column of each role, and refuse a role that has several."""
     require(
         not found.keys() >= {"time", "start"},
         f"{label} has a time, and also a start and an end. Choose with --time-column or --start-column.",

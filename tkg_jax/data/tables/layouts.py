@@ -12,20 +12,24 @@ HELD_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Layout:
+    """A set of column names that is recognised without options."""
+
     name: str
     columns: Mapping[str, tuple[str, ...]]
     """The header names that may serve each role, as `normal` spells them."""
     clock: str = ""
-    """The column that has times of day, if the usual one has only days."""
+    """The name of the column with times of day, if the usual time column has only days."""
     implied_relation: str = ""
     """The relation of every fact, where no column holds one."""
     missing: str = ""
-    """What stands for a blank cell."""
+    """The text that the publisher writes for a blank cell."""
     month_first: bool = False
+    """Whether the publisher writes `3/2/2017` for a day in March."""
     relation_names: Mapping[str, str] = field(default_factory=dict)
-    """What the codes in its column of relations stand for."""
+    """The names for the codes in the publisher's column of relations."""
 
     def columns_among(self, names: Sequence[str]) -> int:
+        """Count the roles that have a column among these header names."""
         return sum(any(name in names for name in usual) for usual in self.columns.values())
 
 
@@ -69,11 +73,11 @@ _ENDS = frozenset(
 """Words that say which end of a fact a column holds, and nothing of its kind."""
 
 _TELLING = 2
-"""A header shows whose file it is by this many of a layout's columns. A lone `date` could be anyone's."""
+"""A header must have this many of a layout's columns to count as that publisher's. A lone `date` could be anyone's."""
 
 
 def layouts_for(names: Sequence[str]) -> list[Layout]:
-    """The layouts to try on a header, the likeliest first. The user may name the columns that one lacks."""
+    """Return the layouts to try on a header, the likeliest first. The user may name the columns that one lacks."""
     published = ICEWS, POLECAT, ACLED, TGB, GDELT
     whole = [layout for layout in (*published, UCDP) if layout.columns_among(names) == len(layout.columns)]
     in_part = [
@@ -84,6 +88,7 @@ def layouts_for(names: Sequence[str]) -> list[Layout]:
 
 
 def _taking_cells_as_written(layout: Layout) -> Layout:
+    """Return a layout's column names, without its publisher's conventions for blanks and dates."""
     return replace(layout, missing="", month_first=False)
 
 
@@ -98,18 +103,19 @@ def held_share(path: object) -> float:
 
 
 def name_the_same_things(subject: str, object_: str) -> bool:
-    """Whether two columns' names say that they hold one kind of entity, as `from_user` and `to_user` do."""
+    """Tell whether two columns' names say that they hold one kind of entity, as `from_user` and `to_user` do."""
     words = (re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name) for name in (subject, object_))
     subject_words, object_words = ({word.lower() for word in some} - _ENDS for some in words)
     return subject_words == object_words
 
 
 def normal(name: str) -> str:
+    """Return a column's name in lower case, with single spaces for underscores and without a leading `#`."""
     return " ".join(name.removeprefix("#").replace("_", " ").casefold().split())
 
 
 def gdelt_names(cells: Sequence[str]) -> list[str] | None:
-    """The header that GDELT's codebook gives to this row, if it is one of its events."""
+    """Return the column names of GDELT's codebook if this row is a GDELT event, or else None."""
     ends_in_separator = len(cells) not in _GDELT_HEADERS and not cells[-1].strip()
     header = _GDELT_HEADERS.get(len(cells) - 1 if ends_in_separator else len(cells))
     return header if header and re.fullmatch(r"\d{8}(\.0)?", cells[1].strip()) else None

@@ -1,4 +1,4 @@
-"""From moments to the steps of a calendar."""
+"""Choosing the length of a period, and finding the step of a calendar in which a time lies."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ from tkg_jax.data.tables.dates import PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN
 
 
 class Period(NamedTuple):
+    """The length of a snapshot, such as 7 days."""
+
     unit: Unit
     stride: int = 1
 
@@ -40,10 +42,10 @@ _DAYS_IN = {
 }
 _NEARLY_ALL = 0.9
 _SLACK_DAYS = 4
-"""Months differ in length, and weekends and holidays move a date."""
+"""How far a regular date may move, since months differ in length and holidays shift it."""
 _MAX_OFFSET = np.iinfo(np.int32).max
 _TELLING_TIMES = 10
-"""Fewer times may be evenly spaced by chance."""
+"""The least number of times that shows an even spacing. Fewer may be evenly spaced by chance."""
 
 
 def parse_period(text: str) -> Period:
@@ -62,13 +64,17 @@ def is_below_a_day(period: Period | Calendar) -> bool:
 
 
 def _in_units(values: Int[np.ndarray, "*n"], unit: Unit) -> Int[np.ndarray, "*n"]:
+    """Convert seconds since 1970 to whole units since 1970. Step numbers stay as they are."""
     if unit == "step":
         return values
     return values.astype("datetime64[s]").astype(f"datetime64[{NUMPY_UNITS[unit]}]").astype(np.int64)
 
 
 def calendar_from(first: int, period: Period) -> Calendar:
-    """The calendar whose step 0 holds this moment. Weeks begin on Monday, and 4 years in a multiple of 4."""
+    """Return the calendar whose step 0 holds the time `first`.
+
+    Weeks begin on Monday, and periods of several years in a multiple of their length.
+    """
     unit, stride = period
     if unit == "step":
         return Calendar(str(first), unit, stride)
@@ -79,7 +85,7 @@ def calendar_from(first: int, period: Period) -> Calendar:
 
 
 def calendar_of_spacing(values: Int[np.ndarray, " times"], precision: Period) -> Calendar:
-    """The calendar of times that keep a rhythm, such as the first of each month; else that of their precision."""
+    """Return the calendar of regular times, such as the first of each month, or else that of their precision."""
     first = int(values.min())
     times = np.unique(values if precision.unit == "step" else values // SECONDS_PER_DAY)
     stride = int(np.gcd.reduce(gaps := np.diff(times)))
@@ -95,7 +101,7 @@ def calendar_of_spacing(values: Int[np.ndarray, " times"], precision: Period) ->
 
 
 def _is_rhythm(days: Int[np.ndarray, " days"], period: Period) -> bool:
-    """Whether each of these sorted days has a period to itself, and they all take about the same place in theirs."""
+    """Tell whether each of these sorted days has a period to itself, and all lie at about the same place in theirs."""
 
     def steps(days: np.ndarray) -> np.ndarray:
         units = _in_units(days * SECONDS_PER_DAY, period.unit)
@@ -113,14 +119,14 @@ def _is_rhythm(days: Int[np.ndarray, " days"], period: Period) -> bool:
 
 
 def end_of(step: int, calendar: Calendar) -> str | int:
-    """The last unit of a period, such as the Sunday of a week."""
+    """Return the label of a period's last unit, such as the Sunday of a week."""
     return Calendar(calendar.origin, calendar.unit).label((step + 1) * calendar.stride - 1)
 
 
 def steps_of(
     texts: Sequence[str], moments: Moments, calendar: Calendar, *, exact: bool = True
 ) -> Int[np.ndarray, " texts"]:
-    """The step in which each moment begins, or -1 if it is unknown. With `exact`, it must name that one step."""
+    """Return the step in which each time begins, or -1 for a blank. With `exact`, refuse a time longer than a step."""
     known, unit = moments.value != UNKNOWN, PRECISIONS.index(calendar.unit)
 
     def refuse(wrong: np.ndarray, problem: str, remedy: str = "") -> None:
@@ -141,7 +147,10 @@ def steps_of(
 def offsets_of(
     values: Int[np.ndarray, " times"], calendar: Calendar
 ) -> tuple[Int[np.ndarray, " times"], Int[np.ndarray, " times"]]:
-    """The step of each moment, and how far into it that lies: in seconds, or in the data's own numbers."""
+    """Return each time's step, and how far into that step it lies.
+
+    The offset counts seconds or the data's own numbers, scaled down where a period is too long for 32 bits.
+    """
     if calendar.unit == "step":
         steps, offsets = np.divmod(values - int(calendar.origin), calendar.stride)
         return steps, offsets // -(-calendar.stride // _MAX_OFFSET)
@@ -151,14 +160,14 @@ def offsets_of(
 
 
 def parse_for(calendar: Calendar, texts: Sequence[str], date_format: str | None = None) -> Moments:
-    """Read times that belong to a calendar, which says what a bare number is."""
+    """Parse times for a known calendar, which settles whether a bare number is a year or a step."""
     if calendar.unit == "year" and all(re.fullmatch(r"-?\d{0,4}", text) for text in texts):
         date_format = "year"
     return parse_times(texts, "step" if calendar.unit == "step" else date_format, utc=is_below_a_day(calendar))
 
 
 def step_at(calendar: Calendar, time: object, *, exact: bool = True) -> int:
-    """The step of one date, as a user would type it."""
+    """Return the step of one date, as a user would type it."""
     texts = [str(time).strip()]
     try:
         (step,) = steps_of(texts, parse_for(calendar, texts), calendar, exact=exact)

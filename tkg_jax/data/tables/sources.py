@@ -1,4 +1,4 @@
-"""The files behind a path: itself, a gzip's content, or each member of a zip or a folder."""
+"""Opening the files behind a path: the file itself, a gzip's content, or each member of a zip or a folder."""
 
 import gzip
 import re
@@ -16,6 +16,8 @@ UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
 
 
 class Source(NamedTuple):
+    """An open file, with the name that messages give it."""
+
     label: str
     suffix: str
     stream: IO[bytes]
@@ -39,6 +41,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _unpacked(source: Source, size: int) -> Iterator[Source]:
+    """Yield the files inside an archive, or the source itself if it is none. `size` is its size on disk."""
     limit = max(UNPACKED_BYTES, UNPACKED_RATIO * size)
     too_large = f"{source.label} unpacks to more than the limit of {limit / 1e9:.1f} GB. Unpack it yourself first."
     with unpacking(source.label):
@@ -57,7 +60,7 @@ def _unpacked(source: Source, size: int) -> Iterator[Source]:
 
 
 def _is_clutter(path: PurePath) -> bool:
-    """Archivers, systems and editors add hidden files, and publishers add notes."""
+    """Tell whether a file is one that archivers, systems or editors add, or a publisher's notes."""
     name = path.name.lower()
     is_note = re.fullmatch(r"(readme.*|licen[cs]e|manifest)\.txt|readme|licen[cs]e|.*\.(pdf|md|html)", name) is not None
     return is_note or name.startswith((".", "~$", "thumbs.db", "desktop.ini"))
@@ -77,6 +80,7 @@ def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
 
 @contextmanager
 def unpacking(label: str) -> Iterator[None]:
+    """Turn the errors of a damaged archive into a refusal."""
     try:
         yield
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, NotImplementedError) as error:

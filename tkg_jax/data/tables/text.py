@@ -26,12 +26,12 @@ _SEPARATORS, _SPACES = "\t,;|", " "
 _TOP_CHARACTERS = 1_000_000
 _COMMENT = re.compile(r"[#%]+(?: |$)")
 _CHUNK = 500
-"""Rows at a time: few, so that their cells are still in the processor's cache when they are looked up."""
+"""The number of rows handled at a time. It is small, so that their cells are still in the processor's cache."""
 
 
 @contextmanager
 def long_cells() -> Iterator[None]:
-    """The limit of `csv` belongs to the whole process, so it is put back afterwards."""
+    """Raise the `csv` module's limit on a cell, and put it back afterwards, since the whole process shares it."""
     before = csv.field_size_limit(MAX_CELL)
     try:
         yield
@@ -40,7 +40,7 @@ def long_cells() -> Iterator[None]:
 
 
 def top_rows(text: TextIO) -> list[Candidate]:
-    """Each of the first lines split by each separator, its commonest first. Then, if they lack one, by spaces."""
+    """Split each of the first lines by each separator, the commonest first, and by spaces if most have none."""
     lines = [line.rstrip("\r\n") for line in islice(io.StringIO(text.read(_TOP_CHARACTERS), newline=""), TOP_LINES)]
     text.seek(0)
 
@@ -63,7 +63,7 @@ def top_rows(text: TextIO) -> list[Candidate]:
 
 
 def read_rows(label: str, text: TextIO, header: Header, top: Sequence[Candidate], reading: Reading) -> Table:
-    """The rows below the header."""
+    """Read the rows below the header into a table."""
     columns, lines = Columns(label, header, reading), islice(text, header.lines_above, None)
     if header.separator == _SPACES:
         _add_spaced(columns, lines, header, _ends_in_list(header, top))
@@ -73,7 +73,7 @@ def read_rows(label: str, text: TextIO, header: Header, top: Sequence[Candidate]
 
 
 def _ends_in_list(header: Header, top: Sequence[Candidate]) -> bool:
-    """Whether the last name stands for several numbers in every row, as for the features in JODIE's files."""
+    """Tell whether the header's last name stands for several numbers in every row, as in JODIE's files."""
     width = len(header.names)
     below = (row.cells for row in top if row.separator == header.separator and row.line > header.lines_above)
     rows = [cells for cells in below if any(cells)]
@@ -86,6 +86,7 @@ def _ends_in_list(header: Header, top: Sequence[Candidate]) -> bool:
 
 
 def _add_spaced(columns: Columns, lines: Iterator[str], header: Header, ends_in_list: bool) -> None:
+    """Add the rows of a file whose cells are set off by spaces."""
     width = len(header.names)
     # One name more than the table has columns, to catch the lines that are too long.
     content = io.BytesIO()
@@ -117,6 +118,7 @@ def _add_spaced(columns: Columns, lines: Iterator[str], header: Header, ends_in_
 def _add_delimited(
     columns: Columns, source: Iterator[str], header: Header, ends_in_list: bool, date_format: str | None
 ) -> None:
+    """Add the rows of a file whose cells are set off by a separator, and reject those of the wrong width."""
     width, needed, pick = len(header.names), max(header.positions.values()), itemgetter(*header.positions.values())
     lines: list[int] = []
     rows: list[tuple[str, ...]] = []
@@ -139,9 +141,10 @@ def _add_delimited(
 def _records(
     columns: Columns, lines: Iterator[str], header: Header, date_format: str | None
 ) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and cells. Unlike pandas, `csv` tells a short row from a blank cell, and counts true lines.
+    """Yield each row's line number and cells.
 
-    Where a quote breaks the rules of CSV, or swallows other rows, its line is split alone and reading starts anew.
+    Unlike pandas, `csv` tells a short row from a blank cell, and counts true lines. Where a quote breaks the rules of
+    CSV, or swallows other rows, its line is split alone and reading starts anew.
     """
     is_row = partial(_is_row, header=header, is_time=cache(partial(is_time, date_format=date_format)))
     number = header.lines_above
@@ -182,7 +185,10 @@ def _records(
 
 
 def _split_alone(line: str, separator: str) -> tuple[list[str], bool]:
-    """Quotes that do not enclose a whole cell belong to it, as in `"Old Elm" Harbour`. Also, whether all are closed."""
+    """Return one line's cells, and whether all its quotes are closed.
+
+    Quotes that do not enclose a whole cell belong to it, as in `"Old Elm" Harbour`.
+    """
     escaped = re.escape(separator)
     found = re.findall(rf'(?: *"((?:[^"]|"")*)" *|([^{escaped}]*)){escaped}', line.rstrip("\r\n") + separator)
     is_open = any(plain.lstrip().startswith('"') and plain.count('"') % 2 for _, plain in found)
@@ -190,6 +196,7 @@ def _split_alone(line: str, separator: str) -> tuple[list[str], bool]:
 
 
 def _is_row(line: str, header: Header, is_time: Callable[[str], bool]) -> bool:
+    """Tell whether a line inside a quoted cell looks like a row of its own."""
     cells, _ = _split_alone(line, header.separator)
     if len(cells) <= max(header.positions.values()):
         return False

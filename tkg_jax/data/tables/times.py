@@ -14,7 +14,7 @@ from tkg_jax._util.reading import Reading, flag
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import MAX_IDS
 from tkg_jax.data.occurrences import moment_of
-from tkg_jax.data.tables import dates
+from tkg_jax.data.tables import conventions, dates
 from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
 from tkg_jax.data.tables.columns import Table
 from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN, BadDate, Moments
@@ -70,18 +70,20 @@ class Dated(NamedTuple):
             texts = distinct.tolist()
             has_dates = role == "end" and (columns[0].moments.precision != STEP).all()
             with _blaming(table, role, texts):
-                filled = dates.without_open_ends(texts) if has_dates else texts
+                filled = conventions.without_open_ends(texts) if has_dates else texts
                 moments = dates.parse_times(filled, date_format, month_first=table.header.layout.month_first, utc=utc)
                 if has_dates and (columns[0].moments.value != UNKNOWN).any() and (moments.precision == STEP).any():
                     raise BadDate(texts[moments.precision.argmax()], "is no date, as the starts are")
-            moments = dates.at_nearest_midnight(moments) if is_tgb_file(table.cells.path) else moments
+            moments = conventions.at_nearest_midnight(moments) if is_tgb_file(table.cells.path) else moments
             columns.append(TimeColumn(role, codes, texts, moments))
         if len(columns) == 1:
             return cls(table, columns, utc)
         start, end = (column.moments for column in columns)
         if period is None or period.unit == "year":
-            start, end = dates.with_years_as_years([start, end], [np.bincount(column.codes) for column in columns])
-        end = dates.at_last_second(end)
+            start, end = conventions.with_years_as_years(
+                [start, end], [np.bincount(column.codes) for column in columns]
+            )
+        end = conventions.at_last_second(end)
         return cls(table, [columns[0]._replace(moments=start), columns[1]._replace(moments=end)], utc)
 
     @property
@@ -145,7 +147,7 @@ class Dated(NamedTuple):
     def stretch(self, reading: Reading, calendar: Calendar, last_step: int) -> Stretch:
         """From its first date to its last, or between the user's. An interval without an end lasts to `last_step`."""
         in_steps, (value, precision) = calendar.unit == "step", self.known
-        first, last = value.min(), dates.at_last_second(Moments(value, precision)).value.max()
+        first, last = value.min(), conventions.at_last_second(Moments(value, precision)).value.max()
         if not in_steps and calendar.unit != "minute":
             first, last = first - first % SECONDS_PER_DAY, last - last % SECONDS_PER_DAY + SECONDS_PER_DAY - 1
         if len(self.columns) == 2:
@@ -208,7 +210,7 @@ def _extent(option: str, text: str, in_steps: bool, utc: bool) -> tuple[int, int
         raise TkgError(f"{error}. {remedy}") from None
     (first,), (precision,) = moments
     require(first != UNKNOWN and in_steps == (precision == STEP), f"{text!r} is no time. {remedy}")
-    return first, first // 60 * 60 + 59 if precision == MINUTE else dates.at_last_second(moments).value[0]
+    return first, first // 60 * 60 + 59 if precision == MINUTE else conventions.at_last_second(moments).value[0]
 
 
 @contextmanager
@@ -218,7 +220,7 @@ def _blaming(table: Table, role: str, texts: Sequence[str]) -> Iterator[None]:
         yield
     except BadDate as error:
         line = table.cells.frame.index[table.cells.frame[role] == error.text][0]
-        remedy = error.remedy or dates.advise(error.text, texts)
+        remedy = error.remedy or dates.remedy_for_date(error.text, texts)
         if "month" in table.header.positions:
             remedy = "It joins the columns year, month and day. Correct it, or name one column with --time-column"
         raise table.cells.error(line, str(error), remedy) from None

@@ -1,4 +1,4 @@
-"""Signs that a table was read otherwise than its owner meant. Each is the text of a warning."""
+"""Warnings about tables that were read as written, but may hold a slip."""
 
 import re
 import shlex
@@ -24,10 +24,11 @@ _ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start|when)|(date|time|da
 _PADDED = re.compile(r"0*(\d+?)(?:\.0+)?")
 _SHOWN = 5
 _MANY_STEPS, _STEPS_PER_TIME = 10_000, 100
-"""Steps look like seconds when they are this many, and this many more than the times that occur."""
+"""Step numbers look like seconds if they span this many steps, and this many for each time that occurs."""
 
 
 def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
+    """Yield warnings about unused columns that may hold the relation or a finer time, and about sparse steps."""
     header, label, (value, precision) = dated.table.header, dated.table.cells.path, dated.known
     if "relation" not in header.positions and not reading.implied_relation and header.unused:
         yield (
@@ -57,7 +58,7 @@ def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
 def warnings_about_times(
     tables: Sequence[Dated], steps: Int[np.ndarray, "rows 2"], calendar: Calendar
 ) -> Iterator[str]:
-    """`steps` are each row's first and last, or -1."""
+    """Yield a warning if some times lie far from the rest. `steps` has each row's first and last step, or -1."""
     times = steps.ravel() if any(len(dated.columns) == 2 for dated in tables) else steps[:, 0]
     times = times[times >= 0]
     if found := find_stray(times, calendar):
@@ -78,7 +79,10 @@ def warnings_about_times(
 def warnings_about_names(
     names: Sequence[str], known: Sequence[str], reading: Reading, place_of: Callable[[str], str]
 ) -> Iterator[str]:
-    """`known` are the names of the run that these are about to join. `place_of` finds a name's file and line."""
+    """Yield warnings about rare markers for a blank, and about names that look alike.
+
+    `known` are the names of the run that these are about to join. `place_of` returns a name's file and line.
+    """
     accepted = reading.texts_of("as_name")
     if markers := [name for name in names if is_marker(name) and name not in accepted][:_SHOWN]:
         flags = dict.fromkeys(f"--missing={shlex.quote(part)}" for name in markers for part in listed_in(name))
@@ -92,6 +96,7 @@ def warnings_about_names(
 def warnings_about_spellings(
     names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]
 ) -> Iterator[str]:
+    """Yield warnings about names that differ only in case, in a full stop or in zeros."""
     if pairs := _alike(names, known, _plainly):
         yield (
             f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in case, character "
@@ -107,7 +112,7 @@ def warnings_about_spellings(
 
 
 def _alike(names: Sequence[str], known: Sequence[str], key: Callable[[str], str]) -> list[tuple[str, str]]:
-    """Different names with the same key. They may be two things or a slip, and only the user knows."""
+    """Return the pairs of different names that have the same key."""
     first = {key(name): name for name in known}
     return [(other, name) for name in names if (other := first.setdefault(key(name), name)) != name]
 
