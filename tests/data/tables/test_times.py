@@ -162,7 +162,10 @@ def test_intervals_that_would_swell_by_days_need_a_period():
     assert [len(tkg_jax.load(frame, period=period).facts) for period in ("year", "day")] == [10, 2802]
 
 
-@pytest.mark.parametrize("end", ["9999-12-31", "9999-12-31 23:59:59", "31.12.9999", "99991231", "9999", "infinity"])
+@pytest.mark.parametrize(
+    "end",
+    ["9999-12-31", "9999-12-31 23:59:59", "31.12.9999", "99991231", "9999", "infinity", "0000-00-00", "1900-01-01"],
+)
 def test_the_usual_ways_to_write_no_end(end):
     graph = tkg_jax.load(intervals(("2020-01-01", "2020-01-05"), ("2020-01-03", end)))
     assert (len(graph.facts), graph.num_times, len(graph.open_triples)) == (8, 5, 1)
@@ -179,3 +182,16 @@ def test_a_code_among_years_is_named_with_its_remedy(ends):
     with pytest.raises(TkgError, match=r"row 1: '-7' .*--missing=-7"):
         tkg_jax.load(frame)
     assert tkg_jax.load(frame, missing="-7").rows["kept"] == 3
+
+
+@pytest.mark.parametrize("end", [0, 253402214400])
+def test_no_end_among_unix_times(end):
+    graph = tkg_jax.load(intervals((1577836800, 1578009600), (1577836800, 1578096000), (1577923200, end)))
+    assert (len(graph.facts), len(graph.open_triples)) == (10, 1)
+
+
+def test_starts_that_look_like_steps_beside_ends_that_look_like_years():
+    frame = intervals((800, 1200), (1100, 1900), (1400, 1950))
+    with pytest.raises(TkgError, match=r"row 0: '800' .*--date-format year"):
+        tkg_jax.load(frame)
+    assert len(tkg_jax.load(frame, date_format="year").facts) == 401 + 801 + 551

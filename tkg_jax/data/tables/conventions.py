@@ -6,17 +6,29 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from tkg_jax.data.tables.dates import DAY, MINUTE, MONTH, SECONDS_PER_DAY, UNKNOWN, YEAR, Moments
+from tkg_jax.data.tables.dates import DAY, MINUTE, MONTH, SECONDS_PER_DAY, STEP, UNKNOWN, YEAR, Moments
 
 _NO_END = re.compile(
-    r"(?!\d{5,}\.)([^:]{0,14}\W)?9999\b|99991231|(2999|4712)-12-31|(infinity|present|ongoing)$", re.IGNORECASE
+    r"(?!\d{5,}\.)([^:]{0,14}\W)?9999\b|99991231|253402[23]\d{5}(\d{3})?$|"
+    r"(2999|4712)-12-31|(infinity|present|ongoing)$",
+    re.IGNORECASE,
 )
-"""What databases and people write as the end of something that still holds."""
+"""What databases and people write as the end of something that still holds. `2534022…` is 9999 in Unix time."""
+_NULL_DATES = np.array(["0000", "0001", "1753", "1899-12-30", "1900", "1970"], "datetime64[D]").astype(np.int64)
+"""The days that databases and spreadsheets write for a date of zero."""
 
 
 def without_open_ends(texts: Sequence[str]) -> list[str]:
     """Return the texts of a column of ends, with a blank for each that means "no end", such as `9999-12-31`."""
     return ["" if _NO_END.match(text) else text for text in texts]
+
+
+def without_null_ends(start: Moments, end: Moments) -> Moments:
+    """Return the ends, with a blank for each date of zero, such as `1900-01-01`, that lies before all starts."""
+    starts = start.value[start.value != UNKNOWN]
+    is_null = np.isin(end.value // SECONDS_PER_DAY, _NULL_DATES) & (end.precision != STEP)
+    is_null &= (end.value < starts.min()) if len(starts) else False
+    return Moments(np.where(is_null, UNKNOWN, end.value), np.where(is_null, MINUTE, end.precision))
 
 
 def at_nearest_midnight(moments: Moments) -> Moments:

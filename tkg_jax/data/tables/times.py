@@ -31,6 +31,10 @@ class TimeColumn(NamedTuple):
     texts: list[str]
     moments: Moments
 
+    @property
+    def has_steps(self) -> bool:
+        return bool((self.moments.precision == STEP).any())
+
     def keeping(self, rows: Bool[np.ndarray, " rows"]) -> "TimeColumn":
         codes, used = pd.factorize(self.codes[rows])
         moments = Moments(self.moments.value[used], self.moments.precision[used])
@@ -63,28 +67,21 @@ class Dated(NamedTuple):
     @classmethod
     def of(cls, table: Table, date_format: str | None, period: Period | Calendar | None) -> "Dated":
         """Read a table's times, for the period that the user or a run has fixed, if any."""
-        roles, utc = table.time_roles, period is not None and is_below_a_day(period)
-        columns: list[TimeColumn] = []
-        for role in roles:
-            codes, distinct = pd.factorize(table.cells.frame[role])
-            texts = distinct.tolist()
-            has_dates = role == "end" and (columns[0].moments.precision != STEP).all()
-            with _blaming(table, role, texts):
-                filled = conventions.without_open_ends(texts) if has_dates else texts
-                moments = dates.parse_times(filled, date_format, month_first=table.header.layout.month_first, utc=utc)
-                if has_dates and (columns[0].moments.value != UNKNOWN).any() and (moments.precision == STEP).any():
-                    raise BadDate(texts[moments.precision.argmax()], "is no date, as the starts are")
-            moments = conventions.at_nearest_midnight(moments) if is_tgb_file(table.cells.path) else moments
-            columns.append(TimeColumn(role, codes, texts, moments))
-        if len(columns) == 1:
-            return cls(table, columns, utc)
-        start, end = (column.moments for column in columns)
+        utc = period is not None and is_below_a_day(period)
+        start = _parse_column(table, table.time_roles[0], date_format, utc)
+        if len(table.time_roles) == 1:
+            return cls(table, [start], utc)
+        end = _parse_column(table, "end", date_format, utc, open_ends=not start.has_steps)
+        for column, other in (start, end), (end, start):
+            if column.has_steps and not other.has_steps and (other.moments.value != UNKNOWN).any():
+                text = column.texts[column.moments.precision.argmax()]
+                with _blaming(table, column.role, column.texts):
+                    remedy = f"If it is a year, add --date-format year; if it means no date, --missing={text}"
+                    raise BadDate(text, f"is no date, as the {other.role}s are", remedy)
+        starts, ends = start.moments, conventions.without_null_ends(start.moments, end.moments)
         if period is None or period.unit == "year":
-            start, end = conventions.with_years_as_years(
-                [start, end], [np.bincount(column.codes) for column in columns]
-            )
-        end = conventions.at_last_second(end)
-        return cls(table, [columns[0]._replace(moments=start), columns[1]._replace(moments=end)], utc)
+            starts, ends = conventions.with_years_as_years([starts, ends], [np.bincount(c.codes) for c in (start, end)])
+        return cls(table, [start._replace(moments=starts), end._replace(moments=conventions.at_last_second(ends))], utc)
 
     @property
     def known(self) -> Moments:
@@ -166,6 +163,17 @@ class Dated(NamedTuple):
         return Stretch(first_moment, last_moment, tuple(labels.tolist()))
 
 
+def _parse_column(table: Table, role: str, date_format: str | None, utc: bool, open_ends: bool = False) -> TimeColumn:
+    codes, distinct = pd.factorize(table.cells.frame[role])
+    texts = distinct.tolist()
+    with _blaming(table, role, texts):
+        filled = conventions.without_open_ends(texts) if open_ends else texts
+        moments = dates.parse_times(filled, date_format, month_first=table.header.layout.month_first, utc=utc)
+    if is_tgb_file(table.cells.path):
+        moments = conventions.at_nearest_midnight(moments)
+    return TimeColumn(role, codes, texts, moments)
+
+
 def _beginning(step: int, calendar: Calendar) -> int:
     """As a value of `Moments`."""
     if calendar.unit == "step":
@@ -222,5 +230,5 @@ def _blaming(table: Table, role: str, texts: Sequence[str]) -> Iterator[None]:
         line = table.cells.frame.index[table.cells.frame[role] == error.text][0]
         remedy = error.remedy or dates.remedy_for_date(error.text, texts)
         if "month" in table.header.positions:
-            remedy = "It joins the columns year, month and day. Correct it, or name one column with --time-column"
+            remedy = "It joins the columns year, month and day. Correct it, or read years alone with --time-column year"
         raise table.cells.error(line, str(error), remedy) from None
