@@ -29,6 +29,8 @@ def pytest_configure():
     os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*os.environ.get("XLA_FLAGS", "").split(), *flags]))
     # Idle BLAS threads spin. The workers, and the processes that tests start, inherit this.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Every test of Tally then fails at an index out of bounds, which would otherwise corrupt memory.
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"
     # JAX's caches hold millions of objects, which each full collection would walk.
     gc.set_threshold(100_000)
 

@@ -5,12 +5,13 @@ import pytest
 
 from tests.helpers import graph_of, random_facts
 from tests.tally import formulas
+from tkg_jax import TkgError
 from tkg_jax.data import IntervalCalendar
 from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.tally import evidence as e
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import _nth_highest
-from tkg_jax.tally.index import groups_by_name, unit_of_time
+from tkg_jax.tally.index import groups_by_name, strengths, unit_of_time
 
 NAMES = "Peru", "Police (Peru)", "Army_(Peru)", "Chad", "Police (Chad)", "Fiji", "Mali", "Oman", "Togo"
 
@@ -152,3 +153,55 @@ def test_the_unit_of_time_follows_the_data():
     facts = random_facts(0)
     assert [unit_of_time(facts * [1, 1, 1, stride]) for stride in (1, 3600)] == [1, 3600]
     assert groups_by_name(NAMES).tolist() == [0, 0, 0, 3, 3, 5, 6, 7, 8]
+
+
+def with_weights(graph, weights):
+    return replace(graph, occurrences=Occurrences(np.pad(graph.facts, [(0, 0), (0, 1)]), weights).merged(np.add))
+
+
+def generated_graph(rng):
+    """From one entity to more than a list holds, with hubs, loops, names without facts, and long waits."""
+    entities, relations = rng.choice([1, 2, 70, 3000]), rng.choice([1, 40])
+    facts = random_facts(rng, rng.choice([3, 300, 4000]), entities, relations, times=rng.choice([3, 30, 9_000_000]))
+    facts[rng.random(len(facts)) < rng.choice([0, 0.5]), 0] = 0
+    facts[:3, 3] = 0, 1, 2
+    graph = replace(graph_of(facts, entities, relations, 1, 2), train=facts)
+    return replace(graph, entities=tuple(f"e{i} (g{rng.integers(5)})" for i in range(entities)))
+
+
+def test_the_tests_run_with_bounds_checks():
+    with pytest.raises(IndexError):
+        _nth_highest(np.zeros(3, np.float32)[:1], 2)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_counts_stay_finite_and_in_bounds_for_any_graph_and_weights(seed):
+    rng = np.random.default_rng(seed)
+    graph, shares = generated_graph(rng), [[0.1, 0.6, 0.1, 0.1, 0.1], [0.2] * 5, [1, 0, 0, 0, 0]][seed % 3]
+    weights = rng.choice([0, 5e-324, 1e-310, 0.5, 1e100], len(graph.facts), p=shares)
+    counter = Counter(with_weights(graph, weights), completes=seed % 2 == 1)
+    sizes = len(graph.entities), 2 * len(graph.relations), graph.num_times + 9
+    queries = counter.queries(*rng.integers(sizes, size=(20, 3)).T)
+    for width in 1, 64, 1024:
+        evidence, candidates, _ = counter.count(queries, width)
+        assert np.isfinite(evidence).all() and evidence.min() >= 0
+        assert np.array_equal(candidates >= 0, evidence[:, 1:, e.IS_LISTED] == 1) and (candidates[:, 0] >= 0).all()
+    assert np.isfinite(counter.training_batch(rng, 8)[0]).all()
+
+
+def test_a_strength_is_exact_however_far_a_weight_is_from_the_usual():
+    found = strengths(np.array([0, 2.0**-1030, 3 * 2.0**-1030, 2.0**300]), np.array([0, 2.0**-1030]))
+    np.testing.assert_allclose(found, [0.5, 1, 1.5, 1331 / 2])
+
+
+def test_priors_that_are_no_numbers_cannot_overrun_the_list():
+    counter = Counter(busy_graph(0))
+    counter.index.strength[:] = np.nan
+    assert counter.count(counter.queries(np.arange(5), np.arange(5), 25), 8).candidates.min() >= 0
+
+
+@pytest.mark.parametrize(("subject", "relation"), [(-1, 0), (9, 0), (0, -1), (0, 6)])
+def test_an_id_out_of_range_never_reaches_compiled_code(subject, relation):
+    counter = Counter(small_graph(0))
+    with pytest.raises(TkgError, match="ids"):
+        counter.count(counter.queries(np.array([subject]), np.array([relation]), 5))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from tkg_jax._util.errors import require
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Timeline, pack
@@ -106,6 +107,12 @@ class Counter:
 
     def count(self, queries: QueryRows, candidates: int = CANDIDATES) -> Counted:
         """The evidence for each query's likeliest `candidates`."""
+        ids, sizes = queries[:, [SUBJECT, RELATION]], (len(self.graph.entities), 2 * self.index.relations)
+        # Compiled code checks no index.
+        require(
+            ((ids >= 0) & (ids < sizes)).all(),
+            f"A query has an entity or relation that {self.graph.name} lacks. Use its ids.",
+        )
         if not hasattr(self._of_thread, "pool"):
             self._of_thread.pool = empty_pool(self.index)
         evidence = np.zeros((len(queries), 1 + candidates, e.COLUMNS), np.float32)

@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.tally import evidence as e
-from tkg_jax.tally.index import END, UNKNOWN, Index, Query, Timeline, add_totals, age_of, compiled, decay, nearest
+from tkg_jax.tally.compiling import compiled
+from tkg_jax.tally.index import END, UNKNOWN, Index, Query, Timeline, add_totals, age_of, decay, nearest
 from tkg_jax.tally.rules import Rules, look_up, rule_age
 
 OWN_FACTS, GROUP_FACTS, RELATION_FACTS = 1500, 200, 200
@@ -277,6 +278,8 @@ def _list_best(index: Index, pool: Pool, query: Query, evidence: np.ndarray, can
     for prior in priors:
         room_for_equals -= prior > least
     for place in range(len(priors)):
+        if listed == len(candidates):
+            break
         prior, entity = pool.counts[place, e.PRIOR], pool.entity[place]
         if prior < least or (prior == least and room_for_equals == 0):
             continue

@@ -4,15 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from jaxtyping import Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.data.index import pack
+from tkg_jax.tally.compiling import compiled
 from tkg_jax.tally.evidence import AGES, SCALES
-
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 Rows = Int[np.ndarray, "facts 6"]
 """Directed facts: (subject, relation, object, time, end, id). A fact and its inverse share their id."""
@@ -144,7 +142,9 @@ def strengths(
     So the usual fact has strength 1 whatever the weights' unit, and one of weight 0, which still happened, has half.
     """
     positive = of_training[of_training > 0]
-    return (1 + np.log2(1 + counts / (np.median(positive) if len(positive) else 1))) / 2
+    with np.errstate(divide="ignore"):  # In logs, since the ratio of two finite weights can overflow.
+        log_ratio = np.log2(counts) - np.log2(np.median(positive) if len(positive) else 1)
+    return (1 + np.logaddexp2(0, log_ratio)) / 2
 
 
 def _scrambled(facts: Rows) -> Int[np.ndarray, " facts"]:

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
+from tkg_jax.tally.compiling import compiled
 from tkg_jax.tally.evidence import RATES, RULE_AGES
-from tkg_jax.tally.index import END, ID, UNKNOWN, Index, Query, Rows, age_of, compiled, nearest
+from tkg_jax.tally.index import END, ID, UNKNOWN, Index, Query, Rows, age_of, nearest
 
 FOLDS = 5
 """Of time. A training query reads rules that were counted on the other folds, or it would see its answer in them."""
