@@ -9,6 +9,7 @@ from tkg_jax import TkgError
 from tkg_jax.data import IntervalCalendar
 from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.tally import evidence as e
+from tkg_jax.tally import rules
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import _nth_highest
 from tkg_jax.tally.index import groups_by_name, strengths, unit_of_time
@@ -41,7 +42,7 @@ def test_the_counts_are_those_of_plain_numpy(seed, stride, completes):
     strength = (1 + np.log2(1 + weights / 10)) / 2 if seed else weights
     counter = Counter(replace(graph, occurrences=occurrences), completes=completes)
     unit, read = counter.index.unit, graph.train if completes else graph.facts
-    rules = formulas.rules_of(graph.train, 3, unit, completes, lambda fact: True)
+    counted = formulas.rules_of(graph.train, 3, unit, completes, lambda fact: True)
     for s, r, t, staleness in np.random.default_rng(seed).integers([0, 0, 4, 0], [9, 6, 20, 3], (15, 4)) * [
         1,
         1,
@@ -51,7 +52,7 @@ def test_the_counts_are_those_of_plain_numpy(seed, stride, completes):
         cutoff = t if completes else t - staleness
         group = np.array([0, 0, 0, 3, 3, 5, 6, 7, 8])
         totals, rows = formulas.evidence_of(
-            read, group, 3, unit, 7, completes, rules, s, r, t, cutoff, strength[: len(read)]
+            read, group, 3, unit, 7, completes, counted, s, r, t, cutoff, strength[: len(read)]
         )
         (evidence,), (candidates,), _ = counter.count(counter.queries(s[None], r[None], t, cutoff), 9)
         listed = candidates[candidates >= 0]
@@ -69,10 +70,28 @@ def test_a_training_query_reads_rules_of_the_other_folds():
     )
     fact = counter.training[:, 3].argmax()
     s, r, _, t = counter.training[fact]
-    group, rules = counter.index.group, (lift, confidence, rates)
-    totals, _ = formulas.evidence_of(graph.facts, group, 3, counter.index.unit, 7, False, rules, s, r, t, t)
+    group, counted = counter.index.group, (lift, confidence, rates)
+    totals, _ = formulas.evidence_of(graph.facts, group, 3, counter.index.unit, 7, False, counted, s, r, t, t)
     evidence, _ = counter.batch_of(np.array([fact]), np.array([False]), np.random.default_rng(0))
     np.testing.assert_allclose(evidence[0, 0], totals, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("most", [0, 10, 25])
+def test_too_many_rules_are_cut_to_those_with_the_most_support_outside_a_querys_fold(most, monkeypatch):
+    graph = small_graph(0)
+    facts, fold = formulas.directed(graph.train, 3), np.quantile(graph.train[:, 3], [0.2, 0.4, 0.6, 0.8]).searchsorted
+    support = np.zeros((5, 6, 6), int)
+    for s, r, o, t in facts:
+        support[fold(t), r, list({p for a, p, c, k in facts if (a, c) == (s, o) and k < t})] += 1
+    least = next(n for n in range(1, 99) if np.sum(support.sum(axis=0) >= n) <= most)
+    asked, seen = np.nonzero(support.sum(axis=0) >= least)
+    whole = Counter(graph).rules
+    monkeypatch.setattr(rules, "MAX_RULES", most)
+    cut = Counter(graph).rules
+    assert least > 1 and cut.pair.tolist() == (asked << 32 | seen).tolist()
+    is_rule = support.sum(axis=0)[asked, seen] - support[:, asked, seen] >= least
+    lift = whole.lift[:5, np.searchsorted(whole.pair, cut.pair)]
+    np.testing.assert_array_equal(cut.lift[:5, :-1], np.where(is_rule[..., None], lift, 0.5))
 
 
 def test_a_training_querys_evidence_is_that_of_a_graph_without_its_fact():

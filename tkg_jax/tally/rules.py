@@ -1,13 +1,13 @@
-"""Rules: how far a subject's fact under one relation points to its answer under another.
+"""Rules: how often a subject's fact under one relation points to its answer under another.
 
-They carry what a relation means, so that the scorer needs no weight for it. Only the pairs of relations are kept in
-which the fact ever pointed to the answer.
+They carry what a relation means, so that the scorer needs no weight for it. A pair of relations is a rule if it has
+enough support: the number of training queries in which such a fact pointed to the answer.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.tally.compiling import compiled
@@ -18,6 +18,9 @@ FOLDS = 5
 """Of time. A training query reads rules that were counted on the other folds, or it would see its answer in them."""
 ALL_FOLDS = FOLDS
 """The fold of a query that is no training query."""
+
+MAX_RULES = 400_000
+"""A support of 1 makes a rule. Where that gives more rules than this, it takes the least support that does not."""
 
 _FACTS_READ = 400
 RULE_AGE_LIMITS = 0, 1, 7
@@ -40,22 +43,35 @@ class Rules(NamedTuple):
 
 
 def count_rules(index: Index, examples: Rows, fold: Int[np.ndarray, " examples"]) -> Rules:
-    """`examples` are directed training facts, each asked as a query."""
+    """Count the rules on `examples`: directed training facts, sorted by relation, each asked as a query."""
     examples = examples.astype(np.int64)  # As other queries are, so that they share compiled code.
-    pair = np.unique(_pairs_that_hit(index, examples))
+    pair, is_rule = _choose_rules(index, examples, fold)
     counts = np.zeros((FOLDS, len(pair) + 1, RULE_AGES, 3), np.float32)
     repeats = np.zeros((FOLDS, 2 * index.relations, RATES + 1), np.float32)
     _count(index, examples, fold, pair, counts, repeats)
     hits, expected, seen = np.moveaxis(_without_each_fold(counts), -1, 0)
-    # A pair that hit only in a query's own fold must look like one that never did.
-    is_rule = hits.any(axis=2, keepdims=True)
-    usual = hits.sum(axis=1, keepdims=True) / ((is_rule * seen).sum(axis=1, keepdims=True) + 1)
+    usual = (is_rule * hits).sum(axis=1, keepdims=True) / ((is_rule * seen).sum(axis=1, keepdims=True) + 1)
     lift = np.where(is_rule, (hits + _LIFT_PRIOR) / (expected + _LIFT_PRIOR), _LIFT_PRIOR)
     confidence = np.where(is_rule, (hits + _CONFIDENCE_PRIOR * usual) / (seen + _CONFIDENCE_PRIOR), usual / 2)
     repeated, asked = np.split(_without_each_fold(repeats), [RATES], axis=-1)
     usual_rate = repeated.sum(axis=1, keepdims=True) / asked.sum(axis=1, keepdims=True).clip(min=1)
     rates = (repeated + _RATE_PRIOR * usual_rate) / (asked + _RATE_PRIOR)
     return Rules(pair, *(np.ascontiguousarray(x, np.float32) for x in (lift, confidence, hits[-1, :-1], rates)))
+
+
+def _choose_rules(
+    index: Index, examples: Rows, fold: Int[np.ndarray, " examples"]
+) -> tuple[Int[np.ndarray, " rules"], Bool[np.ndarray, "folds+1 rules+1 1"]]:
+    """Return the sorted pairs that have enough support, and whether each still has it without each fold."""
+    pair, support = np.zeros(MAX_RULES, np.int64), np.zeros((MAX_RULES, FOLDS), np.int32)
+    with_at_least = np.cumsum(_count_support(index, examples, fold, 1, pair, support)[::-1])[::-1]
+    least = 1 + int(np.argmax(with_at_least[1:] <= MAX_RULES))
+    if least > 1:
+        _count_support(index, examples, fold, least, pair, support)
+    order = np.argsort(pair[: with_at_least[least]])
+    # A pair that owes its support to a query's own fold must look like no rule to that query.
+    is_rule = _without_each_fold(support[order].T) >= least
+    return pair[order], np.pad(is_rule, [(0, 0), (0, 1)])[..., None]
 
 
 def _without_each_fold(counts: Float[np.ndarray, "folds ..."]) -> Float[np.ndarray, "folds+1 ..."]:
@@ -89,17 +105,43 @@ def _as_query(example: np.ndarray) -> Query:
 
 
 @compiled
-def _pairs_that_hit(index: Index, examples: Rows) -> Int[np.ndarray, " pairs"]:
+def _count_support(
+    index: Index,
+    examples: Rows,
+    fold: Int[np.ndarray, " examples"],
+    least: int,
+    pair: Int[np.ndarray, " capacity"],
+    support: Int[np.ndarray, "capacity folds"],
+) -> Int[np.ndarray, " examples+2"]:
+    """Write the pairs with the `least` support or more, as many as fit. Return how many pairs have each support."""
     rows, found = index.by_subject.rows, np.empty(_FACTS_READ + 1, np.int64)
-    pairs, last_asked = [np.int64(0)][:0], np.full(2 * index.relations, UNKNOWN)
-    for example in examples:
+    # These describe the pairs of one asked relation, by their seen relation.
+    hits, last_hit = np.zeros((2 * index.relations, FOLDS), np.int32), np.full(2 * index.relations, UNKNOWN)
+    pointing, distinct, first = np.empty(2 * index.relations, np.int64), 0, 0
+    histogram, written = np.zeros(len(examples) + 2, np.int64), 0
+    for number, example in enumerate(examples):
         query = _as_query(example)
         for place in nearest(index.by_subject, query.subject, query, _FACTS_READ, index.completes, found):
             seen = rows[place, RELATION]
-            if rows[place, OBJECT] == example[OBJECT] and last_asked[seen] != query.relation:
-                last_asked[seen] = query.relation
-                pairs.append(query.relation << 32 | seen)
-    return np.array(pairs)
+            if rows[place, OBJECT] == example[OBJECT] and last_hit[seen] != number:
+                if last_hit[seen] < first:
+                    pointing[distinct] = seen
+                    distinct += 1
+                last_hit[seen] = number
+                hits[seen, fold[number]] += 1
+        if number + 1 < len(examples) and examples[number + 1, RELATION] == query.relation:
+            continue
+        for seen in pointing[:distinct]:
+            total = hits[seen].sum()
+            histogram[total] += 1
+            if total >= least and written < len(pair):
+                pair[written] = query.relation << 32 | seen
+                for part in range(FOLDS):
+                    support[written, part] = hits[seen, part]
+                written += 1
+            hits[seen] = 0
+        distinct, first = 0, number + 1
+    return histogram
 
 
 @compiled
