@@ -50,7 +50,7 @@ def with_one_relation(graph: tkg_jax.Graph) -> tkg_jax.Graph:
 
 def count_queries(graph: tkg_jax.Graph, completes: bool, batches: int) -> TallyBatch:
     """Counted once, for all pretrainings. The evidence is kept as 16-bit roots, to halve its memory."""
-    counter = Counter(graph, completes=completes)
+    counter = Counter(graph, completes=completes, ties="ids")
 
     def batch(number: int) -> TallyBatch:
         evidence, labels = counter.training_batch(np.random.default_rng(number), SETTINGS.batch_size)

@@ -11,13 +11,15 @@ import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.forecasting.small import FACTS, LEARNED, RELATIONS, SMALL, SUBJECTS, small, small_graph, step_arguments
+from tests.forecasting.small import FACTS, LEARNED, RELATIONS, SMALL, SUBJECTS, N, R, small, small_graph, step_arguments
 from tests.helpers import trainer_of, weights_of
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting import step as forecast
 from tkg_jax.forecasting.registry import FORECASTERS
+from tkg_jax.runs.trainers import make_trainer
+from tkg_jax.runs.weights import as_params, carry_over, own_weights
 from tkg_jax.testing import check_forecaster
 
 SAMPLE = sample_graph(days=30, facts_per_day=40)
@@ -102,7 +104,11 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     news = pd.DataFrame(
         [("Elm Bay", "admires", "Newland", "2024-01-31")], columns=["subject", "relation", "object", "time"]
     )
+    earlier = Queries("object", *SAMPLE.test[:8, :2].T, 30, 30)
+    before = run.score(earlier)
     tkg_jax.observe(run, news)
+    for each in run, tkg_jax.open_run(run.path):
+        np.testing.assert_allclose(each.score(earlier)[:, :-1], before, atol=1e-4, rtol=1e-5)
     answers = tkg_jax.predict(run, subject="Elm Bay", relation="admires", top=61, explain=True).set_index("entity")
     assert answers.loc["Newland", "evidence"] == news.to_dict("records")
     assert ("copy" in answers) == (model not in LEARNED or FORECASTERS[model].defines("explain"))
@@ -113,3 +119,37 @@ def test_a_random_split_is_refused_before_anything_is_written(model, tmp_path):
     with pytest.raises(tkg_jax.TkgError, match="overlap in time"):
         tkg_jax.train(graph, model, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def with_later_rows(graph, rng):
+    """With rows from time 10 on that bring new names, and the new id of each old entity and relation."""
+    new = {"entities": ("Aaa (Elm)", "Mayor (Ash)", "Press Court"), "relations": ("new",)}
+    names, ids = {}, {}
+    for kind, added in new.items():
+        count = len(getattr(graph, kind))
+        # Names that are sorted keep their order, wherever the new ones fall.
+        places = rng.integers(count + 1, size=len(added))
+        names[kind] = tuple(np.insert(np.array(getattr(graph, kind), object), places, added))
+        ids[kind] = np.array([names[kind].index(name) for name in (*getattr(graph, kind), *added)])
+    entity, relation = ids.values()
+    later = rng.integers([0, 0, 0, 10], [N + 3, R + 1, N + 3, 12], (12, 4))
+    later[:3, 0], later[0, 1] = N + np.arange(3), R
+    parts = dict(train=graph.train, valid=graph.valid, test=np.vstack([graph.test, later]))
+    for part, (s, r, o, t) in ((part, facts.T) for part, facts in parts.items()):
+        parts[part] = np.column_stack([entity[s], relation[r], entity[o], t])
+    return replace(graph, **names, **parts), entity[:N], relation[:R]
+
+
+def test_later_rows_with_any_names_change_no_earlier_score(model):
+    trainer = small(model)
+    params = weights_of(trainer) if model in LEARNED else trainer.init().params
+    weights, scorer = own_weights(params, trainer), trainer.scorer(params)
+    for seed in range(3):
+        graph, entity, relation = with_later_rows(trainer.graph, np.random.default_rng(seed))
+        later = make_trainer(model, graph, trainer.settings)
+        arrays, _, later.is_newcomer = carry_over(weights, later)
+        later_scorer = later.scorer(as_params(arrays, later.shapes().params))
+        for side, time in ("object", 10), ("subject", 4):
+            found = later_scorer(Queries(side, entity[SUBJECTS], relation[RELATIONS], time, time))
+            expected = scorer(Queries(side, SUBJECTS, RELATIONS, time, time))
+            np.testing.assert_allclose(np.asarray(found)[:, entity], expected, atol=2e-5)

@@ -56,6 +56,11 @@ def edges_read(trainer):
     return trainer._training[None][0].epoch(0, 1).batches.queries.edges.length.sum()
 
 
+def groups(trainer):
+    names = "Militia (Houthis) (Yemen)", "Yemen", "Houthis"
+    return first_module(trainer).view().index(np.array([[0, 0, 1, 0]]), names).tables.paths.group
+
+
 def updates(trainer):
     optimizer, weights = optimizer_of(first_module(trainer), Pace(STEPS, trainer.settings.rates())), {"rows": WEIGHTS}
     state, found = optimizer.init(weights), []
@@ -107,6 +112,7 @@ CHANGES = {
         "candidates": (2, loss, {"hops": 1}),
         "weight_decay": (0.5, updates),
         "max_edges": (1, epoch),
+        "qualifier": ("first", groups),
         "edges_per_entity": (2, edges_read),
         "shuffle": (False, epoch),
         "stale_share": (1.0, epoch),

@@ -12,7 +12,7 @@ from tkg_jax.tally import evidence as e
 from tkg_jax.tally import rules
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import _nth_highest
-from tkg_jax.tally.index import groups_by_name, strengths, unit_of_time
+from tkg_jax.tally.index import strengths, unit_of_time
 
 NAMES = "Peru", "Police (Peru)", "Army_(Peru)", "Chad", "Police (Chad)", "Fiji", "Mali", "Oman", "Togo"
 
@@ -171,7 +171,6 @@ def test_intervals_are_compared_by_their_ends():
 def test_the_unit_of_time_follows_the_data():
     facts = random_facts(0)
     assert [unit_of_time(facts * [1, 1, 1, stride]) for stride in (1, 3600)] == [1, 3600]
-    assert groups_by_name(NAMES).tolist() == [0, 0, 0, 3, 3, 5, 6, 7, 8]
 
 
 def with_weights(graph, weights):

@@ -80,6 +80,23 @@ def test_later_names_and_counts_change_no_earlier_forecast(forecaster):
     assert not np.allclose(scores(GRAPH, 29), scores(later, 29), atol=0.1)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_later_rows_of_a_table_change_no_earlier_score_however_their_names_sort(seed):
+    rng, table = np.random.default_rng(seed), frame_of(GRAPH)
+    names, relations = ["Aaa", "e1 (e2)", "e70a", "zz (e2)", "e3", "e44"], ["Aaa", "b", "asks"]
+    columns = [rng.choice(texts, 1 + 3 * seed) for texts in (names[:4], relations, names, ["2020-01-29", "2020-02-09"])]
+    longer = pd.concat([table, pd.DataFrame(dict(zip(table, columns, strict=True)))])
+
+    def scores(rows):
+        graph = tkg_jax.load(rows.sample(frac=1, random_state=seed), valid_from="2020-01-25", test_from="2020-01-28")
+        entity = np.array([graph.entities.index(name) for name in GRAPH.entities[:-1]])
+        relation = np.array([graph.relations.index(name) for name in GRAPH.relations])
+        queries = Queries("object", entity[GRAPH.test[:, 0]], relation[GRAPH.test[:, 1]], 28, 28)
+        return np.asarray(trainer_of("tally", graph).scorer(pretrained_weights(True))(queries))[:, entity]
+
+    np.testing.assert_allclose(scores(longer), scores(table), atol=1e-5)
+
+
 def test_on_a_small_graph_the_list_takes_all_the_probability():
     graph = graph_of(random_facts(0))
     scores = trainer_of("tally", graph).scorer(pretrained_weights(True))(
@@ -303,7 +320,7 @@ def test_it_is_tuned_and_compared(forecaster, tmp_path):
 
 OF_THE_WEIGHTS = dict(
     steps_per_epoch=5, batch_size=8, learning_rate=0.01, weight_decay=0.5, leniency=0.5, optimizer="sgd",
-    schedule="constant", pretrained=False, without="rules",
+    schedule="constant", pretrained=False, ties="ids", without="rules",
 )  # fmt: skip
 
 

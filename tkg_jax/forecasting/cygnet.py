@@ -10,6 +10,7 @@ For a query (s, r, ?) at step k, H marks the entities that answered (s, r) befor
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -134,9 +135,14 @@ class CyGNet(nn.Module):
         """The copy logits and the generation logits."""
         return _logits(*_affine_maps(self.weights, queries, self.settings), history, self.settings)
 
-    def scores(self, queries: SnapshotQueries | EarlierAnswers, history: Bool[ArrayLike, "queries answers"]) -> Logits:
+    def scores(
+        self,
+        queries: SnapshotQueries | EarlierAnswers,
+        history: Bool[ArrayLike, "queries answers"],
+        log_softmax: Callable[[Logits], Logits] = nn.log_softmax,
+    ) -> Logits:
         """The log probability of every answer."""
-        log_copy, log_generation = (x - nn.logsumexp(x, axis=1, keepdims=True) for x in self(queries, history))
+        log_copy, log_generation = map(log_softmax, self(queries, history))
         return _mix(log_copy, log_generation, self.settings.alpha)
 
 
@@ -314,11 +320,11 @@ class CyGNetForecaster(Forecaster):
         return self.log_probabilities(encoded, query)[:, candidates]
 
     def log_probabilities(self, encoded: None, asked: EarlierAnswers) -> Logits:
-        return self.network.scores(asked, asked.seen)
+        return self.network.scores(asked, asked.seen, self.log_softmax)
 
     def explain(self, encoded: None, asked: EarlierAnswers) -> Float[Array, "queries answers"]:
         """The copy mode's part of each probability."""
-        log_copy = nn.log_softmax(self.network(asked, asked.seen)[0])
+        log_copy = self.log_softmax(self.network(asked, asked.seen)[0])
         return jnp.exp(jnp.log(self.settings.alpha) + log_copy - self.log_probabilities(encoded, asked))
 
     def loss(self, past: None, batch: Batch) -> Float[Array, ""]:

@@ -33,6 +33,9 @@ Loss = Float[Array, ""] | tuple[Float[Array, ""], Metrics]
 """What a forecaster's `loss` returns: the loss, alone or with further metrics by name."""
 _IN_EVERY_LOG = "epoch", "loss", "devices", "train_seconds", "valid", "valid_seconds", "fingerprint"
 
+KNOWN_ANSWERS = "scoring", "known_answers"
+"""The collection and name of a mask, which scoring adds to the variables if some answers are newcomers."""
+
 HELD_COPIES = 8
 """About how many vectors a step and its gradient hold for each row that a view reads."""
 
@@ -203,7 +206,7 @@ class Forecaster(nn.Module):
     # Using a trained model.
 
     def log_probabilities(self, encoded: PyTree, asked: PyTree) -> Float[Array, "queries answers"]:
-        return jax.nn.log_softmax(self.match_all(encoded, asked))
+        return self.log_softmax(self.match_all(encoded, asked))
 
     def explain(self, encoded: PyTree, asked: PyTree) -> Float[Array, "queries answers"]:
         """For a model with a copy mode: how much of each answer's score is copied, from 0 to 1."""
@@ -235,6 +238,15 @@ class Forecaster(nn.Module):
     @classmethod
     def defines(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Forecaster, method)
+
+    def log_softmax(self, logits: Float[Array, "queries answers"]) -> Float[Array, "queries answers"]:
+        """Normalise over the answers, less any newcomers that have had no fact before the cutoff.
+
+        A model that mixes several softmaxes takes each by this, or a later name would change their shares.
+        """
+        if not self.has_variable(*KNOWN_ANSWERS):
+            return jax.nn.log_softmax(logits)
+        return logits - jax.nn.logsumexp(logits, axis=1, keepdims=True, where=self.get_variable(*KNOWN_ANSWERS))
 
     def match_all(self, encoded: PyTree, asked: PyTree) -> Float[Array, "queries answers"]:
         logits = self.match(encoded, self.query(encoded, asked), ALL)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import TIME, Facts
@@ -29,8 +29,9 @@ class OnlineReader(Reader):
         last_trained: int,
         settings: ForecasterSettings,
         rate: float,
+        known_since: Int[np.ndarray, " answers"] | None,
     ) -> None:
-        super().__init__(model, params, history)
+        super().__init__(model, params, history, known_since)
         self._learner = model.clone(settings=settings)
         batches = Batches(facts[facts[:, TIME] > last_trained], model, history.index, online=True)
         self._shapes, self._pace = batches.shapes, Pace(np.int32(batches.steps), {"learning_rate": rate})

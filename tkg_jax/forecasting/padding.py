@@ -1,12 +1,8 @@
 """Padding the entities in scoring, so that a run that keeps meeting new names seldom compiles its model again."""
 
-from functools import partial
-
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
-
-from tkg_jax._util.compiler import jit
 
 _FEW_SCORES = 1_000_000
 """NumPy deals with these sooner than a program for each new number of entities would compile."""
@@ -32,21 +28,6 @@ def unpadded_shapes(padded: PyTree, with_one_more: PyTree, padding: int) -> PyTr
 
 
 def unpadded_scores(
-    scores: Float[Array, "queries padded"], entities: int, normalise: bool
+    scores: Float[Array, "queries padded"], entities: int
 ) -> Float[Array | np.ndarray, "queries entities"]:
-    """Log probabilities need to be normalised again, as the padding took a share."""
-    if scores.size > _FEW_SCORES:
-        return _cut_on_device(scores, entities, normalise)
-    real = np.asarray(scores)[:, :entities]
-    if not normalise:
-        return real
-    shifted = real - real.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-
-
-@partial(jit, static_argnames=("entities", "normalise"))
-def _cut_on_device(
-    scores: Float[Array, "queries padded"], entities: int, normalise: bool
-) -> Float[Array, "queries entities"]:
-    real = scores[:, :entities]
-    return jax.nn.log_softmax(real) if normalise else real
+    return scores[:, :entities] if scores.size > _FEW_SCORES else np.asarray(scores)[:, :entities]

@@ -7,13 +7,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
-from tkg_jax.forecasting.forecaster import Forecaster
+from tkg_jax.forecasting.forecaster import KNOWN_ANSWERS, Forecaster
 from tkg_jax.forecasting.history.view import Located, Shape, fits
 from tkg_jax.forecasting.step import advanced
 
@@ -30,10 +30,19 @@ class History:
 
 
 class Reader:
-    """A model with its weights and history. It keeps the latest cutoff's encoding, as batches come in time order."""
+    """A model with its weights and history. It keeps the latest cutoff's encoding, as batches come in time order.
 
-    def __init__(self, model: Forecaster, params: PyTree, history: History) -> None:
-        self._model, self._params, self._history = model, params, history
+    An answer takes part in the softmax at the cutoffs after its `known_since`. Without that, all answers always do.
+    """
+
+    def __init__(
+        self,
+        model: Forecaster,
+        params: PyTree,
+        history: History,
+        known_since: Int[np.ndarray, " answers"] | None = None,
+    ) -> None:
+        self._model, self._params, self._history, self._known_since = model, params, history, known_since
         self._cutoff: int | None = None
         self._encoded: PyTree = None
         self._state: PyTree = None
@@ -43,10 +52,11 @@ class Reader:
         """`method` is the model's `log_probabilities` or `explain`."""
         index, cutoff = self._history.index, min(cutoff, time)
         shape, encoded = index.room(len(subject)), self.encoded(cutoff)
+        known = None if self._known_since is None else self._known_since < cutoff
 
         def scores_of(located: Located) -> Float[Array, "queries answers"]:
             padded = self._model.view().resize(located, shape)
-            return _read(self._params, encoded, self._history.tables, padded, self._model, shape, method)
+            return _read(self._params, encoded, self._history.tables, padded, known, self._model, shape, method)
 
         if shape.queries == len(subject):
             whole = index.queries(subject, relation, time, cutoff)
@@ -118,11 +128,22 @@ def _encode(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTre
 @partial(jit, static_argnames=("model", "shape", "method"))
 @partitioned(axis=-1)
 def _read(
-    params: PyTree, encoded: PyTree, tables: PyTree, located: Located, model: Forecaster, shape: Shape, method: str
+    params: PyTree,
+    encoded: PyTree,
+    tables: PyTree,
+    located: Located,
+    known: Bool[Array, " answers"] | None,
+    model: Forecaster,
+    shape: Shape,
+    method: str,
 ) -> Float[Array, "queries answers"]:
+    collection, name = KNOWN_ANSWERS
+    bound = model.bind(params if known is None else {**params, collection: {name: known}})
     with jax.default_matmul_precision("highest"):
-        scores = getattr(model.bind(params), method)(encoded, model.view().read(tables, located, shape))
-    return model.checked(method, scores, (shape.queries, model.answers))
+        scores = getattr(bound, method)(encoded, model.view().read(tables, located, shape))
+    scores = model.checked(method, scores, (shape.queries, model.answers))
+    # A model's own `log_probabilities` may have normalised over all answers.
+    return bound.log_softmax(scores) if known is not None and method == "log_probabilities" else scores
 
 
 @partial(jit, donate_argnames="scores")

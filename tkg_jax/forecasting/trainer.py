@@ -13,6 +13,7 @@ from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.sharding import shard
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side, orient, with_inverses
+from tkg_jax.data.index import FOREVER
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.batches import Batches
@@ -131,7 +132,8 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
             # Without padded entities, which would take a share of the gradient.
             facts = self._directed(self.graph.facts, side)
             history = History(module, facts, self.graph.entities)
-            readers[side] = OnlineReader(module, _of(params, side), history, facts, last_trained, settings, rate)
+            own, known_since = _of(params, side), self._known_since(module)
+            readers[side] = OnlineReader(module, own, history, facts, last_trained, settings, rate, known_since)
         return self._scorer(readers, "log_probabilities")
 
     def copy_shares(self, params: PyTree) -> Scorer | None:
@@ -205,8 +207,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
                 reader, relation = readers[queries.side], queries.relation
             scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
             if scores.shape[1] > self.graph.sizes(queries.side)[2]:
-                real = unpadded_scores(scores, len(self.graph.entities), normalise=method == "log_probabilities")
-                return cast(Array, real)
+                return cast(Array, unpadded_scores(scores, len(self.graph.entities)))
             return scores
 
         return score
@@ -218,7 +219,18 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
             own = padded_weights(own, _of(self._shapes_with(self._padding).params, side))
         if self.shards_entities:  # Over this host's devices, since the others may not be scoring.
             own = shard(own, module.entities, jax.local_devices())
-        return Reader(module, own, self._histories[side])
+        return Reader(module, own, self._histories[side], self._known_since(module))
+
+    def _known_since(self, module: Forecaster) -> Int[np.ndarray, " answers"] | None:
+        """Return the time of each newcomer's first fact, and -1 for the other answers. None if there are only those."""
+        kind, columns = ("relations", [RELATION]) if module.side == "relation" else ("entities", [SUBJECT, OBJECT])
+        is_newcomer = self.is_newcomer.get(kind, np.zeros(len(getattr(self.graph, kind)), bool))
+        if len(is_newcomer) == module.answers and not is_newcomer.any():
+            return None
+        facts, first = self.graph.facts, np.full(module.answers, FOREVER, np.int32)  # Padding never has a fact.
+        np.minimum.at(first, facts[:, columns], facts[:, [TIME]])
+        first[np.flatnonzero(~is_newcomer)] = -1
+        return first
 
     def _directed(self, facts: Facts, side: Side | None) -> Facts:
         return orient(facts, side) if side else with_inverses(facts, len(self.graph.relations))

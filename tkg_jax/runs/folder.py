@@ -151,7 +151,7 @@ class RunFolder:
         if version < FORMAT:
             fields = migrate.migrate_manifest(fields)
         with self._reading(_MANIFEST):
-            return Manifest(**fields)
+            return Manifest(**migrate.with_later_settings(fields))
 
     def read_with_graph(self) -> tuple[Manifest, Graph]:
         def read() -> tuple[Manifest, Graph]:

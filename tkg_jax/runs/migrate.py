@@ -84,6 +84,16 @@ def _settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     return missing | saved
 
 
+def with_later_settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """Add to a manifest the settings that releases up to 0.3.0 lacked, with the values that give their scores."""
+    saved = fields["settings"]
+    if fields["model"] in ("tally", "tally-completion"):
+        saved = {"ties": "ids"} | saved
+    if "edges_per_entity" in saved and "copy_dim" in saved:  # Echo, or a subclass.
+        saved = {"qualifier": "first"} | saved
+    return fields | {"settings": saved}
+
+
 def _field_names(dataclass: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(dataclass)}
 

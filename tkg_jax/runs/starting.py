@@ -15,7 +15,15 @@ from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.manifest import Start
 from tkg_jax.runs.trainers import choose_trainer, make_trainer, trainer_for
-from tkg_jax.runs.weights import Weights, inherited_settings, start_from, starting_params, weights_in, with_features_of
+from tkg_jax.runs.weights import (
+    Weights,
+    inherited_settings,
+    settings_for_scoring,
+    start_from,
+    starting_params,
+    weights_in,
+    with_features_of,
+)
 from tkg_jax.training.optimizers import require_objects_again, with_objects_as_parts
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
@@ -101,7 +109,7 @@ def trainer_on(data: Data, reading: Mapping[str, Any], weights: Weights) -> Trai
     """The weights' model with all their settings, to score other data."""
     graph = _load(data, reading, _default_split(weights.model, reading), weights)
     _require_order(weights.model, graph)
-    return make_trainer(weights.model, graph, weights.settings.updated(train_on="train"))
+    return make_trainer(weights.model, graph, settings_for_scoring(weights, graph))
 
 
 def find_start(folder: RunFolder, trainer: Trainer, weights: Weights | None, allow_overlap: bool) -> Start | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Bool, PyTree
 
 from tkg_jax._util.errors import TkgError, counted, require, warn_of
 from tkg_jax._util.settings import PASSED, Settings
@@ -20,7 +20,7 @@ from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.leaks import Seen, find_leak, seen_in
 from tkg_jax.runs.manifest import Start
 from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
-from tkg_jax.runs.trainers import trainer_for
+from tkg_jax.runs.trainers import TALLIES, trainer_for
 from tkg_jax.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]
@@ -29,6 +29,8 @@ Arrays = dict[str, np.ndarray]
 _WEIGHTS, _SEEN = "params.", "seen."
 """How the names of a `Start`'s arrays begin."""
 _OF_THE_LOOP = frozenset(asdict(Settings()))
+_OF_THE_DATA = frozenset({"ties"})
+"""Settings that say how a graph is read. Weights do not bring them to another."""
 _NAMES_SHOWN = 3
 
 
@@ -151,7 +153,18 @@ def inherited_settings(weights: Weights) -> dict[str, Any]:
     """The model's settings that were changed for these weights. The rest take their defaults for the new data."""
     defaults = vars(trainer_for(weights.model).choose_settings(weights.model, weights.graph, {}))
     changed = {name: value for name, value in vars(weights.settings).items() if value != defaults[name]}
-    return {name: value for name, value in changed.items() if name not in _OF_THE_LOOP and value != PASSED}
+    return {
+        name: value for name, value in changed.items() if name not in _OF_THE_LOOP | _OF_THE_DATA and value != PASSED
+    }
+
+
+def settings_for_scoring(weights: Weights, graph: Graph) -> Settings:
+    """Return the weights' settings, with the graph's own defaults for those that say how it is read."""
+    settings = weights.settings.updated(train_on="train")
+    if weights.model not in TALLIES or graph.facts_fingerprint == weights.graph.facts_fingerprint:
+        return settings
+    defaults = TALLIES[weights.model].choose_settings(weights.model, graph, {})
+    return settings.updated(**{name: getattr(defaults, name) for name in _OF_THE_DATA})
 
 
 def with_features_of(weights: Weights, graph: Graph) -> Graph:
@@ -197,6 +210,8 @@ class Carried(NamedTuple):
     """All that the new model has."""
     taken: dict[str, tuple[int, int]]
     """For each kind of id that has rows: how many had them in the weights, and how many there are."""
+    is_newcomer: dict[str, Bool[np.ndarray, " ids"]]
+    """For each such kind: which ids had none."""
 
 
 def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) -> Carried:
@@ -212,10 +227,13 @@ def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) 
         if name in wanted and fresh:
             is_known = matching.reordered(np.ones(old.shape, bool), axes[name], matches, "constant")
             arrays[name] = np.where(is_known, arrays[name], fresh[name])
+    if move := getattr(FORECASTERS.get(weights.model), "with_other_names", None):
+        arrays |= move(
+            weights.arrays, arrays, weights.graph.entities[: weights.counts["entities"]], trainer.graph.entities
+        )
     kinds = {axis.kind for of_array in axes.values() for axis in of_array}
-    return Carried(
-        arrays, {kind: (int(sum(ids >= 0)), len(ids)) for kind, (ids, _) in matches.items() if kind in kinds}
-    )
+    is_new = {kind: ids < 0 for kind, (ids, _) in matches.items() if kind in kinds}
+    return Carried(arrays, {kind: (int(np.sum(~new)), len(new)) for kind, new in is_new.items()}, is_new)
 
 
 def _require_fit(name: str, expected: tuple[int, ...], weights: Weights, trainer: Trainer) -> None:
@@ -251,7 +269,7 @@ def start_from(weights: Weights, trainer: Trainer, *, allow_overlap: bool) -> St
     """All that a new run keeps of its starting weights."""
     held_out = ("valid", "test") if trainer.settings.train_on == "train" else ()
     overlap = require_no_leak(weights, trainer, held_out, allow_overlap)
-    arrays, taken = carry_over(weights, trainer, named(jax.device_get(trainer.init().params)))
+    arrays, taken, _ = carry_over(weights, trainer, named(jax.device_get(trainer.init().params)))
     account = {
         "source": weights.source,
         "digest": weights.digest,

@@ -11,9 +11,10 @@ from tkg_jax._util.errors import require
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Timeline, pack
+from tkg_jax.forecasting.history.qualifiers import groups_by_name
 from tkg_jax.tally import evidence as e
 from tkg_jax.tally.counting import count_evidence, empty_pool
-from tkg_jax.tally.evidence import CANDIDATES, WIDTHS, TallyBatch
+from tkg_jax.tally.evidence import CANDIDATES, WIDTHS, TallyBatch, Ties
 from tkg_jax.tally.index import (
     END,
     ID,
@@ -21,9 +22,9 @@ from tkg_jax.tally.index import (
     Query,
     Rows,
     build_index,
-    groups_by_name,
     nearest,
     strengths,
+    tie_breakers,
     unit_of_time,
     with_inverses,
 )
@@ -57,10 +58,17 @@ class Counter:
         completes: read the training and the observed facts on both sides of a query's time, as completion does.
         training: the facts from which rules are counted and training queries drawn. By default the training split.
         without: a kind of evidence to leave out.
+        ties: what orders the facts of one time.
     """
 
     def __init__(
-        self, graph: Graph, *, completes: bool = False, training: Facts | None = None, without: str = "nothing"
+        self,
+        graph: Graph,
+        *,
+        completes: bool = False,
+        training: Facts | None = None,
+        without: str = "nothing",
+        ties: Ties = "names",
     ) -> None:
         self.graph, self.completes, self._without = graph, completes, without
         training = graph.train if training is None else training
@@ -76,7 +84,8 @@ class Counter:
         self._own = rows[: len(self.training)]
         counts = np.ones(len(rows)) if without == "counts" else graph.occurrences.counts_of(self.facts)
         strength, unit = strengths(counts, counts[: len(self.training)]), unit_of_time(self._own)
-        self.index = build_index(rows, strength, group, len(graph.relations), unit, self._cycle(), completes)
+        order = tie_breakers(rows, graph.entities, graph.relations, ties)
+        self.index = build_index(rows, order, strength, group, len(graph.relations), unit, self._cycle(), completes)
         self._fold_ends = np.quantile(self._own[:, TIME], np.arange(1, FOLDS) / FOLDS)
         self.rules: Rules = self._count_rules()
         self._of_thread = threading.local()

@@ -29,6 +29,9 @@ RULE_AGES = 4
 
 Kind = Literal["meetings", "rules", "timing", "hops", "names", "popularity"]
 
+Ties = Literal["names", "ids"]
+"""What is hashed to order the facts of one time. A table's ids follow its sorted names, so a later name moves them."""
+
 COLUMNS_OF: dict[str, list[int]] = defaultdict(list)
 """By the kind of evidence."""
 

@@ -1,6 +1,6 @@
 """The facts that Tally reads, sorted so that those nearest to any time lie side by side."""
 
-import re
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.data.index import pack
 from tkg_jax.tally.compiling import compiled
-from tkg_jax.tally.evidence import AGES, SCALES
+from tkg_jax.tally.evidence import AGES, SCALES, Ties
 
 Rows = Int[np.ndarray, "facts 6"]
 """Directed facts: (subject, relation, object, time, end, id). A fact and its inverse share their id."""
@@ -18,7 +18,6 @@ END, ID = TIME + 1, TIME + 2
 UNKNOWN = -1
 """As an end, an id or a relation: there is none."""
 
-_QUALIFIER = re.compile(r"\(([^()]*)\)$")
 _NEGLIGIBLE = 1e-4
 """Squaring a smaller weight would soon reach subnormal floats, which are slow."""
 _LOW_BITS = 0xFFFFFFFF
@@ -86,6 +85,7 @@ class Query(NamedTuple):
 
 def build_index(
     facts: Rows,
+    tie_breaker: Int[np.ndarray, " facts"],
     strength: Float[np.ndarray, " facts"],
     group: Int[np.ndarray, " entities"],
     relations: int,
@@ -94,8 +94,7 @@ def build_index(
     completes: bool,
 ) -> Index:
     entities, rows = len(group), with_inverses(facts, relations)
-    # Facts of one time are scrambled, so that any part of a large snapshot is a fair sample of it.
-    rows = rows[np.argsort(pack(rows[:, TIME], np.tile(_scrambled(facts), 2)), kind="stable")]
+    rows = rows[np.argsort(pack(rows[:, TIME], np.tile(tie_breaker, 2)), kind="stable")]
     in_groups = rows[(np.bincount(group) > 1)[group[rows[:, SUBJECT]]]]
     by_subject = _timeline(rows, rows[:, SUBJECT], entities)
     return Index(
@@ -120,13 +119,6 @@ def with_inverses(facts: Rows, relations: int) -> Rows:
     return np.concatenate([facts, inverses])
 
 
-def groups_by_name(names: Sequence[str]) -> Int[np.ndarray, " entities"]:
-    """The first entity with each one's qualifier. A name without a qualifier is its own."""
-    first: dict[str, int] = {}
-    qualifiers = (match[1] if (match := _QUALIFIER.search(name)) else name for name in names)
-    return np.array([first.setdefault(text.replace("_", " "), i) for i, text in enumerate(qualifiers)], np.int32)
-
-
 def unit_of_time(facts: Rows) -> float:
     """The lower quartile of the waits between an entity's successive times, in steps."""
     moments = np.unique(pack(facts[:, [SUBJECT, OBJECT]], facts[:, [TIME]]))
@@ -147,10 +139,19 @@ def strengths(
     return (1 + np.logaddexp2(0, log_ratio)) / 2
 
 
-def _scrambled(facts: Rows) -> Int[np.ndarray, " facts"]:
-    """A multiplicative hash of each fact alone, so that no other fact moves it."""
+def tie_breakers(
+    facts: Rows, entities: Sequence[str], relations: Sequence[str], ties: Ties
+) -> Int[np.ndarray, " facts"]:
+    """Return a hash of each fact, to order those of one time so that any part of a snapshot is a fair sample."""
+    subject, relation, object_, time = facts[:, :END].T
+    if ties == "names":
+        of_entity, of_relation = (
+            np.array([zlib.crc32(name.encode(errors="surrogatepass")) for name in names])
+            for names in (entities, relations)
+        )
+        subject, relation, object_ = of_entity[subject], of_relation[relation], of_entity[object_]
     golden_ratio, mixed = np.uint64(0x9E3779B97F4A7C15), np.zeros(len(facts), np.uint64)
-    for column in facts[:, :END].T:
+    for column in subject, relation, object_, time:
         mixed = (mixed + column.astype(np.uint64)) * golden_ratio
         mixed ^= mixed >> np.uint64(32)
     return (mixed & np.uint64(_LOW_BITS)).astype(np.int64)

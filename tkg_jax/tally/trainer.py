@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int, PyTree
 
 from tkg_jax._util.errors import counted, require, warn_of
 from tkg_jax._util.progress import Report, ignore_progress
+from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import TIME, Facts, Graph, Side
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
@@ -54,6 +55,8 @@ class TallyTrainer(Trainer[TallySettings]):
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
         defaults = TallySettings(pretrained=graph.name not in cls.overlap_the_pretraining)
+        if graph.name in CATALOGUE or graph.reading.get("tgb"):
+            defaults = defaults.updated(ties="ids")
         if len(graph.train) > _LARGE_GRAPH:
             defaults = defaults.updated(steps_per_epoch=_STEPS_ON_A_LARGE_GRAPH)
         settings = defaults.updated(**changes)
@@ -77,8 +80,10 @@ class TallyTrainer(Trainer[TallySettings]):
     def counter(self) -> "Counter":
         from tkg_jax.tally.counter import Counter  # Numba is slow to import, and only Tally needs it.
 
-        without = self.settings.without
-        return Counter(self.graph, completes=not self.forecasts, training=self.training_facts, without=without)
+        without, ties = self.settings.without, self.settings.ties
+        return Counter(
+            self.graph, completes=not self.forecasts, training=self.training_facts, without=without, ties=ties
+        )
 
     def init(self) -> TrainState:
         settings = self.settings

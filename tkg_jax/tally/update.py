@@ -48,6 +48,8 @@ class TallySettings(Settings):
     """Training validates on a fixed sample of at most so many facts."""
     predict_relations: bool = False
     """In completion: `evaluate` also ranks each fact's relation."""
+    ties: e.Ties = "names"
+    """Facts of one time are ordered by a hash of their names, or of their ids: a benchmark's ids never move."""
     without: Literal["nothing", e.Kind, "counts"] = "nothing"
     """A kind of evidence to leave out, for ablations."""
 

@@ -52,6 +52,8 @@ class Trainer(ABC, Generic[SettingsT]):
     first_epoch: ClassVar[int] = 1
     """With 0, the starting weights are validated and kept as an epoch, so the best epoch is never worse than they."""
     newcomers: Newcomers = "mean"
+    is_newcomer: Mapping[str, Bool[np.ndarray, " ids"]] = {}
+    """Which `entities` and `relations` the weights were not trained with. Whoever gives them rows sets this."""
     reads_time: bool = True
     """Whether a score depends on the query's time."""
     shards_entities: bool = False

@@ -84,7 +84,7 @@ class CEN(SequenceModel):
 
     def query(self, encoded: States, asked: Asked) -> Logits:
         """Equation 23. Each length normalises over all entities, so no part of it is free of the candidates."""
-        return nn.logsumexp(jnp.stack([nn.log_softmax(logits) for logits in self.by_length(encoded, asked)]), axis=0)
+        return nn.logsumexp(jnp.stack([self.log_softmax(logits) for logits in self.by_length(encoded, asked)]), axis=0)
 
     def match(self, encoded: States, query: Logits, candidates: Candidates) -> Float[Array, "queries candidates"]:
         return query[:, candidates]

@@ -4,25 +4,29 @@ Representation Learning", SIGIR 2021. Equation numbers are those of `docs/sequen
 <https://arxiv.org/abs/2104.10353>
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax.ops import segment_sum
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from tkg_jax._util.maths import against, relu_xavier
 from tkg_jax._util.settings import Count, CountOrZero, Dropout, Positive, Share, Weight
 from tkg_jax.forecasting.baselines.graph_layers import SLOPE, ConvDecoder, GraphLayer
 from tkg_jax.forecasting.baselines.layers import GRU, SequenceModel, SequenceSettings, by_blocks, unit
 from tkg_jax.forecasting.forecaster import ALL, HELD_COPIES, Batch, Candidates, Loss
-from tkg_jax.forecasting.history.qualifiers import NameParts
+from tkg_jax.forecasting.history.qualifiers import NameParts, name_parts
 from tkg_jax.forecasting.history.view import Asked, Shape, View
 from tkg_jax.forecasting.history.window import Recent, Snapshots, Window
 from tkg_jax.forecasting.sampling import Sample, sample_entities
 
 States = Float[Array, "entities dim"]
+
+_WORDS = "params.word"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,18 @@ class REGCN(SequenceModel):
         self.time_gate = nn.Dense(dim, kernel_init=relu_xavier)
         self.entity_decoder = ConvDecoder(settings.filters, settings.dropout, self.axis_name)
         self.relation_decoder = ConvDecoder(settings.filters, settings.dropout, self.axis_name)
+
+    @classmethod
+    def with_other_names(cls, old: PyTree, new: PyTree, old_names: Sequence[str], new_names: Sequence[str]) -> PyTree:
+        """Move each name part's vector. It lies in the row of the first entity with that part, which may be another."""
+        if _WORDS not in old.keys() & new.keys():
+            return {}
+        dim, slots = old[_WORDS].shape[-1], 2 * len(old_names)
+        # Parsed together, a part that the old names have gets its old id.
+        source = np.ravel(name_parts([*old_names, *new_names], "first").part)[slots:]
+        words = np.array(new[_WORDS]).reshape(-1, dim)
+        words[source < slots] = old[_WORDS].reshape(-1, dim)[source[source < slots]]
+        return {_WORDS: words.reshape(-1, 2, dim)}
 
     def view(self) -> View:
         return Window(self.relations, self.settings.window)

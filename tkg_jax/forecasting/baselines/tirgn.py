@@ -106,14 +106,14 @@ class TiRGN(REGCN):
 
     def query(self, encoded: Evolved, asked: Any) -> Logits:  # type: ignore[override]
         """Each mode normalises over all entities, so no part of the mixture is free of the candidates."""
-        return self.mixed(*map(nn.log_softmax, self.modes(encoded, asked, asked.answers.seen)))
+        return self.mixed(*map(self.log_softmax, self.modes(encoded, asked, asked.answers.seen)))
 
     def match(self, encoded: Evolved, query: Logits, candidates: Candidates) -> Float[Array, "queries candidates"]:
         return query[:, candidates]
 
     def explain(self, encoded: Evolved, asked: Any) -> Float[Array, "queries entities"]:
         """The global mode's part of each earlier answer's probability."""
-        log_local, log_global = map(nn.log_softmax, self.modes(encoded, asked, asked.answers.seen))
+        log_local, log_global = map(self.log_softmax, self.modes(encoded, asked, asked.answers.seen))
         return asked.answers.seen * self.settings.history_rate * jnp.exp(log_global - self.mixed(log_local, log_global))
 
     def loss(self, past: Any, batch: Batch) -> Loss:

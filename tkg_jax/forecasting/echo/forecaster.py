@@ -68,7 +68,12 @@ class Echo(Forecaster):
 
     def view(self) -> Neighbours:
         settings = self.settings
-        return Neighbours(settings.edges_per_entity, paths=settings.hops == 2, few_roles=settings.candidates > 0)
+        return Neighbours(
+            settings.edges_per_entity,
+            paths=settings.hops == 2,
+            few_roles=settings.candidates > 0,
+            qualifier=settings.qualifier,
+        )
 
     def encode(self, past: Roles | UnreadRoles) -> Encodings:
         return self.describe(past if isinstance(past, Roles) else past.of_all())

@@ -16,7 +16,7 @@ from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.data.index import FOREVER, Ids, Slices, Timeline, first_occurrences, in_time_order, pack
 from tkg_jax.forecasting.history.counts import SCALES, DecayedCounts, strides_over
-from tkg_jax.forecasting.history.qualifiers import name_parts
+from tkg_jax.forecasting.history.qualifiers import Qualifier, groups_by_name
 from tkg_jax.forecasting.history.view import Index, lengthened, round_up
 
 FEW_ROLES = 8
@@ -108,11 +108,10 @@ class PathTables(NamedTuple):
     """They span the longest node."""
 
     @classmethod
-    def build(cls, facts: Facts, names: Sequence[str]) -> "PathTables":
+    def build(cls, facts: Facts, names: Sequence[str], qualifier: Qualifier) -> "PathTables":
         """The facts are distinct, and include their inverses."""
         facts = facts[np.lexsort(facts.T[[SUBJECT, RELATION, OBJECT, TIME]])].astype(np.int32)
-        qualifiers = np.asarray(name_parts(names).part)[:, 1]
-        _, label, members = np.unique(qualifiers, return_inverse=True, return_counts=True)
+        _, label, members = np.unique(groups_by_name(names, qualifier), return_inverse=True, return_counts=True)
         group = np.where(members[label] > 1, len(names) + label, np.arange(len(names))).astype(np.int32)
         in_groups = np.flatnonzero(group[facts[:, SUBJECT]] >= len(names))
         fact = np.append(np.arange(len(facts)), in_groups).astype(np.int32)
@@ -170,6 +169,7 @@ class NeighbourIndex(Index):
         edges_per_entity: int = 0,
         paths: bool = True,
         few_roles: bool = False,
+        qualifier: Qualifier = "last",
     ) -> None:
         """The options are those of the view `Neighbours`."""
         facts = in_time_order(facts, [SUBJECT])
@@ -184,7 +184,7 @@ class NeighbourIndex(Index):
         self._busyness = facts_of_subject[edges[lists.edge[np.unique(lists.list, return_index=True)[1]], SUBJECT]]
         self._entities = len(names)
         roles = RoleTables.build(facts, names, few_roles)
-        second_hop = PathTables.build(facts, names) if paths else None
+        second_hop = PathTables.build(facts, names, qualifier) if paths else None
         listed = (np.ascontiguousarray(column) for column in (lists.edge, entries[:, RELATION]))
         self.tables = NeighbourTables._make([*listed, pair_of, pairs[:, OBJECT].copy(), counts, roles, second_hop])
 

@@ -28,6 +28,7 @@ from tkg_jax.forecasting.echo.index import (
     RoleTables,
 )
 from tkg_jax.forecasting.history.counts import SCALES, Past, end_of_run
+from tkg_jax.forecasting.history.qualifiers import Qualifier
 from tkg_jax.forecasting.history.view import Index, View
 
 # Columns of `Pairs.counts`: the scales under any relation, and then under the query's own.
@@ -190,18 +191,25 @@ class Neighbours(View):
         edges_per_entity: the most that a query reads; 0 for all.
         paths: whether the edges come with their `Paths`.
         few_roles: for a large graph: `encode` gets `UnreadRoles`, of which each entity has few.
+        qualifier: which parentheses of a name give its group: the `last`, or the `first`.
     """
 
     edges_per_entity: int = 0
     paths: bool = True
     few_roles: bool = False
+    qualifier: Qualifier = "last"
 
     entries_of: ClassVar = {"edges": "edges", "pairs": "pairs"}
     remedy: ClassVar = "Lower --batch-size, or set a lower max_edges."
 
     def index(self, facts: Facts, names: Sequence[str]) -> NeighbourIndex:
         return NeighbourIndex(
-            facts, names, edges_per_entity=self.edges_per_entity, paths=self.paths, few_roles=self.few_roles
+            facts,
+            names,
+            edges_per_entity=self.edges_per_entity,
+            paths=self.paths,
+            few_roles=self.few_roles,
+            qualifier=self.qualifier,
         )
 
     def read_shared(self, tables: NeighbourTables, cutoff: Int[ArrayLike, ""]) -> Roles | UnreadRoles:

@@ -36,6 +36,7 @@ from tkg_jax.forecasting.echo.neighbours import (
 )
 from tkg_jax.forecasting.forecaster import ForecasterSettings
 from tkg_jax.forecasting.history.counts import SCALES
+from tkg_jax.forecasting.history.qualifiers import Qualifier
 
 GAIN = 3
 """Adam moves all weights at one pace. A table's row is seldom read, so a gain lets it learn faster."""
@@ -74,6 +75,8 @@ class EchoSettings(ForecasterSettings):
     candidates: CountOrZero = 0
     """Train each step against a sample of about this many entities. 0 is all."""
     hops: Annotated[int, Range(1, 2)] = 2
+    qualifier: Qualifier = "last"
+    """Which parentheses give the group of a name such as "Militia (Houthis) (Yemen)"."""
     shuffle: bool = True
     stale_share: Share = 0.1
     """The share of steps whose history ends early, as it does in multi-step forecasts."""

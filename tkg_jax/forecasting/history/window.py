@@ -72,7 +72,7 @@ class WindowIndex(Index):
         ends = np.array([graphs.source, graphs.target]) - np.asarray(nodes.start)[graphs.edge_snapshot]
         weights = np.array([1 / graphs.degree[graphs.target], _member_weights(graphs, view.relations // 2)], np.float32)
         edges = BySnapshot.of(graphs.times, graphs.edge_snapshot, *ends, graphs.relation, *weights)
-        self.tables = WindowTables(nodes, edges, name_parts(names))
+        self.tables = WindowTables(nodes, edges, name_parts(names, "first"))
         self._rows = view.length * (np.size(nodes.slots) + np.size(edges.slots))
 
     def padded_tables(self) -> WindowTables:
