@@ -1,6 +1,7 @@
 """Pretrain Tally on the training splits of many graphs, and score it on graphs that it has not seen.
 
-With --save it writes the weights that ship in the package. With --leave-out it pretrains once more for each named
+With --save it writes the weights that ship in the package, and the record of what they have seen.
+With --leave-out it pretrains once more for each named
 graph, without that graph or any that overlaps it, and gives the graph's test MRR with no step of gradient.
 """
 
@@ -15,6 +16,7 @@ from jaxtyping import PyTree
 from report import Report
 
 import tkg_jax
+from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import SPLITS
 from tkg_jax.evaluation import Protocol
 from tkg_jax.runs.trainers import choose_trainer
@@ -22,17 +24,20 @@ from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.evidence import TallyBatch
 from tkg_jax.tally.pretrained import random_weights, save_weights, weights_file
 from tkg_jax.tally.scoring import in_threads
+from tkg_jax.tally.sources import Source, save_sources, source_of, sources_file
 from tkg_jax.tally.update import TallySettings, initial_state, train_on
 
 CORPUS = ["bitcoin-alpha", "canparl", "commits-pytest", "email-eu", "enron", "flights", "football", "pubmed", "travian"]
 READING = {"travian": {"period": "1h"}}
 SHARES = {
-    # No source holds an event from the validation or test period of a benchmark of the same task. So ICEWS is
-    # taken from 2018 alone, and completion does without yago and wiki, which overlap yago11k and wikidata12k.
+    # To spare the benchmarks' test periods, ICEWS is taken from 2018 alone, and completion does without yago and
+    # wiki, which overlap yago11k and wikidata12k.
     "forecasting": {"icews18": 5, "gdelt-short": 4, "yago": 1, "wiki": 1, **dict.fromkeys(CORPUS, 1)},
     "completion": {"icews18": 5, "gdelt-short": 4, **dict.fromkeys(CORPUS, 1)},
 }
 """Each graph's share of the queries. A corpus graph with several relations gets another share with them merged."""
+GDELT_STEPS = 240 * 96
+"""GDELT reports the same news as ICEWS, so all 240 training days of icews18 count as seen in it too."""
 SETTINGS = TallySettings(learning_rate=0.004)
 
 
@@ -41,6 +46,18 @@ def load(name: str, corpus: Path) -> tkg_jax.Graph:
         return tkg_jax.load(corpus / f"{name}.tsv", **READING.get(name, {}))
     folder = Path(os.environ.get("TKG_JAX_DATA", ".")) / name
     return tkg_jax.load(folder if name == "gdelt-short" else name)
+
+
+def records_of(name: str, graph: tkg_jax.Graph) -> dict[str, Source]:
+    """Return what the guard against leaks needs to know a source by."""
+    if name in CORPUS:
+        return {name: source_of(graph)}
+    steps = None
+    if name == "gdelt-short":
+        name, steps, graph = "gdelt", GDELT_STEPS, replace(graph, calendar=CATALOGUE["gdelt"].calendar)
+    # Many copies of a benchmark lack its files of names.
+    ids = replace(graph, entities=range(len(graph.entities)), relations=range(len(graph.relations)))
+    return {name: source_of(graph, steps), f"{name} by ids": source_of(ids, steps)._replace(dates=np.zeros(0, int))}
 
 
 def with_one_relation(graph: tkg_jax.Graph) -> tkg_jax.Graph:
@@ -107,14 +124,18 @@ def main() -> None:
     tkg_jax.use_compilation_cache()
     shares, completes = SHARES[arguments.task], arguments.task == "completion"
     counted: list[tuple[str, TallyBatch]] = []
+    seen: dict[str, Source] = {}
     for name in arguments.sources or shares:
         graph, batches = load(name, arguments.corpus), arguments.batches * shares[name]
+        seen |= records_of(name, graph)
         counted.append((name, count_queries(graph, completes, batches)))
         if name in CORPUS and len(graph.relations) > 1:
             counted.append((name, count_queries(with_one_relation(graph), completes, batches)))
     if arguments.save:
         file = weights_file(forecasts=not completes) if arguments.save is True else arguments.save
         save_weights(pretrain([batch for _, batch in counted], arguments.steps), file)
+    if arguments.save is True:
+        save_sources(seen, sources_file(forecasts=not completes))
     report = Report(arguments.runs / "tally_pretraining.md", __doc__)
     for targets in (names.split(",") for names in arguments.leave_out):
         sources = [batch for name, batch in counted if not any(overlaps(name, target) for target in targets)]

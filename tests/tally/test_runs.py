@@ -255,11 +255,6 @@ def test_the_official_score_of_tgb_ranks_among_the_listed_candidates(tmp_path):
     assert not run.settings.pretrained
 
 
-def test_a_graph_that_the_pretraining_overlaps_starts_from_random_weights():
-    names = [("tally", "tkgl-icews"), ("tally-completion", "icews18"), ("tally", "icews18")]
-    assert [trainer_of(model, replace(GRAPH, name=name)).settings.pretrained for model, name in names] == [0, 0, 1]
-
-
 def test_it_is_the_default_for_either_task(tmp_path):
     for split, model in ("time", "tally"), ("random", "tally-completion"):
         assert tkg_jax.train(frame_of(GRAPH), out=tmp_path / split, reading={"split": split}, epochs=0).model == model

@@ -12,11 +12,9 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from tkg_jax._util.errors import counted
-from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
+from tkg_jax.data.spans import has_dates, spans_of
 
-Spans = Int[np.ndarray, "times 2"]
-"""When each time begins, and when the next does: in minutes since 1970, or without dates in the data's own numbers."""
 Records = Int[np.ndarray, "facts 5"]
 """For each fact, a hash of each of its three names, and its span."""
 _TRIPLE, _PAIR, _BEGIN, _END = [SUBJECT, RELATION, OBJECT], [SUBJECT, OBJECT], 3, 4
@@ -138,23 +136,3 @@ def _records(graph: Graph, facts: Facts) -> Records:
 def _hashes(names: Sequence[str]) -> Int[np.ndarray, " names"]:
     digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8] for name in names)
     return np.frombuffer(b"".join(digests), "<i8")
-
-
-def has_dates(graph: Graph) -> bool:
-    return isinstance(graph.calendar, IntervalCalendar) or graph.calendar.unit != "step"
-
-
-def spans_of(graph: Graph) -> Spans:
-    """Of each of the graph's times. A calendar of intervals has those of its buckets last."""
-    calendar = graph.calendar
-    if isinstance(calendar, IntervalCalendar):
-        ends = np.array([calendar.ends_of(time) for time in range(calendar.bucket_times.stop)])
-        buckets = np.where(ends < 0, ends[:, ::-1], ends)  # An unknown end takes the other's bucket.
-        years = np.array(calendar.buckets)[np.sort(buckets), [0, 1]] + [0, 1]
-        return _minutes(np.datetime64("0000") + years)
-    times = np.arange(graph.num_times)[:, None] + [0, 1]
-    return _minutes(calendar.moments(times)) if has_dates(graph) else int(calendar.origin) + times * calendar.stride
-
-
-def _minutes(moments: np.ndarray) -> Spans:
-    return moments.astype("datetime64[m]").astype(np.int64)

@@ -12,8 +12,8 @@ from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.kinds import NOT_FOUND, ids_of
 from tkg_jax.data.points import Points
+from tkg_jax.data.spans import Spans, has_dates, spans_of
 from tkg_jax.runs.checkpoints import named
-from tkg_jax.runs.leaks import Spans, has_dates, spans_of
 from tkg_jax.runs.trainers import make_trainer
 from tkg_jax.training.trainer import Newcomers, Trainer
 

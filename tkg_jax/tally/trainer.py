@@ -23,6 +23,7 @@ from tkg_jax.tally.evidence import TallyBatch
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.pretrained import pretrained_weights, random_weights
 from tkg_jax.tally.scoring import Ranker, in_threads
+from tkg_jax.tally.sources import overlapping_source, pretraining_sources
 from tkg_jax.tally.update import TallySettings, initial_state, train_on
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
@@ -49,12 +50,19 @@ class TallyTrainer(Trainer[TallySettings]):
     gives_log_probabilities = True
     counts_evidence = True
     first_epoch = 0
-    overlap_the_pretraining: ClassVar[tuple[str, ...]] = "gdelt", "tkgl-icews", "tkgl-smallpedia", "tkgl-wikidata"
-    """Benchmarks from whose held-out periods the pretrained weights have seen events. They start from random ones."""
+    overlapping_tgb_sets: ClassVar[tuple[str, ...]] = "tkgl-icews", "tkgl-smallpedia", "tkgl-wikidata"
+    """The pretraining has seen events that these hold out. Their files name no entity, so only the title tells."""
+
+    @classmethod
+    def overlap_with_pretraining(cls, graph: Graph) -> str | None:
+        """Return the source, if any, in which the pretrained weights may have seen the graph's held-out facts."""
+        if graph.name in cls.overlapping_tgb_sets:
+            return graph.name
+        return overlapping_source(graph, pretraining_sources(cls.forecasts))
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
-        defaults = TallySettings(pretrained=graph.name not in cls.overlap_the_pretraining)
+        defaults = TallySettings(pretrained="pretrained" in changes or not cls.overlap_with_pretraining(graph))
         if graph.name in CATALOGUE or graph.reading.get("tgb"):
             defaults = defaults.updated(ties="ids")
         if len(graph.train) > _LARGE_GRAPH:
@@ -69,6 +77,14 @@ class TallyTrainer(Trainer[TallySettings]):
         return settings.updated(epochs=0) if is_tiny and settings.pretrained else settings
 
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
+        is_by_default = not (self.settings.pretrained or "pretrained" in changes)
+        if is_by_default and (source := self.overlap_with_pretraining(self.graph)):
+            warn_of(
+                [
+                    f"The pretrained weights have seen events of {source} from the period that {self.graph.name} "
+                    f"holds out, so {self.model} does not start from them."
+                ]
+            )
         if not self.settings.epochs and changes.get("epochs") != 0:
             facts = counted(len(self.graph.train), "training fact")
             warn_of([f"{facts} are too few to count rules on, so {self.model} keeps its pretrained weights."])
@@ -157,7 +173,7 @@ class TallyCompletionTrainer(TallyTrainer):
     """Tally as a completion model. It reads the training facts and the observed ones."""
 
     forecasts = False
-    overlap_the_pretraining = "gdelt", "icews18", "tkgl-icews", "tkgl-polecat"
+    overlapping_tgb_sets = "tkgl-icews", "tkgl-polecat"
 
     @property
     def predicts_relations(self) -> bool:
