@@ -147,7 +147,7 @@ def test_later_rows_with_any_names_change_no_earlier_score(model):
     for seed in range(3):
         graph, entity, relation = with_later_rows(trainer.graph, np.random.default_rng(seed))
         later = make_trainer(model, graph, trainer.settings)
-        arrays, _, later.is_newcomer = carry_over(weights, later)
+        arrays, later.is_newcomer = carry_over(weights, later)
         later_scorer = later.scorer(as_params(arrays, later.shapes().params))
         for side, time in ("object", 10), ("subject", 4):
             found = later_scorer(Queries(side, entity[SUBJECTS], relation[RELATIONS], time, time))

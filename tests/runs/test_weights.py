@@ -49,7 +49,8 @@ def test_a_model_scores_alike_under_other_ids_and_another_origin(model):
     graph = replace(graph, **{name: graph.split(name) + shift for name in ("train", "valid", "test")})
     new = trainer_of(model, later(graph, "2019-12-29"), dim=9)
     params = weights_of(old)
-    arrays, taken = carry_over(own_weights(params, old), new)
+    carried = carry_over(own_weights(params, old), new)
+    arrays, taken = carried.arrays, carried.taken
     subjects, relations = np.arange(9), np.arange(9) % 3
     found = scores_of(new, as_params(arrays, params), entity[subjects], relation[relations], 5 + shift[3])
     np.testing.assert_allclose(found[:, entity], scores_of(old, params, subjects, relations, 5), rtol=1e-3, atol=1e-3)

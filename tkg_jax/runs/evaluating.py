@@ -108,7 +108,8 @@ def _on_other_data(
     held_out = ("valid", "test") if protocol.history == "train-only" else (protocol.split,)
     _warn_of_leak(require_no_leak(weights, trainer, held_out, allow_overlap), f"The weights of {run.path}")
     trainer.prepare_history()
-    arrays, taken, trainer.is_newcomer = carry_over(weights, trainer)
+    carried = carry_over(weights, trainer)
+    (arrays, trainer.is_newcomer), taken = carried, carried.taken
     if any(known < count for known, count in taken.values()):
         warn_of([f"{run.path} has rows for {describe_taken(taken)} of {trainer.graph.name}. The rest are untrained."])
     params = as_params(arrays, trainer.shapes().params)

@@ -111,6 +111,9 @@ class RunFolder:
         `undoable` holds the way back from each `observe` that has not been trained on.
         """
         manifest = self.read_manifest()
+        before = manifest.trained_names or {kind: len(manifest.graph[kind]) for kind in ("entities", "relations")}
+        trained = {kind: min(count, len(getattr(graph, kind))) for kind, count in before.items()}
+        manifest = replace(manifest, trained_names=trained if undoable else None)
         if graph.fingerprint != manifest.fingerprint:
             manifest = replace(manifest, graph=describe(graph), fingerprint=graph.fingerprint)
         self._write_facts(manifest, graph, undoable)

@@ -38,6 +38,8 @@ class Manifest:
     """The fields of each `Plugin` that the run uses."""
     start: dict[str, Any] | None = None
     """The account of its `Start`, if it has one."""
+    trained_names: dict[str, int] | None = None
+    """After `observe`: how many `entities` and `relations` came before the newcomers."""
 
     def __post_init__(self) -> None:
         _require_types(vars(self), model=str, settings=dict, graph=dict, fingerprint=str, source=str, plugins=list)

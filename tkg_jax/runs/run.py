@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.hardware import refuse_forked_process
@@ -44,7 +44,10 @@ class Run:
         self.settings: Settings = self.trainer.settings
         self.log: Log = self.folder.read_log()
         if len(self.graph.observed):
-            self.trainer.is_newcomer = _observed_names(self.folder, self.graph)
+            trained = self.folder.read_manifest().trained_names or {}
+            self.trainer.is_newcomer = {
+                kind: np.arange(len(getattr(self.graph, kind))) >= n for kind, n in trained.items()
+            }
         self._params = params
         self._built: dict[Callable[[Run], Any], Any] = {}
 
@@ -107,15 +110,6 @@ class Run:
 
 
 RunOrPath = Run | str | os.PathLike[str]
-
-
-def _observed_names(folder: RunFolder, graph: Graph) -> dict[str, Bool[np.ndarray, " ids"]]:
-    """Return which entities and relations were added since training. They have the last ids."""
-    return {
-        kind: np.arange(len(getattr(graph, kind))) >= getattr(first, kind)
-        for first in folder.steadily(folder.read_undoable)[:1]
-        for kind in ("entities", "relations")
-    }
 
 
 def _scorer(run: Run) -> Scorer:

@@ -208,10 +208,13 @@ def _may_be_pretrained(trainer: Trainer) -> bool:
 class Carried(NamedTuple):
     arrays: Arrays
     """All that the new model has."""
-    taken: dict[str, tuple[int, int]]
-    """For each kind of id that has rows: how many had them in the weights, and how many there are."""
     is_newcomer: dict[str, Bool[np.ndarray, " ids"]]
-    """For each such kind: which ids had none."""
+    """For each kind of id that has rows: which had none in the weights."""
+
+    @property
+    def taken(self) -> dict[str, tuple[int, int]]:
+        """For each such kind: how many ids had rows, and how many there are."""
+        return {kind: (int(np.sum(~is_new)), len(is_new)) for kind, is_new in self.is_newcomer.items()}
 
 
 def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) -> Carried:
@@ -232,8 +235,7 @@ def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) 
             weights.arrays, arrays, weights.graph.entities[: weights.counts["entities"]], trainer.graph.entities
         )
     kinds = {axis.kind for of_array in axes.values() for axis in of_array}
-    is_new = {kind: ids < 0 for kind, (ids, _) in matches.items() if kind in kinds}
-    return Carried(arrays, {kind: (int(np.sum(~new)), len(new)) for kind, new in is_new.items()}, is_new)
+    return Carried(arrays, {kind: ids < 0 for kind, (ids, _) in matches.items() if kind in kinds})
 
 
 def _require_fit(name: str, expected: tuple[int, ...], weights: Weights, trainer: Trainer) -> None:
@@ -269,12 +271,13 @@ def start_from(weights: Weights, trainer: Trainer, *, allow_overlap: bool) -> St
     """All that a new run keeps of its starting weights."""
     held_out = ("valid", "test") if trainer.settings.train_on == "train" else ()
     overlap = require_no_leak(weights, trainer, held_out, allow_overlap)
-    arrays, taken, _ = carry_over(weights, trainer, named(jax.device_get(trainer.init().params)))
+    carried = carry_over(weights, trainer, named(jax.device_get(trainer.init().params)))
+    arrays = carried.arrays
     account = {
         "source": weights.source,
         "digest": weights.digest,
         "lineage": weights.lineage,
-        "taken": taken,
+        "taken": carried.taken,
         "fresh": sorted(arrays.keys() - weights.arrays.keys()),
         "unused": sorted(weights.arrays.keys() - arrays.keys()),
         "overlap": overlap,
