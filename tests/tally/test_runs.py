@@ -97,6 +97,17 @@ def test_later_rows_of_a_table_change_no_earlier_score_however_their_names_sort(
     np.testing.assert_allclose(scores(longer), scores(table), atol=1e-5)
 
 
+@pytest.mark.parametrize("model", ["tally", "cygnet"])
+def test_an_observed_name_is_no_answer_to_an_earlier_query(model, forecaster, cygnet_run, tmp_path):
+    run = tkg_jax.open_run(shutil.copytree((forecaster if model == "tally" else cygnet_run).path, tmp_path / "run"))
+    graph = run.graph
+    last, tomorrow = (graph.calendar.label(graph.num_times + step) for step in (-1, 0))
+    queries = frame_of(graph, graph.test[:6]).assign(time=[last, tomorrow] * 3, object="")
+    before = tkg_jax.predict(run, queries, top=999)
+    tkg_jax.observe(run, queries[:1].assign(object="Aaa", time=tomorrow))
+    pd.testing.assert_frame_equal(tkg_jax.predict(run, queries, top=999), before, check_dtype=False, atol=1e-5)
+
+
 def test_on_a_small_graph_the_list_takes_all_the_probability():
     graph = graph_of(random_facts(0))
     scores = trainer_of("tally", graph).scorer(pretrained_weights(True))(

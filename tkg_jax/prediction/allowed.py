@@ -31,6 +31,7 @@ class AllowedAnswers:
     """A relation joins only the kinds that it has joined, and an entity to itself only if it has done so to any.
 
     Only facts that a query may know decide this: those before a forecaster's cutoff, or else the training facts.
+    A name that comes after training is no forecaster's answer before its first fact.
     With `seen_only`, an entity or a relation takes no part until it has had a fact.
     """
 
@@ -50,10 +51,15 @@ class AllowedAnswers:
             for end in ((SUBJECT, OBJECT) if graph.kinds else ())
         }
         self._first_of_entity, self._first_of_relation = np.full(entities, -1), np.full(relations, -1)
+        of_entity = _first_times(entities, facts[:, [SUBJECT, OBJECT]].ravel(), facts[:, TIME].repeat(2))
+        of_relation = _first_times(relations, facts[:, RELATION], facts[:, TIME])
         if seen_only:
-            ends = facts[:, [SUBJECT, OBJECT]].ravel()
-            self._first_of_entity = _first_times(entities, ends, facts[:, TIME].repeat(2))
-            self._first_of_relation = _first_times(relations, facts[:, RELATION], facts[:, TIME])
+            self._first_of_entity, self._first_of_relation = of_entity, of_relation
+        trained_until = graph.train[:, TIME].max() if run.forecasts else FOREVER
+        self._entity_answers_after, self._relation_answers_after = (
+            np.where(seen_only | ((first > trained_until) & (first < _NEVER)), first, -1)
+            for first in (of_entity, of_relation)
+        )
         self._tail_by_kind = lru_cache(maxsize=1)(self._split_tail)
         self._timeline = cache(lambda side: Timeline(orient(graph.facts, side)))
 
@@ -108,6 +114,7 @@ class AllowedAnswers:
         in_tail = np.zeros(count)
         for kind, (entities, mass) in enumerate(self._tail_by_kind(tail, queries.horizon)):
             is_barred = ~self._possible(queries, own[:, None])[:, 0] & (self._kind_of[own] == kind)
+            is_barred &= self._entity_answers_after[own] < queries.horizon  # Or it is not in the mass.
             in_tail += (mass - np.exp(tail.scores[own]) * is_barred) * self._possible(queries, entities[:2]).any(axis=1)
         of_entries = queries._replace(subject=own[scores.query], relation=queries.relation[scores.query])
         gains = np.exp(scores.score) - np.exp(scores.offset[scores.query] + tail.scores[scores.entity])
@@ -136,13 +143,15 @@ class AllowedAnswers:
         return best | {"id": np.take_along_axis(answers, best["id"], axis=1)}
 
     def _split_tail(self, tail: Tail, cutoff: int) -> list[tuple[Int[np.ndarray, " members"], float]]:
-        return tail.by_group(np.where(self._first_of_entity < cutoff, self._kind_of, -1))
+        return tail.by_group(np.where(self._entity_answers_after < cutoff, self._kind_of, -1))
 
     def _possible(self, queries: Queries, answers: np.ndarray) -> Bool[np.ndarray, "queries answers"]:
         oriented = queries.subject[:, None], queries.relation[:, None], answers
         # Each orientation swaps at most two columns, so it is its own inverse.
         columns = orient(np.arange(4)[None], queries.side)[0, :TIME]
-        return self.is_possible([oriented[column] for column in columns], queries.horizon)
+        after = self._relation_answers_after if queries.side == "relation" else self._entity_answers_after
+        is_possible = self.is_possible([oriented[column] for column in columns], queries.horizon)
+        return is_possible & (after[answers] < queries.horizon)
 
     def _known(self, queries: Queries) -> tuple[np.ndarray, np.ndarray]:
         """Each known answer's query, and the answer."""
