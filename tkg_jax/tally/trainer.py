@@ -7,13 +7,12 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Bool, Int, PyTree
 
 from tkg_jax._util.errors import counted, require, warn_of
-from tkg_jax._util.progress import Report, ignore_progress
+from tkg_jax._util.progress import Report
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import TIME, Facts, Graph, Side
 from tkg_jax.evaluation.evaluator import Evaluator
@@ -24,7 +23,7 @@ from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.pretrained import pretrained_weights, random_weights
 from tkg_jax.tally.scoring import Ranker, in_threads
 from tkg_jax.tally.sources import overlapping_source, pretraining_sources
-from tkg_jax.tally.update import TallySettings, initial_state, train_on
+from tkg_jax.tally.update import TallySettings, initial_state, train_on, update_on_one_device
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Explanation, Trainer
@@ -137,11 +136,11 @@ class TallyTrainer(Trainer[TallySettings]):
         return Ranker(self.counter, params).score
 
     def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
-        """It takes a step of Adam whenever the history has grown by a batch of queries."""
+        """Return a scorer that takes a step of Adam, on one device, whenever the history has grown by a batch."""
         rate = _ONLINE_SHARE * self.settings.learning_rate if rate is None else rate
         counter, ranker, size = self.counter, Ranker(self.counter, params), self.settings.batch_size
         settings = self.settings.updated(optimizer=lambda _: optax.adam(rate))
-        state, rng = initial_state(jax.tree.map(jnp.copy, params), settings), np.random.default_rng(settings.seed)
+        state, rng = initial_state(params, settings), np.random.default_rng(settings.seed)
         later = np.arange(len(counter.training), len(counter.facts))
         waiting = later[np.argsort(counter.facts[later, TIME], kind="stable")].repeat(2)
 
@@ -149,7 +148,7 @@ class TallyTrainer(Trainer[TallySettings]):
             nonlocal state, waiting
             while len(waiting) >= size and counter.facts[waiting[size - 1], TIME] < min(queries.horizon, queries.time):
                 batch = counter.batch_of(waiting[:size], np.arange(size) % 2 == 1, rng)
-                state, _ = train_on([batch], state, settings, 1, ignore_progress)
+                state = update_on_one_device(state, batch, settings)
                 ranker.params, waiting = state.params, waiting[size:]
             return ranker.score(queries)
 

@@ -85,16 +85,23 @@ def train_on(
     return devices.first_replica(placed), float(np.mean([loss.addressable_data(0) for loss in losses]))
 
 
+def update_on_one_device(state: TrainState, batch: TallyBatch, settings: TallySettings) -> TrainState:
+    """Take one step at a constant rate, on a batch of any size."""
+    return _on_one_device(state, *batch, Pace(1, settings.rates()), settings=settings.for_compiling(), axis_name=None)[
+        0
+    ]
+
+
 @lru_cache(maxsize=8)
 def _on_all_devices(settings: TallySettings) -> Any:
-    return pmap(partial(_update, settings=settings), devices.AXIS)
+    return pmap(partial(_update, settings=settings, axis_name=devices.AXIS), devices.AXIS)
 
 
 def _update(
-    state: TrainState, evidence: Array, labels: Array, pace: Pace, *, settings: TallySettings
+    state: TrainState, evidence: Array, labels: Array, pace: Pace, *, settings: TallySettings, axis_name: str | None
 ) -> tuple[TrainState, Float[Array, ""]]:
     size = math.gcd(len(labels), _QUERIES_IN_CACHE) if jax.default_backend() == "cpu" else len(labels)
-    share = size / len(labels) / jax.device_count()
+    share = size / len(labels) / total(1, axis_name)
 
     @jax.value_and_grad
     def loss_and_gradient(params: PyTree, part: tuple[Array, Array]) -> Float[Array, ""]:
@@ -105,8 +112,11 @@ def _update(
 
     parts = jax.tree.map(lambda rows: rows.reshape(-1, size, *rows.shape[1:]), (evidence, labels))
     summed, _ = jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, state.params)), parts)
-    loss, gradients = total(summed, devices.AXIS)
+    loss, gradients = total(summed, axis_name)
     return descend(_optimizer(settings, pace), state, gradients), loss
+
+
+_on_one_device = jit(_update, static_argnames=("settings", "axis_name"))
 
 
 def _optimizer(settings: TallySettings, pace: Pace) -> optax.GradientTransformation:
