@@ -15,7 +15,12 @@ from tkg_jax.evaluation.ranks import rank_answers
 TimeScorer = Callable[[Int[np.ndarray, "facts 3"]], Float[ArrayLike, "facts times"]]
 """Scores each triple at each of the graph's times."""
 
-_BATCH = 256
+_MOST_FACTS, _MOST_SCORES = 256, 2_000_000
+
+
+def time_batch_size(facts: int, times: int) -> int:
+    """Return how many of the facts to score at once. Among very many times it is few, which bounds the memory."""
+    return max(min(facts, _MOST_FACTS, _MOST_SCORES // times), 1)
 
 
 def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np.ndarray, " facts"]:
@@ -29,7 +34,7 @@ def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np
     _, triple = np.unique(known[:, :TIME], axis=0, return_inverse=True)
     holds = sparse.csr_array((np.full(len(known), protocol.filter != "raw"), (triple, known[:, TIME])))
 
-    ranks, size = [], min(len(facts), _BATCH)
+    ranks, size = [], time_batch_size(len(facts), graph.num_times)
     for first in range(0, len(facts), size):
         rows = pad(np.arange(first, min(first + size, len(facts))), size)
         ranks.append(rank_answers(scorer(facts[rows, :TIME]), facts[rows, TIME], holds[triple[rows]].toarray()))

@@ -12,13 +12,12 @@ from tkg_jax.data.graph import TIME, Facts, Side, orient
 from tkg_jax.data.points import Points
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.batches import default_batch_size, make_batches
+from tkg_jax.evaluation.times import time_batch_size
 from tkg_jax.prediction.allowed import AllowedAnswers, Masks, is_answer, top_answers
 from tkg_jax.prediction.events import relation_scorer
 from tkg_jax.prediction.queries import SIDES, trained_points
 from tkg_jax.prediction.schedule import Schedule
 from tkg_jax.runs.run import Run
-
-_TIME_BATCH = 256
 
 _Best = tuple[Int[np.ndarray, " queries"], dict[str, Any]]
 """Positions of queries, and their `top_answers`."""
@@ -76,7 +75,7 @@ def _best_of_side(run: Run, side: Side, facts: Facts, wanted: Wanted, explain: b
 
 
 def _best_times(run: Run, facts: Facts, top: int) -> Iterator[_Best]:
-    scorer, size = run.trainer.time_scorer(run.params), min(len(facts), _TIME_BATCH)
+    scorer, size = run.trainer.time_scorer(run.params), time_batch_size(len(facts), Points(run.graph).times)
     is_trained, first_time = run.cached(trained_points)[None], Points(run.graph).askable.start
     for positions in np.split(np.arange(len(facts)), range(size, len(facts), size)):
         best = top_answers(scorer(pad(facts[positions, :TIME], size)), top, Masks(is_trained, is_trained))
