@@ -104,15 +104,15 @@ def test_a_training_querys_evidence_is_that_of_a_graph_without_its_fact():
         without.rules = counter.rules
         s, r, o, t = counter.training[fact, :, None]
         query = without.queries(*((o, r + 3) if inverted else (s, r)), t)
-        query[:, 5] = np.searchsorted(np.quantile(counter.training[:, 3], [0.2, 0.4, 0.6, 0.8]), t)
+        query["fold"] = np.searchsorted(np.quantile(counter.training[:, 3], [0.2, 0.4, 0.6, 0.8]), t)
         expected = without.count(query)
         if expected.width[0] > 64:
             answer, rng = (s if inverted else o)[0], np.random.default_rng(0)
-            sample = without._sample_of_long_list(query[0], expected.width[0], answer, rng)
+            sample = without._sample_of_long_list(query, expected.width[0], answer, rng)
             expected = expected._replace(evidence=sample[0][None], candidates=sample[1][None])
         np.testing.assert_allclose(evidence, expected.evidence, rtol=1e-5)
         true = counter.training[
-            (counter.training[:, [2 if inverted else 0, 1, 3]] == [query[0, 0], *r, *t]).all(axis=1)
+            (counter.training[:, [2 if inverted else 0, 1, 3]] == [*query["subject"], *r, *t]).all(axis=1)
         ]
         is_answer, is_true = (
             expected.candidates == (s if inverted else o),

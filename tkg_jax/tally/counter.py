@@ -20,18 +20,17 @@ from tkg_jax.tally.index import (
     ID,
     UNKNOWN,
     Query,
+    QueryRows,
     Rows,
     build_index,
     nearest,
+    query_rows,
     strengths,
     tie_breakers,
     unit_of_time,
     with_inverses,
 )
 from tkg_jax.tally.rules import ALL_FOLDS, FOLDS, Rules, count_rules
-
-QueryRows = Int[np.ndarray, "queries fields"]
-"""The fields of `Query`."""
 
 _RULE_EXAMPLES = 300_000
 _CYCLES = {"day": 7, "month": 12, "minute": 24 * 60}
@@ -108,20 +107,13 @@ class Counter:
         """Queries (subject, relation, ?, time). A forecast's history ends at `cutoff`, by default at its time."""
         start, end = self.interval_of(np.asarray(time))
         cutoff = start if self.completes or cutoff is None else np.minimum(cutoff, start)
-        return _rows(subject, relation, start, end, cutoff, ALL_FOLDS, UNKNOWN)
-
-    @staticmethod
-    def cutoffs(queries: QueryRows) -> Int[np.ndarray, " queries"]:
-        return queries[:, Query._fields.index("cutoff")]
+        return query_rows(subject=subject, relation=relation, time=start, end=end, cutoff=cutoff, fold=ALL_FOLDS)
 
     def count(self, queries: QueryRows, candidates: int = CANDIDATES) -> Counted:
         """The evidence for each query's likeliest `candidates`."""
-        ids, sizes = queries[:, [SUBJECT, RELATION]], (len(self.graph.entities), 2 * self.index.relations)
-        # Compiled code checks no index.
-        require(
-            ((ids >= 0) & (ids < sizes)).all(),
-            f"A query has an entity or relation that {self.graph.name} lacks. Use its ids.",
-        )
+        for part, size in ("subject", len(self.graph.entities)), ("relation", 2 * self.index.relations):
+            is_known = (queries[part] >= 0) & (queries[part] < size)  # Compiled code checks no index.
+            require(is_known.all(), f"A query has a {part} that {self.graph.name} lacks. Use ids from 0 to {size - 1}.")
         if not hasattr(self._of_thread, "pool"):
             self._of_thread.pool = empty_pool(self.index)
         evidence = np.zeros((len(queries), 1 + candidates, e.COLUMNS), np.float32)
@@ -135,11 +127,11 @@ class Counter:
         first, rows = self.index.by_subject
         return rows[first[entity] : first[entity + 1]]
 
-    def nearest_facts(self, entity: int, query: Int[np.ndarray, " fields"], most: int) -> Rows:
+    def nearest_facts(self, entity: int, query: Query, most: int) -> Rows:
         """Those of them that a query may read, the nearest first."""
-        timeline, asked, found = self.index.by_subject, Query(*query.tolist()), np.empty(most + 1, np.int64)
-        rows = timeline.rows[nearest(timeline, int(entity), asked, most, self.completes, found)]
-        return rows[np.argsort(np.abs(rows[:, TIME] - asked.cutoff), kind="stable")]
+        timeline, found = self.index.by_subject, np.empty(most + 1, np.int64)
+        rows = timeline.rows[nearest(timeline, int(entity), query, most, self.completes, found)]
+        return rows[np.argsort(np.abs(rows[:, TIME] - query.cutoff), kind="stable")]
 
     def training_batch(self, rng: np.random.Generator, size: int) -> TallyBatch:
         """The evidence and the labels that `tally_step` takes, for randomly drawn training facts."""
@@ -155,17 +147,20 @@ class Counter:
         if not self.completes:
             longest = np.minimum(_MAX_STALENESS * self.index.unit, time // 2).astype(int)
             cutoff = time - rng.integers(longest + 1) * (rng.random(len(ids)) < _STALE_SHARE)
-        queries = _rows(subject, relation, time, end, cutoff, self._fold(examples), hidden)
+        fold = self._fold(examples)
+        queries = query_rows(
+            subject=subject, relation=relation, time=time, end=end, cutoff=cutoff, fold=fold, hidden=hidden
+        )
         evidence, candidates, width = self.count(queries)
         for row in np.flatnonzero(width > CANDIDATES):
-            evidence[row], candidates[row] = self._sample_of_long_list(queries[row], width[row], answer[row], rng)
+            evidence[row], candidates[row] = self._sample_of_long_list(queries[[row]], width[row], answer[row], rng)
         return evidence, self._labels(examples, candidates)
 
     def _sample_of_long_list(
-        self, query: Int[np.ndarray, " fields"], width: int, answer: int, rng: np.random.Generator
+        self, query: QueryRows, width: int, answer: int, rng: np.random.Generator
     ) -> tuple[Float[np.ndarray, "1+candidates columns"], Int[np.ndarray, " candidates"]]:
         """With the answer, if it is listed. The head of a hub's list is all true answers, and would teach nothing."""
-        (evidence,), (candidates,), _ = self.count(query[None], width)
+        (evidence,), (candidates,), _ = self.count(query, width)
         kept = np.argsort(rng.random(width) + (candidates == UNKNOWN) - (candidates == answer))[:CANDIDATES]
         return evidence[np.append(0, 1 + kept)], candidates[kept]
 
@@ -211,8 +206,3 @@ class Counter:
         rows = with_inverses(self.index.facts, self.index.relations)
         rows[:, TIME] = np.tile(self.facts[:, TIME], 2)
         return Timeline(rows[:, :END])
-
-
-def _rows(*fields: np.ndarray | int) -> QueryRows:
-    """From the fields of `Query` up to `hidden`."""
-    return np.column_stack(np.broadcast_arrays(*fields, UNKNOWN, UNKNOWN)).astype(np.int64)

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.tally import evidence as e
 from tkg_jax.tally.compiling import compiled
-from tkg_jax.tally.index import END, UNKNOWN, Index, Query, Timeline, add_totals, age_of, decay, nearest
+from tkg_jax.tally.index import END, UNKNOWN, Index, Query, QueryRows, Timeline, add_totals, age_of, decay, nearest
 from tkg_jax.tally.rules import Rules, look_up, rule_age
 
 OWN_FACTS, GROUP_FACTS, RELATION_FACTS = 1500, 200, 200
@@ -75,14 +75,16 @@ def count_evidence(
     index: Index,
     rules: Rules,
     pool: Pool,
-    queries: Int[np.ndarray, "queries fields"],
+    queries: QueryRows,
     evidence: Float[np.ndarray, "queries 1+candidates columns"],
     candidates: Int[np.ndarray, "queries candidates"],
     holding: Int[np.ndarray, " queries"],
 ) -> None:
     """Fill in each query's evidence and candidates, and how many partners still hold under its relation."""
     for number, row in enumerate(queries):
-        query = Query(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8])
+        query = Query(
+            row.subject, row.relation, row.time, row.end, row.cutoff, row.fold, row.hidden, row.muted, row.unmet
+        )
         _count_meetings(index, rules, pool, query)
         partners = pool.size[0]
         _count_partners_groups(index, pool, partners)

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Facts, Side
+from tkg_jax.data.graph import OBJECT, RELATION, Facts, Side
 from tkg_jax.data.index import unpack
-from tkg_jax.tally.counter import Counter, QueryRows
+from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import OWN_FACTS
-from tkg_jax.tally.index import ID, Query
+from tkg_jax.tally.index import ID, Query, query_rows
 from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
 from tkg_jax.tally.scoring import Ranker
 from tkg_jax.training.trainer import Explanation
@@ -17,7 +16,6 @@ _MEETINGS, _OTHERS = 20, 10
 """The most facts that are tried of each sort: between the two entities, and of the answer with a third."""
 _NOTICEABLE = 1e-3
 """A fact with a third entity is listed only if the score falls by more."""
-_HIDDEN, _MUTED, _UNMET = map(Query._fields.index, ("hidden", "muted", "unmet"))
 _FEWEST_HITS = 3
 """A rule with fewer is not listed as a strong one."""
 
@@ -29,24 +27,26 @@ def explain(ranker: Ranker, facts: Facts, side: Side) -> list[Explanation]:
     if side == "subject":
         subject, relation, answer = answer, relation + counter.index.relations, subject
     queries = counter.queries(subject, relation, time, counter.graph.num_times)
-    return [_explain(ranker, query, entity) for query, entity in zip(queries, answer.tolist(), strict=True)]
+    return [
+        _explain(ranker, Query(*row), entity) for row, entity in zip(queries.tolist(), answer.tolist(), strict=True)
+    ]
 
 
-def _explain(ranker: Ranker, query: Int[np.ndarray, " fields"], answer: int) -> Explanation:
-    counter, subject = ranker.counter, int(query[SUBJECT])
+def _explain(ranker: Ranker, query: Query, answer: int) -> Explanation:
+    counter, subject = ranker.counter, query.subject
     own, of_answer = (counter.nearest_facts(entity, query, OWN_FACTS) for entity in (subject, answer))
     meetings = own[own[:, OBJECT] == answer]
     third, group = of_answer[:, OBJECT], counter.index.group
     is_close = np.isin(third, own[:, OBJECT]) | (group[third] == group[subject])
-    is_as_asked = of_answer[:, RELATION] == (query[RELATION] + counter.index.relations) % (2 * counter.index.relations)
+    is_as_asked = of_answer[:, RELATION] == (query.relation + counter.index.relations) % (2 * counter.index.relations)
     others = of_answer[(third != subject) & (is_close | is_as_asked)][:_OTHERS]
     direct = pd.unique(meetings[:_MEETINGS, ID])
     ids, rules = pd.unique(np.append(direct, others[:, ID])), pd.unique(meetings[:, RELATION])
 
-    changes = [*((_HIDDEN, fact) for fact in ids), *((_MUTED, seen) for seen in rules), (_UNMET, answer)]
-    variants: QueryRows = np.tile(query, (1 + len(changes), 1))
-    for variant, (field, value) in zip(variants[1:], changes, strict=True):
-        variant[field] = value
+    changes = [*(("hidden", fact) for fact in ids), *(("muted", seen) for seen in rules), ("unmet", answer)]
+    variants = query_rows(**query._asdict()).repeat(1 + len(changes))
+    for row, (field, value) in enumerate(changes, 1):
+        variants[field][row] = value
     lists = ranker(variants)
     scores = lists.at(np.arange(len(variants)), np.full(len(variants), answer))
     of_facts, of_rules, (of_all_meetings,) = np.split(scores[0] - scores[1:], [len(ids), -1])
@@ -56,7 +56,7 @@ def _explain(ranker: Ranker, query: Int[np.ndarray, " fields"], answer: int) -> 
         facts=counter.facts[ids[by_fall]],
         fact_effects=of_facts[by_fall],
         count=len(np.union1d(meetings[:, ID], ids[by_fall])),
-        rules=[rule_text(counter, query[RELATION], seen) for seen in rules[rules_by_fall]],
+        rules=[rule_text(counter, query.relation, seen) for seen in rules[rules_by_fall]],
         rule_effects=of_rules[rules_by_fall],
         copy=-np.expm1(-max(of_all_meetings, 0)),
         note=_note(counter, subject, has_history=len(own) > 0, is_listed=answer in lists.entity[lists.query == 0]),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 from tkg_jax.data.index import pack
@@ -65,14 +65,15 @@ class Index(NamedTuple):
 
 
 class Query(NamedTuple):
-    """One query. Many are rows of these fields. Each of the last three is `UNKNOWN` unless it leaves something out."""
+    """A query (subject, relation, ?, time). Each of the last three fields is `UNKNOWN` unless it leaves facts out."""
 
     subject: int
     relation: int
     time: int
     end: int
+    """The end of its interval, or `UNKNOWN`."""
     cutoff: int
-    """In completion, its time."""
+    """A forecast reads the facts before this time. In completion it equals `time`."""
     fold: int
     """The rules that it reads were counted without this fold."""
     hidden: int
@@ -81,6 +82,18 @@ class Query(NamedTuple):
     """A relation whose rule is switched off: the subject's facts under it are not read."""
     unmet: int
     """An entity whose facts with the subject are not read."""
+
+
+QueryRows = Shaped[np.ndarray, " queries"]
+"""A structured array with the fields of `Query`."""
+
+
+def query_rows(**fields: Int[np.ndarray, " queries"] | int) -> QueryRows:
+    """Return queries with these fields, which broadcast. The other fields are `UNKNOWN`."""
+    rows = np.full(np.broadcast(*fields.values()).size, UNKNOWN, [(name, np.int64) for name in Query._fields])
+    for name, values in fields.items():
+        rows[name] = values
+    return rows
 
 
 def build_index(

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
+from tkg_jax.data.graph import OBJECT, RELATION, TIME
 from tkg_jax.data.index import pack, unpack
 from tkg_jax.data.points import Points
 from tkg_jax.evaluation.protocol import Queries
@@ -26,14 +26,14 @@ def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "qu
     forward = forward[np.argsort(seen[forward], kind="stable")]
     first = np.searchsorted(seen[forward], np.arange(2 * relations + 1))
     overall = np.bincount(counter.training[:, RELATION], minlength=relations) + 1
-    rows = counter.queries(queries.subject, np.zeros_like(queries.subject), queries.time)
+    rows = counter.queries(queries.subject, np.zeros_like(queries.subject), queries.time).tolist()
     scores = np.empty((len(rows), relations))
-    for score, query, other in zip(scores, rows, queries.relation, strict=True):
-        own = counter.nearest_facts(query[SUBJECT], query, OWN_FACTS)
+    for score, query, other in zip(scores, map(Query._make, rows), queries.relation, strict=True):
+        own = counter.nearest_facts(query.subject, query, OWN_FACTS)
         acts = np.bincount(own[:, RELATION], minlength=relations)[:relations] + overall / overall.sum()
         score[:] = _BACKGROUND * acts / acts.sum()
         for _, relation, _, time, *_ in own[own[:, OBJECT] == other][:_NEAREST_MEETINGS]:
-            distance, rule = abs(time - Query(*query).time) / unit, forward[first[relation] : first[relation + 1]]
+            distance, rule = abs(time - query.time) / unit, forward[first[relation] : first[relation + 1]]
             hits = rules.hits[rule, np.searchsorted(RULE_AGE_LIMITS, distance)]
             score[asked[rule]] += hits / (hits.sum() + 1) / (1 + distance)
     return np.log(scores / scores.sum(axis=1, keepdims=True))

@@ -19,7 +19,8 @@ from tkg_jax.tally.evidence import CANDIDATES, WIDTHS
 from tkg_jax.tally.network import tally_step
 
 if TYPE_CHECKING:
-    from tkg_jax.tally.counter import Counter, QueryRows
+    from tkg_jax.tally.counter import Counter
+    from tkg_jax.tally.index import QueryRows
 
 _ROWS = 64 * CANDIDATES
 """Candidates in one call to the device, whatever the width."""
@@ -64,7 +65,7 @@ class Ranker:
         return self(self.counter.queries(queries.subject, relation, queries.time, queries.horizon))
 
     def __call__(self, queries: "QueryRows") -> ShortLists:
-        distinct, row = np.unique(queries, axis=0, return_inverse=True)
+        distinct, row = np.unique(queries, return_inverse=True)
         start, length, offset = np.zeros((3, len(distinct)))
         entities: list[np.ndarray] = []
         scores, waiting = [], np.arange(len(distinct))
@@ -73,7 +74,7 @@ class Ranker:
             is_listed = candidates >= 0
             length[waiting] = is_listed.sum(axis=1)
             start[waiting] = sum(len(ids) for ids in entities) + length[waiting].cumsum() - length[waiting]
-            cutoffs = self.counter.cutoffs(distinct[waiting])
+            cutoffs = distinct["cutoff"][waiting]
             log_probabilities, offset[waiting] = self._with_tail(candidates, log_probabilities, log_tail, cutoffs)
             entities.append(candidates[is_listed])
             scores.append(log_probabilities[is_listed])
