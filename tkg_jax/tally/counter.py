@@ -90,7 +90,7 @@ class Counter:
         self._of_thread = threading.local()
 
     def interval_of(self, time: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
-        """The start and end that a graph's times stand for. An unknown start is taken to be the end."""
+        """Return the start and end that a graph's times stand for. An unknown start is taken to be the end."""
         calendar = self.graph.calendar
         if isinstance(calendar, Calendar):
             return time, np.full_like(time, UNKNOWN)
@@ -104,13 +104,13 @@ class Counter:
         time: Int[np.ndarray, " queries"] | int,
         cutoff: Int[np.ndarray, " queries"] | int | None = None,
     ) -> QueryRows:
-        """Queries (subject, relation, ?, time). A forecast's history ends at `cutoff`, by default at its time."""
+        """Return queries (subject, relation, ?, time). A forecast's history ends at `cutoff`, or else at its time."""
         start, end = self.interval_of(np.asarray(time))
         cutoff = start if self.completes or cutoff is None else np.minimum(cutoff, start)
         return query_rows(subject=subject, relation=relation, time=start, end=end, cutoff=cutoff, fold=ALL_FOLDS)
 
     def count(self, queries: QueryRows, candidates: int = CANDIDATES) -> Counted:
-        """The evidence for each query's likeliest `candidates`."""
+        """Return the evidence for each query's likeliest `candidates`."""
         for part, size in ("subject", len(self.graph.entities)), ("relation", 2 * self.index.relations):
             is_known = (queries[part] >= 0) & (queries[part] < size)  # Compiled code checks no index.
             require(is_known.all(), f"A query has a {part} that {self.graph.name} lacks. Use ids from 0 to {size - 1}.")
@@ -123,24 +123,24 @@ class Counter:
         return Counted(evidence, listed, np.take(WIDTHS, np.searchsorted(WIDTHS, 2 * holding), mode="clip"))
 
     def facts_of(self, entity: int) -> Rows:
-        """All that have it as their subject, inverses included."""
+        """Return the facts whose subject is this entity, inverses included."""
         first, rows = self.index.by_subject
         return rows[first[entity] : first[entity + 1]]
 
     def nearest_facts(self, entity: int, query: Query, most: int) -> Rows:
-        """Those of them that a query may read, the nearest first."""
+        """Return up to `most` facts of the entity that the query may read, the nearest first."""
         timeline, found = self.index.by_subject, np.empty(most + 1, np.int64)
         rows = timeline.rows[nearest(timeline, int(entity), query, most, self.completes, found)]
         return rows[np.argsort(np.abs(rows[:, TIME] - query.cutoff), kind="stable")]
 
     def training_batch(self, rng: np.random.Generator, size: int) -> TallyBatch:
-        """The evidence and the labels that `tally_step` takes, for randomly drawn training facts."""
+        """Return the evidence and the labels that `tally_step` takes, for randomly drawn training facts."""
         return self.batch_of(rng.choice(self._askable, size), rng.random(size) < 0.5, rng)
 
     def batch_of(
         self, ids: Int[np.ndarray, " queries"], inverted: Bool[np.ndarray, " queries"], rng: np.random.Generator
     ) -> TallyBatch:
-        """For these of `facts`. A query reads neither its own fact nor rules that were counted on it."""
+        """Return a batch that asks for these of `facts`. No query reads its own fact, or rules counted on it."""
         examples = with_inverses(self.index.facts[ids], self.index.relations)[np.arange(len(ids)) + len(ids) * inverted]
         subject, relation, answer, time, end, _ = examples.T
         cutoff, hidden = time, np.where(self.completes, ids, UNKNOWN)
@@ -159,7 +159,7 @@ class Counter:
     def _sample_of_long_list(
         self, query: QueryRows, width: int, answer: int, rng: np.random.Generator
     ) -> tuple[Float[np.ndarray, "1+candidates columns"], Int[np.ndarray, " candidates"]]:
-        """With the answer, if it is listed. The head of a hub's list is all true answers, and would teach nothing."""
+        """Return a sample of a hub's list, with the answer if it is listed. Its head would hold only true answers."""
         (evidence,), (candidates,), _ = self.count(query, width)
         kept = np.argsort(rng.random(width) + (candidates == UNKNOWN) - (candidates == answer))[:CANDIDATES]
         return evidence[np.append(0, 1 + kept)], candidates[kept]

@@ -1,4 +1,4 @@
-"""Counting a query's evidence. Each source reads a fixed number of facts, so a query's cost is flat."""
+"""Counting a query's evidence. It reads a bounded number of facts, so its cost does not grow with the graph."""
 
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from tkg_jax.tally.rules import Rules, look_up, rule_age
 OWN_FACTS, GROUP_FACTS, RELATION_FACTS = 1500, 200, 200
 """The most facts that a query reads of its subject, of its group, and of its relation."""
 NEIGHBOURS, NEIGHBOUR_FACTS = 8, 48
-"""It also reads so many of its closest partners and of its closest peers, and so many facts of each."""
+"""How many of the subject's closest partners and closest peers a query reads, and how many facts of each."""
 POOL = 1 + OWN_FACTS + GROUP_FACTS + RELATION_FACTS + 2 * NEIGHBOURS * NEIGHBOUR_FACTS
-"""The most entities that it can come across."""
+"""The most entities that one query's facts can name."""
 
 PRIOR_WEIGHTS = (
     *(
@@ -27,16 +27,16 @@ PRIOR_WEIGHTS = (
     *((e.OF_PARTNERS + e.LONG_AGO, 0.2), (e.OF_PEERS + e.AS_ASKED, 0.2), (e.OF_RELATION + e.LONG_AGO, 0.3)),
     *((e.OF_GROUP + e.LONG_AGO, 0.4), (e.OF_GROUP + e.AS_ASKED, 0.2), (e.IS_SUBJECT, 0.01)),
 )
-"""The prior is the sum of a candidate's shares of these columns, so weighted."""
+"""A candidate's prior is the weighted sum of its shares of these columns' totals."""
 
 NEAR, CONFIDENT = 30, 5
-"""Nearness and the best rule are at most 1. Scaled by these, they have the size of the other counts."""
+"""Factors that bring nearness and the best rule's confidence, which are at most 1, to the size of the other counts."""
 _STILL_HOLDS = 0.5
-"""A partner with more than this in the latest count under the asked relation."""
+"""A fact still holds if its count at the shortest time scale, under the asked relation, is above this."""
 
 
 class Pool(NamedTuple):
-    """The entities that one query has come across. Its arrays are used again by the next."""
+    """The entities that one query's facts name, with their counts. The next query reuses the arrays."""
 
     size: Int[np.ndarray, " 1"]
     entity: Int[np.ndarray, " pool"]
@@ -44,12 +44,15 @@ class Pool(NamedTuple):
     """1 + each entity's place in the pool, or 0."""
     counts: Float[np.ndarray, "pool counts"]
     met_by: Int[np.ndarray, " pool"]
-    """A partner's relation in the first of its facts that was read."""
+    """The relation of the first fact that was read between the subject and each partner."""
     closeness: Float[np.ndarray, "2 pool"]
-    """As a partner, and as a peer."""
+    """How close each entity is to the subject: as a partner, and as a peer."""
     group_met: Float[np.ndarray, "entities 3"]
+    """The subject's counts with each group, at three time scales."""
     found: Int[np.ndarray, " facts"]
+    """The buffer that `nearest` writes to."""
     known_rules: Int[np.ndarray, "relations 2"]
+    """The cache of `look_up`."""
 
 
 _PARTNER, _PEER = range(2)
@@ -106,7 +109,7 @@ def count_evidence(
 
 @compiled
 def _enter(pool: Pool, entity: int) -> int:
-    """The place of an entity that is new to the pool."""
+    """Add an entity to the pool with counts of zero, and return its place."""
     place = pool.size[0]
     pool.size[0] += 1
     pool.entity[place], pool.place[entity], pool.met_by[place] = entity, place + 1, UNKNOWN
@@ -119,7 +122,7 @@ def _enter(pool: Pool, entity: int) -> int:
 
 @compiled
 def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> None:
-    """The subject's own facts."""
+    """Add each of the subject's own facts to the counts of the partner that it names."""
     rows, counts, unit = index.by_subject.rows, pool.counts, index.unit
     inverse = (query.relation + index.relations) % (2 * index.relations)
     counts[_enter(pool, query.subject), e.IS_SUBJECT] = 1
@@ -165,7 +168,7 @@ def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> Non
 
 @compiled
 def _extend_run(counts: np.ndarray, place: int, age: float) -> None:
-    """By one more fact under the asked relation, which is no younger than those before."""
+    """Update a partner's run, last gap and oldest age by a fact under the asked relation. Facts come latest first."""
     oldest, run = counts[place, e.OLDEST_AS_ASKED], counts[place, e.RUN_AS_ASKED]
     gap = np.float32(age) - oldest
     if run == 0:
@@ -180,6 +183,7 @@ def _extend_run(counts: np.ndarray, place: int, age: float) -> None:
 
 @compiled
 def _compare_intervals(counts: np.ndarray, place: int, query: Query, start: int, end: int) -> None:
+    """Count whether a fact's interval ends with the query's, meets it end to start, or overlaps it."""
     counts[place, e.INTERVALS] += end == query.end
     counts[place, e.INTERVALS + 1] += end == query.time or start == query.end
     counts[place, e.INTERVALS + 2] += (end == UNKNOWN or query.time < end) and (
@@ -189,6 +193,7 @@ def _compare_intervals(counts: np.ndarray, place: int, query: Query, start: int,
 
 @compiled
 def _count_partners_groups(index: Index, pool: Pool, partners: int) -> None:
+    """Sum the partners' counts by group, and set each partner's closeness."""
     counts = pool.counts
     for place in range(partners):
         group = index.group[pool.entity[place]]
@@ -202,7 +207,7 @@ def _count_partners_groups(index: Index, pool: Pool, partners: int) -> None:
 
 @compiled
 def _count_neighbours(index: Index, pool: Pool, query: Query, kind: int) -> None:
-    """The facts of the closest partners or peers, each weighted by its share of all closeness."""
+    """Count the facts of the closest partners or peers, weighted by each one's share of all closeness."""
     closeness, column = pool.closeness[kind, : pool.size[0]], e.OF_PEERS if kind == _PEER else e.OF_PARTNERS
     total = closeness.sum()
     for _ in range(NEIGHBOURS):
@@ -227,7 +232,7 @@ def _count_others(
     weight: float,
     like_subject: int,
 ) -> None:
-    """Facts of others than the subject. Those under the relation `like_subject` make their object a peer."""
+    """Count an owner's facts that do not name the subject. One under `like_subject` makes its object a peer."""
     rows, counts = timeline.rows, pool.counts
     facts = nearest(timeline, owner, query, most, index.completes, pool.found)
     last_age, weights = 0, decay(0, index.unit)
@@ -273,7 +278,7 @@ def _describe_query(index: Index, rules: Rules, pool: Pool, query: Query, totals
 
 @compiled
 def _list_best(index: Index, pool: Pool, query: Query, evidence: np.ndarray, candidates: np.ndarray) -> None:
-    """List those with the highest priors. Among equals, those that were read first."""
+    """Write out the entities with the highest priors, and their evidence. Ties go to those that were read first."""
     priors = pool.counts[: pool.size[0], e.PRIOR].copy()
     least = _nth_highest(priors, min(len(candidates), len(priors)))
     room_for_equals, listed = len(candidates), 0
@@ -299,7 +304,7 @@ def _list_best(index: Index, pool: Pool, query: Query, evidence: np.ndarray, can
 
 @compiled
 def _nth_highest(values: np.ndarray, n: int) -> float:
-    """By Hoare's selection, which reorders the values. Numba's own takes many seconds to compile."""
+    """Return the n-th highest value, and reorder the values. Numba's `np.partition` takes many seconds to compile."""
     low, high = 0, len(values) - 1
     while low < high:
         pivot, left, right = values[n - 1], low, high
@@ -317,7 +322,7 @@ def _nth_highest(values: np.ndarray, n: int) -> float:
 
 @compiled
 def _count_popularity(index: Index, query: Query, entity: int, row: np.ndarray) -> None:
-    """Of one entity, or of all. These are read from running totals, from which a hidden fact must be taken out."""
+    """Fill in an entity's activity and popularity, less any hidden fact. The id after the last means all entities."""
     add_totals(index.activity, entity, 0, query, index.unit, row, e.ACTIVITY)
     add_totals(index.popularity, entity, query.relation, query, index.unit, row, e.POPULARITY)
     if query.hidden == UNKNOWN:

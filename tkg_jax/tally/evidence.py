@@ -15,14 +15,14 @@ TallyBatch = tuple[Float[np.ndarray, "queries 1+candidates columns"], Int[np.nda
 
 CANDIDATES = 64
 WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
-"""The lengths of a list. Only a hub, with many partners at once, gets a longer one."""
+"""The lengths that a list of candidates can have. Only a hub, with many partners at once, gets a longer one."""
 
 SCALES = 0.5, 2, 8, 32, 128, 2048
 """A fact of age a counts exp(-(a - 1) / (scale * unit)). The unit of time follows the data."""
 AGES = 1 + len(SCALES)
 """A count has a column for the facts at the asked time itself, and then one for each scale."""
 SAME_TIME, LATEST, RECENT, WEEK, MONTH, SEASON, EVER = range(AGES)
-"""Named for a unit of one day."""
+"""The offsets of those columns. Their names assume a unit of one day."""
 
 RULE_AGES = 4
 """A rule has a strength for facts at the asked time, up to one unit old, up to seven, and older."""
@@ -33,11 +33,11 @@ Ties = Literal["names", "ids"]
 """What is hashed to order the facts of one time. A table's ids follow its sorted names, so a later name moves them."""
 
 COLUMNS_OF: dict[str, list[int]] = defaultdict(list)
-"""By the kind of evidence."""
+"""The columns of each kind of evidence."""
 
 
 def _take(kind: str, count: int = 1) -> int:
-    """The first of the next `count` columns."""
+    """Reserve the next `count` columns for a kind of evidence, and return the first."""
     first = sum(map(len, COLUMNS_OF.values()))
     COLUMNS_OF[kind] += range(first, first + count)
     return first
@@ -58,15 +58,15 @@ NEARNESS = _take("timing")
 NEARNESS_AS_ASKED = _take("timing")
 OLDEST_AS_ASKED = _take("timing")
 GAP_AS_ASKED = _take("timing")
-"""Between the two latest times."""
+"""The wait between the two latest facts under the asked relation."""
 RUN_AS_ASKED = _take("timing")
-"""How many times in a row led up to the latest."""
+"""For how many units of time in a row that fact held, up to its latest time."""
 IN_CYCLE = _take("timing")
-"""On the asked weekday, hour of the day or month of the year."""
+"""The count of facts on the asked weekday, hour of the day or month of the year."""
 LATER = _take("timing", 3)
-"""After the asked time: recently, within a month, and within a month under the asked relation."""
+"""The counts of facts after the asked time: soon after, within a month, and the latter under the asked relation."""
 INTERVALS = _take("timing", 3)
-"""Intervals that end with the asked one, that meet it end to start, and that overlap it."""
+"""The counts of intervals that end with the asked one, that meet it end to start, and that overlap it."""
 
 # Facts between the candidate and others who stand close to the subject. Each has the same five columns.
 NOW, LATELY, LONG_AGO, AS_ASKED, UNWEIGHTED = range(5)
@@ -80,10 +80,11 @@ GROUP_MET = _take("names", 3)
 """The subject's facts with the candidate's group: at the latest times, within a week, and ever."""
 
 OF_RELATION = _take("popularity", 5)
-"""Among the asked relation's nearest facts."""
+"""The candidate's counts as an answer among the asked relation's nearest facts."""
 ACTIVITY = _take("popularity", AGES)
+"""The candidate's counts over all its facts."""
 POPULARITY = _take("popularity", AGES)
-"""As an answer under the asked relation."""
+"""The candidate's counts as an answer under the asked relation."""
 
 IS_SUBJECT = _take("list")
 IS_LISTED = _take("list")

@@ -16,7 +16,7 @@ Rows = Int[np.ndarray, "facts 6"]
 """Directed facts: (subject, relation, object, time, end, id). A fact and its inverse share their id."""
 END, ID = TIME + 1, TIME + 2
 UNKNOWN = -1
-"""As an end, an id or a relation: there is none."""
+"""Stands for a missing end, id or relation."""
 
 _NEGLIGIBLE = 1e-4
 """Squaring a smaller weight would soon reach subnormal floats, which are slow."""
@@ -24,7 +24,7 @@ _LOW_BITS = 0xFFFFFFFF
 
 
 class Timeline(NamedTuple):
-    """Facts by owner, such as their subject, and then by time."""
+    """Facts sorted by an owner, such as their subject, and then by time. `first` says where each owner's begin."""
 
     first: Int[np.ndarray, " owners+1"]
     rows: Rows
@@ -37,14 +37,18 @@ class Totals(NamedTuple):
     key: Int[np.ndarray, " entries"]
     """The label and the time, packed."""
     at: Float[np.ndarray, " entries"]
+    """The number of facts at that time."""
     up_to: Float[np.ndarray, "entries scales"]
+    """The decayed counts of the facts at that time and before."""
     onwards: Float[np.ndarray, "entries scales"]
-    """Empty for forecasting."""
+    """The same for that time and after. It is empty in forecasting."""
 
 
 class Index(NamedTuple):
+    """A graph's facts, in each order that counting reads them in."""
+
     facts: Rows
-    """By id, without their inverses."""
+    """The facts in the order of their ids, without their inverses."""
     by_subject: Timeline
     strength: Float[np.ndarray, " rows"]
     """What each row of `by_subject` adds to the counts between its two entities. See `strengths`."""
@@ -52,14 +56,14 @@ class Index(NamedTuple):
     by_relation: Timeline
     activity: Totals
     popularity: Totals
-    """Its labels are relations. In both, the owner after the last entity stands for all entities."""
+    """Totals by entity and relation. Here and in `activity`, the owner after the last entity stands for all."""
     group: Int[np.ndarray, " entities"]
     relations: int
-    """Without their inverses."""
+    """The number of relations, without their inverses."""
     unit: float
-    """In steps of time."""
+    """The unit of time, in steps. See `unit_of_time`."""
     cycle: int
-    """In steps of time, or 0 if there is none."""
+    """The steps in a week, a year or a day, or 0 if the calendar has no such cycle."""
     completes: bool
     """Whether a query also reads the facts at and after its time."""
 
@@ -133,7 +137,7 @@ def with_inverses(facts: Rows, relations: int) -> Rows:
 
 
 def unit_of_time(facts: Rows) -> float:
-    """The lower quartile of the waits between an entity's successive times, in steps."""
+    """Return the lower quartile of the waits between an entity's successive times, in steps."""
     moments = np.unique(pack(facts[:, [SUBJECT, OBJECT]], facts[:, [TIME]]))
     waits = np.diff(moments)[np.diff(moments >> 32) == 0]
     return float(np.quantile(waits, 0.25)) if len(waits) else 1.0
@@ -142,7 +146,7 @@ def unit_of_time(facts: Rows) -> float:
 def strengths(
     counts: Float[np.ndarray, " facts"], of_training: Float[np.ndarray, " some"]
 ) -> Float[np.ndarray, " facts"]:
-    """(1 + log2(1 + count / usual)) / 2, where the usual count is the median of the training facts' positive ones.
+    """Return (1 + log2(1 + count / usual)) / 2, where `usual` is the median of the positive training counts.
 
     So the usual fact has strength 1 whatever the weights' unit, and one of weight 0, which still happened, has half.
     """
@@ -180,7 +184,7 @@ def _first_of_each(owner: Int[np.ndarray, " entries"], owners: int) -> Int[np.nd
 
 
 def _totals(rows: Rows, label: Int[np.ndarray, " facts"], entities: int, unit: float, completes: bool) -> Totals:
-    """Each fact counts for its object."""
+    """Return the decayed counts of each (object, label), and of each label over all objects."""
     keys, key_of, of_all = np.unique(pack(label, rows[:, TIME]), return_inverse=True, return_counts=True)
     entries, of_one = np.unique(pack(rows[:, OBJECT], key_of), return_counts=True)
     owner = np.append(entries >> 32, np.full(len(keys), entities))
@@ -197,6 +201,7 @@ def _totals(rows: Rows, label: Int[np.ndarray, " facts"], entities: int, unit: f
 def _running_counts(
     series: Int[np.ndarray, " entries"], time: Int[np.ndarray, " entries"], count: np.ndarray, unit: float
 ) -> Float[np.ndarray, "entries scales"]:
+    """Return each entry's count plus the decayed counts of the earlier entries of its series."""
     running = np.empty((len(count), len(SCALES)), np.float32)
     for i in range(len(count)):
         goes_on = i > 0 and series[i] == series[i - 1]
@@ -208,7 +213,7 @@ def _running_counts(
 
 @compiled
 def decay(age: int, unit: float) -> tuple[float, ...]:
-    """What a fact of this age adds to each of a count's `AGES`. The scales are such that one `exp` serves all."""
+    """Return a fact's weight in each of the `AGES` columns. The scales are such that one `exp` serves all."""
     if age == 0:
         return 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     ever = np.exp(-(age - 1) / (SCALES[-1] * unit))
@@ -231,9 +236,9 @@ def age_of(time: int, query: Query) -> int:
 
 @compiled
 def nearest(timeline: Timeline, owner: int, query: Query, most: int, completes: bool, found: np.ndarray) -> np.ndarray:
-    """The places of an owner's `most` facts nearest to the cutoff: the earlier ones, latest first, then any later ones.
+    """Return the places of the `most` facts of an owner that are nearest to the cutoff, as a slice of `found`.
 
-    They are written into `found`, of which a part is returned.
+    The earlier ones come first, the latest leading. In completion, half are those from the cutoff on.
     """
     rows, first, stop = timeline.rows, timeline.first[owner], timeline.first[owner + 1]
     middle, high = first, stop

@@ -14,12 +14,12 @@ from tkg_jax.tally.index import Query, Rows
 from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
 
 _BACKGROUND = 0.01
-"""The weight of what each entity does with others, beside a meeting at the asked time."""
+"""The weight of what the entities do with others, relative to a fact between the two at the asked time."""
 _NEAREST_MEETINGS = 32
 
 
 def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "queries relations"]:
-    """Log probabilities. Each meeting votes for the relations whose answer it has been, the more the nearer it is."""
+    """Return each relation's log probability. Each fact between the two entities votes by its rules and nearness."""
     rules, relations, unit = counter.rules, counter.index.relations, counter.index.unit
     asked, seen = unpack(rules.pair)
     forward = np.flatnonzero(asked < relations)
@@ -40,7 +40,7 @@ def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "qu
 
 
 def score_times(counter: Counter, facts: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
-    """Log probabilities. Each meeting spreads its rule's hits over the times around it, by their age."""
+    """Return each time's log probability. Each fact between the two entities votes for the times around it."""
     rules, unit, times = counter.rules, counter.index.unit, Points(counter.graph).times
     distance = np.abs(np.arange(1 - times, times)) / unit
     age = np.searchsorted(RULE_AGE_LIMITS, distance)
@@ -63,5 +63,5 @@ def score_times(counter: Counter, facts: Int[np.ndarray, "facts 3"]) -> Float[np
 
 
 def _activity(facts: Rows, times: int) -> Float[np.ndarray, " times"]:
-    """Half of it is spread evenly, so that no time is ruled out."""
+    """Return the number of facts at each time, plus as many again spread evenly, so that no time is ruled out."""
     return np.bincount(facts[:, TIME], minlength=times) + (len(facts) + 1) / times

@@ -15,7 +15,7 @@ from tkg_jax.tally.evidence import RATES, RULE_AGES
 from tkg_jax.tally.index import END, ID, UNKNOWN, Index, Query, Rows, age_of, nearest
 
 FOLDS = 5
-"""Of time. A training query reads rules that were counted on the other folds, or it would see its answer in them."""
+"""The training period is cut into folds. A query reads the rules of the others, or it would see its answer in them."""
 ALL_FOLDS = FOLDS
 """The fold of a query that is no training query."""
 
@@ -24,10 +24,10 @@ MAX_RULES = 400_000
 
 _FACTS_READ = 400
 RULE_AGE_LIMITS = 0, 1, 7
-"""In units of time: the oldest fact of each of the `RULE_AGES` but the last."""
+"""The greatest age in each class of `RULE_AGES` but the last, in units of time."""
 _HITS, _EXPECTED, _SEEN = range(3)
 _LIFT_PRIOR, _CONFIDENCE_PRIOR, _RATE_PRIOR = 0.5, 2, 3
-"""So many made-up examples draw a rare rule towards chance, and a rare relation towards all others."""
+"""Pseudo-counts, which draw a rare rule towards chance, and a rare relation towards the mean of all."""
 
 
 class Rules(NamedTuple):
@@ -36,8 +36,9 @@ class Rules(NamedTuple):
     lift: Float[np.ndarray, "folds+1 rules+1 rule_ages"]
     """How many times more often the fact's partner was the answer than that of any fact of its age."""
     confidence: Float[np.ndarray, "folds+1 rules+1 rule_ages"]
-    """How often it was. In both, the last rule stands for a pair without one."""
+    """The share of such facts whose partner was the answer. Here and in `lift`, the last row is for no rule."""
     hits: Float[np.ndarray, "rules rule_ages"]
+    """The weighted number of such facts whose partner was the answer, over all folds."""
     rates: Float[np.ndarray, "folds+1 relations rates"]
     """See `REPEAT_RATES`."""
 
@@ -75,18 +76,20 @@ def _choose_rules(
 
 
 def _without_each_fold(counts: Float[np.ndarray, "folds ..."]) -> Float[np.ndarray, "folds+1 ..."]:
+    """Return the sum over all folds but one, for each fold, and then the sum over all."""
     return np.stack([counts[np.arange(FOLDS) != fold].sum(axis=0) for fold in range(FOLDS + 1)])
 
 
 @compiled
 def rule_age(age: int, unit: float) -> int:
+    """Return which of the `RULE_AGES` a fact of this age belongs to."""
     same_time, latest, week = RULE_AGE_LIMITS
     return int(age > same_time) + int(age > latest * unit) + int(age > week * unit)
 
 
 @compiled
 def look_up(pair: np.ndarray, asked: int, seen: int, known: Int[np.ndarray, "relations 2"]) -> int:
-    """A pair's rule, or the last. `known` remembers, for each seen relation, 1 + the asked one and the rule."""
+    """Return a pair's rule, or the row for none. By seen relation, `known` caches 1 + the asked one, and the rule."""
     if known[seen, 0] != asked + 1:
         wanted, rule, high = np.int64(asked) << 32 | seen, 0, len(pair)
         while rule < high:
@@ -148,6 +151,7 @@ def _count_support(
 def _count(
     index: Index, examples: Rows, fold: np.ndarray, pair: np.ndarray, counts: np.ndarray, repeats: np.ndarray
 ) -> None:
+    """Add each example's hits, expected hits and facts to `counts`, and how its answer had been met to `repeats`."""
     rows, found = index.by_subject.rows, np.empty(_FACTS_READ + 1, np.int64)
     known = np.zeros((2 * index.relations, 2), np.int32)
     facts, hits, repeated = np.zeros(RULE_AGES), np.zeros(RULE_AGES), np.zeros(RATES + 1)
