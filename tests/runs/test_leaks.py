@@ -74,6 +74,10 @@ def test_interleaved_splits_are_compared_fact_by_fact(days):
     assert not leak(old, replace(new, calendar=Calendar("2020-01-13", "day", days)))
     assert not leak(old, replace(new, entities=[name.upper() for name in new.entities]))
     assert leak(old, replace(new, relations=("R0", "R1", "R2")))
+    turned = {split: new.split(split)[:, [2, 1, 0, 3]] for split in ("train", "valid", "test")}
+    pairs = {(frozenset([s, o]), t) for s, _, o, t in seen}
+    twins = sum((frozenset([s, o]), t) in pairs for s, _, o, t in new.test)
+    assert f"have seen {twins} test" in leak(old, replace(new, relations=("a", "b", "c"), **turned), ["test"])
     assert "so they may know" in leak(old, replace(new, calendar=Calendar()))
 
 

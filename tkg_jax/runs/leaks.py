@@ -70,8 +70,9 @@ def _leak(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
         return f"{unknown}, so they may know its future"
     # The splits are interleaved, so the period is no secret, and the facts are.
     known = seen.records if is_comparable else _at_all_times(seen.records)
-    # A relation that the graph lacks may be one of its own under another name.
+    # A relation that the graph lacks may be one of its own under another name, or the inverse of one.
     renamed = known[~np.isin(known[:, RELATION], _hashes(graph.relations))]
+    renamed = np.vstack([renamed, renamed[:, [OBJECT, RELATION, SUBJECT, _BEGIN, _END]]])
     for split in held_out:
         held = _records(graph, graph.split(split))
         if count := np.sum(_among(held, known) | _among(held, renamed, _PAIR)):
