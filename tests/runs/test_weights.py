@@ -159,7 +159,7 @@ def test_tally_carries_its_scorer_over_and_remembers_its_pretraining(graph, tmp_
     started = tkg_jax.train(other, init=run, out=tmp_path / "next", epochs=0, progress=False)
     np.testing.assert_equal(jax.device_get(started.params), params)
     with pytest.raises(TkgError, match="descend from the pretrained ones"):
-        tkg_jax.evaluate(started, data=replace(later(graph, "2025-01-01"), name="gdelt"))
+        tkg_jax.evaluate(started, data=replace(later(graph, "2025-01-01"), name="tkgl-icews"))
 
 
 def test_one_network_for_both_sides_becomes_a_run(graph, cygnet_run, tmp_path):

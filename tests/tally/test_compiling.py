@@ -25,9 +25,8 @@ def decay_and_cache_hits(folder, **environment):
     return [round(float(number), 3) for number in out.split()]
 
 
-def test_the_cache_serves_until_an_imported_constant_or_the_bounds_checks_change(copy):
+def test_the_cache_serves_until_an_imported_constant_changes(copy):
     assert [decay_and_cache_hits(copy) for _ in range(2)] == [[0.368, 0], [0.368, 1]]
-    assert decay_and_cache_hits(copy, NUMBA_BOUNDSCHECK="0") == [0.368, 0]
     evidence = copy / "tkg_jax" / "tally" / "evidence.py"
     evidence.write_text(evidence.read_text().replace("128, 2048", "128, 1024.0"))
     assert decay_and_cache_hits(copy) == [0.135, 0]

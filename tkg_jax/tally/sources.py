@@ -88,7 +88,7 @@ def overlapping_source(graph: Graph, sources: Mapping[str, Source]) -> str | Non
 def _has_names_of(source: Source, facts: Facts) -> bool:
     """Return whether many of the facts have a relation of the source, and one of its entities."""
     has_entity = np.isin(facts[:, [SUBJECT, OBJECT]], source.facts[:, [SUBJECT, OBJECT]]).any(axis=1)
-    return np.sum(has_entity & np.isin(facts[:, RELATION], source.facts[:, RELATION])) > _FAMILIAR * len(facts)
+    return int(np.sum(has_entity & np.isin(facts[:, RELATION], source.facts[:, RELATION]))) > _FAMILIAR * len(facts)
 
 
 def _shift_of_copy(source: Source, meetings: pd.DataFrame, first: int, last: int) -> int | None:

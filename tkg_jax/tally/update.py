@@ -87,9 +87,9 @@ def train_on(
 
 def update_on_one_device(state: TrainState, batch: TallyBatch, settings: TallySettings) -> TrainState:
     """Take one step at a constant rate, on a batch of any size."""
-    return _on_one_device(state, *batch, Pace(1, settings.rates()), settings=settings.for_compiling(), axis_name=None)[
-        0
-    ]
+    pace = Pace(1, settings.rates())
+    state, _ = _on_one_device(state, *batch, pace, settings=settings.for_compiling(), axis_name=None)
+    return state
 
 
 @lru_cache(maxsize=8)
@@ -98,7 +98,13 @@ def _on_all_devices(settings: TallySettings) -> Any:
 
 
 def _update(
-    state: TrainState, evidence: Array, labels: Array, pace: Pace, *, settings: TallySettings, axis_name: str | None
+    state: TrainState,
+    evidence: Array | np.ndarray,
+    labels: Array | np.ndarray,
+    pace: Pace,
+    *,
+    settings: TallySettings,
+    axis_name: str | None,
 ) -> tuple[TrainState, Float[Array, ""]]:
     size = math.gcd(len(labels), _QUERIES_IN_CACHE) if jax.default_backend() == "cpu" else len(labels)
     share = size / len(labels) / total(1, axis_name)
