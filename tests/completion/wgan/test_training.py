@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import tkg_jax
+from tests.helpers import trainer_of
 from tkg_jax import Graph, TkgError, TkgWarning
+from tkg_jax._util.progress import ignore_progress
 from tkg_jax.completion.objective import clip_weights, share_at_bound, shorten_rows
 from tkg_jax.completion.recipes import choose_settings
 from tkg_jax.completion.settings import unread
@@ -20,12 +22,12 @@ from tkg_jax.steps import CompletionSettings
 pytestmark = pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 
 
-def clubs():
+def clubs(times=6):
     """Entities meet only within clubs of five, which no table of frequencies can know."""
     rng, count = np.random.default_rng(0), 2000
     subject = rng.integers(40, size=count)
     partner = subject // 5 * 5 + (subject + rng.integers(1, 5, count)) % 5
-    facts = np.column_stack([subject, rng.integers(2, size=count), partner, rng.integers(6, size=count)])
+    facts = np.column_stack([subject, rng.integers(2, size=count), partner, rng.integers(times, size=count)])
     facts = rng.permutation(np.unique(facts, axis=0)).astype(np.int32)
     names = tuple(f"e{i}" for i in range(40))
     return Graph(names, ("a", "b"), facts[200:], facts[:100], facts[100:200], Calendar("2014-01-01", "day"))
@@ -57,6 +59,26 @@ def test_the_recipe_beats_frequency(tmp_path, command, model):
         assert result["self_first"] > 0.2
         assert tkg_jax.evaluate(run).metrics["mrr"] < result["mrr"]
         assert f"{result['self_first']:.1%} of the queries score their own" in command("evaluate", tmp_path)[1]
+
+
+@pytest.mark.parametrize("model", ["tcomplex", "telm"])
+def test_a_narrow_critic_leaves_zero_whatever_its_seed(model):
+    """With many times and few facts at each, the gradient at a start near zero has no direction to follow."""
+    graph, scores = clubs(times=250), []
+    for seed in range(4):
+        trainer = trainer_of(model, graph, recipe="wasserstein", dim=4, batch_size=64, seed=seed)
+        state = trainer.init()
+        for epoch in range(1, 7):
+            state, _ = trainer.train_epoch(state, epoch, ignore_progress)
+        scores.append(trainer.validator()(trainer.scorer(state.params)).metrics["mrr"])
+    chance = np.mean(1 / np.arange(1, 41))
+    assert min(scores) > 2.5 * chance
+
+
+@pytest.mark.parametrize("model", ["tcomplex", "telm"])
+def test_from_a_width_of_100_times_start_near_zero_as_in_the_authors_code(model):
+    trainer = trainer_of(model, GRAPH, recipe="wasserstein", sampler="uniform")
+    assert np.abs(trainer.init().params["critic"]["params"]["time"]).max() < 0.05
 
 
 @pytest.mark.parametrize("model", sorted(SCORING_MODELS))

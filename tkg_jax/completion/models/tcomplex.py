@@ -8,10 +8,28 @@ f = Re sum(s * r * t * conj(o)). A row holds the real parts, then the imaginary 
 from typing import ClassVar
 
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, mean_step, multiply, small
 from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
+
+_WIDE = 100
+"""From this `dim` on, the times start near zero, as in the authors' code."""
+
+
+def time_initialiser(dim: int) -> Initializer:
+    """Return the initialiser of a table of times, whose rows begin with `dim` real parts.
+
+    The score is a product of four embeddings. If all start near zero, it is smaller than the regularisers, which are
+    cubes, and they hold the weights there. A coordinate escapes only if its times happen to align, which among a few
+    coordinates may never happen. So a narrow model's times start near 1, and it begins as a static model.
+    """
+
+    def near_one(key: Array, shape: tuple[int, int]) -> Float[Array, "times width"]:
+        return small(key, shape).at[:, :dim].add(1)
+
+    return small if dim >= _WIDE else near_one
 
 
 class TComplEx(ProductModel):
@@ -25,7 +43,10 @@ class TComplEx(ProductModel):
     def setup(self) -> None:
         self.entity = self.param("entity", small, (self.sizes.entities, 2 * self.dim))
         self.relation = self.param("relation", small, (2 * self.sizes.relations, 2 * self.dim))
-        self.time = self.param("time", small, (self.sizes.times, 2 * self.dim))
+        self.time = self.param("time", self._time_initialiser(), (self.sizes.times, 2 * self.dim))
+
+    def _time_initialiser(self) -> Initializer:
+        return time_initialiser(self.dim)
 
     def timed_relation(self, relation: Ids, time: Ids) -> Rows:
         return multiply(self.relation[relation], self.time[time])

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed, mean_step, small
 from tkg_jax._util.settings import CountOrZero
+from tkg_jax.completion.models.tcomplex import time_initialiser
 from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
 
 _PUBLISHED = dict(
@@ -77,7 +78,7 @@ class TeLM(ProductModel):
         return (
             self.param("entity", _complex_init, (sizes.entities, width)),
             self.param("relation", small, (2 * sizes.relations, width)),
-            self.param("time", small, (sizes.times, width)),
+            self.param("time", time_initialiser(self.dim), (sizes.times, width)),
             self.param("drift", nn.initializers.zeros, (width,)),
         )
 

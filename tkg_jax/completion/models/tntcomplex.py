@@ -5,6 +5,7 @@ f = Re sum(s * (r * t + r') * conj(o))
 
 from typing import ClassVar
 
+from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, multiply, small
@@ -24,6 +25,10 @@ class TNTComplEx(TComplEx):
     def setup(self) -> None:
         super().setup()
         self.static_relation = self.param("static_relation", small, self.relation.shape)
+
+    def _time_initialiser(self) -> Initializer:
+        """Start the times near zero at any width, since the static relation already leads the weights away from it."""
+        return small
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
         return self.drop(multiply(subject, self.timed_relation(relation, time) + self.static_relation[relation]))
