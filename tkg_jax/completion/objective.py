@@ -14,7 +14,7 @@ Weights = Float[Array, "*rows width"]
 Constraint = Callable[[Weights, float], Weights]
 
 _ROUNDING = 1e-5
-"""A row that was scaled to the bound can be this much shorter, as a share of it."""
+"""The relative error that rounding can leave in the length of a row that was scaled to the bound."""
 
 
 class Contrast(NamedTuple):
@@ -23,35 +23,42 @@ class Contrast(NamedTuple):
     positive: Float[Array, " batch"]
     negative: Float[Array, "batch negatives"]
     weight: Float[Array, "batch negatives"]
-    """How many plain negatives each one counts as: 1 unless the sampler says otherwise, and 0 to leave it out."""
+    """How many ordinary negatives each one counts as: 1 unless the sampler says otherwise, and 0 to leave it out."""
 
     def mean(self, values: Float[Array, "batch negatives"]) -> Float[Array, " batch"]:
-        """Over each fact's negatives, by their weights."""
+        """Return the weighted mean of the values over each fact's negatives."""
         return jnp.sum(self.weight * values, axis=1) / jnp.maximum(self.weight.sum(axis=1), 1e-30)
 
 
 def wasserstein(scores: Contrast, margin: float) -> Loss:
+    """Return the mean score of each fact's negatives minus its own score."""
     return scores.mean(scores.negative) - scores.positive
 
 
 def lipschitz_penalty(scores: Contrast, bound: float) -> Loss:
-    """By how much a fact leads its negatives beyond the bound, with any two entities a distance of 1 apart.
+    """Return how far each fact's score exceeds its negatives' by more than the bound, on average.
 
-    It cancels the Wasserstein loss's gradient on those negatives, so the sum of the two is `hinge` minus the bound.
+    This is the Lipschitz condition if any two entities are a distance of 1 apart. It cancels the Wasserstein loss's
+    gradient on those negatives, so the sum of the two is `hinge` minus the bound.
     """
     return scores.mean(jax.nn.relu(scores.positive[:, None] - scores.negative - bound))
 
 
 def hinge(scores: Contrast, margin: float) -> Loss:
+    """Return how far each fact's lead over its negatives falls short of the margin, on average."""
     return scores.mean(jax.nn.relu(margin - scores.positive[:, None] + scores.negative))
 
 
 def logistic(scores: Contrast, margin: float) -> Loss:
-    """The margin shifts the scores, since those of a distance model are never positive."""
+    """Return the binary cross-entropy of each fact and its negatives.
+
+    The margin is added to all scores first, since those of a distance model are never positive.
+    """
     return (jax.nn.softplus(-scores.positive - margin) + scores.mean(jax.nn.softplus(scores.negative + margin))) / 2
 
 
 def softmax(scores: Contrast, margin: float) -> Loss:
+    """Return the cross-entropy of each fact among itself and its negatives."""
     logits = jnp.column_stack([scores.positive, scores.negative + jnp.log(scores.weight)])
     return jax.nn.logsumexp(logits, axis=1) - scores.positive
 
@@ -65,10 +72,11 @@ def clip_weights(weights: Weights, bound: float) -> Weights:
 
 
 def shorten_rows(weights: Weights, bound: float) -> Weights:
+    """Scale each row that is longer than the bound down to that length."""
     return weights * bound / jnp.linalg.norm(weights, axis=-1, keepdims=True).clip(min=bound)
 
 
-# A run that was trained with objects opens and answers with the stand-ins under `PASSED`.
+# A run cannot save a function that was passed to `train`. The entries under `PASSED` let it open and predict anyway.
 LOSSES = Parts(
     "loss", {"wasserstein": wasserstein, "margin": hinge, "logistic": logistic, "softmax": softmax, PASSED: softmax}
 )
@@ -88,13 +96,13 @@ def register_loss(name: str, loss: Callable[[Contrast, float], Loss]) -> None:
 
 
 def parse_bounds(bounds: str) -> dict[str, float]:
-    """The setting `bounds`, as in `time:0.1,relation:2`, by table."""
+    """Return each table's bound, from a text such as `time:0.1,relation:2`."""
     pairs = [entry.partition(":") for entry in bounds.split(",") if entry.strip()]
     return {table.strip(): float(bound) for table, _, bound in pairs}
 
 
 def constrain(params: PyTree, constraint: Constraint, bound: float, bounds: str) -> PyTree:
-    """Put each table back within its bound. That makes every critic here Lipschitz in its entities' rows."""
+    """Put each table back within its bound. That makes every built-in critic Lipschitz in its entities' rows."""
     own = parse_bounds(bounds)
     tables = jax.tree.map_with_path(
         lambda path, table: constraint(table, own.get(path[-1].key, bound)), params["params"]
@@ -103,7 +111,7 @@ def constrain(params: PyTree, constraint: Constraint, bound: float, bounds: str)
 
 
 def share_at_bound(params: PyTree, constraint: Constraint, bound: float, bounds: str) -> Float[Array, ""]:
-    """The share of the weights that the constraint would keep from growing."""
+    """Return the share of the weights that the constraint would keep from growing."""
     grown = {"params": jax.tree.map(lambda table: table * (1 + 2 * _ROUNDING), params["params"])}
     tables = zip(jax.tree.leaves(grown), jax.tree.leaves(constrain(grown, constraint, bound, bounds)), strict=True)
     held = [jnp.abs(after) < jnp.abs(before) * (1 - _ROUNDING) for before, after in tables]

@@ -1,4 +1,4 @@
-"""Scoring every query against every candidate, where that is no matrix product."""
+"""Scoring every query against every candidate, for scores that are not a matrix product."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -11,7 +11,7 @@ from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax._util.sharding import by_entity
 
 _COORDINATES_PER_PASS = 5
-"""At most. More would run out of a CPU's registers."""
+"""The most coordinates that one pass of the loop adds up. More would not fit a CPU's registers."""
 
 
 def sum_over_coordinates(
@@ -19,7 +19,7 @@ def sum_over_coordinates(
     queries: PyTree[Float[Array, "batch dim"]],
     candidates: PyTree[Float[Array, "dim candidates"]],
 ) -> Float[Array, "batch candidates"]:
-    """The sum of an elementwise `term(query, candidate)`, without storing [batch, dim, candidates].
+    """Return the sum of an elementwise `term(query, candidate)`, without storing [batch, dim, candidates].
 
     On a CPU, XLA would write all terms to memory before it sums them. Added one by one, they stay in registers.
     """
@@ -44,7 +44,7 @@ def sum_over_coordinates(
 
 
 def larger(a: Array, b: Array) -> Array:
-    """One instruction, where `jnp.maximum` takes three. It passes a NaN on only from `b`."""
+    """Return the elementwise maximum in one instruction, where `jnp.maximum` takes three. A NaN in `a` is dropped."""
     return jnp.where(a > b, a, b)
 
 

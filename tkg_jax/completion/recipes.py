@@ -16,8 +16,8 @@ from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import Recipe, ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 
-_OF_THE_TRAINER = {field.name for field in dataclasses.fields(CompletionSettings)}
-_NO_SETTINGS = "sizes", "parent", "name"
+_TRAINER_SETTINGS = {field.name for field in dataclasses.fields(CompletionSettings)}
+_FIELDS_THAT_ARE_NO_SETTINGS = "sizes", "parent", "name"
 
 _PAPER = dict(
     # Stated in the paper.
@@ -89,25 +89,28 @@ _WASSERSTEIN: Recipe = dict(
     validate_every=3,
     patience=2,
 )
-"""The critic keeps the optimizer, the rate and the regularisers of its default recipe."""
+"""The wasserstein recipe. The critic keeps the optimizer, the rate and the regularisers of its default recipe."""
 
 _LOOSE_BOUND = 3.0
-"""On the weights of a critic whose default recipe has none. The penalty on its scores does the rest."""
+"""The wasserstein recipe clips the weights to this, if the critic's default recipe has no bound of its own."""
 
-_FREQUENCY = dict(correct_proposal=True, uniform_share=_WGAN["uniform_share"])
-"""What the frequency and shared samplers bring to a default recipe: the correction of the wgan recipe's generator."""
+_FREQUENCY_SAMPLING = dict(correct_proposal=True, uniform_share=_WGAN["uniform_share"])
+"""What the frequency and shared samplers add to a default recipe: importance weights, and some uniform negatives."""
 
 _NO_EARLY_STOP = dict(patience=1000)
-"""Most authors train to the last epoch, and then choose the best."""
+"""Published recipes do not stop early, since most authors train to the last epoch and then choose the best."""
 
 
 def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, Any]) -> CompletionSettings:
-    """Asking for the wgan sampler brings the wgan recipe, unless another is named."""
+    """Return the model's settings under the chosen recipe, with the user's changes.
+
+    Asking for the wgan sampler selects the wgan recipe, unless another is named.
+    """
     recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
     sampler = changes.get("sampler", model.defaults.get("sampler"))
     recipes = {
         "published": _published(model, data) if recipe == "published" else {},
-        "default": {**_FREQUENCY, **model.defaults} if sampler in ("frequency", "shared") else {},
+        "default": {**_FREQUENCY_SAMPLING, **model.defaults} if sampler in ("frequency", "shared") else {},
         "wasserstein": _wasserstein(model, changes) if recipe == "wasserstein" else {},
         "wgan": {**_WGAN, **model.wgan_defaults},
         "paper": _PAPER | (_PAPER_ON_GDELT if data == "gdelt500" else {}),
@@ -125,9 +128,10 @@ def _wasserstein(model: type[ScoringModel], changes: Mapping[str, Any]) -> Recip
 
 
 def _lipschitz_under_clipping(model: type[ScoringModel], changes: Mapping[str, Any]) -> float:
-    """A sum over clipped weights grows with the width, so the lead that it may take does too.
+    """Return the setting `lipschitz` for a critic with clipped weights, whose scores grow with its width.
 
-    The square validated better than the width itself, and a Euclidean distance collapsed: see `docs/results.md`.
+    Above the recipe's width it grows with the square of the width, which validated better than a linear rule. A
+    Euclidean critic collapsed under that rule, and keeps the usual value. See `docs/results.md`.
     """
     dim = changes.get("dim", model.wasserstein_defaults.get("dim", _WASSERSTEIN["dim"]))
     settings_class(model)().require_fitting("dim", dim)  # type: ignore[arg-type]
@@ -146,25 +150,28 @@ def _published(model: type[ScoringModel], data: str) -> Recipe:
 
 
 def published_for(model: type[ScoringModel], data: str) -> str:
-    """The benchmark whose published settings this data gets."""
+    """Return the name of the benchmark whose published settings are used for this data."""
     return data if data in model.published else next(iter(model.published))
 
 
 def setting_names(model: type[ScoringModel]) -> dict[str, str]:
-    """The setting for each field. It has the same name, or `model_` in front where the trainer has that name too."""
-    own = [field.name for field in dataclasses.fields(model) if field.name not in _NO_SETTINGS]
-    return {name: f"model_{name}" if name in _OF_THE_TRAINER else name for name in own}
+    """Map each field of the model to its setting's name, which gets `model_` in front if the trainer has it too."""
+    own = [field.name for field in dataclasses.fields(model) if field.name not in _FIELDS_THAT_ARE_NO_SETTINGS]
+    return {name: f"model_{name}" if name in _TRAINER_SETTINGS else name for name in own}
 
 
 @cache
 def settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
-    """One class per model, so that equal settings compare equal and share compiled code."""
+    """Return a subclass of `CompletionSettings` that also has the model's own fields.
+
+    It is made once per model, so that equal settings compare equal and share compiled code.
+    """
     fields = {field.name: field for field in dataclasses.fields(model)}
     own = [
         (setting, _type_of(model, fields[name]), fields[name].default) for name, setting in setting_names(model).items()
     ]
     # Pickle cannot find a class that is made here, but it can find the model.
-    namespace: dict[str, Any] = {"__reduce__": lambda settings: (_rebuilt, (model, vars(settings)))}
+    namespace: dict[str, Any] = {"__reduce__": lambda settings: (_restore_settings, (model, vars(settings)))}
     # A user's model may branch on its dropout, as Flax's own layer does, so there it cannot be traced.
     if model.__module__.startswith("tkg_jax."):
         namespace["traced"] = (*CompletionSettings.traced, "dropout")
@@ -173,15 +180,15 @@ def settings_class(model: type[ScoringModel]) -> type[CompletionSettings]:
     )
 
 
-def _rebuilt(model: type[ScoringModel], values: dict[str, Any]) -> CompletionSettings:
-    """Unchecked, since `copy` comes this way too, and the values may then be traced."""
+def _restore_settings(model: type[ScoringModel], values: dict[str, Any]) -> CompletionSettings:
+    """Restore settings for `pickle` and `copy`. It skips their checks, since a copy may hold JAX's tracers."""
     settings = object.__new__(settings_class(model))  # type: ignore[arg-type]
     vars(settings).update(values)
     return settings
 
 
 def _type_of(model: type[ScoringModel], field: dataclasses.Field) -> Any:
-    """An annotation that is text means what it means in the module that wrote it."""
+    """Return a field's type. An annotation that is a string is resolved in the module that declared the field."""
     owner = next(base for base in model.__mro__ if field.name in inspect.get_annotations(base))
     scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     annotated = SimpleNamespace(__annotations__={field.name: field.type})

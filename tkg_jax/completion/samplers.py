@@ -32,11 +32,11 @@ class Negatives(NamedTuple):
 
     entities: Int[Array, "batch negatives"]
     weight: Float[Array, "batch negatives"]
-    """See `Contrast.weight`."""
+    """How many ordinary negatives each one counts as in the loss. A weight of 0 leaves it out."""
 
 
 class SamplerSettings(Protocol):
-    """What drawing reads of `CompletionSettings`."""
+    """The fields of `CompletionSettings` that the samplers read."""
 
     @property
     def negatives(self) -> int: ...
@@ -54,24 +54,24 @@ class Sampling(NamedTuple):
     """What a sampler may read, beside its batch."""
 
     count: int  # type: ignore[assignment]
-    """The negatives to draw for each query."""
+    """How many negatives to draw for each query."""
     model: ScoringModel
-    """Bound to its current weights. No gradient flows through the draw."""
+    """The scoring model, bound to its current weights. No gradient flows through the draw."""
     examples: Int[Array, "examples 4"] | None
-    """The training facts and their inverses. Outside `train`, they are there if the step was given them."""
+    """The training facts and their inverses. None if `sampled_step` was called without them."""
     settings: SamplerSettings
     axis_name: str | None
 
 
 class Sampler:
-    """Chooses a step's negatives. This one draws none, so that every other entity is a negative."""
+    """The base class of samplers. It draws nothing itself, which makes every other entity a negative."""
 
     def draw(self, key: Key[Array, ""], batch: Examples, sampling: Sampling) -> Negatives | None:
-        """All devices get the same key."""
+        """Return the batch's negatives, or None for all entities. All devices get the same key."""
         return None
 
     def weigh(self, scores: Float[Array, "batch negatives"], scale: float) -> Float[Array, "batch negatives"] | float:
-        """A factor for the weights of the negatives, once the step has scored them."""
+        """Return a factor for the negatives' weights, given their scores."""
         return 1.0
 
     def __eq__(self, other: object) -> bool:
@@ -79,6 +79,8 @@ class Sampler:
 
 
 class Uniform(Sampler):
+    """Draws uniformly among all entities but the answer."""
+
     def draw(self, key: Key[Array, ""], batch: Examples, sampling: Sampling) -> Negatives:
         keys = query_keys(key, len(batch.answer), sampling.axis_name)
         entities = draw_others(keys, batch.answer, sampling.count, sampling.model.sizes.entities)
@@ -86,13 +88,15 @@ class Uniform(Sampler):
 
 
 class SelfAdversarial(Uniform):
-    """From the paper of RotatE: uniform negatives, weighted by the softmax of their scores."""
+    """Draws uniformly, and weights the negatives by the softmax of their scores, as in the paper of RotatE."""
 
     def weigh(self, scores: Float[Array, "batch negatives"], scale: float) -> Float[Array, "batch negatives"]:
         return scores.shape[1] * jax.nn.softmax(scale * jax.lax.stop_gradient(scores))
 
 
 class ByFrequency(Sampler):
+    """Draws each entity in proportion to how often it is an answer in training."""
+
     def draw(self, key: Key[Array, ""], batch: Examples, sampling: Sampling) -> Negatives:
         if sampling.examples is not None:
             answers = sampling.examples[:, OBJECT]
@@ -105,7 +109,7 @@ class ByFrequency(Sampler):
     def draw_by(
         self, frequencies: "Frequencies", key: Key[Array, ""], batch: Examples, sampling: Sampling
     ) -> Negatives:
-        """For a loop that has counted the answers once."""
+        """Draw as `draw` does, but from frequencies that the caller has already counted."""
         return frequencies.draw(key, batch, sampling.settings, sampling.axis_name)
 
 
@@ -119,10 +123,10 @@ class Shared(ByFrequency):
     def draw_by(
         self, frequencies: "Frequencies", key: Key[Array, ""], batch: Examples, sampling: Sampling
     ) -> Negatives:
-        model, settings, (pool_key, own_key) = sampling.model, sampling.settings, jax.random.split(key)
+        model, settings, (pool_key, hard_key) = sampling.model, sampling.settings, jax.random.split(key)
         pool = frequencies.draw_pool(pool_key, settings)
         scores = model.score_shared(model.lookup(batch.subject), batch.relation, batch.time, model.lookup(pool))
-        # An answer that is new to the frequencies is counted once, or its negatives would have no weight.
+        # An answer that was never counted is taken as seen once. With a share of 0, its negatives would weigh 0.
         of_answer = frequencies.share[batch.answer, None].clip(min=1 / len(frequencies.answers))
         probability = jnp.hstack([of_answer, jnp.broadcast_to(frequencies.share[pool], scores.shape)])
         weight = correction(probability, model.sizes.entities, settings) * (pool != batch.answer[:, None])
@@ -130,7 +134,7 @@ class Shared(ByFrequency):
         scores = jnp.where(weight > 0, scores, scores.min(axis=1, keepdims=True))
         mass = weight * jnp.exp(scores - scores.max(axis=1, keepdims=True))
         count = settings.hard_negatives
-        place = draw_evenly(query_keys(own_key, len(scores), sampling.axis_name), mass, count)
+        place = systematic_sample(query_keys(hard_key, len(scores), sampling.axis_name), mass, count)
         drawn_weight, drawn_mass = (jnp.take_along_axis(values, place, axis=1) for values in (weight, mass))
         if is_corrected(settings):
             drawn_weight *= mass.sum(axis=1, keepdims=True) / (count * drawn_mass)
@@ -138,13 +142,15 @@ class Shared(ByFrequency):
 
 
 class Generated(Sampler):
+    """Stands for the WGAN's generator in the settings. It cannot draw, since `wgan_round` does that."""
+
     def draw(self, key: Key[Array, ""], batch: Examples, sampling: Sampling) -> Negatives:
         raise TkgError("The wgan sampler needs a generator. Use wgan_round, or pass the negatives to this step.")
 
 
 @dataclass(frozen=True)
 class OwnSampler(Sampler):
-    """A user's function. It gets a key of its device's own, and its result is checked."""
+    """Wraps a user's sampling function: gives it a different key on each device, and checks its result."""
 
     function: Part
 
@@ -157,7 +163,7 @@ class OwnSampler(Sampler):
             f"The sampler {self.function!r} must return whole numbers of shape {shape}, "
             f"not {entities.dtype} {entities.shape}.",
         )
-        # JAX would clamp an id that is out of range in silence, so make the loss say so.
+        # JAX silently clamps an id that is out of range. A NaN weight makes the loss show the mistake.
         exists = (entities >= 0) & (entities < sampling.model.sizes.entities)
         return Negatives(entities, jnp.where(exists, weight, jnp.nan))
 
@@ -189,6 +195,7 @@ def register_sampler(
 
 
 def as_sampler(part: Part) -> Sampler:
+    """Return the setting `sampler` as a `Sampler`, wrapping a user's function if it is one."""
     return part.function if isinstance(part.function, Sampler) else OwnSampler(part)
 
 
@@ -200,53 +207,54 @@ class Frequencies(NamedTuple):
 
     @classmethod
     def of(cls, answers: Int[Array, " examples"], entities: int) -> "Frequencies":
-        """From the answers of the training examples, and the number of entities."""
+        """Count the answers of the training examples, given the number of entities."""
         return cls(jnp.asarray(answers), jnp.bincount(answers, length=entities) / len(answers))
 
     def draw(
         self, key: Key[Array, ""], batch: Examples, settings: SamplerSettings, axis_name: str | None = None
     ) -> Negatives:
-        """The answers of random examples. Where that is the query's own answer, a uniform draw stands in."""
+        """Return the answers of random examples as negatives. A uniform draw replaces any that is the true answer."""
         size = len(self.share)
-        is_uniform, others, keys = uniform_part(key, batch, size, settings, axis_name)
+        is_uniform, others, keys = draw_uniform_share(key, batch, size, settings, axis_name)
         examples = jax.vmap(lambda key: jax.random.randint(key, (settings.negatives,), 0, len(self.answers)))(keys)
         drawn = self.answers[examples]
         entities = jnp.where(is_uniform | (drawn == batch.answer[:, None]), others, drawn)
-        passed_on = self.share[batch.answer, None] / (size - 1)
-        probability = self.share[jnp.column_stack([batch.answer, entities])] + passed_on
+        from_replaced_draws = self.share[batch.answer, None] / (size - 1)
+        probability = self.share[jnp.column_stack([batch.answer, entities])] + from_replaced_draws
         return Negatives(entities, correction(probability, size, settings))
 
     def draw_pool(self, key: Key[Array, ""], settings: SamplerSettings) -> Int[Array, " pool"]:
-        """The answers of random examples, and a `uniform_share` of any entities."""
+        """Return one pool of entities for a batch: random examples' answers, with a `uniform_share` drawn uniformly."""
         (which_key, uniform_key, example_key), shape = jax.random.split(key, 3), (settings.negatives,)
         uniform = jax.random.randint(uniform_key, shape, 0, len(self.share))
         frequent = jax.random.choice(example_key, self.answers, shape)
         return jnp.where(jax.random.bernoulli(which_key, settings.uniform_share, shape), uniform, frequent)
 
 
-def draw_evenly(keys: Keys, mass: Float[Array, "batch pool"], count: int) -> Int[Array, "batch count"]:
-    """Systematic sampling: columns in proportion to their mass, at even steps from one random start."""
+def systematic_sample(keys: Keys, mass: Float[Array, "batch pool"], count: int) -> Int[Array, "batch count"]:
+    """Draw `count` columns per row in proportion to their mass, at equal steps from one random start."""
     running = jnp.cumsum(mass, axis=1)
-    marks = (jax.vmap(jax.random.uniform)(keys)[:, None] + jnp.arange(count)) / count * running[:, -1:]
-    passed = jnp.sum(running[:, None, :-1] <= marks[:, :, None], axis=2, dtype=float)
+    thresholds = (jax.vmap(jax.random.uniform)(keys)[:, None] + jnp.arange(count)) / count * running[:, -1:]
+    passed = jnp.sum(running[:, None, :-1] <= thresholds[:, :, None], axis=2, dtype=float)
     return passed.astype(int)
 
 
 def query_keys(key: Key[Array, ""], batch: int, axis_name: str | None) -> Keys:
+    """Return a key for each query, which depends only on its position in the batch of all devices."""
     first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * batch
     return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch))
 
 
 def draw_others(keys: Keys, answer: Int[Array, " batch"], count: int, entities: int) -> Int[Array, "batch count"]:
-    """Uniformly, among all entities but the answer."""
+    """Draw `count` entities per query, uniformly among all but its answer."""
     offsets = jax.vmap(lambda key: jax.random.randint(key, (count,), 1, entities))(keys)
     return (answer[:, None] + offsets) % entities
 
 
-def uniform_part(
+def draw_uniform_share(
     key: Key[Array, ""], batch: Examples, entities: int, settings: SamplerSettings, axis_name: str | None
 ) -> tuple[Bool[Array, "batch negatives"], Int[Array, "batch negatives"], Keys]:
-    """Which negatives are uniform, the entities for those, and a key per query for the rest."""
+    """Return which negatives are to be uniform, uniform entities for them, and a key per query to draw the others."""
     which_keys, uniform_keys, rest = (query_keys(k, len(batch.answer), axis_name) for k in jax.random.split(key, 3))
     count = settings.negatives
     is_uniform = jax.vmap(lambda key: jax.random.bernoulli(key, settings.uniform_share, (count,)))(which_keys)
@@ -254,13 +262,17 @@ def uniform_part(
 
 
 def is_corrected(settings: SamplerSettings) -> bool:
+    """Return whether the negatives' weights correct for their probabilities of being drawn."""
     return settings.correct_proposal and settings.loss.function is softmax
 
 
 def correction(
     probability: Float[Array, "batch 1+negatives"], entities: int, settings: SamplerSettings
 ) -> Float[Array, "batch negatives"]:
-    """Weights that make a sampled softmax aim at the full one, from the proposal's probabilities, answer first."""
+    """Return the importance weights with which a sampled softmax estimates the full one.
+
+    `probability` holds the chance of drawing the answer, in its first column, and then that of each negative.
+    """
     if not is_corrected(settings):
         return jnp.ones_like(probability[:, 1:])
     mixed = (1 - settings.uniform_share) * probability + settings.uniform_share / entities

@@ -15,25 +15,31 @@ from tkg_jax.completion.objective import Constraint, clip_weights, shorten_rows,
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.training.step import TrainState, total
 
-_TABLE = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
+_ENTITY_PATH = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
 _ROW_BY_ROW = unconstrained, clip_weights, shorten_rows
+"""The constraints that treat each row on its own."""
 
 _PROBED_ROWS = 4
 _PROBED_STEPS = 1, 10, 100, 1_000, 10_000, 100_000
-"""A schedule can hide what an optimizer does at any one step."""
+"""The step counts at which an optimizer is tried. At a single one, a schedule's rate of 0 could hide its effect."""
 _PROBED_RATE = 0.5
-"""For a traced number. At 0 or 1, a decay would seem to do nothing."""
+"""The value that a traced setting takes in that trial. At 0 or 1, a decay would seem to do nothing."""
 
 
 class TouchedRows(NamedTuple):
-    """A small table that stands in for the whole, in the parameters and in the optimizer's state."""
+    """The rows of the entity table that a step reads.
+
+    They form a small table, which is updated in place of the whole.
+    """
 
     entities: Int[Array, " rows"]
+    """The entity in each row of the small table. An entity may have several rows."""
     row_of: Int[Array, " entities"]
-    """Of the rows that repeat an entity, the one that counts."""
+    """For each entity, the one row of the small table that the step uses and writes back."""
 
     @classmethod
     def of(cls, ids: Int[Array, "..."], entities: int, axis_name: str | None) -> "TouchedRows":
+        """Collect the ids of all devices, so that each builds the same small table."""
         if axis_name is not None:
             # A sum, since `jax.shard_map` does not see that the result of a gather is the same on all devices.
             by_device = jnp.zeros((jax.lax.axis_size(axis_name), *ids.shape), ids.dtype)
@@ -42,14 +48,16 @@ class TouchedRows(NamedTuple):
         return cls(ids, jnp.zeros(entities, int).at[ids].max(jnp.arange(len(ids))))
 
     def take(self, state: PyTree) -> PyTree:
-        return jax.tree.map_with_path(lambda path, leaf: leaf[self.entities] if path[-2:] == _TABLE else leaf, state)
+        """Return the state with each entity table, of the parameters or the optimizer, cut down to these rows."""
+        return jax.tree.map_with_path(lambda path, x: x[self.entities] if path[-2:] == _ENTITY_PATH else x, state)
 
     def put(self, state: PyTree, updated: PyTree) -> PyTree:
-        counts = self.row_of[self.entities] == jnp.arange(len(self.entities))
-        target = jnp.where(counts, self.entities, len(self.row_of))
+        """Return `updated` with its small tables written back into the whole tables of `state`."""
+        is_used = self.row_of[self.entities] == jnp.arange(len(self.entities))
+        target = jnp.where(is_used, self.entities, len(self.row_of))
         # Without the barrier, XLA copies a whole table so that one update can still read it after the other.
         return jax.tree.map_with_path(
-            lambda path, old, new: old.at[target].set(new, mode="drop") if path[-2:] == _TABLE else new,
+            lambda path, old, new: old.at[target].set(new, mode="drop") if path[-2:] == _ENTITY_PATH else new,
             *jax.lax.optimization_barrier((state, updated)),
         )
 
@@ -57,15 +65,18 @@ class TouchedRows(NamedTuple):
 def suits_sparse_updates(
     model: ScoringModel, state: TrainState, optimizer: optax.GradientTransformation, constraint: Constraint
 ) -> bool:
-    """Whether they give the same result as updating all rows."""
+    """Return whether updating only the touched rows gives the same result as updating all rows."""
     by_entity = {path[-2:] for path, leaf in jax.tree.leaves_with_path(state) if model.sizes.entities in leaf.shape}
     has_features = bool(model.sizes.features.entity_table)
-    has_one_table = by_entity == {_TABLE} and not model.reads_graph and not has_features
+    has_one_table = by_entity == {_ENTITY_PATH} and not model.reads_graph and not has_features
     return has_one_table and constraint in _ROW_BY_ROW and _leaves_other_rows_alone(optimizer, state.params)
 
 
 def _leaves_other_rows_alone(optimizer: optax.GradientTransformation, params: PyTree) -> bool:
-    """Try the optimizer on tiny tables, while the step is being traced. Momentum and weight decay fail."""
+    """Return whether the optimizer leaves rows without a gradient unchanged. Momentum and weight decay do not.
+
+    It finds out by running the optimizer on tiny tables, while the step is being traced.
+    """
     tiny = jax.tree.map(lambda leaf: np.ones(np.minimum(leaf.shape, _PROBED_ROWS).astype(int), leaf.dtype), params)
     try:
         probe = jax.make_jaxpr(jax.vmap(partial(_updates_agree, optimizer, tiny)))(np.array(_PROBED_STEPS))
@@ -74,12 +85,12 @@ def _leaves_other_rows_alone(optimizer: optax.GradientTransformation, params: Py
         run = jax.jit(jaxpr_as_fun(ClosedJaxpr(probe.jaxpr, numbers)))
         with jax.ensure_compile_time_eval():
             return bool(np.all(run(np.array(_PROBED_STEPS))))
-    except (TypeError, ValueError):  # It does not take tables of another shape.
+    except (TypeError, ValueError):  # The optimizer does not take tables of another shape.
         return False
 
 
 def _updates_agree(optimizer: optax.GradientTransformation, params: PyTree, step: Int[Array, ""]) -> Bool[Array, ""]:
-    """After a gradient on all rows comes one on a single row. Does that row alone give the same update and state?"""
+    """Return whether the sparse and the dense update agree for a gradient on one row, after a step on all rows."""
     params = jax.tree.map(jnp.asarray, params)
     state = jax.tree.map(lambda leaf: leaf + step if leaf.dtype == step.dtype else leaf, optimizer.init(params))
     _, state = optimizer.update(params, state, params)

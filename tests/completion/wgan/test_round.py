@@ -11,7 +11,7 @@ import tkg_jax
 from tests.completion.formulas import DATES, FORMULAS, R
 from tests.helpers import float64, log_softmax, random_facts, randomised
 from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.generator import Candidates, Follower, generate
+from tkg_jax.completion.wgan.generator import CandidateSample, Follower, generate
 from tkg_jax.completion.wgan.reward import gumbel_rows, standardised
 from tkg_jax.completion.wgan.round import optimizer_of_generator
 from tkg_jax.data import Graph
@@ -152,8 +152,10 @@ def test_a_standardised_generator_takes_the_same_step_at_any_scale_of_the_critic
 
 @pytest.mark.parametrize(("entities", "most"), [(9, 0), (9, 4), (50, 7), (12, 100)])
 def test_every_entity_is_a_candidate_equally_often(entities, most):
-    stride = Candidates.draw(KEY, entities, most).stride
-    drawn = np.asarray(jax.vmap(lambda key: Candidates.draw(key, entities, most).entities)(jax.random.split(KEY, 4000)))
+    stride = CandidateSample.draw(KEY, entities, most).stride
+    drawn = np.asarray(
+        jax.vmap(lambda key: CandidateSample.draw(key, entities, most).entities)(jax.random.split(KEY, 4000))
+    )
     np.testing.assert_allclose(np.bincount(drawn.ravel())[:entities] / len(drawn), 1 / stride, atol=0.03)
     assert np.sum(drawn < entities, axis=1).max() <= (most or entities)
 

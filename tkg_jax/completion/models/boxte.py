@@ -27,12 +27,13 @@ _PUBLISHED = dict(
     optimizer="adam",
     learning_rate=0.001,
 )
-_ADVERSARIAL = dict(smoothness=0.1, dropout=0.0, time_vectors=2)
+_UNDER_WGAN = dict(smoothness=0.1, dropout=0.0, time_vectors=2)
 _LARGEST_EXPONENT = 80
-"""Within float32, and far beyond where tanh reaches 1."""
+"""Exponents are clipped to this. Its exponential fits float32, and tanh has reached 1 long before."""
 
 
 def _exp_of_twice(values: Array) -> Array:
+    """Return exp(2 * values), kept finite."""
     return jnp.exp(jnp.clip(2 * values, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
 
 
@@ -42,22 +43,22 @@ class Box(NamedTuple):
     """The side length plus 1."""
 
     def distance(self, point: Candidates) -> Scores:
-        """Grows slowly inside the box and quickly outside."""
+        """Return each point's distance from the box, which grows slowly inside the box and quickly outside."""
         offset, width = jnp.abs(point - self.middle), self.width
         outside = offset * width - (width - 1) * (width - 1 / width) / 2
         return root(jnp.square(jnp.where(offset <= (width - 1) / 2, offset * (1 / width), outside)).sum(axis=-1))
 
     def distance_of_sums(self, own: Rows, exp_of_others: Float[Array, "dim candidates"]) -> Scores:
-        """`distance(tanh(own + other))` for every pair, given `_exp_of_twice(other)`.
+        """Return `distance(tanh(own + other))` for every pair of rows, given `_exp_of_twice(other)`.
 
         tanh(a + b) = 1 - 2 / (1 + exp(2a) exp(2b)), so a pair costs a division in place of a tanh.
         """
 
         def squared(query: tuple[Array, ...], exp_of_other: Array) -> Array:
-            exp_of_own, at_infinity, span, steepening, drop = query
+            exp_of_own, at_infinity, span, outside_slope, outside_offset = query
             inside = jnp.abs(at_infinity - span / (1 + exp_of_own * exp_of_other))
-            # The lines for the inside and the outside cross at the box's side.
-            return jnp.square(larger(inside, inside * steepening - drop))
+            # The two linear pieces cross at the box's side, so the larger one is the distance.
+            return jnp.square(larger(inside, inside * outside_slope - outside_offset))
 
         width = self.width
         query = (
@@ -71,17 +72,19 @@ class Box(NamedTuple):
 
 
 def _match_all(query: tuple[Rows, Rows, Box, Box], exponentials: Float[Array, "2*dim candidates"]) -> Scores:
+    """Return each query's scores of all candidates, given `_exp_of_twice` of the candidates' transposed rows."""
     (subject_base, subject_bump, subject_box, object_box), (base, bump) = query, jnp.split(exponentials, 2)
     return -subject_box.distance_of_sums(subject_base, bump) - object_box.distance_of_sums(subject_bump, base)
 
 
 class BoxTE(ScoringModel):
     time_vectors: Count = 2
+    """How many vectors each time has. A relation mixes them into its own bump for that time."""
 
     defaults: ClassVar[Recipe] = dict(
         epochs=70, sampler="shared", negatives=128, learning_rate=0.25, smoothness=10.0, dropout=0.2, time_vectors=4
     )
-    wgan_defaults: ClassVar[Recipe] = dict(_ADVERSARIAL, epochs=50)
+    wgan_defaults: ClassVar[Recipe] = dict(_UNDER_WGAN, epochs=50)
     published: ClassVar = {
         "icews14": dict(_PUBLISHED, dim=1000, time_vectors=2, batch_size=256, smoothness=0.1),
         "icews05-15": dict(_PUBLISHED, dim=1500, time_vectors=5, batch_size=512, smoothness=0.1),
@@ -101,6 +104,7 @@ class BoxTE(ScoringModel):
         )
 
     def box(self, index: Ids) -> Box:
+        """Return the head box of each directed relation, squashed by tanh into (-1, 1)."""
         sides = jnp.abs(self.shape[index])
         half = sides / jnp.exp(jnp.log(sides + 1e-8).mean(axis=1, keepdims=True)) * (nn.elu(self.size[index]) + 1)
         low, high = jnp.tanh(self.centre[index] - half), jnp.tanh(self.centre[index] + half)
@@ -131,7 +135,7 @@ class BoxTE(ScoringModel):
         return cls.rank_all is BoxTE.rank_all
 
     def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
-        """Roughly the row of an object that puts both points in the middle of their boxes."""
+        """Return roughly the row of an object that would put both points in the middle of their boxes."""
         subject_base, subject_bump, subject_box, object_box = self.query(subject, relation, time)
         return jnp.hstack([object_box.middle - subject_bump, subject_box.middle - subject_base])
 

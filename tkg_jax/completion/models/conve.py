@@ -27,7 +27,7 @@ class ConvE(ProductModel):
         self.height = max(h for h in range(1, math.isqrt(self.dim) + 1) if self.dim % h == 0)
         require(
             self.height > 1 and self.dim > 4,
-            f"ConvE folds an embedding into an image of at least 2 by 3, and {self.dim} numbers make none. "
+            f"ConvE reshapes an embedding into an image of at least 2 by 3, which a dim of {self.dim} does not allow. "
             f"Use an even --dim of 6 or more.",
         )
         self.entity = self.param("entity", xavier, (self.sizes.entities, self.dim + 1))

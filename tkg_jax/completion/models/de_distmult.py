@@ -1,4 +1,4 @@
-"""DE-DistMult, from the paper of diachronic entities.
+"""DE-DistMult, from Goel et al., 2020. `diachronic.py` cites the paper and defines z.
 
 f = sum(z(s) * r * z(o)), where z depends on the date.
 """

@@ -1,4 +1,4 @@
-"""DE-SimplE, from the paper of diachronic entities.
+"""DE-SimplE, from Goel et al., 2020. `diachronic.py` cites the paper and defines z.
 
 f = sum(z(s) * r * z'(o) + z(o) * r' * z'(s)) / 2, where z and z' depend on the date.
 """

@@ -1,4 +1,4 @@
-"""DE-TransE, from the paper of diachronic entities.
+"""DE-TransE, from Goel et al., 2020. `diachronic.py` cites the paper and defines z.
 
 f = -||z(s) + r - z(o)||, where z depends on the date.
 """

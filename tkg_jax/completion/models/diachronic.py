@@ -29,13 +29,13 @@ _PUBLISHED = dict(
     batch_size=2 * 512,  # Both ends of each fact.
 )
 _SHORT_PI = 3.140625
-"""The first bits of pi. Its whole multiples are exact in float32."""
+"""Pi cut to its leading bits, so that its whole multiples are exact in float32."""
 _SINE_SERIES = [(-1) ** (power // 2) / math.factorial(power) for power in range(11, 0, -2)]
-"""Within a quarter turn, Taylor's series is then as exact as float32."""
+"""The coefficients of the sine's Taylor series, highest first. Up to pi / 2, they are as exact as float32."""
 
 
 def sine(angle: Float[Array, "*n"]) -> Float[Array, "*n"]:
-    """On a CPU, `jnp.sin` calls the C library for each number, which takes over ten times as long."""
+    """Return the sine. On a CPU it uses a polynomial, since `jnp.sin` is over ten times slower there."""
     if accelerator_bytes():
         return jnp.sin(angle)
     half_turns = jnp.round(angle / math.pi)
@@ -45,7 +45,10 @@ def sine(angle: Float[Array, "*n"]) -> Float[Array, "*n"]:
 
 
 def oscillation(waves: Sequence[Float[Array, "*n"]], date: Sequence[Int[Array, "*#n"]]) -> Float[Array, "*n"]:
-    """`waves` are an amplitude, a frequency and a phase for each of year, month and day."""
+    """Return the sum of three sine waves, over the year, the month and the day.
+
+    `waves` holds nine arrays: the amplitude, the frequency and the phase of each wave.
+    """
     total = jnp.zeros(())
     for unit in range(3):
         amplitude, frequency, phase = waves[3 * unit : 3 * unit + 3]
@@ -54,20 +57,25 @@ def oscillation(waves: Sequence[Float[Array, "*n"]], date: Sequence[Int[Array, "
 
 
 def diachronic(rows: Float[Array, "*n width"], date: Int[Array, "*#n 3"], static: int) -> Float[Array, "*n dim"]:
-    """A row holds a static part, and then the waves."""
+    """Return the embeddings z at these dates. A row holds `static` fixed coordinates, and then the waves' arrays."""
     moving = oscillation(jnp.split(rows[..., static:], 9, axis=-1), jnp.split(date, 3, axis=-1))
     fixed = jnp.broadcast_to(rows[..., :static], (*moving.shape[:-1], static))
     return jnp.concatenate([fixed, moving], axis=-1)
 
 
 class DiachronicModel(ScoringModel):
-    """A subclass defines `target`, the vector that each z(o) is compared with: by a dot product, unless it says so."""
+    """The base class of the DE models. A subclass defines `target`, and `compare` if its score is no dot product."""
 
     static_share: Share = 0.36
+    """The share of an embedding's coordinates that do not depend on the date."""
     relative_years: bool = False
-    """Count years from the data's first. Times 2014, any step of a frequency turns its wave many times round."""
+    """Whether to count years from the data's first.
+
+    Multiplied by 2014, any update of a frequency scrambles its phase.
+    """
 
     encoders: ClassVar[int] = 1
+    """How many embeddings each entity has. DE-SimplE has one as head and one as tail."""
     moves_entities: ClassVar[bool] = True
     defaults: ClassVar[Recipe] = dict(
         epochs=20, validate_every=4, dropout=0.4, batch_by_time=True, static_share=0.8, relative_years=True
@@ -84,7 +92,10 @@ class DiachronicModel(ScoringModel):
 
     @classmethod
     def with_later_origin(cls, arrays: PyTree, settings: PyTree, *, periods: int, years: int) -> PyTree:
-        """Relative years count from the data's first, so for data that begins later the phases take up the rest."""
+        """Return the entity table with its yearly phases shifted, for data that begins `years` later.
+
+        Relative years count from the data's first, so without the shift each date would get another embedding.
+        """
         rows = arrays["critic.params.entity"].copy()
         by_encoder = rows.reshape(len(rows), cls.encoders, -1)
         moving = (by_encoder.shape[-1] - settings.dim) // 8  # Each such coordinate has nine numbers in place of one.
@@ -93,12 +104,15 @@ class DiachronicModel(ScoringModel):
         return {"critic.params.entity": rows}
 
     def target(self, subject: Float[Array, "batch encoders*dim"], relation: Ids) -> Float[Array, "batch encoders*dim"]:
+        """Return the vector that each candidate's embedding z(o) is compared with."""
         raise NotImplementedError
 
     def compare(self, target: Float[Array, "batch 1 dim"], objects: Candidates) -> Scores:
+        """Return each target's scores of its own candidates' embeddings."""
         return jnp.sum(target * objects, axis=-1)
 
     def compare_all(self, target: Rows, table: Float[Array, "entities dim"]) -> Scores:
+        """Return each target's scores of all entities' embeddings."""
         return against(target, table)
 
     def date(self, time: Int[Array, "*n"]) -> Int[Array, "*n 3"]:
@@ -122,7 +136,7 @@ class DiachronicModel(ScoringModel):
         return self.compare_all(self.query(subject, relation, time)[0], self.embed(self.entity, time))
 
     def encode(self) -> dict[str, PyTree]:
-        """With the entities last, each wave lies in one piece."""
+        """Return the entity table transposed and split, so that ranking reads each wave from contiguous memory."""
         columns = self.entity.T.reshape(self.encoders, -1, self.sizes.entities)
         return {"static": columns[:, : self.static], "waves": jnp.split(columns[:, self.static :], 9, axis=1)}
 

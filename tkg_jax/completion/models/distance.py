@@ -12,13 +12,17 @@ Norm = Literal["l1", "l2"]
 
 
 def closeness(query: Float[Array, "batch 1 dim"], objects: Candidates, norm: Norm) -> Scores:
+    """Return minus the distance of each query from each of its candidates."""
     if norm == "l1":
         return -jnp.abs(query - objects).sum(axis=-1)
     return -root(jnp.square(query - objects).sum(axis=-1))
 
 
 def closeness_to_all(query: Rows, table: Float[Array, "entities dim"], norm: Norm) -> Scores:
-    """In L2 this is one matrix product, of -2 q.o + |q|^2 + |o|^2."""
+    """Return minus the distance of each query from every entity.
+
+    In L2, -2 q.o + |q|^2 + |o|^2 is one matrix product.
+    """
     if norm == "l1":
         return in_chunks(lambda rows: closeness(query[:, None], rows[None], norm), table, len(query))
     left = jnp.column_stack([-2 * query, jnp.square(query).sum(axis=1), jnp.ones(len(query))])

@@ -42,6 +42,7 @@ class HyTE(ScoringModel):
         self.normal = normal / root(jnp.square(normal).sum(axis=1, keepdims=True))
 
     def embed(self, rows: Float[Array, "*n dim"], time: Int[Array, "*#n"]) -> Float[Array, "*n dim"]:
+        """Project the rows onto the hyperplanes of these times."""
         return rows - jnp.sum(rows * self.normal[time], axis=-1, keepdims=True) * self.normal[time]
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> tuple[Rows, Ids]:

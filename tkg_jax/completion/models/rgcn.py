@@ -18,6 +18,8 @@ from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 class RelationalLayer(nn.Module):
+    """One R-GCN layer, in which each relation's matrix is a mixture of a few shared bases."""
+
     relations: int
     bases: int
 
@@ -27,14 +29,16 @@ class RelationalLayer(nn.Module):
     ) -> Float[Array, "entities dim"]:
         (source, relation, target), (size, dim) = edges.T, nodes.shape
         mixing = self.param("mixing", nn.initializers.normal(1.0), (self.relations, self.bases))[relation]
-        # Summing before the product with each basis costs a product per entity, and not per edge.
+        # Summing the messages first costs one matrix product per entity, instead of one per edge.
         summed = [segment_sum((weight * share)[:, None] * nodes[source], target, size) for share in mixing.T]
         return jnp.hstack([nodes, *summed]) @ self.param("weight", xavier, ((1 + self.bases) * dim, dim))
 
 
 class RGCN(ProductModel):
     layers: Count = 1
+    """The number of graph layers."""
     bases: Count = 2
+    """The number of shared matrices from which each relation's matrix is mixed."""
 
     reads_time: ClassVar[bool] = False
     reads_graph: ClassVar[bool] = True

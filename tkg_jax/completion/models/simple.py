@@ -14,6 +14,7 @@ from tkg_jax.completion.scoring import Ids, ProductModel, Recipe, Rows
 
 
 def simple_query(subject: Rows, forward: Rows, backward: Rows) -> Rows:
+    """Return the vector whose dot product with an object's row is SimplE's score, given both relation vectors."""
     head, tail = jnp.split(subject, 2, axis=1)
     return jnp.hstack([tail * backward, head * forward]) / 2
 

@@ -38,16 +38,17 @@ DEFAULTS = dict(
     bounds="recurrent:0.03",
 )
 UNBOUNDED = dict(constraint="none", bound=1.0, bounds="")
+"""These settings undo the clipping of `DEFAULTS`."""
 
 
 def date_tokens(date: Int[Array, "batch 3"]) -> Int[Array, "7 batch"]:
-    """Year digits are tokens 0 to 9, months 10 to 21 and day digits 22 to 31."""
+    """Return each date as seven tokens. Year digits are tokens 0 to 9, months 10 to 21 and day digits 22 to 31."""
     year, month, day = date.T
     return jnp.stack([*(year // 10**power % 10 for power in (3, 2, 1, 0)), 9 + month, 22 + day // 10, 22 + day % 10])
 
 
 class TimeAwareRelation(nn.Module):
-    """The last state of an LSTM that has no tanh."""
+    """Embeds a relation at a date, as the last state of an LSTM without tanh that reads the relation and the date."""
 
     relations: int
     dim: int

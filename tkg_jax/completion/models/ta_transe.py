@@ -1,4 +1,4 @@
-"""TA-TransE, from the paper of TA-DistMult.
+"""TA-TransE, from García-Durán et al., 2018. `ta_distmult.py` cites the paper.
 
 f = -||s + p - o||, where an LSTM makes p from the relation and the digits of the date.
 """

@@ -39,7 +39,10 @@ class TCompoundE(ProductModel):
         self.time = self.param("time", small, (self.sizes.times, 2 * self.dim))
 
     def shift_and_scale(self, relation: Ids, time: Ids) -> tuple[Rows, Rows]:
-        """The relation's at this time. As in the authors' code, its weights count pi times."""
+        """Return the relation's shift, and its scale at this time.
+
+        Both are multiplied by pi, as in the authors' code.
+        """
         shift, scale = jnp.hsplit(jnp.pi * self.relation[relation], 2)
         time_shift, time_scale = jnp.hsplit(self.time[time], 2)
         return shift, (scale + time_shift) * time_scale

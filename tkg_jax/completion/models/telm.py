@@ -33,6 +33,7 @@ def _parts(rows: Rows) -> list[Array]:
 
 
 def geometric_product(a: Rows, b: Rows) -> Rows:
+    """Return the geometric product of two rows of multivectors, coordinate by coordinate."""
     (a0, a1, a2, a3), (b0, b1, b2, b3) = _parts(a), _parts(b)
     return jnp.hstack(
         [
@@ -45,7 +46,7 @@ def geometric_product(a: Rows, b: Rows) -> Rows:
 
 
 def _complex_part(rows: Rows) -> Rows:
-    """Without e1 and e2 parts, a multivector is a complex number."""
+    """Set the e1 and e2 parts to zero, which leaves complex numbers."""
     return rows * jnp.repeat(jnp.array([1, 0, 0, 1]), rows.shape[-1] // 4)
 
 
@@ -55,7 +56,7 @@ def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
 
 class TeLM(ProductModel):
     complex_epochs: CountOrZero = 0
-    """The first epochs, which train only the scalar and e1e2 parts. The optimizer then starts afresh."""
+    """How many epochs at the start train only the scalar and e1e2 parts. The optimizer then starts afresh."""
 
     defaults: ClassVar[Recipe] = dict(
         dim=250, epochs=15, validate_every=3, batch_size=1000, n3=0.005, smoothness=0.1, dropout=0.1
@@ -104,7 +105,10 @@ class TeLM(ProductModel):
         return cubed(*_parts(subject)) + cubed(*_parts(self.timed_relation(relation, time))) + cubed(*_parts(answer))
 
     def roughness(self) -> Float[Array, ""]:
-        """Time may drift at a learned pace for free. The parts are paired as in the authors' code."""
+        """Return the penalty on each step in time, less a learned drift.
+
+        Its parts are paired as in the authors' code.
+        """
         d0, d1, d2, d3 = _parts(jnp.diff(self.time, axis=0) - self.drift)
         return mean_step(cubed(d0, d2) + cubed(d1, d3))
 

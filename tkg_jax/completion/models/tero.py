@@ -18,10 +18,11 @@ from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, Sc
 
 _PUBLISHED = dict(dim=500, epochs=5000, validate_every=250, patience=4, negatives=10, optimizer="adagrad")
 _LOGISTIC = dict(_PUBLISHED, sampler="self-adversarial", adversarial_scale=0.5, loss="logistic")
-_ADVERSARIAL = dict(trains_inverse=False, dropout=0.0)
+_UNDER_WGAN = dict(trains_inverse=False, dropout=0.0)
 
 
 def rotate(rows: Float[Array, "*n 2*dim"], cos: Array, sin: Array) -> Float[Array, "*n 2*dim"]:
+    """Rotate each complex coordinate by the angle with this cosine and sine."""
     real, imaginary = jnp.split(rows, 2, axis=-1)
     return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=-1)
 
@@ -31,11 +32,15 @@ def conjugate(rows: Float[Array, "*n 2*dim"]) -> Float[Array, "*n 2*dim"]:
 
 
 def _closeness(targets: list[Float[Array, "batch 1 2*dim"]], rotated_objects: Candidates) -> Scores:
+    """Return minus the summed L1 distances of each rotated object from the targets."""
     return -reduce(jnp.add, (jnp.abs(target - rotated_objects) for target in targets)).sum(axis=-1)
 
 
 def _match_all(targets: list[Rows], cos: Rows, sin: Rows, columns: Float[Array, "2*dim candidates"]) -> Scores:
-    """Two targets cost hardly more than one, as |a - x| + |b - x| = max(|a - b|, |a + b - 2x|)."""
+    """Return `_closeness` for every query and candidate, given one or two targets and the transposed candidates.
+
+    Two targets cost hardly more than one, as |a - x| + |b - x| = max(|a - b|, |a + b - 2x|).
+    """
 
     def distance(query: list[Array], candidate: list[Array]) -> Array:
         (least_real, least_imaginary, sum_real, sum_imaginary, cos, sin), (real, imaginary) = query, candidate
@@ -67,7 +72,7 @@ class TeRo(ScoringModel):
         adversarial_scale=0.5,
     )
     wgan_defaults: ClassVar[Recipe] = dict(
-        _ADVERSARIAL, dim=100, epochs=50, learning_rate=0.3, smoothness=0.1, constraint="none", bound=1.0
+        _UNDER_WGAN, dim=100, epochs=50, learning_rate=0.3, smoothness=0.1, constraint="none", bound=1.0
     )
     published: ClassVar = {
         "icews14": dict(_LOGISTIC, learning_rate=0.1, margin=110.0),
@@ -96,7 +101,7 @@ class TeRo(ScoringModel):
         return _closeness(targets, rotate(objects, cos, sin))
 
     def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
-        """The row of an object at distance 0."""
+        """Return the row of an object that would be at distance 0 from the fact's target."""
         targets, cos, sin = self.query(subject, relation, time)
         return rotate(targets[0], cos, -sin)
 
@@ -107,7 +112,7 @@ class TeRo(ScoringModel):
         return {"columns": self.entity.T}
 
     def rank_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
-        """As in the authors' code, the distance of the inverse fact is added."""
+        """Return minus the distance of each fact plus that of its inverse, by which the authors' code ranks."""
         time = jnp.broadcast_to(time, relation.shape)
         targets = self._targets(self.embed(subject, time), relation)
         return _match_all(targets, jnp.cos(self.angle[time]), jnp.sin(self.angle[time]), self.encoded("columns"))
@@ -117,7 +122,7 @@ class TeRo(ScoringModel):
         return cls.rank_all is TeRo.rank_all
 
     def _targets(self, rotated_subject: Rows, relation: Ids) -> list[Rows]:
-        """Where the rotated object should lie: according to the fact, and according to its inverse."""
+        """Return the two points where the rotated object should lie: according to the fact, and to its inverse."""
         forward = conjugate(rotated_subject + self.relation[relation])
         return [forward, conjugate(rotated_subject) - self.relation[self.inverse_of(relation)]]
 

@@ -1,4 +1,4 @@
-"""TNTComplEx, from the paper of TComplEx: each relation also has a part that ignores time.
+"""TNTComplEx, from Lacroix et al., 2020: TComplEx in which each relation also has a part that ignores time.
 
 f = Re sum(s * (r * t + r') * conj(o))
 """

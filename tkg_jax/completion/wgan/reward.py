@@ -1,4 +1,4 @@
-"""What the generator climbs, in forms that have a gradient although its negative is a discrete choice."""
+"""The generator's objective, in forms that have a gradient although drawing a negative is a discrete choice."""
 
 from typing import NamedTuple
 
@@ -14,19 +14,20 @@ from tkg_jax.completion.step import score_all
 from tkg_jax.completion.wgan.generator import MASKED, Generator, KnownAnswers, Proposal
 
 _LEAST_SPREAD = 1e-5
-"""Scores that lie closer differ by little but rounding."""
+"""The smallest standard deviation that scores are divided by. Closer scores differ mostly by rounding."""
 _POOL_ROWS = 16
+"""The pool of noise in `gumbel_rows` is as long as this many rows, unless `_SMALLEST_POOL` is longer."""
 _SMALLEST_POOL = 2**16
-"""The pool of `gumbel_rows` holds that many rows, and at least this many values."""
+"""The fewest values in that pool."""
 
 
 class Reward(NamedTuple):
-    """The two terms of the generator's objective, from a bound generator and a bound critic."""
+    """The two terms that the generator maximises, for each query."""
 
     score: Float[Array, " batch"]
-    """The critic's, of the negative."""
+    """The critic's score of the generated negative."""
     entropy: Float[Array, " batch"]
-    """The generator's, or an estimate of it without bias."""
+    """The entropy of the generator's softmax, or an unbiased estimate of it."""
 
 
 def reward_among_drawn(
@@ -38,10 +39,11 @@ def reward_among_drawn(
     settings: CompletionSettings,
     axis_name: str | None,
 ) -> Reward:
-    """The straight-through Gumbel-Softmax, cut to the entities with the highest noisy logits, which are those drawn.
+    """Return the reward under a straight-through Gumbel-Softmax that spans only the drawn entities.
 
-    Score and entropy go through the same sample. Their gradients then cancel, for every draw and temperature,
-    just where the generator is softmax(score / entropy_bonus).
+    These are the entities with the highest noisy logits. The score and the entropy are estimated from the same sample,
+    so their gradients cancel, for every draw and temperature, exactly when the generator is softmax(score /
+    entropy_bonus).
     """
     inputs, table = generator.factors(batch.subject, batch.relation, batch.time)
     logits = jnp.sum(inputs[:, None] * table[proposal.drawn], axis=-1)
@@ -54,7 +56,7 @@ def reward_among_drawn(
 
 
 def standardised(scores: Float[Array, "batch negatives"]) -> Float[Array, "batch negatives"]:
-    """Each query's scores in units of their spread. The generator then keeps its entropy, however they grow."""
+    """Scale each query's scores to mean 0 and deviation 1, so that growing scores never outweigh the entropy bonus."""
     deviation = scores - scores.mean(axis=1, keepdims=True)
     return deviation / deviation.std(axis=1, keepdims=True).clip(min=_LEAST_SPREAD)
 
@@ -68,7 +70,11 @@ def reward_among_all(
     settings: CompletionSettings,
     axis_name: str | None,
 ) -> Reward:
-    """The exact entropy. The score is exact too, or that of a straight-through sample's mixture of all rows."""
+    """Return the reward from the softmax over all entities. Its entropy is exact.
+
+    The score is the exact expectation under `generator_gradient="exact"`, and otherwise that of a straight-through
+    sample.
+    """
     raw = generator(batch.subject, batch.relation, batch.time)
     logits = known.masked(raw, settings.mask)
     log_probabilities = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
@@ -76,12 +82,12 @@ def reward_among_all(
     if settings.generator_gradient == "exact":
         # The `where` also keeps XLA from fusing the product with the sum that follows, which is slow on a CPU.
         scores = jnp.where(logits == MASKED, 0, score_all(critic, subject, batch, settings))
-        score = _mean_under(raw, stop_gradient(log_probabilities), scores)
+        score = _expected_value(raw, stop_gradient(log_probabilities), scores)
     else:
         noisy = logits + gumbel_rows(key, logits.shape, axis_name)
         row = _row_of_sample(noisy / settings.temperature, critic.entity_table())
         score = critic.score(subject, batch.relation, batch.time, row[:, None])[:, 0]
-    entropy = _mean_under(raw, stop_gradient(log_probabilities), stop_gradient(-log_probabilities))
+    entropy = _expected_value(raw, stop_gradient(log_probabilities), stop_gradient(-log_probabilities))
     return Reward(score, entropy if settings.entropy_bonus else stop_gradient(entropy))
 
 
@@ -89,7 +95,10 @@ def reward_among_all(
 def _row_of_sample(
     noisy: Float[Array, "batch entities"], table: Float[Array, "entities width"]
 ) -> Float[Array, "batch width"]:
-    """`straight_through(noisy, 1) @ table`, for a fixed table. Only its gradient needs a product with all entities."""
+    """Return `straight_through(noisy, 1) @ table` for a fixed table, as a look-up.
+
+    Only its gradient needs the product.
+    """
     return table[noisy.argmax(axis=1)]
 
 
@@ -101,28 +110,30 @@ def _row_of_sample_jvp(arguments: tuple[Array, Array], tangents: tuple[Array, Ar
 
 
 @jax.custom_jvp
-def _mean_under(
+def _expected_value(
     logits: Float[Array, "batch entities"],
     log_probabilities: Float[Array, "batch entities"],
     values: Float[Array, "batch entities"],
 ) -> Float[Array, " batch"]:
-    """The mean of fixed values v under the logits' softmax p. Its gradient is p (v - mean v).
+    """Return the mean of fixed values v under the logits' softmax p. Its gradient is p (v - mean v).
 
-    Written out, that takes half the passes over all entities that differentiating the softmax takes.
+    Writing that gradient by hand takes half as many passes over all entities as differentiating the softmax.
     """
     return jnp.sum(jnp.exp(log_probabilities) * values, axis=1)
 
 
-@_mean_under.defjvp
-def _mean_under_jvp(arguments: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+@_expected_value.defjvp
+def _expected_value_jvp(
+    arguments: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
+) -> tuple[Array, Array]:
     _, log_probabilities, values = arguments
-    mean = _mean_under(*arguments)
+    mean = _expected_value(*arguments)
     slope = jnp.exp(log_probabilities) * (values - mean[:, None])
     return mean, jnp.sum(slope * tangents[0], axis=1)
 
 
 def gumbel_rows(key: Key[Array, ""], shape: tuple[int, ...], axis_name: str | None) -> Float[Array, "batch width"]:
-    """Gumbel noise that is independent within a row. Each row is a random window of one pool.
+    """Return Gumbel noise that is independent within each row. The rows are random windows of one pool of noise.
 
     Fresh noise for every query would take longer on a CPU than the rest of the generator's step.
     """
@@ -135,7 +146,7 @@ def gumbel_rows(key: Key[Array, ""], shape: tuple[int, ...], axis_name: str | No
 
 
 def noisy_logits_of_draws(keys: Keys, drawn: Int[Array, "batch count"]) -> Float[Array, "batch count"]:
-    """For samples of a softmax, the logits plus Gumbel noise that would have ranked them first, in this order.
+    """Given samples of a softmax, return logits plus Gumbel noise that would have ranked them first, in this order.
 
     Let each entity arrive again and again, at a rate of its probability. The arrivals are then independent samples, an
     exponential wait apart, and minus the log of an entity's first arrival time is its log probability plus Gumbel noise
@@ -149,6 +160,6 @@ def noisy_logits_of_draws(keys: Keys, drawn: Int[Array, "batch count"]) -> Float
 
 
 def straight_through(noisy: Float[Array, "batch options"], temperature: float) -> Float[Array, "batch options"]:
-    """From logits plus Gumbel noise: a one-hot sample of their softmax, with the gradient of the Gumbel-Softmax."""
+    """Return a one-hot sample with the gradient of the Gumbel-Softmax, given logits plus Gumbel noise."""
     soft = jax.nn.softmax(noisy / temperature)
     return jax.nn.one_hot(noisy.argmax(axis=1), noisy.shape[1]) + (soft - stop_gradient(soft))

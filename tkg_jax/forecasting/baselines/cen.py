@@ -22,11 +22,11 @@ from tkg_jax.forecasting.history.window import Recent, Window
 from tkg_jax.forecasting.sampling import sample_entities
 
 States = Float[Array, "entities lengths dim"]
-"""After the last snapshot alone, after the last two, and so on."""
+"""Each entity's state for each length of history: after the last snapshot alone, after the last two, and so on."""
 Logits = Float[Array, "queries entities"]
 
 _GATE_BIAS = -1.0
-"""At first a snapshot replaces only a quarter of a state, so that a long history does not erase the entity."""
+"""The gate's initial bias. A snapshot then replaces only a quarter of a state, so a long history does not erase it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class CENSettings(SequenceSettings):
 
 
 class CEN(SequenceModel):
-    """One encoder reads histories of each length, and the decoders of all lengths vote."""
+    """One encoder reads histories of each length. Each length has a decoder, and their probabilities are averaged."""
 
     settings: CENSettings = CENSettings()
 
@@ -63,19 +63,22 @@ class CEN(SequenceModel):
         return Window(self.relations, self.settings.window)
 
     def encode(self, past: Recent) -> States:
-        """At each snapshot one more history begins, and all that have begun pass through it together."""
+        """Return the states for all lengths in one pass.
+
+        A new history begins at each snapshot, and joins the others.
+        """
         first = unit(self.entity[past.ids])[:, None]
         states = first[:, :0]
         for snapshot in past.snapshots.each():
-            heard = states = jnp.concatenate([first, states], axis=1)
+            convolved = states = jnp.concatenate([first, states], axis=1)
             for layer in self.layers:
-                heard = layer(heard, self.relation, snapshot)
+                convolved = layer(convolved, self.relation, snapshot)
             gate = nn.sigmoid(self.time_gate(states))
-            states = jnp.where(snapshot.exists, unit(gate * unit(heard) + (1 - gate) * states), states)  # (21)
+            states = jnp.where(snapshot.exists, unit(gate * unit(convolved) + (1 - gate) * states), states)  # (21)
         return jnp.tanh(states)
 
     def by_length(self, encoded: States, asked: Asked, facts: Float[Array, " queries"] | None = None) -> list[Logits]:
-        """Equation 22."""
+        """Return the logits of each length's decoder (equation 22)."""
         relation = self.relation[asked.relation]
         return [
             against(decoder(entities[asked.subject], relation, facts, linear=self.linear), entities)
@@ -83,7 +86,7 @@ class CEN(SequenceModel):
         ]
 
     def query(self, encoded: States, asked: Asked) -> Logits:
-        """Equation 23. Each length normalises over all entities, so no part of it is free of the candidates."""
+        """Return the scores of all entities (equation 23), since each length's softmax needs them all."""
         return nn.logsumexp(jnp.stack([self.log_softmax(logits) for logits in self.by_length(encoded, asked)]), axis=0)
 
     def match(self, encoded: States, query: Logits, candidates: Candidates) -> Float[Array, "queries candidates"]:

@@ -19,6 +19,7 @@ from tkg_jax.forecasting.forecaster import HELD_COPIES
 from tkg_jax.forecasting.history.view import Rows
 
 _EMPTY = -1
+"""Marks a place without a partner."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +30,16 @@ class DyRepSettings(SequenceSettings):
 
 
 class Ties(NamedTuple):
-    """An entity's latest partners, the newest first."""
+    """Each entity's latest partners, the newest first, and the strength of its tie to each."""
 
     partner: Int[Array, "rows neighbours"]
     strength: Float[Array, "rows neighbours"]
-    """A row of the paper's matrix, which sums to 1."""
+    """The entity's row of the matrix A of equation 16. It sums to 1."""
 
 
 class DyRep(EventModel):
+    """Beside its vector, each entity keeps its ties to its latest partners."""
+
     settings: DyRepSettings = DyRepSettings()
 
     def setup(self) -> None:
@@ -53,21 +56,21 @@ class DyRep(EventModel):
     def first_vectors(self) -> Float[Array, "entities dim"]:
         return nn.sigmoid(self.entity)
 
-    def first_own(self) -> Ties:
+    def first_extra(self) -> Ties:
         shape = self.entities, self.settings.neighbours
         return Ties(jnp.full(shape, _EMPTY), jnp.zeros(shape))
 
     def update(self, ends: Ends, before: Float[Array, "entities dim"]) -> tuple[Float[Array, "ends dim"], Ties]:
-        heard = self._neighbourhood(ends.other.own, before) @ self.from_neighbours
-        kept = ends.states.vector @ self.from_self
-        vector = nn.sigmoid(heard + kept + self.drift * ends.elapsed + self.relation[ends.relation])  # (15)
+        of_neighbours = self._neighbourhood(ends.other.extra, before) @ self.from_neighbours
+        of_self = ends.states.vector @ self.from_self
+        vector = nn.sigmoid(of_neighbours + of_self + self.drift * ends.elapsed + self.relation[ends.relation])  # (15)
         softness = jnp.exp(self.log_softness)
         affinity = jnp.hstack([ends.states.vector, ends.other.vector]) @ self.affinity
         intensity = softness * nn.softplus(affinity / softness)
-        return vector, _tied(ends.states.own, ends.other_entity, intensity)
+        return vector, _ties_after_event(ends.states.extra, ends.other_entity, intensity)
 
     def _neighbourhood(self, ties: Ties, vectors: Float[Array, "entities dim"]) -> Float[Array, "ends dim"]:
-        """Equation 14. It is 0 without neighbours."""
+        """Return the attention-weighted maximum over each entity's partners (equation 14), or 0 if it has none."""
         is_tie = ties.partner != _EMPTY
         # Strengths lie between 0 and 1, so `exp` is safe, and the sum is at least 1 unless there is no tie.
         weights = jnp.where(is_tie, jnp.exp(ties.strength), 0)
@@ -79,11 +82,11 @@ class DyRep(EventModel):
         return HELD_COPIES * self.settings.dim * (rows * self.settings.neighbours + self.entities)
 
 
-def _tied(ties: Ties, partner: Int[Array, " rows"], intensity: Float[Array, " rows"]) -> Ties:
-    """Equation 16. The partner moves to the front: from its old place, or else the oldest tie makes way."""
+def _ties_after_event(ties: Ties, partner: Int[Array, " rows"], intensity: Float[Array, " rows"]) -> Ties:
+    """Return the ties after an event (equation 16). The partner moves to the front, and a new one evicts the oldest."""
     is_partner = ties.partner == partner[:, None]
-    has_passed = jnp.cumsum(is_partner, axis=1)[:, :-1] > 0
-    others = Ties(*(jnp.where(has_passed, column[:, 1:], column[:, :-1]) for column in ties))
+    is_after_partner = jnp.cumsum(is_partner, axis=1)[:, :-1] > 0
+    others = Ties(*(jnp.where(is_after_partner, column[:, 1:], column[:, :-1]) for column in ties))
     degree = 1 + jnp.sum(others.partner != _EMPTY, axis=1)
     strength = jnp.column_stack([1 / degree + intensity, others.strength])
     return Ties(jnp.column_stack([partner, others.partner]), strength / strength.sum(axis=1, keepdims=True))

@@ -12,18 +12,19 @@ from tkg_jax.forecasting.history.events import Events, Waves
 from tkg_jax.forecasting.history.view import Asked, Rows
 
 TIME_SCALE = 24e-4
-"""Of the steps since an entity's last event: Know-Evolve's 0.0001 per hour, if a step is a day."""
+"""The factor on the steps since an entity's last event. It is Know-Evolve's 0.0001 per hour, if a step is a day."""
 
 _NEVER = -1
+"""The `last_time` of an entity that has had no event."""
 
 
 class States(NamedTuple):
-    """A row for each entity, of all or of some."""
+    """The recurrent states of all entities, or of some, with a row for each."""
 
     vector: Float[Array, "rows dim"]
     last_time: Int[Array, " rows"]
-    own: PyTree
-    """What else the model keeps."""
+    extra: PyTree
+    """Whatever else the subclass keeps for each entity."""
 
     @property
     def is_new(self) -> Bool[Array, " rows"]:
@@ -37,38 +38,44 @@ class States(NamedTuple):
 
 
 class Ends(NamedTuple):
-    """The ends of a wave's events: first the subjects, then the objects."""
+    """The subjects and then the objects of a wave, which is a set of events that can be applied at the same time."""
 
     states: States
     other: States
-    """Of the event's other end."""
+    """The state of the entity at the event's other end."""
     other_entity: Int[Array, " ends"]
     relation: Int[Array, " ends"]
-    """Inverse at an object."""
+    """The event's relation for a subject, and its inverse for an object."""
     elapsed: Float[Array, "ends 1"]
-    """Since this end's last event, scaled. 0 if it had none."""
+    """The steps since this entity's last event times `TIME_SCALE`, or 0 if it had none."""
 
 
 class EventModel(MLPDecoded):
-    """A subclass defines `first_vectors`, `first_own` and `update`."""
+    """A forecaster that updates two entities' states at each event.
+
+    A subclass defines `first_vectors`, `first_extra` and `update`.
+    """
 
     def first_vectors(self) -> Float[Array, "entities dim"]:
+        """Return each entity's vector before its first event."""
         raise NotImplementedError
 
-    def first_own(self) -> PyTree:
+    def first_extra(self) -> PyTree:
+        """Return each entity's `States.extra` before its first event."""
         raise NotImplementedError
 
     def update(self, ends: Ends, before: Float[Array, "entities dim"]) -> tuple[Float[Array, "ends dim"], PyTree]:
-        """Each end's new `vector` and `own`, from the old ones. `before` holds all vectors as the snapshot began."""
+        """Return each end's new `vector` and `extra`. `before` holds all entities' vectors at the snapshot's start."""
         raise NotImplementedError
 
     def view(self) -> Events:
         return Events(self.relations)
 
     def start(self) -> States:
-        return States(self.first_vectors(), jnp.full(self.entities, _NEVER), self.first_own())
+        return States(self.first_vectors(), jnp.full(self.entities, _NEVER), self.first_extra())
 
     def advance(self, state: States, past: Waves) -> States:
+        """Return the states after all events of one snapshot, which are applied wave by wave."""
         # Until its first event an entity follows its row of the table, which training goes on changing.
         state = state._replace(vector=jnp.where(state.is_new[:, None], self.first_vectors(), state.vector))
         before = jax.lax.stop_gradient(state.vector)
@@ -79,10 +86,10 @@ class EventModel(MLPDecoded):
             states = active.take(end)
             elapsed = TIME_SCALE * jnp.where(states.is_new, 0, past.time - states.last_time)[:, None]
             directed = jnp.concatenate([relation, relation + self.relations // 2])
-            vector, own = self.update(Ends(states, active.take(other), past.entity[other], directed, elapsed), before)
+            vector, extra = self.update(Ends(states, active.take(other), past.entity[other], directed, elapsed), before)
             # An entity that meets itself is updated once, as the subject.
             written = jnp.concatenate([subject, jnp.where(object_ == subject, len(past.entity), object_)])
-            return active.put(written, States(vector, jnp.full(len(end), past.time), own)), None
+            return active.put(written, States(vector, jnp.full(len(end), past.time), extra)), None
 
         # The waves work on a small table of the snapshot's entities, which keeps their gradient small too.
         active, _ = jax.lax.scan(apply_wave, state.take(past.entity), (past.subject, past.relation, past.object))
@@ -93,7 +100,7 @@ class EventModel(MLPDecoded):
 
     def query(self, encoded: Float[Array, "entities dim"], asked: Asked) -> Float[Array, "queries 3*dim"]:
         subject, relation = jnp.asarray(asked.subject), jnp.asarray(asked.relation)
-        return self.joined(subject, encoded[subject], relation)
+        return self.decoder_input(subject, encoded[subject], relation)
 
     def held_floats(self, shape: Rows, rows: int) -> int:
         return HELD_COPIES * self.settings.dim * (rows + self.entities)

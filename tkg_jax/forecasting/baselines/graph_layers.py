@@ -14,12 +14,13 @@ from tkg_jax.forecasting.history.window import Snapshots
 from tkg_jax.training.step import total
 
 SLOPE = 11 / 48
-"""Of the leaky ReLU: the mean of the random slopes that the authors' RReLU never draws."""
+"""The leaky ReLU's slope below zero. The authors' RReLU never draws a random slope, and always uses this mean."""
 
 _KERNEL_WIDTH = 3
 _AUTHORS_DIM = 200
+"""The width of the authors' models."""
 _MOMENTUM, _EPSILON = 0.9, 1e-5
-"""Of PyTorch's batch norm."""
+"""The defaults of PyTorch's batch norm."""
 
 
 class GraphLayer(nn.Module):
@@ -28,7 +29,7 @@ class GraphLayer(nn.Module):
         (3) X_v = act(lin(mean over edges (u, r, v) of X_u + Q_r) + lin(X_v)),  or act(lin(X_v)) if v has no edge
 
     Attributes:
-        dropout: the share of its outputs that training drops.
+        dropout: the rate of dropout on its outputs.
     """
 
     dropout: float = 0
@@ -40,7 +41,7 @@ class GraphLayer(nn.Module):
         relations: Float[Array, "relations dim"],
         snapshot: Snapshots,
     ) -> Float[Array, "entities *copies dim"]:
-        """Messages are averaged before they are multiplied, and only for entities that have some."""
+        """Return the entities' new vectors. To save work, messages are averaged before the linear layer is applied."""
         shape, copies = (entities.shape[-1],) * 2, range(1, entities.ndim - 1)
         from_edges, loop, idle_loop = (self.param(name, relu_xavier, shape) for name in ("edges", "loop", "idle_loop"))
         active = entities[snapshot.entity]
@@ -56,9 +57,9 @@ class ConvDecoder(nn.Module):
         (5) decode(a, b) = relu(norm(lin(relu(norm(conv(norm([a, b])))))))
 
     Attributes:
-        filters: of the convolution.
-        dropout: the share that training drops of the inputs, of the feature maps and of the linear layer's outputs.
-        axis_name: the forecaster's, so that batch norm covers all devices.
+        filters: the number of the convolution's output channels.
+        dropout: the rate of dropout on the inputs, the feature maps and the linear layer's outputs.
+        axis_name: the forecaster's `axis_name`, so that batch norm covers all devices.
     """
 
     filters: int
@@ -78,15 +79,15 @@ class ConvDecoder(nn.Module):
         """Decode each row.
 
         Args:
-            first: such as the subjects' vectors.
-            second: such as the relations' vectors.
+            first: the first channel, such as the subjects' vectors.
+            second: the second channel, such as the relations' vectors.
             facts: in training, how many facts each row stands for in batch norm. None uses the running statistics.
             common: further channels, the same for all rows. They join after the first batch norm.
             linear: the weights of the linear layer, if it is shared with other decoders.
         """
         rows, dim = first.shape
         # The rows are the last axis, so that no product or gradient has to transpose the large feature maps.
-        channels = BatchNorm(self.axis_name, name="input_norm")(jnp.stack([first.T, second.T]), facts)
+        channels = WeightedBatchNorm(self.axis_name, name="input_norm")(jnp.stack([first.T, second.T]), facts)
         if common is not None:
             channels = jnp.concatenate([channels, jnp.broadcast_to(common[..., None], (*common.shape, rows))])
         padded = jnp.pad(drop(self, channels, self.dropout), ((0, 0), (_KERNEL_WIDTH // 2,) * 2, (0, 0)))
@@ -95,14 +96,16 @@ class ConvDecoder(nn.Module):
         kernel = self.param("kernel", as_pytorch, (self.filters, len(patches)))
         if linear is None:
             linear = self.param("linear", as_pytorch, (dim, self.filters * dim))
-        maps = drop(self, nn.relu(BatchNorm(self.axis_name, name="map_norm")(patches, facts, kernel)), self.dropout)
+        maps = drop(
+            self, nn.relu(WeightedBatchNorm(self.axis_name, name="map_norm")(patches, facts, kernel)), self.dropout
+        )
         hidden = drop(self, linear @ maps.reshape(-1, rows), self.dropout)
         # Candidates have a length of about 1, so a narrower query must start larger to give logits of the same size.
-        output_norm = BatchNorm(self.axis_name, first_scale=math.sqrt(_AUTHORS_DIM / dim), name="output_norm")
+        output_norm = WeightedBatchNorm(self.axis_name, first_scale=math.sqrt(_AUTHORS_DIM / dim), name="output_norm")
         return nn.relu(output_norm(hidden[:, None], facts))[:, 0].T
 
 
-class BatchNorm(nn.Module):
+class WeightedBatchNorm(nn.Module):
     """Batch norm in which a row counts once for each of its facts, and padding not at all.
 
     Without `facts` it uses its running statistics, so a score does not depend on the other queries.
@@ -118,7 +121,7 @@ class BatchNorm(nn.Module):
         facts: Float[Array, " rows"] | None,
         kernel: Float[Array, "features inputs"] | None = None,
     ) -> Float[Array, "features places rows"]:
-        """Normalise `kernel @ values`. Its statistics follow from those of the values, which are far fewer."""
+        """Return `kernel @ values`, normalised. Its statistics are derived from those of the much smaller `values`."""
         inputs, places, rows = values.shape
         kernel = jnp.eye(inputs) if kernel is None else kernel
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, len(kernel))

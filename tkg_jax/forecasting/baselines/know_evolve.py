@@ -24,13 +24,13 @@ class KnowEvolve(EventModel):
     def first_vectors(self) -> Float[Array, "entities dim"]:
         return jnp.tanh(self.entity)
 
-    def first_own(self) -> Int[Array, " entities"]:
+    def first_extra(self) -> Int[Array, " entities"]:
         return jnp.zeros(self.entities, int)
 
     def update(
         self, ends: Ends, before: Float[Array, "entities dim"]
     ) -> tuple[Float[Array, "ends dim"], Int[Array, " ends"]]:
-        previous = jnp.where(ends.states.is_new, ends.relation, ends.states.own)
+        previous = jnp.where(ends.states.is_new, ends.relation, ends.states.extra)
         inputs = jnp.hstack([ends.states.vector, ends.other.vector, jnp.tanh(self.relation[previous])])
         hidden = jnp.tanh(inputs @ self.to_hidden)
         drift = self.drift[ends.relation // (self.relations // 2)]

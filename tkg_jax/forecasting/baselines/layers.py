@@ -27,7 +27,7 @@ class SequenceSettings(ForecasterSettings):
     anneal: bool = True
     """Warm the learning rate up, and then lower it along a cosine. The authors keep it constant."""
     l2: Weight = 1e-5
-    """This times the weights is added to their gradient."""
+    """The L2 weight decay: the weights times this number are added to their gradient."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,20 +40,20 @@ class SequenceModel(Forecaster):
     settings: SequenceSettings = SequenceSettings()
 
     def optimizer(self, steps: Int[ArrayLike, ""]) -> optax.GradientTransformation:
-        """PyTorch's Adam with `weight_decay`, after clipping."""
+        """Return gradient clipping followed by PyTorch's Adam with `weight_decay`."""
         peak = self.settings.learning_rate
         adam = optax.adam(warm_cosine(peak, steps) if self.settings.anneal else peak)
         return optax.chain(optax.clip_by_global_norm(MAX_NORM), optax.add_decayed_weights(self.settings.l2), adam)
 
 
 def drop(module: nn.Module, values: Float[Array, "*n"], rate: float) -> Float[Array, "*n"]:
-    """Dropout, in training. Each value's draw is a hash of its position and the key.
+    """Apply dropout in training. Whether a value is dropped is decided by a hash of its position and the key.
 
     A hash fuses with the operations around it: on a CPU, `nn.Dropout` and its gradient take eight times as long.
 
     Args:
-        module: the layer or model that it is called in, which has a key in training alone.
-        values: of any shape.
+        module: the layer or model that it is called in, which has a dropout key only in training.
+        values: an array of any shape.
         rate: the share to drop.
     """
     if not rate or not module.has_rng("dropout"):
@@ -65,14 +65,14 @@ def drop(module: nn.Module, values: Float[Array, "*n"], rate: float) -> Float[Ar
 
 
 def _murmur(bits: UInt32[Array, "*n"]) -> UInt32[Array, "*n"]:
-    """The finaliser of MurmurHash3, with its constants. Each input bit flips each output bit half of the time."""
+    """Scramble bits with the finaliser of MurmurHash3. Each input bit flips each output bit half of the time."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
 
 
 def unit(rows: Float[Array, "*n dim"]) -> Float[Array, "*n dim"]:
-    """Scale to length 1. A row of zeros stays, and has a finite gradient.
+    """Scale each row to length 1. A row of zeros stays zero, and has a finite gradient.
 
     Args:
         rows: vectors along the last axis.
@@ -81,7 +81,7 @@ def unit(rows: Float[Array, "*n dim"]) -> Float[Array, "*n dim"]:
 
 
 def by_blocks(rows: Float[Array, "*n dim"], blocks: Float[Array, "*#n 2*dim"]) -> Float[Array, "*n dim"]:
-    """The product with a matrix of 2 x 2 blocks. Block i mixes the entries i and i + dim / 2."""
+    """Multiply rows by a matrix of 2 x 2 blocks. Block i mixes the entries i and i + dim / 2."""
     first, second = jnp.split(rows, 2, axis=-1)
     a, b, c, d = jnp.split(blocks, 4, axis=-1)
     return jnp.concatenate([a * first + b * second, c * first + d * second], axis=-1)
@@ -100,10 +100,10 @@ class BlockLayer(nn.Module):
 
     def __call__(self, rows: Float[Array, "sources dim"], hop: Hop) -> Float[Array, "targets dim"]:
         messages = by_blocks(rows[hop.source] * hop.weight[:, None], self.blocks[hop.relation])
-        return jax.ops.segment_sum(messages, hop.target, len(hop.own)) + self.alone(rows[hop.own])
+        return jax.ops.segment_sum(messages, hop.target, len(hop.own)) + self.self_loop(rows[hop.own])
 
-    def alone(self, rows: Float[Array, "nodes dim"]) -> Float[Array, "nodes dim"]:
-        """For nodes without edges."""
+    def self_loop(self, rows: Float[Array, "nodes dim"]) -> Float[Array, "nodes dim"]:
+        """Return the self-loop term, which is the whole output for a node without edges."""
         return drop(self, rows @ self.loop, self.settings.dropout)
 
 
@@ -111,7 +111,7 @@ class GRU(nn.Module):
     """PyTorch's GRU, on inputs [changing; steady]. The steady part is multiplied once, and not at each step.
 
     Attributes:
-        dim: of the state.
+        dim: the width of the state.
         changing: the width of the inputs that differ from step to step.
         steady: the width of those that do not.
         keep_bias: added to the logit of the share of the state that is kept.
@@ -134,7 +134,7 @@ class GRU(nn.Module):
         exists: Bool[Array, "steps #rows"],
         steady: Float[Array, "rows steady"] | None = None,
     ) -> Float[Array, "rows dim"]:
-        """The last state, from zeros. Steps that do not exist are skipped."""
+        """Return the last state, starting from zeros. Steps where `exists` is false are skipped."""
         inputs = changing @ self.from_input[: self.changing]
         if steady is not None:
             inputs += steady @ self.from_input[self.changing :]
@@ -146,7 +146,7 @@ class GRU(nn.Module):
         return jax.lax.scan(step, jnp.zeros((changing.shape[1], self.dim)), (inputs, exists))[0]
 
     def step(self, inputs: Float[Array, "rows inputs"], state: Float[Array, "rows dim"]) -> Float[Array, "rows dim"]:
-        """The state after one step."""
+        """Return the state after one step."""
         return self._gated(inputs @ self.from_input, state)
 
     def _gated(
@@ -181,9 +181,10 @@ class MLPDecoded(SequenceModel):
         self.relation = self.param("relation", relu_xavier, (self.relations, self.settings.dim))
         self.decoder = Classifier(self.entities)
 
-    def joined(
+    def decoder_input(
         self, subject: Int[Array, " queries"], state: Float[Array, "queries dim"], relation: Int[Array, " queries"]
     ) -> Float[Array, "queries 3*dim"]:
+        """Return the decoder's input: the subject's embedding, its state and the relation's embedding, with dropout."""
         return drop(self, jnp.hstack([self.entity[subject], state, self.relation[relation]]), self.settings.dropout)
 
     def match(

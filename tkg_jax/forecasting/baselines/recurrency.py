@@ -1,5 +1,9 @@
 """The Recurrency baseline: Gastinger, Meilicke, Errica, Sztyler, Schuelke and Stuckenschmidt, "History
-Repeats Itself", IJCAI 2024. It counts, and learns only two numbers per relation.
+Repeats Itself", IJCAI 2024.
+
+An entity's score is alpha psi + (1 - alpha) xi. psi sums its earlier answers to the same query, each decayed by its
+age. xi is its popularity: its share of all earlier answers under the query's relation. Only the decay and alpha are
+learned, for each relation.
 
 <https://arxiv.org/abs/2404.16726>
 """
@@ -23,7 +27,7 @@ ALPHAS = 0, 0.00001, 0.0001, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.
 
 
 class Recurrency(NamedTuple):
-    """A value for each relation and each inverse relation."""
+    """The model's parameters, with a value for each relation and each inverse relation."""
 
     decay: Float[Array | np.ndarray, " relations"]
     alpha: Float[Array | np.ndarray, " relations"]
@@ -33,7 +37,7 @@ class Recurrency(NamedTuple):
 def object_shares(
     facts: Int[Array, "facts 4"], relations: Int[ArrayLike, " rows"], cutoff: int, entities: int
 ) -> Float[Array, "rows entities"]:
-    """xi: each entity's share of the objects of each of these relations, before the cutoff. They must be sorted."""
+    """Return xi: each entity's share of each relation's objects before the cutoff. `relations` must be sorted."""
     relations = jnp.asarray(relations)
     row = jnp.searchsorted(relations, facts[:, RELATION]).clip(max=len(relations) - 1)
     counted = (relations[row] == facts[:, RELATION]) & (facts[:, TIME] < cutoff)
@@ -42,9 +46,10 @@ def object_shares(
 
 
 def recency_weights(decay: Any, time: Any, cutoff: Any, xp: ModuleType = jnp) -> Any:
-    """What an occurrence at `time` adds to psi, in the arrays of `xp`: JAX's or NumPy's.
+    """Return what an earlier answer at `time` adds to psi. `xp` is the array library: `jax.numpy` or NumPy.
 
-    psi is a ratio, so ages may count from the cutoff instead of the query's time.
+    The weights are normalised by their sum over all steps, so ages may count from the cutoff instead of the query's
+    time.
     """
     rate, steps = decay * xp.float32(math.log(2)), xp.maximum(cutoff, 1).astype(xp.float32)
     every_step = xp.where(rate > 0, xp.expm1(-rate * steps) / xp.expm1(-xp.where(rate > 0, rate, 1)), steps)
@@ -62,7 +67,11 @@ def recurrency_scores(
     cutoff: int,
     room: int,
 ) -> Float[Array, "queries entities"]:
-    """alpha psi + (1 - alpha) xi. `past` slices each query's earlier answers and their times: at most `room`."""
+    """Return alpha psi + (1 - alpha) xi for each query and entity.
+
+    `past` gives each query's slice of `occurrences`, the earlier answers and their times. `room` is the static capacity
+    for the entries of those slices.
+    """
     answers, times = occurrences
     decay, alpha = (jnp.asarray(values)[relation] for values in params)
 

@@ -1,4 +1,4 @@
-"""Recurrency's validation ranks for a whole grid of values, without a row of scores per query.
+"""Recurrency's validation ranks for a whole grid of parameters, computed without a row of scores per query.
 
 An entity that has never answered a query is scored by its popularity alone, and all entities of one popularity score
 alike. So a rank is a count over the relation's few levels of popularity, corrected at the query's few past answers.
@@ -18,16 +18,16 @@ from tkg_jax.forecasting.baselines.recurrency import Recurrency, recency_weights
 
 
 class _Levels(NamedTuple):
-    """For each relation, the values that xi takes."""
+    """The distinct values that the popularity xi takes under each relation."""
 
     relation: Int[np.ndarray, " levels"]
     share: Float[np.ndarray, " levels"]
     entities: Int[np.ndarray, " levels"]
-    """How many have this value."""
+    """How many entities have this popularity."""
 
 
 class _Cells(NamedTuple):
-    """The entries of the score matrix that need their own look: past answers, filtered answers and true answers."""
+    """The entries of the score matrix that are scored one by one: past answers, filtered answers and true answers."""
 
     query: Int[np.ndarray, " cells"]
     relation: Int[np.ndarray, " cells"]
@@ -35,11 +35,11 @@ class _Cells(NamedTuple):
     is_candidate: Bool[np.ndarray, " cells"]
 
 
-class Snapshot(NamedTuple):
+class _ValidationSnapshot(NamedTuple):
     """The validation facts of one time, asked from both ends."""
 
     positions: Int[np.ndarray, " facts"]
-    """In `with_inverses(graph.valid, ...)`."""
+    """The facts' row numbers in `with_inverses(graph.valid, ...)`."""
     cutoff: int
     levels: _Levels
     cells: _Cells
@@ -48,13 +48,14 @@ class Snapshot(NamedTuple):
     time_of_past: Int[np.ndarray, " occurrences"]
 
     def psi(self, decay: Float[np.ndarray, " relations"]) -> Float[np.ndarray, " cells"]:
+        """Return each cell's recency score psi under these decays."""
         weights = recency_weights(decay[self.cells.relation[self.cell_of_past]], self.time_of_past, self.cutoff, np)
         return np.bincount(self.cell_of_past, weights, len(self.cells.query)).astype(np.float32)
 
     def ranks(
         self, psi: Float[np.ndarray, " cells"], alpha: Float[np.ndarray, " relations"]
     ) -> Float[np.ndarray, " facts"]:
-        """As the evaluator gives them."""
+        """Return each fact's filtered rank, with ties at their mean rank, exactly as the evaluator would."""
         levels, cells, answer = self.levels, self.cells, self.cell_of_fact
         of_level = (1 - alpha[levels.relation]) * levels.share
         by_popularity = (1 - alpha[cells.relation]) * cells.share
@@ -68,7 +69,7 @@ class Snapshot(NamedTuple):
 
 
 def rank_validation(graph: Graph, protocol: Protocol, trials: list[Recurrency]) -> Float[np.ndarray, "trials facts"]:
-    """The rank of each of `with_inverses(graph.valid, ...)` under each trial's values, which are NumPy arrays."""
+    """Return the rank of each row of `with_inverses(graph.valid, ...)` under each trial's parameters."""
     ranks = np.empty((len(trials), 2 * len(graph.valid)), np.float32)
     for snapshot in _snapshots(graph, protocol):
         decay = None
@@ -79,7 +80,7 @@ def rank_validation(graph: Graph, protocol: Protocol, trials: list[Recurrency]) 
     return ranks
 
 
-def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
+def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[_ValidationSnapshot]:
     known, valid = (with_inverses(facts, len(graph.relations)) for facts in (graph.facts, graph.valid))
     index, popularity = HistoryIndex(known), _Popularity(known, len(graph.entities), 2 * len(graph.relations))
     cutoffs, past, true = np.tile(protocol.cutoffs(graph), 2), index.occurrences, protocol.true_answers(index)
@@ -101,11 +102,13 @@ def _snapshots(graph: Graph, protocol: Protocol) -> Iterator[Snapshot]:
 
         popularity.advance(cutoff)
         cells = _Cells(query, relation[query], popularity.share(relation[query], entity), is_candidate)
-        yield Snapshot(positions, cutoff, popularity.levels(), cells, cell_of_fact, cell_of_past, past.times[of_past])
+        yield _ValidationSnapshot(
+            positions, cutoff, popularity.levels(), cells, cell_of_fact, cell_of_past, past.times[of_past]
+        )
 
 
 class _Popularity:
-    """xi, kept only for the pairs of relation and object that ever occur. The cutoff can only move on."""
+    """Running counts for xi, kept only for the pairs of relation and object that occur."""
 
     def __init__(self, facts: Facts, entities: int, relations: int) -> None:
         facts = facts[np.argsort(facts[:, TIME])]
@@ -115,6 +118,7 @@ class _Popularity:
         self._counts, self._counted = np.zeros(len(self._pairs), int), 0
 
     def advance(self, cutoff: int) -> None:
+        """Count the facts before this cutoff, which must not be earlier than the last one."""
         stop = int(np.searchsorted(self._times, cutoff))
         self._counts += np.bincount(self._pair_of[self._counted : stop], minlength=len(self._pairs))
         self._totals = np.bincount(self._relation, self._counts, self._relations).clip(min=1).astype(np.float32)
@@ -141,8 +145,8 @@ def _count_ahead(
     own_group: Int[np.ndarray, " facts"],
     own_score: Float[np.ndarray, " facts"],
 ) -> Float[np.ndarray, " facts"]:
-    """The weight of the items of a fact's group that score higher than it, plus half of those that tie."""
-    # The bits of a float32 that is not negative sort as it does.
+    """Return for each fact the weight of the items in its group that outscore it, plus half of those that tie."""
+    # Non-negative float32 values sort in the same order as their bits do as integers.
     keys, own = pack(group, score.view(np.int32)), pack(own_group, own_score.view(np.int32))
     order = np.argsort(keys)
     keys, running = keys[order], np.append(0, np.cumsum(weight[order]))

@@ -1,4 +1,4 @@
-"""Recurrency's host side. Its one epoch is a search on the validation split."""
+"""The trainer of Recurrency. Its one epoch is a grid search on the validation split."""
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
@@ -23,8 +23,8 @@ from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
 
-_TABLE_BYTES = 32
-"""For each entry of the table of shares: four float32 copies at the peak, in half of the memory."""
+_BYTES_PER_TABLE_ENTRY = 32
+"""The memory needed per entry of the popularity table: four float32 copies, doubled to leave half of it free."""
 
 
 class RecurrencyTrainer(Trainer[Settings]):
@@ -52,7 +52,7 @@ class RecurrencyTrainer(Trainer[Settings]):
             trials = [params._replace(**{name: np.full(relations, value, np.float32)}) for value in grid]
             ranks = rank_validation(self.graph, protocol, trials)
             gains = np.array([np.bincount(relation, 1 / of_trial, relations) for of_trial in ranks])
-            # Among equals, and so for a relation that validation lacks, take the best value overall.
+            # Break ties by the value that is best over all relations. That also serves a relation without facts.
             best = np.where(gains == gains.max(axis=0), gains.sum(axis=1, keepdims=True), -1).argmax(axis=0)
             params = params._replace(**{name: np.array(grid, np.float32)[best]})
             report_grid(1)
@@ -60,16 +60,17 @@ class RecurrencyTrainer(Trainer[Settings]):
         return TrainState(jax.device_put(params), {}), {"loss": loss, "devices": 1}
 
     def scorer(self, params: PyTree) -> Scorer:
-        return self._reader(params, with_popularity=True)
+        return self._make_scorer(params, with_popularity=True)
 
     def copy_shares(self, params: PyTree) -> Scorer:
-        whole, copied = self.scorer(params), self._reader(params, with_popularity=False)
+        whole, copied = self.scorer(params), self._make_scorer(params, with_popularity=False)
         return lambda queries: copied(queries) / jnp.maximum(whole(queries), jnp.finfo(jnp.float32).tiny)
 
-    def _reader(self, params: PyTree, *, with_popularity: bool) -> Scorer:
+    def _make_scorer(self, params: PyTree, *, with_popularity: bool) -> Scorer:
+        """Return a scorer. Without popularity, it gives only the part of the score that comes from earlier answers."""
         (facts, timeline, occurrences), relations = self._history, len(self.graph.relations)
         entities, every = len(self.graph.entities), np.arange(2 * relations)
-        table_fits = _TABLE_BYTES * len(every) * entities < devices.memory_bytes()
+        table_fits = _BYTES_PER_TABLE_ENTRY * len(every) * entities < devices.memory_bytes()
 
         def shares_of(wanted: Int[np.ndarray, " rows"], cutoff: int) -> Float[Array, "rows entities"]:
             return object_shares(facts, wanted, cutoff if with_popularity else 0, entities)
@@ -91,6 +92,7 @@ class RecurrencyTrainer(Trainer[Settings]):
 
     @cached_property
     def _history(self) -> tuple[Int[Array, "facts 4"], Timeline, tuple[Array, Array]]:
+        """Return all facts with their inverses, their index by query, and a copy of that index on the device."""
         facts = with_inverses(self.graph.facts, len(self.graph.relations))
         timeline = HistoryIndex(facts).occurrences
         return jax.device_put(facts), timeline, jax.device_put((timeline.answers, timeline.times))

@@ -40,17 +40,17 @@ class REGCNSettings(SequenceSettings):
     window: Count = 3
     """How many snapshots it reads."""
     layers: Count = 2
-    """Of the graph network."""
+    """The number of graph layers."""
     filters: Count = 50
-    """Of each decoder."""
+    """The number of convolution filters in each decoder."""
     candidates: CountOrZero = 0
     """A training step draws at least this many entities beside those of its snapshots. With 0 it takes all."""
     names: bool = True
     """Start each entity from the parts of its name, and keep it near them."""
     angle: Positive = 10.0
-    """The degrees per snapshot that a state may turn from its name's vector for free."""
+    """The degrees per snapshot that a state may turn away from its name's vector without a penalty."""
     angle_weight: Weight = 0.5
-    """The weight of turning further, in the loss."""
+    """The weight in the loss of the penalty for turning further."""
     relation_share: Share = 0.3
     """The weight of predicting relations in the loss."""
 
@@ -61,7 +61,7 @@ class Evolved(NamedTuple):
     Attributes:
         entities: `[entities, dim]`, T: the decoders' inputs and candidates.
         relations: `[relations, dim]`, Q.
-        straying: `[entities]`, how far each state has turned from its name's vector, beyond what is free.
+        straying: `[entities]`, how far each state has turned from its name's vector, beyond the allowed angle.
     """
 
     entities: States
@@ -121,12 +121,12 @@ class REGCN(SequenceModel):
             entities = jnp.where(snapshot.exists, later_entities, entities)
             relations = jnp.where(snapshot.exists, later_relations, relations)
             if self.settings.names:
-                free = jnp.cos(jnp.radians(jnp.minimum(self.settings.angle * steps_taken, 180)))
-                straying += snapshot.exists * nn.relu(free - jnp.sum(first * unit(entities), axis=1))  # (7)
+                allowed = jnp.cos(jnp.radians(jnp.minimum(self.settings.angle * steps_taken, 180)))
+                straying += snapshot.exists * nn.relu(allowed - jnp.sum(first * unit(entities), axis=1))  # (7)
         return Evolved(jnp.tanh(unit(entities)), relations, straying)
 
     def _from_names(self, names: NameParts) -> States:
-        """Equation 1. A name without a qualifier has itself as its head."""
+        """Return each entity's first state from the parts of its name (equation 1). A name may have no qualifier."""
         head, qualifier = (self.word.reshape(-1, self.settings.dim)[ids] for ids in jnp.transpose(names.part))
         as_head, as_qualifier, as_whole = self.word_blocks
         of_both = (by_blocks(head, as_head) + by_blocks(qualifier, as_qualifier)) / 2
@@ -136,6 +136,7 @@ class REGCN(SequenceModel):
     def _evolve(
         self, entities: States, relations: Float[Array, "relations dim"], snapshot: Snapshots
     ) -> tuple[States, Float[Array, "relations dim"]]:
+        """Return the entities' and the relations' vectors after one more snapshot."""
         forward = self.relations // 2
         members = entities[snapshot.entity][snapshot.source] * snapshot.member_weight[:, None]
         means = jnp.tile(segment_sum(members, snapshot.relation % forward, forward), (2, 1))
@@ -146,7 +147,7 @@ class REGCN(SequenceModel):
         return self.next_states(entities, unit(heard)), relations
 
     def next_states(self, states: States, heard: States) -> States:
-        """Equation 4: from the states before a snapshot, and from what the graph layers made of it."""
+        """Return equation 4: a gated mixture of the states before a snapshot and `heard`, the graph layers' output."""
         gate = nn.sigmoid(self.time_gate(states))
         return gate * heard + (1 - gate) * states
 
@@ -157,7 +158,7 @@ class REGCN(SequenceModel):
         return against(query, encoded.entities[candidates])  # (6)
 
     def loss(self, past: Recent, batch: Batch) -> Loss:
-        """A query is decoded once, however many facts answer it."""
+        """Return the loss of equation 8. Each query is decoded once, however many facts answer it."""
         past, batch, log_weight = sample = sample_entities(self, past, batch, self.settings.candidates)
         encoded = self.encode(past)
         logits = self.match(encoded, self.query(encoded, batch.queries, batch.facts_per_query()), ALL)
@@ -166,7 +167,10 @@ class REGCN(SequenceModel):
     def whole_loss(
         self, of_entities: Float[Array, ""], encoded: Evolved, sample: Sample, common: Array | None = None
     ) -> Loss:
-        """Equation 8, with its three terms as metrics. `common` goes to the relations' decoder."""
+        """Add the relation loss and the angle penalty to the entity loss (equation 8), and log all three.
+
+        `common` holds further input channels for the relations' decoder.
+        """
         asked, row, answer, weight = sample.batch
         subject, relation = jnp.asarray(asked.subject)[row], jnp.asarray(asked.relation)[row]
         ends = encoded.entities[subject], encoded.entities[answer]

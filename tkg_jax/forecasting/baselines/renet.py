@@ -19,8 +19,9 @@ from tkg_jax.forecasting.history.episodes import Episodes, OwnPast
 @dataclass(frozen=True, kw_only=True)
 class RENetSettings(SequenceSettings):
     window: Count = 10
+    """How many of the subject's own latest snapshots it reads."""
     relation_weight: Weight = 0.1
-    """Of predicting the relation, in the loss."""
+    """The weight of predicting the relation in the loss."""
 
 
 class RENet(MLPDecoded):
@@ -39,20 +40,20 @@ class RENet(MLPDecoded):
         return Episodes(self.relations, self.settings.window)
 
     def encode(self, past: None) -> None:
-        """Each subject has its own snapshots, so queries share nothing."""
+        """Return nothing, since each subject has its own snapshots and the queries share no encoding."""
 
     def query(self, encoded: None, asked: OwnPast) -> Float[Array, "queries 3*dim"]:
         return self._query(self._neighbourhoods(asked), asked)
 
     def _neighbourhoods(self, asked: OwnPast) -> Float[Array, "length queries dim"]:
-        """Equation 9: the subject's R-GCN state in each of its snapshots."""
-        ring = nn.relu(self.first_layer(self.entity, asked.outer))
-        return self.second_layer(ring, asked.inner)[asked.centre.T]
+        """Return the subject's R-GCN state in each of its snapshots (equation 9)."""
+        neighbours = nn.relu(self.first_layer(self.entity, asked.outer))
+        return self.second_layer(neighbours, asked.inner)[asked.centre.T]
 
     def _query(self, sequence: Float[Array, "length queries dim"], asked: OwnPast) -> Float[Array, "queries 3*dim"]:
         steady = jnp.hstack([self.entity[asked.subject], self.relation[asked.relation]])
         state = self.entity_gru(self._drop(sequence), asked.exists.T, self._drop(steady))  # (10)
-        return self.joined(asked.subject, state, asked.relation)
+        return self.decoder_input(asked.subject, state, asked.relation)
 
     def loss(self, past: None, batch: Batch) -> Float[Array, ""]:
         asked, sequence = batch.queries, self._neighbourhoods(batch.queries)

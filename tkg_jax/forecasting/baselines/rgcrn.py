@@ -44,7 +44,7 @@ class RGCRN(MLPDecoded):
         return Window(self.relations, self.settings.window)
 
     def encode(self, past: Recent) -> ActiveStates:
-        """Equation 9, on all snapshots at once as one graph of separate parts."""
+        """Run the R-GCN (equation 9) on all snapshots at once, as the disconnected parts of one graph."""
         snapshots = past.snapshots
         length, nodes = snapshots.entity.shape
         first_node = nodes * jnp.arange(length)[:, None]
@@ -56,13 +56,15 @@ class RGCRN(MLPDecoded):
         )
 
     def query(self, encoded: ActiveStates, asked: Asked) -> Float[Array, "queries 3*dim"]:
-        """The R-GCN reads the table and not the state, so only the subjects that are asked about need the GRU."""
+        """Run the GRU for the queries' subjects alone. That suffices, as the R-GCN never reads the GRU's state."""
         subject = jnp.asarray(asked.subject)
-        when_idle = self.second_layer.alone(nn.relu(self.first_layer.alone(self.entity[subject])))
+        when_idle = self.second_layer.self_loop(nn.relu(self.first_layer.self_loop(self.entity[subject])))
 
         def state_in(entity: Int[Array, " nodes"], state: Float[Array, "nodes dim"]) -> Float[Array, "queries dim"]:
             node = jnp.searchsorted(entity, subject)
             return jnp.where((entity[node] == subject)[:, None], state[node], when_idle)
 
         sequence = jax.vmap(state_in)(encoded.entity, encoded.state)
-        return self.joined(subject, self.gru(sequence, encoded.exists[:, None]), jnp.asarray(asked.relation))  # (12)
+        return self.decoder_input(
+            subject, self.gru(sequence, encoded.exists[:, None]), jnp.asarray(asked.relation)
+        )  # (12)

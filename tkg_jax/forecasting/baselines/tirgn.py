@@ -26,11 +26,11 @@ from tkg_jax.forecasting.sampling import sample_entities
 Logits = Float[Array, "queries entities"]
 
 _TIME_UNIT = 1000
-"""In steps. Adam moves a weight by about its rate, which in single steps would scramble the phases of late times."""
+"""Time is divided by this many steps. Otherwise one update of a frequency would scramble the phases of late times."""
 _KEEP_BIAS = 2.0
-"""At first the GRU keeps 88% of a state, which then stays within the free angle of its name."""
+"""The bias of the GRU's update gate. It first keeps 88% of a state, which stays within the angle of equation 7."""
 _HISTORY_FAVOUR = 10.0
-"""The global mode ranks a query's earlier answers against each other, so a sample should hold most of them."""
+"""How much likelier a query's earlier answers are to be sampled. The global mode needs most of them as rivals."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,20 +78,20 @@ class TiRGN(REGCN):
         return unit(self.entity_gru.step(heard, states))  # (17)
 
     def time_vectors(self, time: Int[ArrayLike, ""]) -> Float[Array, "2 dim"]:
-        """Equation 18: one that drifts, and one that is periodic."""
+        """Return the two time channels of equation 18: one linear in the time, and one periodic."""
         drifting, phase = jnp.stack([self.slope, self.frequency]) * (time / _TIME_UNIT) + self.offsets
         return self.time_gains * jnp.stack([drifting, jnp.sin(phase)])
 
     @classmethod
     def with_later_origin(cls, arrays: PyTree, settings: TiRGNSettings, *, periods: int, years: int) -> PyTree:
-        """Time counts from the data's beginning, so for data that begins later the offsets take up the difference."""
+        """Return offsets that keep each date's time vectors the same, for data that begins `periods` steps later."""
         rates = jnp.stack([arrays["params.slope"], arrays["params.frequency"]])
         return {"params.offsets": arrays["params.offsets"] + rates * (periods / _TIME_UNIT)}
 
     def modes(
         self, encoded: Evolved, asked: Any, seen: Bool[Array, "queries entities"], facts: Array | None = None
     ) -> tuple[Logits, Logits]:
-        """Equation 19: the logits of the local mode, and of the global mode."""
+        """Return the logits of the local mode and of the global mode (equation 19)."""
         inputs = encoded.entities[asked.subject], encoded.relations[asked.relation], facts
         local, global_ = (
             against(decoder(*inputs, common=self.time_vectors(asked.time)), encoded.entities)
@@ -100,19 +100,19 @@ class TiRGN(REGCN):
         return local, jnp.where(seen, global_, 0)
 
     def mixed(self, log_local: Float[Array, "*n"], log_global: Float[Array, "*n"]) -> Float[Array, "*n"]:
-        """Equation 20, in log space."""
+        """Return the log of the mixture of the two modes' probabilities (equation 20)."""
         rate = self.settings.history_rate
         return jnp.logaddexp(jnp.log1p(-rate) + log_local, jnp.log(rate) + log_global)
 
     def query(self, encoded: Evolved, asked: Any) -> Logits:  # type: ignore[override]
-        """Each mode normalises over all entities, so no part of the mixture is free of the candidates."""
+        """Return the log probabilities of all entities, since each mode's softmax needs them all."""
         return self.mixed(*map(self.log_softmax, self.modes(encoded, asked, asked.answers.seen)))
 
     def match(self, encoded: Evolved, query: Logits, candidates: Candidates) -> Float[Array, "queries candidates"]:
         return query[:, candidates]
 
     def explain(self, encoded: Evolved, asked: Any) -> Float[Array, "queries entities"]:
-        """The global mode's part of each earlier answer's probability."""
+        """Return the share of each earlier answer's probability that comes from the global mode."""
         log_local, log_global = map(self.log_softmax, self.modes(encoded, asked, asked.answers.seen))
         return asked.answers.seen * self.settings.history_rate * jnp.exp(log_global - self.mixed(log_local, log_global))
 
