@@ -31,6 +31,9 @@ Recipe = Mapping[str, Any]
 EXACT_GENERATOR: Recipe = dict(generator_gradient="exact", correct_proposal=True)
 """Settings that give the generator its exact gradient. They suit a critic that scores all entities cheaply."""
 
+USUAL_DIM = 100
+"""The width from which the authors' initial weights work. Some models need another start to learn at less."""
+
 _CHUNK_VALUES_ON_CPU = 2**22
 """The most values of [batch, entities, width] that `in_chunks` holds at once on a CPU."""
 _BYTES_PER_CHUNK_VALUE = 256

@@ -22,14 +22,14 @@ from tkg_jax.steps import CompletionSettings
 pytestmark = pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 
 
-def clubs(times=6):
+def clubs(entities=40, count=2000, times=6):
     """Entities meet only within clubs of five, which no table of frequencies can know."""
-    rng, count = np.random.default_rng(0), 2000
-    subject = rng.integers(40, size=count)
+    rng = np.random.default_rng(0)
+    subject = rng.integers(entities, size=count)
     partner = subject // 5 * 5 + (subject + rng.integers(1, 5, count)) % 5
     facts = np.column_stack([subject, rng.integers(2, size=count), partner, rng.integers(times, size=count)])
     facts = rng.permutation(np.unique(facts, axis=0)).astype(np.int32)
-    names = tuple(f"e{i}" for i in range(40))
+    names = tuple(f"e{i}" for i in range(entities))
     return Graph(names, ("a", "b"), facts[200:], facts[:100], facts[100:200], Calendar("2014-01-01", "day"))
 
 
@@ -61,18 +61,20 @@ def test_the_recipe_beats_frequency(tmp_path, command, model):
         assert f"{result['self_first']:.1%} of the queries score their own" in command("evaluate", tmp_path)[1]
 
 
-@pytest.mark.parametrize("model", ["tcomplex", "telm"])
-def test_a_narrow_critic_leaves_zero_whatever_its_seed(model):
-    """With many times and few facts at each, the gradient at a start near zero has no direction to follow."""
-    graph, scores = clubs(times=250), []
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [("tcomplex", dict(times=250)), ("telm", dict(times=250)), ("ta-distmult", dict(entities=300, count=4000))],
+)
+def test_a_narrow_critic_leaves_zero_whatever_its_seed(model, sizes):
+    """With few facts for each time or entity, the first gradients are mostly noise."""
+    graph, scores = clubs(**sizes), []
     for seed in range(4):
         trainer = trainer_of(model, graph, recipe="wasserstein", dim=4, batch_size=64, seed=seed)
         state = trainer.init()
         for epoch in range(1, 7):
             state, _ = trainer.train_epoch(state, epoch, ignore_progress)
         scores.append(trainer.validator()(trainer.scorer(state.params)).metrics["mrr"])
-    chance = np.mean(1 / np.arange(1, 41))
-    assert min(scores) > 2.5 * chance
+    assert min(scores) > 0.3, "chance is at most 0.11"
 
 
 @pytest.mark.parametrize("model", ["tcomplex", "telm"])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import uniform, unit_rows
-from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
+from tkg_jax.completion.scoring import EXACT_GENERATOR, USUAL_DIM, Ids, ProductModel, Recipe, Rows
 
 PUBLISHED = dict(
     dim=100,
@@ -52,6 +52,8 @@ class TimeAwareRelation(nn.Module):
 
     relations: int
     dim: int
+    value_bias: float = 0
+    """Added to the initial bias of the values that the LSTM writes to its cell."""
 
     @nn.compact
     def __call__(self, relation: Ids, date: Int[Array, "batch 3"]) -> Rows:
@@ -59,7 +61,7 @@ class TimeAwareRelation(nn.Module):
         tokens = self.param("token", unit_rows, (32, self.dim))
         init = uniform(1 / math.sqrt(self.dim))
         w, u = (self.param(name, init, (4 * self.dim, self.dim)) for name in ("input", "recurrent"))
-        bias = self.param("bias", init, (4 * self.dim,))
+        bias = self.param("bias", lambda *args: init(*args).at[3 * self.dim :].add(self.value_bias), (4 * self.dim,))
 
         def gated(cell: Rows, gates: Float[Array, "batch 4*dim"]) -> tuple[Rows, Rows]:
             write, keep, read, value = jnp.split(gates + bias, 4, axis=1)
@@ -80,8 +82,11 @@ class TADistMult(ProductModel):
     published: ClassVar = dict.fromkeys(["icews14", "icews05-15"], PUBLISHED)
 
     def setup(self) -> None:
-        self.entity = self.param("entity", unit_rows, (self.sizes.entities, self.dim))
-        self.predicate = TimeAwareRelation(self.sizes.relations, self.dim)
+        # A few large entries make the first scores mostly noise, which the LSTM would silence for good by returning 0.
+        # So a narrow model starts with entries of the usual size, and with a p that is well above 0.
+        length, value_bias = min(1, math.sqrt(self.dim / USUAL_DIM)), float(self.dim < USUAL_DIM)
+        self.entity = self.param("entity", lambda *args: length * unit_rows(*args), (self.sizes.entities, self.dim))
+        self.predicate = TimeAwareRelation(self.sizes.relations, self.dim, value_bias)
 
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
         subject, predicate = self.features(subject, relation, time)

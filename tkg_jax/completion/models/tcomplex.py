@@ -12,10 +12,7 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, mean_step, multiply, small
-from tkg_jax.completion.scoring import EXACT_GENERATOR, Ids, ProductModel, Recipe, Rows
-
-_WIDE = 100
-"""From this `dim` on, the times start near zero, as in the authors' code."""
+from tkg_jax.completion.scoring import EXACT_GENERATOR, USUAL_DIM, Ids, ProductModel, Recipe, Rows
 
 
 def time_initialiser(dim: int) -> Initializer:
@@ -29,7 +26,7 @@ def time_initialiser(dim: int) -> Initializer:
     def near_one(key: Array, shape: tuple[int, int]) -> Float[Array, "times width"]:
         return small(key, shape).at[:, :dim].add(1)
 
-    return small if dim >= _WIDE else near_one
+    return small if dim >= USUAL_DIM else near_one
 
 
 class TComplEx(ProductModel):
