@@ -231,8 +231,8 @@ def _warn_if_at_chance(log: Log, trainer: Trainer) -> None:
     rate = trainer.settings.rates().get("learning_rate")
     remedy = f"more --epochs, another --learning-rate than {rate:g}, or another --model" if rate else "another --model"
     message = (
-        f"The run has ended at chance: its best validation MRR is {100 * best['mrr']:.2f} over {best['queries']:,} "
-        f"queries, and random scores get {100 * _reciprocal_ranks(entities).mean():.2f}. "
+        f"The run has ended at chance, as far as validation can tell: its best MRR is {100 * best['mrr']:.2f} over "
+        f"{best['queries']:,} queries, and random scores get {100 * _reciprocal_ranks(entities).mean():.2f}. "
         f"Train into a new folder with {remedy}."
     )
     warn_of([message])

@@ -159,7 +159,10 @@ def test_refusals(tmp_path, changes, message):
 
 def test_weights_stuck_at_the_bound_are_reported_and_the_remedy_works(tmp_path):
     clipped = dict(model="tcomplex", sampler="uniform", negatives=4, epochs=3, dropout=0, n3=0, smoothness=0)
-    with pytest.warns(TkgWarning, match="sit at the bound.* Raise bound"):
+    with (
+        pytest.warns(TkgWarning, match="ended at chance"),
+        pytest.warns(TkgWarning, match="sit at the bound.* Raise bound"),
+    ):
         train(tmp_path / "tight", bound=0.001, **clipped)
     assert train(tmp_path / "raised", bound=2, **clipped).log[-1]["at_bound"] < 0.5
 

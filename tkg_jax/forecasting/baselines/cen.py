@@ -70,11 +70,11 @@ class CEN(SequenceModel):
         first = unit(self.entity[past.ids])[:, None]
         states = first[:, :0]
         for snapshot in past.snapshots.each():
-            convolved = states = jnp.concatenate([first, states], axis=1)
+            aggregated = states = jnp.concatenate([first, states], axis=1)
             for layer in self.layers:
-                convolved = layer(convolved, self.relation, snapshot)
+                aggregated = layer(aggregated, self.relation, snapshot)
             gate = nn.sigmoid(self.time_gate(states))
-            states = jnp.where(snapshot.exists, unit(gate * unit(convolved) + (1 - gate) * states), states)  # (21)
+            states = jnp.where(snapshot.exists, unit(gate * unit(aggregated) + (1 - gate) * states), states)  # (21)
         return jnp.tanh(states)
 
     def by_length(self, encoded: States, asked: Asked, facts: Float[Array, " queries"] | None = None) -> list[Logits]:

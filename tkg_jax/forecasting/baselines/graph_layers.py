@@ -96,9 +96,8 @@ class ConvDecoder(nn.Module):
         kernel = self.param("kernel", as_pytorch, (self.filters, len(patches)))
         if linear is None:
             linear = self.param("linear", as_pytorch, (dim, self.filters * dim))
-        maps = drop(
-            self, nn.relu(WeightedBatchNorm(self.axis_name, name="map_norm")(patches, facts, kernel)), self.dropout
-        )
+        map_norm = WeightedBatchNorm(self.axis_name, name="map_norm")
+        maps = drop(self, nn.relu(map_norm(patches, facts, kernel)), self.dropout)
         hidden = drop(self, linear @ maps.reshape(-1, rows), self.dropout)
         # Candidates have a length of about 1, so a narrower query must start larger to give logits of the same size.
         output_norm = WeightedBatchNorm(self.axis_name, first_scale=math.sqrt(_AUTHORS_DIM / dim), name="output_norm")
