@@ -1,4 +1,4 @@
-"""A backtest of a forecaster's top ten beside the ten most frequent past facts, on the test periods."""
+"""A backtest of a forecaster's top ten beside the ten most frequent recent facts, on the test periods."""
 
 from pathlib import Path
 from typing import Any

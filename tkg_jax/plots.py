@@ -88,7 +88,7 @@ def evidence_timeline(
     require(run.forecasts, f"{run.model} is a completion model, and has no evidence to show. Use a forecaster.")
     graph = run.graph
     step = time_id(graph, time)
-    fact = np.append(triple_ids(graph, subject, relation, object), graph.num_times if step == BLANK else step)
+    fact = np.append(triple_ids(graph, subject, relation, object), graph.next_time if step == BLANK else step)
     (is_in_sample,) = flag_in_sample(QueryTexts.of(time=time), run, fact[TIME:], allow=in_sample)
     support = run.cached(Evidence).before(fact)
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]

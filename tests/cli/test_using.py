@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -130,3 +131,36 @@ def test_one_of_a_thing_is_singular(command, tmp_path):
         "subject,relation,object,time\n" + "".join(f"a,r,b,{t}\n" for t in range(9))
     )
     assert "2 entities, 1 relation, 9 facts" in command("inspect", path)[1]
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Users and items share their numbers."""
+    rows = pd.DataFrame({"subject": np.arange(60) % 4, "relation": "buys", "object": np.arange(60) % 3})
+    reading = {"subject_kind": "user", "object_kind": "item"}
+    return tkg_jax.train(
+        rows.assign(time=np.arange(60) // 3), "recurrency", out=tmp_path_factory.mktemp("shop"), reading=reading
+    )
+
+
+def test_a_bare_candidate_is_of_the_kind_that_is_asked_for(command, shop):
+    for given, kind in ("--object", "user"), ("--subject", "item"):
+        status, out, _ = command("predict", shop.path, given, 1, "--candidate", 2, "--json")
+        assert status == 0 and [answer["entity"] for answer in json.loads(out)] == [f"{kind}:2"]
+
+
+def test_named_ranks_show_the_kinds(command, shop, tmp_path):
+    assert command("evaluate", shop.path, "--ranks", tmp_path / "ranks.csv", "--names")[0] == 0
+    ranks = pd.read_csv(tmp_path / "ranks.csv", dtype=str)
+    assert set(ranks["object"]) == {"item:0", "item:1", "item:2"} and ranks["top"].str.contains(":").all()
+
+
+def test_the_facts_of_a_run_are_written_as_arrays_or_by_name(command, shop, tmp_path):
+    path = shutil.copytree(shop.path, tmp_path / "run")
+    tkg_jax.observe(path, pd.DataFrame({"subject": [9, 9], "relation": "buys", "object": 1, "time": 20}))
+    for name in "facts.npz", "facts.csv":
+        assert command("facts", path, "--out", tmp_path / name)[0] == 0
+    with np.load(tmp_path / "facts.npz") as arrays:
+        assert arrays["train"].tolist() == shop.graph.train.tolist() and len(arrays["observed"]) == 1
+    table = pd.read_csv(tmp_path / "facts.csv")
+    assert len(table) == 61 and table.iloc[-1].tolist() == ["user:9", "buys", "item:1", 20, 2, "observed"]

@@ -79,8 +79,7 @@ def test_a_backtest_equals_a_loop_of_forecast_and_observe(copy, observed):
             np.testing.assert_allclose(listed["model"], by_hand["probability"], rtol=1e-4)
             precision = np.mean([triple in triples_of(events) for triple in triples_of(by_hand)])
             assert record.by_period().iloc[number]["precision"] == precision
-        if len(events):
-            tkg_jax.observe(run, events)
+        tkg_jax.observe(run, events if len(events) else None, through=day)
 
 
 def test_altering_later_facts_changes_no_earlier_period(copy, observed):
@@ -109,10 +108,7 @@ def test_the_figures_follow_their_formulas(observed, command, tmp_path):
         error = listed.groupby("time")["happened"].mean().sem()
         assert np.ptp(figures["intervals"]["precision"]) == pytest.approx(2 * 2.1 * error, rel=0.1)
     assert record["brier_lead"] == pytest.approx(record["frequency"]["brier"] - record["brier"])
-    first, empty = record["periods"][0], record["periods"][12]
-    assert first["frequency"]["mean_probability"] == pytest.approx(
-        np.sort(np.bincount(GRAPH.facts[GRAPH.facts[:, 3] < 60, 0]))[-3:].mean() / 60
-    )
+    empty = record["periods"][12]
     assert (empty["happened"], empty["precision"], empty["recall"]) == (0, 0, None)
     assert "Brier score" in command("backtest", observed.path, "--new", "--from", DAYS[76])[1]
 
@@ -250,3 +246,111 @@ def test_answers_can_be_limited_to_candidates(trained, runs, command, tmp_path, 
     for names, cause in (["nobody"], "Unknown entity 'nobody'"), ([], "empty"), ([query["subject"]], "the candidates"):
         with pytest.raises(TkgError, match=cause):
             tkg_jax.predict(run, **query, candidates=names)
+
+
+def test_a_period_that_has_only_begun_is_not_read_as_a_quiet_one(copy, command):
+    """Each of 50 facts holds for a while, and changes its state on 4% of the days. Day 110 has brought two so far."""
+    rng = np.random.default_rng(0)
+    holds = np.logical_xor.accumulate(np.vstack([rng.random(50) < 0.5, rng.random((40, 50)) < 0.04]))
+    day, number = np.nonzero(holds)
+    lasting = np.column_stack([number // 5, 1 + 0 * day, (number // 5 + number % 5 + 1) % 10, TRAINED + day])
+    so_far = np.sum(day < 40) + 2
+    run, to_come = (
+        copy(frame_of(GRAPH, lasting[:so_far])),
+        frame_of(GRAPH, lasting[so_far:][holds[39, number[so_far:]]]),
+    )
+    after = tkg_jax.forecast(run, top=len(to_come))
+    assert after.attrs["time"] == DAYS[111] and after["probability"].mean() == pytest.approx(0.92, abs=0.1)
+    np.testing.assert_allclose(tkg_jax.forecast(run, after[NAMES])["probability"], after["probability"], rtol=1e-4)
+    assert tkg_jax.backtest(run, start=DAYS[108]).happened.index.tolist() == [108, 109]
+
+    assert f"Observed through {DAYS[110]}.\n" == command("observe", run.path, "--through", DAYS[110])[1]
+    assert tkg_jax.forecast(run.path, to_come[NAMES])["probability"].mean() < 0.5
+    with pytest.raises(TkgError, match=f"Ask for {DAYS[111]} or later"):
+        tkg_jax.forecast(run.path, time=DAYS[110])
+
+
+def test_silence_is_evidence(copy):
+    run = copy()
+    assert tkg_jax.forecast(run)["probability"][0] > 0.7
+    assert tkg_jax.observe(run, through=DAYS[169])["through"] == DAYS[169]
+    events = tkg_jax.forecast(run.path)
+    assert events.attrs["time"] == DAYS[170] and events["probability"][0] < 0.01
+    assert tkg_jax.predict(run, subject="e1", relation="r0").attrs["time"] == DAYS[170]
+    for silent in run, copy(table(("e1", "r0", "e2", 170))):
+        record = tkg_jax.backtest(silent, start=DAYS[140], until=DAYS[169])
+        assert len(record.happened) == 30 and record.figures()["mean_probability"] < 0.01
+
+
+def test_a_long_silence_is_sampled_and_weighs_in_full(copy, monkeypatch):
+    run = copy()
+    tkg_jax.observe(run, through="2120-01-01", force=True)
+    monkeypatch.setattr("tkg_jax.prediction.backtesting._EMPTY_PERIODS", 0)
+    record, days = tkg_jax.backtest(run, top=2), run.graph.next_time - 60
+    assert len(record.happened) == 10 + 20
+    hits = record.events.query("listed_by_model")["happened"].sum()
+    assert hits > 10 and record.figures()["precision"] == pytest.approx(hits / (2 * days))
+
+
+def test_the_baseline_keeps_up_with_a_change(copy):
+    """Every ten days, three other facts take over. The most frequent of all time are never among them."""
+    shifts = np.array([(i, 1, (i + day // 10 - 6) % 10, day) for day in range(70, 120) for i in range(3)])
+    record = tkg_jax.backtest(copy(frame_of(GRAPH, shifts)), start=DAYS[112], top=3)
+    assert record.figures("frequency")["precision"] == 1
+
+
+def test_a_share_has_at_least_the_binomial_interval(observed):
+    record = tkg_jax.backtest(observed, start=DAYS[70], until=DAYS[75], subject="e1", relation="r0", object="e9")
+    figures = record.figures()
+    assert figures["reliability"][0]["events"] == 6
+    for interval in figures["intervals"]["precision"], figures["reliability"][0]["interval"]:
+        assert interval == pytest.approx([0, 1 - 0.025 ** (1 / 6)])
+
+
+def test_new_weights_alone_outdate_what_the_run_has_scored(copy):
+    rows = frame_of(GRAPH, GRAPH.facts[GRAPH.facts[:, 3] >= 50])
+    tkg_jax.forecast(run := copy())
+    tkg_jax.observe(run, rows.assign(n=1 + 30 * (np.arange(len(rows)) % 3)), replace=True, weight_column="n")
+    with_the_file = tkg_jax.forecast(run.path)
+    (run.path / "scored.npz").unlink()
+    pd.testing.assert_frame_equal(with_the_file, tkg_jax.forecast(run.path), rtol=1e-6)
+
+
+def test_a_mirrored_fact_is_one_event(tmp_path):
+    rows = frame_of(GRAPH, GRAPH.facts[GRAPH.facts[:, 3] < 30])
+    run = tkg_jax.train(rows, out=tmp_path, epochs=0, reading={"mirror": True}, progress=False)
+    events, record = tkg_jax.forecast(run, top=6), tkg_jax.backtest(run, top=6)
+    assert len({(frozenset([s, o]), r) for s, r, o in triples_of(events)}) == 6
+    for facts in events[NAMES], events[NAMES].rename(columns={"subject": "object", "object": "subject"}):
+        np.testing.assert_allclose(tkg_jax.forecast(run, facts)["probability"], events["probability"], rtol=1e-4)
+    listed = [(frozenset([s, o]), r, time) for s, r, o, time in record.to_frame()[[*NAMES, "time"]].values]
+    assert len(set(listed)) == len(listed) and record.happened.sum() == len(run.graph.test) / 2
+    one, other = (tkg_jax.backtest(run, subject=s, relation="r0", object=o) for s, o in [("e8", "e9"), ("e9", "e8")])
+    assert one.events.equals(other.events) and one.events["happened"].any()
+
+
+def test_a_table_of_whole_facts_is_scored_in_one_call(trained, command, tmp_path):
+    facts = table(("e9", "r0", "e0", 72), ("e0", "r1", "e5", 70), ("e9", "r0", "e0", 70))
+    facts.to_csv(path := tmp_path / "facts.csv", index=False)
+    scored = pd.DataFrame(json.loads(command("forecast", trained.path, "--queries", path, "--json")[1]))
+    one_by_one = [tkg_jax.forecast(trained, **fact)["probability"][0] for fact in facts.to_dict("records")]
+    assert scored[facts.columns].values.tolist() == facts.values.tolist()
+    np.testing.assert_allclose(scored["probability"], one_by_one, rtol=1e-4)
+    assert "query 1, e0 | r1 | e5" in command("forecast", trained.path, "--queries", path, "--explain")[1]
+    assert "tkg-jax forecast" in command("predict", trained.path, "--queries", path)[2]
+    for wrong, cause in (facts.replace("e5", ""), "is not whole"), (facts.replace(DAYS[70], DAYS[9]), "not after"):
+        with pytest.raises(TkgError, match=f"row 1: .*{cause}"):
+            tkg_jax.forecast(trained, wrong)
+
+
+def test_an_interval_that_ends_with_the_history_is_not_expected_to_go_on(tmp_path):
+    jobs = [
+        (f"p{n}", "works at", f"f{k}", 2000 + 5 * k, 2004 + 5 * k if k < 2 else "") for n in range(8) for k in range(3)
+    ]
+    rows = pd.DataFrame([*jobs, ("z", "works at", "f0", 2010, 2020)], columns=[*NAMES, "start", "end"])
+    run = tkg_jax.train(rows, out=tmp_path, epochs=0, progress=False)
+    tkg_jax.observe(run, rows[2:3].assign(end=2020))
+    probability = tkg_jax.forecast(run.path, top=99).set_index(["subject", "object"])["probability"]
+    assert probability["p1", "f2"] > 0.9 and probability["p0", "f2"] == probability["z", "f0"] == pytest.approx(
+        0.5 / 17
+    )

@@ -1,5 +1,7 @@
 """The probability that an event happens."""
 
+import ast
+import inspect
 import json
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ import tkg_jax
 from tests.helpers import SMALL_CYGNET, files_in, graph_of, named_facts, random_facts
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar
+from tkg_jax.prediction import regression
 from tkg_jax.prediction.activity import PARTS, Snapshots
 from tkg_jax.prediction.calibration import Calibration
 from tkg_jax.prediction.candidates import Candidates, Selection
@@ -263,3 +266,8 @@ def test_a_far_date_warns_and_a_model_without_probabilities_names_one_with_them(
 def test_a_completion_model_can_be_finished_too(runs, tmp_path):
     final = tkg_jax.finish(runs("distmult"), out=tmp_path, progress=False)
     assert len(final.trainer.training_facts) == len(final.graph.facts) and not (tmp_path / "chances.json").exists()
+
+
+def test_the_regression_leaves_blas_and_its_threads_alone():
+    nodes = list(ast.walk(ast.parse(inspect.getsource(regression))))
+    assert not any(isinstance(node, ast.MatMult) or getattr(node, "attr", "") in ("dot", "matmul") for node in nodes)

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import warnings
+from dataclasses import replace
 
 import chex
 import jax
@@ -272,7 +273,7 @@ def test_counts_and_features_are_saved_extended_and_taken_back(graph, tmp_path):
     rows = frame_of(graph).assign(n=2.5)
     reading = {"weight_column": "n", "entity_features": {"Elm Bay": [1, 2], "Newland": [3, 4]}}
     first = tkg_jax.train(rows, "recurrency", out=tmp_path, reading=reading, progress=False).graph
-    assert tkg_jax.observe(tmp_path, rows[:1].assign(n=7))["recounted_facts"] == 1
+    assert tkg_jax.observe(tmp_path, rows[:1].assign(n=4.5), add=True)["recounted_facts"] == 1
     counts = tkg_jax.observe(tmp_path, NEWS.assign(n=0.5), entity_features={"Amber Bay": [5, 6]})
     assert counts["entity_features"] == {"width": 2, "rows": 3, "missing": len(first.entities) - 2}
     tkg_jax.observe(tmp_path, entity_features={"Elm Bay": [0, 9]}, replace=True)
@@ -290,3 +291,76 @@ def test_counts_and_features_are_saved_extended_and_taken_back(graph, tmp_path):
     tkg_jax.observe(run, entity_features={"Amber Bay": [5, 6]})
     resumed = tkg_jax.train(None, out=tmp_path, resume=True, progress=False)
     assert len(resumed.before_observing().graph.entity_features) == 3 and not resumed.folder.read_undoable()
+
+
+def test_a_second_delivery_for_a_day_is_refused_unless_it_holds_the_first(copy_of):
+    def delivery(*objects):
+        return NEWS.iloc[[0] * len(objects)].assign(object=objects)
+
+    def counts(data, **how):
+        tkg_jax.observe(run, data, **how)
+        return run.graph.occurrences.counts_of(run.graph.observed).tolist()
+
+    run = tkg_jax.open_run(copy_of("recurrency"))
+    assert counts(delivery(*"aaa")) == counts(delivery(*"aaa")) == [3]
+    assert counts(delivery("b")) == counts(delivery("b")) == [3, 1]
+    before = files_in(run.path)
+    for unclear in "aa", "aaaa", "bc":
+        with pytest.raises(TkgError, match=r"row 0: '2024-01-21'.*Elm Bay \| visits.*--add.*--replace"):
+            counts(delivery(*unclear))
+    assert files_in(run.path) == before
+    assert counts(delivery(*"aaaab")) == counts(delivery(*"aa"), force=True) == [4, 1]
+    assert counts(delivery(*"aa"), add=True) == [6, 1]
+
+
+JOBS = pd.DataFrame(
+    [("Ann", "Mill", 2000, 2004), ("Ann", "Mill", 2005, ""), ("Bo", "Mill", 2000, ""), ("Cy", "Farm", 2019, 2020)],
+    columns=["subject", "object", "start", "end"],
+).assign(relation="works at")
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    return tkg_jax.train(JOBS, "recurrency", out=tmp_path / "jobs", progress=False)
+
+
+def years_of(run, name):
+    return sorted(int(year) for subject, *_, year in named_facts(run.graph) if subject == name)
+
+
+@pytest.mark.parametrize(("start", "end"), [(2005, 2017), (2005, 2020), ("", 2017), ("", 2023)])
+def test_an_observed_end_closes_its_interval(jobs, start, end):
+    first = jobs.graph
+    counts = tkg_jax.observe(jobs, JOBS[1:2].assign(start=start, end=end))
+    tkg_jax.observe(jobs, JOBS[3:].assign(start=2025, end=2025))
+    assert years_of(jobs, "Ann") == list(range(2000, end + 1)) and years_of(jobs, "Bo") == list(range(2000, 2026))
+    assert (counts["ended_intervals"], counts["removed_facts"]) == (1, max(2020 - end, 0))
+    for _ in range(2):
+        tkg_jax.observe(jobs, undo=True)
+    assert (jobs.graph.fingerprint, jobs.graph.open_since.tolist()) == (first.fingerprint, first.open_since.tolist())
+
+
+def test_only_its_own_row_ends_an_interval(jobs, command, tmp_path):
+    assert tkg_jax.observe(jobs, JOBS[:1])["ended_intervals"] == 0
+    with pytest.raises(TkgError, match=r"open since 2005, but the row has another start"):
+        tkg_jax.observe(jobs, JOBS[1:2].assign(start=2006, end=2017))
+    JOBS[1:2].assign(end=2017).to_csv(path := tmp_path / "end.csv")
+    assert "1 interval ended, which removed 3 facts" in command("observe", jobs.path, path)[1]
+
+
+def test_a_run_that_was_saved_without_the_starts_still_ends_an_interval(jobs, tmp_path):
+    run = tkg_jax.train(replace(jobs.graph, open_since=jobs.graph.open_since[:0]), "recurrency", out=tmp_path / "run")
+    assert tkg_jax.observe(run, JOBS[2:3].assign(end=2018))["removed_facts"] == 2
+
+
+def test_the_date_observed_through_moves_on_and_can_be_taken_back(jobs):
+    assert tkg_jax.observe(jobs, through=2022) == {"new_facts": 4, "last": "2022", "through": "2022", "begun": None}
+    before = files_in(jobs.path)
+    for date, cause in (2019, "facts up to 2022"), (2021, "beyond 2021"), (2202, "far beyond"), ("soon", "--through"):
+        with pytest.raises(TkgError, match=cause):
+            tkg_jax.observe(jobs, through=date)
+    assert tkg_jax.observe(jobs, through=2022)["new_facts"] == 0 and files_in(jobs.path) == before
+    assert tkg_jax.observe(jobs, through="2023-03")["begun"] == "2023"
+    for _ in range(2):
+        tkg_jax.observe(jobs, undo=True)
+    assert (jobs.graph.observed_until, jobs.graph.next_time) == (0, 21)

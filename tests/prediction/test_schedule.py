@@ -12,7 +12,7 @@ from tkg_jax.prediction.schedule import Schedule
 
 def schedule_of(times, calendar):
     facts = np.column_stack([np.zeros((len(times), 3), int), times])
-    return Schedule(SimpleNamespace(graph=SimpleNamespace(facts=facts, calendar=calendar)))
+    return Schedule(SimpleNamespace(graph=SimpleNamespace(facts=facts, calendar=calendar, next_time=times[-1] + 1)))
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,5 @@ def test_a_long_pause_is_forgotten_once_facts_come_again():
 def test_what_is_expected_depends_on_no_later_period():
     times = np.r_[np.flatnonzero(np.arange(60) % 7 < 5), 60:200:3]
     whole, early = (schedule_of(own, Calendar("2024-01-01", "day")) for own in (times, times[times < 40]))
-    each = list(whole.expect_each(40, 50))
-    np.testing.assert_allclose(each, [early.expect(40, time, time) for time in range(40, 51)], atol=1e-12)
-    assert [round(span.has_snapshot) for span in each[:4]] == [0, 0, 1, 1]
+    np.testing.assert_allclose(whole.shares(40, 50), early.shares(40, 50), atol=1e-12)
+    assert whole.shares(40, 43).round().tolist() == [0, 0, 1, 1]

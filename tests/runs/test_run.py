@@ -24,7 +24,7 @@ def test_later_events_change_no_past_score(runs, model, tmp_path):
     before = [tkg_jax.evaluate(run, **protocol).to_frame() for protocol in protocols]
     with pytest.warns(tkg_jax.TkgWarning) if model == "distmult" else nullcontext():
         assert tkg_jax.observe(run, newcomers)["new_entities"] == 9
-        assert tkg_jax.observe(run, late_news)["new_facts"] > 0
+        assert tkg_jax.observe(run, late_news, force=True)["new_facts"] > 0
     for protocol, expected, later in zip(protocols, before, (run, run.path), strict=True):
         pd.testing.assert_frame_equal(tkg_jax.evaluate(later, **protocol).to_frame(), expected)
 

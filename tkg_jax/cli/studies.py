@@ -115,15 +115,32 @@ def _print_comparison(comparison: "Comparison", by: str | None) -> None:
 
 
 @reads_tables()
-def facts(data: Data, out: Annotated[Path, Option(help="A new .npz file.")], **reading: Any) -> None:
-    """Write the splits and the names as NumPy arrays, with the ids that `score` expects."""
+def facts(
+    data: Annotated[list[str], Argument(help=f"{DATA_HELP} Or a run's folder.")],
+    out: Annotated[Path, Option(help="A new .npz file; or a CSV or Parquet file, for a table by name.")],
+    **reading: Any,
+) -> None:
+    """Write the facts of data or of a run: as NumPy arrays with the ids that `score` expects, or as a table by name."""
     import numpy as np
+    import pandas as pd
 
-    require_new_file(out, (".npz",))
-    graph = tkg_jax.load(data, **given(reading))
-    parts: dict[str, Any] = {part: getattr(graph, part) for part in ("train", "valid", "test", "relations")}
-    with writing_whole(out) as partial, partial.open("wb") as file:
-        np.savez_compressed(file, **parts, entities=graph.labels)
+    from tkg_jax.prediction.queries import named
+    from tkg_jax.runs.folder import RunFolder
+
+    require_new_file(out, (".npz", *TABLE_SUFFIXES))
+    folder = RunFolder(Path(data[0]).expanduser())
+    if folder.holds_a_run:
+        require(len(data) == 1 and not given(reading), f"{data[0]} is a run. Give it alone, with no reading options.")
+        _, graph = folder.read_with_graph()
+    else:
+        graph = tkg_jax.load(data, **given(reading))
+    splits: dict[str, Any] = {part: getattr(graph, part) for part in ("train", "valid", "test", "observed")}
+    if out.suffix.lower() == ".npz":
+        with writing_whole(out) as partial, partial.open("wb") as file:
+            np.savez_compressed(file, **splits, relations=graph.relations, entities=graph.labels)
+    else:
+        split = np.repeat(list(splits), list(map(len, splits.values())))
+        write_table(pd.DataFrame({**named(graph, graph.facts), "count": graph.counts, "split": split}), out)
     print(f"Wrote {len(graph.facts):,} facts to {out}.")
 
 

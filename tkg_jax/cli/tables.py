@@ -65,6 +65,11 @@ def print_observed(counts: Mapping[str, Any]) -> None:
         _print_changes(counts)
         entities = counted(counts["new_entities"], "new entity", "new entities")
         print(f"{entities}, {counted(counts['new_relations'], 'new relation')}; the history ends at {counts['last']}")
+    elif counts.get("new_facts"):
+        print(f"{counted(counts['new_facts'], 'fact')} added, for the intervals without an end")
+    if "through" in counts:
+        begun = f" {counts['begun']} has only begun; if it is complete, say so with --through."
+        print(f"Observed through {counts['through']}.{'' if counts['begun'] is None else begun}")
     for line in describe_features(counts):
         print(line)
 
@@ -73,11 +78,15 @@ def _print_changes(counts: Mapping[str, Any]) -> None:
     changes = f"{counted(counts['new_facts'], 'fact')} added, {counts['known_facts']:,} known already"
     if counts["recounted_facts"]:
         changes += f", {counts['recounted_facts']:,} with a new count"
-    if "replaced" not in counts:
-        print(changes)
-        return
-    print(f"From {describe_stretches(counts['replaced'])}: {counts['removed_facts']:,} removed, {changes}")
-    if in_splits := [f"{n:,} in {part}" for part, n in counts["changed_in"].items() if n and part != "observed"]:
+    if "replaced" in counts:
+        changes = f"From {describe_stretches(counts['replaced'])}: {counts['removed_facts']:,} removed, {changes}"
+    elif counts["ended_intervals"]:
+        ended, removed = counted(counts["ended_intervals"], "interval"), counted(counts["removed_facts"], "fact")
+        changes += f"; {ended} ended, which removed {removed}"
+    print(changes)
+    if in_splits := [
+        f"{n:,} in {part}" for part, n in counts.get("changed_in", {}).items() if n and part != "observed"
+    ]:
         print(
             f"The splits change too: {', '.join(in_splits)}. The weights and `evaluate` follow when training resumes."
         )
@@ -133,7 +142,8 @@ def _print_evidence(answer: Mapping[Any, Any]) -> None:
         name = "{subject} | {relation} | {object}".format(**answer)
     noun = "fact" if "rules" in answer else "earlier fact"
     amount = counted(count, noun) if count else f"no {noun}s"
-    print(printable(f"{query}{answer['rank']}. {name}: {amount}"))
+    rank = f"{answer['rank']}. " if "rank" in answer else ""
+    print(printable(f"{query}{rank}{name}: {amount}"))
     for fact in facts:
         print(f"    {_dated(fact)}")
     if count > len(facts):
@@ -153,11 +163,12 @@ def _effect(reason: Mapping[str, Any]) -> str:
 
 
 def print_events(events: pd.DataFrame) -> None:
-    first, last, so_far = (events.attrs[name] for name in ("time", "until", "so_far"))
-    if so_far:
-        print(f"{first} has begun, with {counted(so_far, 'fact')} so far.")
-    when = f"in {'the rest of ' * bool(so_far)}{first}" if first == last else f"from {first} until {last}"
-    print(f"The probability that each event happens {when}:")
+    if "query" not in events:
+        first, last, so_far = (events.attrs[name] for name in ("time", "until", "so_far"))
+        if so_far:
+            print(f"{first} has begun, with {counted(so_far, 'fact')} so far.")
+        when = f"in {'the rest of ' * bool(so_far)}{first}" if first == last else f"from {first} until {last}"
+        print(f"The probability that each event happens {when}:")
     _print_without_reasons(events)
     _print_reasons(events)
 
@@ -192,7 +203,7 @@ def print_forecast_evaluation(result: Mapping[str, Any]) -> None:
 
 
 def _print_track_record(*methods: Mapping[str, Any]) -> None:
-    names = "the model", "the most frequent past facts"
+    names = "the model", "the most frequent recent facts"
     rows = (
         [title, *(_figure(own, name) + _range(own["intervals"][name], form) for own in methods)]
         for name, (title, form) in _OF_A_TRACK_RECORD.items()

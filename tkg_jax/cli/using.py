@@ -70,6 +70,7 @@ def _read_names(path: Path) -> list[str]:
         raise TkgError(f"{path} is no UTF-8 text. Save it as that, with a name a line.") from None
 
 
+@reads_tables(without=FIXED_BY_A_RUN + FEATURE_TABLES + _OF_EVENTS)
 def forecast(
     run: RunPath,
     time: Annotated[
@@ -82,9 +83,11 @@ def forecast(
     top: Annotated[int, Option(help="How many events.")] = 10,
     subject: _OfOneFact = None,
     object: Subject = None,
+    queries: Annotated[Path | None, Option(help="A table of whole facts, each to be given its probability.")] = None,
     explain: Annotated[bool, Option("--explain", help="Show the dated facts behind each event.")] = False,
     out: _EventsFile = None,
     as_json: AsJson = False,
+    **reading: Any,
 ) -> None:
     """List the likeliest events of a date or a range, each with the probability that it happens."""
     from tkg_jax.cli.tables import print_events
@@ -92,7 +95,9 @@ def forecast(
     require_new_file(out)
     tkg_jax.use_compilation_cache()
     fact = dict(subject=subject, relation=relation, object=object)
-    events = tkg_jax.forecast(run, time=time, until=until, entity=entity, new=new, top=top, explain=explain, **fact)
+    events = tkg_jax.forecast(
+        run, queries, time=time, until=until, entity=entity, new=new, top=top, explain=explain, **fact, **given(reading)
+    )
     deliver(events, "event", print_events, out, as_json)
 
 
@@ -101,7 +106,7 @@ def backtest(
     start: Annotated[
         str | None, Option("--from", help="The first period. Default: the first that the run did not learn from.")
     ] = None,
-    until: Annotated[str | None, Option(help="The last period. Default: the history's.")] = None,
+    until: Annotated[str | None, Option(help="The last period. Default: the last that is over.")] = None,
     entity: _Entity = None,
     relation: _OnlyRelation = None,
     new: _New = False,
@@ -129,7 +134,7 @@ def backtest(
 
 def surprises(
     run: RunPath,
-    time: Annotated[str | None, Option(help="A past period. Default: the history's last.")] = None,
+    time: Annotated[str | None, Option(help="A past period. Default: the last that is over.")] = None,
     entity: _Entity = None,
     relation: _OnlyRelation = None,
     new: _New = False,
@@ -171,9 +176,14 @@ def finish(run: RunPath, out: Annotated[Path, Option(help="The new run's folder.
 def observe(
     run: RunPath,
     files: Annotated[list[str] | None, Argument(help="Tables of events.")] = None,
+    through: Annotated[
+        str | None, Option(help="The date up to which the run now has all events. It needs no file.")
+    ] = None,
     force: Annotated[
-        bool, Option("--force", help="Accept a date far beyond the history, or a replacement that removes much.")
+        bool,
+        Option("--force", help="Accept a far date, a replacement that removes much, or a partial repeat of a date."),
     ] = False,
+    add: Annotated[bool, Option("--add", help="Count every row as a further event, even if the run has it.")] = False,
     undo: Annotated[bool, Option("--undo", help="Take back the last observe that changed the run.")] = False,
     replace: Annotated[
         bool, Option("--replace", help="Swap all facts in the dates that a file covers for the file's.")
@@ -184,7 +194,8 @@ def observe(
     """Add new events or features to a run, or correct its events, without training."""
     from tkg_jax.cli.tables import print_observed, print_undone
 
-    counts = tkg_jax.observe(run, files or None, force=force, undo=undo, replace=replace, **given(reading))
+    how = dict(force=force, undo=undo, replace=replace, add=add)
+    counts = tkg_jax.observe(run, files or None, through=through, **how, **given(reading))
     (print_json if as_json else print_undone if undo else print_observed)(counts)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from tkg_jax._util.errors import TkgError, require, require_choice
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.features import Features, FeatureTable
-from tkg_jax.data.occurrences import Occurrences, sort_keys
+from tkg_jax.data.occurrences import Occurrences, period_and_offset, sort_keys
 
 Facts = Int[np.ndarray, "facts 4"]
 """Rows of (subject, relation, object, time)."""
@@ -78,6 +78,12 @@ class Graph:
     relation_features: FeatureTable = field(default=FeatureTable(), repr=False)
     occurrences: Occurrences = field(default=Occurrences(), repr=False)
     """Of a table: the dates and weights of its rows, which give the `counts`."""
+    open_since: Facts = field(default_factory=lambda: np.zeros((0, 4), np.int32), repr=False)
+    """The first fact of each interval without an end. A later row with that start can end it."""
+    known_ends: Facts = field(default_factory=lambda: np.zeros((0, 4), np.int32), repr=False)
+    """The last fact of each interval with an end, if others lack one. Otherwise an end may be the export's date."""
+    observed_until: int = field(default=0, repr=False)
+    """The first moment after the date that `observe` was given as `through`, as `moment_of` numbers it; or 0."""
 
     def __post_init__(self) -> None:
         for names in "entities", "relations", "kinds":
@@ -132,6 +138,11 @@ class Graph:
     @cached_property
     def num_times(self) -> int:
         return int(self.facts[:, TIME].max()) + 1
+
+    @property
+    def next_time(self) -> int:
+        """The first period after the history, and after the empty periods that are known to have followed it."""
+        return max(self.num_times, period_and_offset(self.observed_until)[0])
 
     @cached_property
     def is_chronological(self) -> bool:

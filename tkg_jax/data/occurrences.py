@@ -81,6 +81,14 @@ class Occurrences:
         place = np.searchsorted(own, wanted).clip(max=len(own) - 1)
         return np.where(own[place] == wanted, counts[place], 1)
 
+    def weights_of(self, other: "Occurrences") -> Float[np.ndarray, " others"]:
+        """Return the weight that each fact and date of `other` has here, or NaN if it is not listed."""
+        own, wanted = np.split(sort_keys(np.vstack([self.rows, other.rows])), [len(self)])
+        by_key = np.full(len(self) + len(other), np.nan)
+        ranks = np.unique(np.append(own, wanted), return_inverse=True)[1]
+        by_key[ranks[: len(self)]] = self.weights
+        return by_key[ranks[len(self) :]]
+
     def _begins_a_fact(self) -> Bool[np.ndarray, " rows"]:
         return np.asarray(np.diff(self.facts, axis=0, prepend=-1).any(axis=1))
 
@@ -88,6 +96,11 @@ class Occurrences:
 def moment_of(time: np.ndarray, offset: np.ndarray | int) -> Int[np.ndarray, "*n"]:
     """A period and an offset as one number, which keeps their order."""
     return time.astype(np.int64) << 32 | offset
+
+
+def period_and_offset(moment: int) -> tuple[int, int]:
+    """Take a number from `moment_of` apart."""
+    return divmod(moment, 1 << 32)
 
 
 def sort_keys(rows: Int[np.ndarray, "rows columns"]) -> Int[np.ndarray, " rows"]:

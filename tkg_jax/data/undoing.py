@@ -12,7 +12,7 @@ from tkg_jax.data.features import FeatureTable
 from tkg_jax.data.graph import SPLITS, Graph
 from tkg_jax.data.occurrences import Occurrences
 
-_ROWS = *SPLITS, "observed", "open_triples"
+_ROWS = *SPLITS, "observed", "open_triples", "open_since", "known_ends"
 
 Arrays = dict[str, np.ndarray]
 
@@ -21,6 +21,7 @@ def arrays_of(graph: Graph) -> Arrays:
     """All of the graph that is numbers. The names and columns of a table of features are JSON, as bytes."""
     arrays = {part: getattr(graph, part) for part in _ROWS}
     arrays |= {"occurrences": graph.occurrences.rows, "weights": graph.occurrences.weights}
+    arrays["observed_until"] = np.array([graph.observed_until], np.int64)
     for part in FEATURE_TABLES:
         table = getattr(graph, part)
         keys = json.dumps([table.columns, table.names]).encode()
@@ -31,6 +32,7 @@ def arrays_of(graph: Graph) -> Arrays:
 def fields_from(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """The fields of a `Graph` that `arrays_of` holds."""
     fields: dict[str, Any] = {part: arrays[part] for part in _ROWS}
+    fields["observed_until"] = int(arrays["observed_until"][0])
     for part in FEATURE_TABLES:
         columns, names = json.loads(arrays[f"{part}_keys"].tobytes())
         fields[part] = FeatureTable(names, arrays[part], columns)

@@ -79,7 +79,7 @@ class Evaluation:
         if column == "time":
             labels = {time: self.graph.calendar.label(time) for time in np.unique(ids).tolist()}
             return [labels[time] for time in ids]
-        vocabulary = self.graph.relations if column == "relation" else self.graph.entities
+        vocabulary = self.graph.relations if column == "relation" else self.graph.labels
         return [vocabulary[id_] for id_ in ids]
 
     def _by_group(self, groups: Mapping[str, Bool[np.ndarray, " facts"]]) -> dict[str, dict[str, float]]:

@@ -120,14 +120,8 @@ class Activity:
             busiest.append(triples[groups[largest(self._recent(part)[groups], count)], :OBJECT])
         return np.unique(np.vstack(busiest), axis=0)
 
-    def frequency(self, triples: Triples) -> Float[np.ndarray, " facts"]:
-        """The share of past snapshots that hold each triple."""
-        return self._totals[WHOLE][self._groups[WHOLE].find(triples)] / self.snapshots
-
-    def frequencies(self) -> tuple[Triples, Float[np.ndarray, " facts"]]:
-        """All past triples, and the `frequency` of each."""
-        totals = self._totals[WHOLE]
-        return self.seen(WHOLE), totals[totals > 0] / self.snapshots
+    def is_new(self, triples: Triples) -> Bool[np.ndarray, " facts"]:
+        return self._totals[WHOLE][self._groups[WHOLE].find(triples)] == 0
 
     def _recent(self, part: Part) -> Float[np.ndarray, " groups+1"]:
         # Rounded, so that ties do not depend on the steps in which the counts were decayed.

@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from tkg_jax._util.errors import TkgWarning, require
 from tkg_jax._util.reading import KIND_ROLES
-from tkg_jax.data.graph import OBJECT, SUBJECT, TIME, Graph
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.prediction.evidence import evidence_columns
 from tkg_jax.prediction.queries import BLANK, PARTS, QueryTexts, entity_ids, flag_in_sample, named, names_of, resolve
@@ -71,7 +71,7 @@ def predict(
     texts = QueryTexts.of(**parts, **reading) if queries is None else QueryTexts.read(queries, reading)
     facts, asked = resolve(texts, run)
     is_in_sample = flag_in_sample(texts, run, facts[:, TIME], allow=in_sample)
-    among = None if candidates is None else _candidate_ids(graph, candidates, texts, asked)
+    among = None if candidates is None else _candidate_ids(graph, candidates, texts, facts, asked)
     count = len(facts) * min(top, max(len(graph.entities), graph.num_times))
     require(count <= MAX_ANSWERS, f"{count:,} answers are past the limit of {MAX_ANSWERS:,}. Lower --top.")
     if explain and not (run.forecasts or run.trainer.counts_evidence):
@@ -113,12 +113,14 @@ def predict(
 
 
 def _candidate_ids(
-    graph: Graph, names: Iterable[Any], queries: QueryTexts, asked: Int[np.ndarray, " queries"]
+    graph: Graph, names: Iterable[Any], queries: QueryTexts, facts: Facts, asked: Int[np.ndarray, " queries"]
 ) -> Int[np.ndarray, " candidates"]:
     queries.refuse(~np.isin(asked, (SUBJECT, OBJECT)), "Candidates are entities. Ask for a subject or an object.")
     names = [names] if isinstance(names, str) else list(names)
     require(names, "The list of candidates is empty. Name one or more, or leave it out.")
-    return np.unique(entity_ids(graph, names))
+    # Only kinds make a name depend on the query.
+    ends = np.unique(np.column_stack([asked, facts[:, RELATION]]), axis=0)[: None if graph.kinds else 1]
+    return np.unique([entity_ids(graph, names, column, relation) for column, relation in ends.tolist()])
 
 
 def _condition(*query: Any) -> str:

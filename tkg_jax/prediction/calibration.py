@@ -17,7 +17,7 @@ from tkg_jax.prediction.regression import Features, Weights, probabilities, risi
 from tkg_jax.prediction.schedule import Span
 from tkg_jax.prediction.seasons import SEASONAL_FEATURES, Seasons
 from tkg_jax.runs.folder import FORMAT
-from tkg_jax.runs.migrate import keeps_calibration
+from tkg_jax.runs.migrate import migrate_fits
 from tkg_jax.runs.run import Run
 
 SAVED = "chances.json"
@@ -131,9 +131,8 @@ def _read_fits(run: Run) -> Fits | None:
         fits = np.array(fields["weights"], float).reshape(len(fields["gaps"]), len(fields["lengths"]), -1)
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         raise TkgError(f"{run.path} has trained on all facts, and has no sound {SAVED}. {remedy}") from None
-    if fields.get("format") == FORMAT or keeps_calibration(run.graph):
-        # Features that a fit does not know have the weight 0.
-        return np.insert(fits, [-1] * (FEATURES + SEASONAL_FEATURES + 1 - fits.shape[-1]), 0, axis=-1)
+    if (migrated := migrate_fits(fields, fits, run.graph, FEATURES + SEASONAL_FEATURES)) is not None:
+        return migrated
     refitted = f"{run.path / SAVED} is out of date, so the probabilities are fitted anew, on facts that trained the run"
     warn_of([f"{refitted}, and may be too high. {remedy}"])
     return None

@@ -11,7 +11,7 @@ import numpy as np
 
 from tkg_jax._util.files import writing_whole
 from tkg_jax._util.version import __version__
-from tkg_jax.data.graph import OBJECT, SUBJECT
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT
 from tkg_jax.prediction.activity import Snapshots
 from tkg_jax.prediction.candidates import Candidates, Events
 from tkg_jax.prediction.schedule import Schedule
@@ -65,15 +65,25 @@ class Examples:
 
     @cached_property
     def _digests(self) -> list[str]:
-        """For each snapshot, of all that its examples depend on: the weights, and the facts and names before it."""
-        run, history, digests, named = self._run, self._history, [], 0
-        model = __version__, run.model, asdict(run.settings), run.log, run.folder.read_manifest().plugins
-        digest = hashlib.sha256(json.dumps(model, default=str).encode())
+        """For each snapshot, a digest of all that its examples depend on: the model, and the history before it."""
+        run, graph, history, digests = self._run, self._run.graph, self._history, []
+        features = graph.entity_features.digest, graph.relation_features.digest
+        model = __version__, run.model, asdict(run.settings), run.log, run.folder.read_manifest().plugins, features
+        digest, counts = (
+            hashlib.sha256(json.dumps(model, default=str).encode()),
+            graph.occurrences.counts_of(history.facts),
+        )
+        # Rules are counted on all training facts, so even the earliest snapshot depends on them.
+        trained = history.rows(0, history.count_before(run.trainer.last_fitted_time + 1))
+        digest.update(history.facts[trained].tobytes() + counts[trained].tobytes())
+        entities = relations = 0
         for snapshot, time in enumerate(history.times):
             digest.update(time.tobytes())
             digests.append(digest.hexdigest()[:16])
-            facts = history.facts[history.rows(snapshot, snapshot + 1)]
-            digest.update(facts.tobytes())
-            first, named = named, max(named, facts[:, [SUBJECT, OBJECT]].max() + 1)
-            digest.update(repr((run.graph.entities[first:named], run.graph.kinds[first:named])).encode())
+            rows = history.rows(snapshot, snapshot + 1)
+            facts = history.facts[rows]
+            new_entities = slice(entities, entities := max(entities, facts[:, [SUBJECT, OBJECT]].max() + 1))
+            new_relations = slice(relations, relations := max(relations, facts[:, RELATION].max() + 1))
+            names = graph.entities[new_entities], graph.kinds[new_entities], graph.relations[new_relations]
+            digest.update(facts.tobytes() + counts[rows].tobytes() + repr(names).encode())
         return digests

@@ -67,10 +67,10 @@ class QueryTexts:
         self._refuse_unknown(relation, "relation", graph.relations)
         if len(graph.relations) == 1:
             relation[self.texts["relation"] == ""] = 0
-        subject, object_ = (self._entities(graph, side, relation) for side in (SIDES[SUBJECT], SIDES[OBJECT]))
+        subject, object_ = (self.entities(graph, side, relation) for side in (SIDES[SUBJECT], SIDES[OBJECT]))
         return np.column_stack([subject, relation, object_, self._times(graph)])
 
-    def _entities(self, graph: Graph, side: Side, relation: Int[np.ndarray, " queries"]) -> Int[np.ndarray, " queries"]:
+    def entities(self, graph: Graph, side: Side, relation: Int[np.ndarray, " queries"]) -> Int[np.ndarray, " queries"]:
         """A name that several kinds share means the kind that the relation has had on that side."""
         kinds_by_relation = [*map(frozenset, relation_kinds(graph, side)), frozenset[str]()]  # The last is BLANK's.
         group_of_relation, groups = pd.factorize(pd.Series(kinds_by_relation))
@@ -134,9 +134,12 @@ def _bucket_times(texts: list[str], calendar: IntervalCalendar, date_format: str
     return np.where(known, calendar.bucket_times.start + bucket, BLANK)
 
 
-def entity_ids(graph: Graph, names: Iterable[Any]) -> Int[np.ndarray, " names"]:
-    texts = _with_kinds(pd.DataFrame({"subject": [text_of(name).strip() for name in names], "relation": "?"}))
-    entities = QueryTexts(texts).ids(graph)[:, SUBJECT]
+def entity_ids(
+    graph: Graph, names: Iterable[Any], column: int = SUBJECT, relation: int = BLANK
+) -> Int[np.ndarray, " names"]:
+    """Look entities up. A name that several kinds share means the kind that the relation has had in that column."""
+    texts = QueryTexts(_with_kinds(pd.DataFrame({SIDES[column]: [text_of(name).strip() for name in names]})))
+    entities = texts.entities(graph, SIDES[column], np.full(len(texts.texts), relation))
     require(BLANK not in entities, "An entity's name is blank. Give a name.")
     return entities
 
@@ -178,6 +181,10 @@ def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " que
     _ask_by_question_marks(queries, facts, can_say_when)
     blank = facts == BLANK
     queries.refuse(blank[:, :TIME].sum(axis=1) > 1, "A query needs a relation, and a subject or an object. Add one.")
+    queries.refuse(
+        ~blank[:, :TIME].any(axis=1) & run.forecasts & run.trainer.gives_log_probabilities,
+        f"The query is a whole fact, and {model} cannot say when. For its probability, use `tkg-jax forecast`.",
+    )
     queries.refuse(~blank.any(axis=1), "The query asks for nothing. Leave out its subject, its object or its time.")
     asked = blank.argmax(axis=1)
     queries.refuse(
@@ -194,7 +201,7 @@ def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " que
         _refuse_untrained(queries, facts, run)
     if not run.forecasts:
         queries.refuse(untimed & can_say_when, f"{model} completes facts at a time. Give one.")
-    facts[untimed, TIME] = run.graph.num_times if run.forecasts else Points(run.graph).askable.start
+    facts[untimed, TIME] = run.graph.next_time if run.forecasts else Points(run.graph).askable.start
     return facts, asked
 
 

@@ -1,7 +1,11 @@
-"""The logistic regression behind the probability of an event."""
+"""The logistic regression behind the probability of an event.
+
+Its products are `einsum`s, which stay on one thread. At this size, BLAS's threads spend more time waiting than working.
+"""
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.special import expit
 
 Features = Float[np.ndarray, "examples features"]
 Weights = Float[np.ndarray, " features+1"]
@@ -16,7 +20,7 @@ _CONVERGED = 1e-5
 
 
 def probabilities(features: Features, weights: Weights) -> Float[np.ndarray, " examples"]:
-    return _sigmoid(features @ weights[:-1] + weights[-1])
+    return expit(np.einsum("ef,f->e", features, weights[:-1]) + weights[-1])
 
 
 def rising_fit(features: Features, happened: Bool[np.ndarray, " examples"]) -> Weights:
@@ -29,31 +33,34 @@ def rising_fit(features: Features, happened: Bool[np.ndarray, " examples"]) -> W
 
 
 def logistic_regression(features: Features, happened: Bool[np.ndarray, " examples"]) -> Weights:
-    """Under a ridge penalty, by Newton's method. A backtest fits one for each period, and SciPy's takes too long."""
+    """Fit under a ridge penalty, by Newton's method. A backtest fits one for each period, and SciPy's is too slow."""
     mean = features.mean(axis=0, dtype=float)
-    inputs = np.column_stack([features - mean, np.ones(len(features))])
+    inputs = np.ascontiguousarray(np.vstack([(features - mean).T, np.ones(len(features))]))
     penalty = np.append(np.full(len(mean), _PENALTY_PER_EXAMPLE * len(features)), _INTERCEPT_PENALTY)
 
     def loss_of(weights: Weights) -> tuple[float, Float[np.ndarray, " examples"]]:
-        """With the examples' probabilities."""
-        probability = _sigmoid(inputs @ weights)
+        """Return the loss and the examples' probabilities."""
+        probability = expit(np.einsum("fe,f->e", inputs, weights))
         likelihood = np.where(happened, probability, 1 - probability).clip(min=np.finfo(float).tiny)
-        return penalty @ weights**2 / 2 - np.log(likelihood).sum(), probability
+        return np.sum(penalty * weights**2) / 2 - np.log(likelihood).sum(), probability
 
     weights, gain = np.zeros(len(penalty)), np.inf
     weights[-1] = np.log((happened.sum() + 1) / (np.sum(~happened) + 1))
     loss, probability = loss_of(weights)
     rounded = inputs.astype(np.float32)  # The Hessian sets only the pace, and not where the steps end.
     while gain > _CONVERGED:
-        gradient = (probability - happened) @ inputs + penalty * weights
-        scaled = rounded * np.sqrt(probability * (1 - probability), dtype=np.float32)[:, None]
-        step = np.linalg.solve(scaled.T @ scaled + np.diag(penalty), gradient)
-        while (trial := loss_of(weights - step))[0] > loss and gradient @ step > _CONVERGED:
+        gradient = np.einsum("fe,e->f", inputs, probability - happened) + penalty * weights
+        scaled = rounded * np.sqrt(probability * (1 - probability), dtype=np.float32)
+        step = np.linalg.solve(_gram(scaled) + np.diag(penalty), gradient)
+        while (trial := loss_of(weights - step))[0] > loss and np.sum(gradient * step) > _CONVERGED:
             step /= 2
-        weights, (loss, probability), gain = weights - step, trial, gradient @ step
-    return np.append(weights[:-1], weights[-1] - weights[:-1] @ mean)
+        weights, (loss, probability), gain = weights - step, trial, np.sum(gradient * step)
+    return np.append(weights[:-1], weights[-1] - np.sum(weights[:-1] * mean))
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits))
+def _gram(rows: Float[np.ndarray, "features examples"]) -> Float[np.ndarray, "features features"]:
+    """Return the rows' inner products, each computed once."""
+    products = np.empty((len(rows), len(rows)))
+    for number, row in enumerate(rows):
+        products[number, number:] = products[number:, number] = np.einsum("fe,e->f", rows[number:], row)
+    return products

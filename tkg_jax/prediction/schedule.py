@@ -17,6 +17,8 @@ _SNAPSHOTS_READ, _PERIODS_READ = 1000, 50_000
 """Only the end of the history is read: its errors over so many snapshots, and one to two times so many periods."""
 _SMOOTHINGS = 1e-9, 0.05, 0.5
 """The newest period's weight in a moving average. The first gives the plain mean."""
+_REGULAR = 0.25
+"""The usual gap is tried as a cycle if this share of the gaps has exactly its length."""
 _MONTHS_IN_A_CYCLE = 1, 3, 12
 _MINUTES_IN_AN_HOUR, _MINUTES_IN_A_DAY = 60, 24 * 60
 
@@ -49,12 +51,13 @@ class Schedule:
     """The share of periods that have facts, for each phase of a cycle such as the week or the month.
 
     It is a moving average. The cycle and the smoothing are those that would have forecast the history best.
-    The history of each method is the facts before `cutoff`.
+    Each method reads the periods before its `cutoff`, and takes those without facts to have been empty.
     """
 
     def __init__(self, run: Run) -> None:
         self._calendar = cast(Calendar, run.graph.calendar)
         self._times = np.unique(run.graph.facts[:, TIME])
+        self._end = run.graph.next_time
         self._averages = lru_cache(maxsize=2)(self._fit_averages)
 
     def next_snapshot(self, cutoff: int) -> int:
@@ -63,43 +66,38 @@ class Schedule:
         return int(latest[-1]) + _usual_gap(latest)
 
     def expect(self, cutoff: int, first: int, last: int) -> Span:
-        """For a range of periods after the history."""
-        shares = self._shares(cutoff, last)
-        before, within = np.split(shares, [len(shares) - (last + 1 - first)])
+        """Return what to expect of a range of periods from the cutoff on."""
+        before, within = np.split(self.shares(cutoff, last), [first - cutoff])
         has_snapshot = float(1 - np.prod(1 - within))
         length = within.sum() / has_snapshot if has_snapshot else 1
         return Span(first, last, has_snapshot, float(before.sum()), float(length))
 
-    def expect_each(self, cutoff: int, last: int) -> Iterator[Span]:
-        """The same for each period from the end of the history to `last`."""
-        shares = self._shares(cutoff, last)
-        for time, (share, gap) in enumerate(zip(shares, shares.cumsum() - shares, strict=True), last + 1 - len(shares)):
-            yield Span(time, time, float(share), float(gap))
-
     def _latest(self, cutoff: int) -> Int[np.ndarray, " snapshots"]:
         return self._times[: np.searchsorted(self._times, cutoff)][-_SNAPSHOTS_READ:]
 
-    def _shares(self, cutoff: int, last: int) -> Float[np.ndarray, " periods"]:
-        latest = self._latest(cutoff)
-        end, usual_gap = int(latest[-1]) + 1, _usual_gap(latest)
-        periods = np.arange(end, last + 1)
-        if len(latest) == end - latest[0] or not len(periods):
+    def shares(self, cutoff: int, last: int) -> Float[np.ndarray, " periods"]:
+        """Return the probability that each period from the cutoff to `last` has any fact."""
+        latest, periods = self._latest(cutoff), np.arange(cutoff, last + 1)
+        if len(latest) == cutoff - latest[0] or not len(periods):
             return np.ones(len(periods))
-        start = max(int(self._times[0]), (end // _PERIODS_READ - 1) * _PERIODS_READ)
-        judged, known = max(latest[0] - start, 0), end - start
+        rhythm = _rhythm(latest)
+        start = max(int(self._times[0]), (cutoff // _PERIODS_READ - 1) * _PERIODS_READ)
+        judged, known = max(latest[0] - start, 0), cutoff - start
         come_round_twice = (
-            average for average in self._averages(start, usual_gap) if known > 2 * average.distinct_phases[known - 1]
+            average
+            for average in self._averages(start, rhythm)
+            if not average.cycle or known > 2 * average.distinct_phases[known - 1]
         )
         best = min(come_round_twice, key=lambda average: average.errors[known] - average.errors[judged])
         by_phase = pd.Series(best.shares[:known]).groupby(best.phases[:known]).last()
-        phases = next(islice(self._phases(periods, usual_gap), best.cycle, None))
-        return by_phase.reindex(phases, fill_value=len(latest) / (end - latest[0])).to_numpy()
+        phases = next(islice(self._phases(periods, rhythm), best.cycle, None))
+        return by_phase.reindex(phases, fill_value=len(latest) / (cutoff - latest[0])).to_numpy()
 
-    def _fit_averages(self, start: int, usual_gap: int) -> list[_Average]:
-        periods = np.arange(start, min(start + 2 * _PERIODS_READ, self._times[-1] + 1))
+    def _fit_averages(self, start: int, rhythm: int) -> list[_Average]:
+        periods = np.arange(start, min(start + 2 * _PERIODS_READ, self._end))
         has_facts, averages = pd.Series(np.isin(periods, self._times), dtype=float), []
         without_cycle = has_facts.expanding().mean().shift(fill_value=0)
-        for cycle, phases in enumerate(self._phases(periods, usual_gap)):
+        for cycle, phases in enumerate(self._phases(periods, rhythm)):
             distinct_phases = np.cumsum(~pd.Index(phases).duplicated())
             for smoothing in _SMOOTHINGS:
                 shares = has_facts.groupby(phases).ewm(alpha=smoothing).mean().droplevel(0).sort_index()
@@ -108,10 +106,10 @@ class Schedule:
                 averages.append(_Average(cycle, phases, shares.to_numpy(), errors, distinct_phases))
         return averages
 
-    def _phases(self, periods: Int[np.ndarray, " periods"], usual_gap: int) -> Iterator[Int[np.ndarray, " periods"]]:
+    def _phases(self, periods: Int[np.ndarray, " periods"], rhythm: int) -> Iterator[Int[np.ndarray, " periods"]]:
         """Each period's place in each cycle. The first is no cycle at all."""
         yield np.zeros_like(periods)
-        yield periods % usual_gap
+        yield periods % rhythm
         if self._calendar.unit == "step":
             return
         moments = self._calendar.moments(periods)
@@ -127,6 +125,12 @@ class Schedule:
 
 def _usual_gap(times: Int[np.ndarray, " snapshots"]) -> int:
     return int(np.median(np.diff(times))) if len(times) > 1 else 1
+
+
+def _rhythm(times: Int[np.ndarray, " snapshots"]) -> int:
+    """Return the usual gap if the snapshots keep to it, and else 1."""
+    gap, gaps = _usual_gap(times), np.diff(times)
+    return gap if np.sum(gaps == gap) >= max(_REGULAR * len(gaps), 2) else 1
 
 
 def _days_of_month(day: np.ndarray, month: np.ndarray) -> Iterator[Int[np.ndarray, " days"]]:

@@ -1,10 +1,12 @@
 """How good a run's forecasts of events were, beside those of the most frequent past facts."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from tkg_jax.data.graph import Graph
 from tkg_jax.evaluation.intervals import Interval, over_snapshots
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 METHODS = "model", "frequency"
 FIGURES = "precision", "recall", "mean_probability", "brier"
+_SHARES = "precision", "recall"
 _BINS = np.linspace(0, 1, 11)
 
 
@@ -26,7 +29,8 @@ class Backtest:
     top: int
     events: pd.DataFrame = field(repr=False)
     """A row of ids for each event that either method listed for a period: whether it `happened`, the probabilities from
-    the `model` and from `frequency`, and whether it was `listed_by_model` and `listed_by_frequency`."""
+    the `model` and from `frequency`, and whether it was `listed_by_model` and `listed_by_frequency`. Its
+    `weight` is the number of periods that its own stands for: above 1 only where the empty periods were sampled."""
     happened: pd.Series = field(repr=False)
     """For each period, how many of the events that were asked about it had."""
 
@@ -43,8 +47,8 @@ class Backtest:
             "top": self.top,
             **self.figures("model"),
             "frequency": self.figures("frequency"),
-            "brier_lead": _mean(lead),
-            "brier_lead_interval": _interval(lead, least=-1),
+            "brier_lead": self._mean(lead),
+            "brier_lead_interval": self._interval(lead, least=-1),
             "periods": periods,
         }
 
@@ -62,8 +66,8 @@ class Backtest:
     def figures(self, method: str = "model") -> dict[str, Any]:
         """Precision, recall, mean probability and the Brier score, their 95% `intervals`, and the `reliability`."""
         values = self._values(method)
-        intervals = {name: _interval(own) for name, own in values.items()}
-        means = {name: _mean(own) for name, own in values.items()}
+        intervals = {name: self._interval(own, is_share=name in _SHARES) for name, own in values.items()}
+        means = {name: self._mean(own) for name, own in values.items()}
         return means | {"intervals": intervals, "reliability": self._reliability(method)}
 
     def by_period(self, method: str = "model") -> pd.DataFrame:
@@ -86,15 +90,35 @@ class Backtest:
         return [
             {
                 "events": len(own),
-                "probability": _mean(own[method]),
-                "happened": _mean(own["happened"]),
-                "interval": _interval(own["happened"]),
+                "probability": self._mean(own[method]),
+                "happened": self._mean(own["happened"]),
+                "interval": self._interval(own["happened"], is_share=True),
             }
             for _, own in bins
         ]
 
     def _reliabilities(self) -> dict[str, list[dict[str, Any]]]:
         return {method: self._reliability(method) for method in METHODS}
+
+    @cached_property
+    def _weights(self) -> pd.Series:
+        return self.events.groupby("time")["weight"].first().reindex(self.happened.index, fill_value=1)
+
+    def _mean(self, values: pd.Series) -> float | None:
+        return float(np.average(values, weights=self._weights[values.index])) if len(values) else None
+
+    def _interval(self, values: pd.Series, least: float = 0, *, is_share: bool = False) -> Interval:
+        """Resampling finds no spread where all periods agree, so a share's interval covers the binomial one too."""
+        if (mean := self._mean(values)) is None:
+            return None
+        weights = self._weights[values.index].to_numpy()
+        ends = over_snapshots(
+            mean + weights / weights.mean() * (values.to_numpy(float) - mean), values.index.to_numpy(int)
+        )
+        if ends is not None and is_share:
+            exact = stats.binomtest(round(mean * weights.sum()), round(weights.sum())).proportion_ci()
+            ends = [min(ends[0], exact.low), max(ends[1], exact.high)]
+        return None if ends is None or np.isclose(*ends, atol=0, rtol=1e-9) else np.clip(ends, least, 1).tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,12 +148,3 @@ class ForecastEvaluation(Backtest):
 
         title = f"The top {self.top} of each {self.split} snapshot"
         return reliability(f"{title} (in-sample)" if self.in_sample else title, self._reliabilities())
-
-
-def _mean(values: pd.Series) -> float | None:
-    return float(values.mean()) if len(values) else None
-
-
-def _interval(values: pd.Series, least: float = 0) -> Interval:
-    ends = over_snapshots(values.to_numpy(float), values.index.to_numpy(int))
-    return None if ends is None else np.clip(ends, least, 1).tolist()

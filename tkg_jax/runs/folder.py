@@ -28,7 +28,7 @@ from tkg_jax.runs import checkpoints, migrate
 from tkg_jax.runs.manifest import Manifest, Start, describe
 from tkg_jax.training.step import TrainState
 
-FORMAT = 2
+FORMAT = 3
 """The manifest, the facts and each checkpoint carry this number."""
 _MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
 _START = "start.npz"
@@ -59,6 +59,10 @@ class RunFolder:
     def is_started(self) -> bool:
         """False if the process was killed while it was still laying out the folder."""
         return (self.path / _LOG).exists() or (self.path / _CHECKPOINTS).exists()
+
+    @property
+    def holds_a_run(self) -> bool:
+        return (self.path / _MANIFEST).exists() and self.is_started
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -151,8 +155,7 @@ class RunFolder:
         require(
             version <= FORMAT, f"{self.path} has format {version}, and this version reads {FORMAT}. Upgrade tkg-jax."
         )
-        if version < FORMAT:
-            fields = migrate.migrate_manifest(fields)
+        fields = migrate.migrate_manifest(version, fields)
         with self._reading(_MANIFEST):
             return Manifest(**migrate.with_later_settings(fields))
 
@@ -208,7 +211,7 @@ class RunFolder:
         with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
             with migrate.readable_checkpoint(path) as readable:
                 arrays = checkpoints.load(readable)
-            if arrays.pop("format", None) != FORMAT:
+            if migrate.is_outdated_checkpoint(arrays.pop("format", None)):
                 arrays = migrate.migrate_arrays(self.read_manifest(), part, arrays, wanted)
             if fit:
                 arrays = {name: fit(name, array) for name, array in arrays.items()}
@@ -246,7 +249,7 @@ class RunFolder:
     @contextmanager
     def _reading_facts(self, manifest: Manifest) -> Iterator[Mapping[str, np.ndarray]]:
         with self._reading(manifest.facts_file) as path, path.open("rb") as file, np.load(file) as facts:
-            yield facts if "undo" in facts else migrate.migrate_facts(manifest, dict(facts))
+            yield facts if facts.get("format") == FORMAT else migrate.migrate_facts(manifest, dict(facts))
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:

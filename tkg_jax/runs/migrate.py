@@ -1,4 +1,4 @@
-"""Reading runs of format 1, from releases 0.1.0 and 0.2.0, and facts without counts. No other module knows these.
+"""Reading runs of format 1, from releases 0.1.0 and 0.2.0, and of format 2, from 0.3.0. No other module knows these.
 
 Each file is migrated in memory, on its own, whenever it is read. Writing to a run replaces only some of its files, so
 a manifest of today may stand beside facts and checkpoints of format 1. However a write ends, the run therefore opens.
@@ -61,8 +61,10 @@ _UNSEEN, _READ_PARTNER = "params.describe.unseen.rows", "params.read_partner.ker
 _NEARLY_ALL = 0.95
 
 
-def migrate_manifest(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a manifest of format 1, as a `Manifest` takes them."""
+def migrate_manifest(version: int, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a manifest of any format, as a `Manifest` takes them."""
+    if version > 1:
+        return fields
     fields = {"version": "0.1.0", "plugins": []} | fields
     if isinstance(fields.get("graph"), dict):
         fields["graph"] = fields["graph"] | {"kinds": []}
@@ -99,7 +101,14 @@ def _field_names(dataclass: Any) -> set[str]:
 
 
 def migrate_facts(manifest: Manifest, arrays: Arrays) -> Arrays:
-    """The arrays of a facts file without counts and features, whose graph could only grow at its ends.
+    """Return the arrays of an earlier facts file. None has the ends of its intervals, or a date observed through."""
+    one_fact = np.zeros((1, 4), np.int32)
+    defaults = arrays_of(Graph(("",), ("",), one_fact, one_fact, one_fact))
+    return defaults | (arrays if "undo" in arrays else _with_undo(manifest, arrays))
+
+
+def _with_undo(manifest: Manifest, arrays: Arrays) -> Arrays:
+    """Complete a facts file without counts and features, whose graph could only grow at its ends.
 
     It has the numbers of entities, relations, observed facts and open triples before each `observe`. Format 1 kept no
     open intervals, and release 0.1.0 saved neither those numbers nor a digest of the names.
@@ -111,9 +120,7 @@ def migrate_facts(manifest: Manifest, arrays: Arrays) -> Arrays:
         extents.insert(0, [entities, relations, 0])
     parts = "observed", "open_triples"
     undo: list[Any] = [[*extent[:2], dict(zip(parts, extent[2:], strict=False)), []] for extent in extents]
-    one_fact = np.zeros((1, 4), np.int32)
-    defaults = arrays_of(Graph(("",), ("",), one_fact, one_fact, one_fact))
-    return defaults | {"names": np.array(manifest.names_digest)} | arrays | {"undo": np.array(json.dumps(undo))}
+    return {"names": np.array(manifest.names_digest)} | arrays | {"undo": np.array(json.dumps(undo))}
 
 
 def _count_before_observing(count: int, arrays: Arrays, columns: list[int]) -> int:
@@ -123,10 +130,27 @@ def _count_before_observing(count: int, arrays: Arrays, columns: list[int]) -> i
     return int(np.setdiff1d(np.arange(count), only_observed).max()) + 1
 
 
-def keeps_calibration(graph: Graph) -> bool:
-    """A `chances.json` of format 1 counts periods, not snapshots. It holds if nearly all of validation's have facts."""
+def fingerprints_of(graph: Graph) -> set[str]:
+    """Return the fingerprints that a run of this graph may have. One saved without counts has its facts' alone."""
+    has_features = graph.entity_features or graph.relation_features
+    return {graph.fingerprint} if has_features else {graph.fingerprint, graph.facts_fingerprint}
+
+
+def migrate_fits(fields: dict[str, Any], fits: np.ndarray, graph: Graph, features: int) -> np.ndarray | None:
+    """Return the fits of a `chances.json` for today's features, or None if they no longer hold.
+
+    Those of format 1 count periods, not snapshots, and so hold only if nearly all of validation's periods have facts.
+    """
     times = np.unique(graph.valid[:, TIME])
-    return len(times) >= _NEARLY_ALL * (times[-1] - graph.train[:, TIME].max())
+    if fields.get("format", 1) == 1 and len(times) < _NEARLY_ALL * (times[-1] - graph.train[:, TIME].max()):
+        return None
+    # Features that a fit does not know have the weight 0. The last weight is the intercept.
+    return np.insert(fits, [-1] * (features + 1 - fits.shape[-1]), 0, axis=-1)
+
+
+def is_outdated_checkpoint(version: np.ndarray | None) -> bool:
+    """Return whether a checkpoint needs `migrate_arrays`. Format 1 saved no number, and format 2 has today's arrays."""
+    return version is None or bool(version < 2)
 
 
 @contextmanager

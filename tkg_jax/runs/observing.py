@@ -3,17 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from jaxtyping import Int
+
 from tkg_jax._util.errors import TkgError, counted, require, warn_of
 from tkg_jax._util.reading import FIXED_BY_A_RUN, SPLITTING, TEXT_LISTS, Reading, features_apart, flag
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.graph import TIME, Graph
-from tkg_jax.data.growth import account_of_undoing, differences, with_events
+from tkg_jax.data.coverage import whole_periods
+from tkg_jax.data.graph import MAX_IDS, TIME, Graph
+from tkg_jax.data.growth import account_of_undoing, differences, refuse_unclear_overlap, with_events, with_time_passed
 from tkg_jax.data.loading import Data, as_list
+from tkg_jax.data.occurrences import period_and_offset
 from tkg_jax.data.strays import first_far_gap
 from tkg_jax.data.summary import describe_stretches, summarise_features
+from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.events import Events, read_events
 from tkg_jax.data.tables.features import with_more_features
 from tkg_jax.data.tables.periods import end_of
+from tkg_jax.data.tables.times import moment_after
 from tkg_jax.data.undoing import Undo, undone
 from tkg_jax.runs.run import Run, RunOrPath, as_run, restore
 from tkg_jax.training import devices
@@ -35,9 +42,11 @@ def observe(
     run: RunOrPath,
     data: Data | None = None,
     *,
+    through: Any = None,
     force: bool = False,
     undo: bool = False,
     replace: bool = False,
+    add: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """Add events or features to a run, all or nothing. What it already has is skipped. Returns the counts.
@@ -45,9 +54,13 @@ def observe(
     Args:
         run: a run, or its folder.
         data: tables of events, as `load` takes them.
-        force: accept a date that lies far beyond the history, or a replacement that removes much more than it adds.
+        through: the date up to which the run has now been given all events. Periods without any are then known to
+            have been empty. It needs no `data`.
+        force: accept a date far beyond the history, a replacement that removes much more than it adds, or rows that
+            repeat a part of a date's events.
         undo: add nothing, and take back the last call that changed the run.
         replace: swap all facts in the dates that each table covers for the table's, and let features change.
+        add: count every row as a further event, also where the run has its fact on its date.
         reading: the keywords of `load`. Columns, the date format and mirroring default to the run's own.
             `entity_features` and `relation_features` extend the run's tables, and need no events.
     """
@@ -55,40 +68,86 @@ def observe(
         raise TkgError(f"The run has its own periods and splits. Leave {flag(name)} out.")
     features, reading = features_apart(reading)
     require(
-        undo == (data is None and not features) and not (undo and replace),
-        "Give either tables of events or features to add, or --undo alone to take the last ones back.",
+        undo == (data is None and through is None and not features) and not (undo and (replace or add)),
+        "Give either tables of events, features or --through, or --undo alone to take the last ones back.",
     )
+    require(not (add and replace), "Rows either add to a date's events or replace them. Give --add or --replace.")
     run = as_run(run)
     with run.folder.locked():
         run.reload()
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
         if undo:
             return _undo(run)
-        graph, counts = (run.graph, {}) if data is None else _with_tables(run.graph, data, reading, force, replace)
+        graph, counts = run.graph, {}
+        if data is not None:
+            graph, counts = _with_tables(graph, data, reading, force=force, replacing=replace, adding=add)
+        if through is not None:
+            with_rows, graph = graph, _observed_through(graph, run.graph, text_of(through), force)
+            counts["new_facts"] = counts.get("new_facts", 0) + len(graph.facts) - len(with_rows.facts)
         graph = with_more_features(graph, features, replace)
         if graph is not run.graph:
             _save_if_it_can_answer(run, graph)
     if data is not None and not (run.forecasts or run.trainer.counts_evidence):
         warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
-    return counts | summarise_features(graph)
+    return counts | (_coverage(graph) if counts else {}) | summarise_features(graph)
+
+
+def _calendar_of(graph: Graph) -> Calendar:
+    if not isinstance(graph.calendar, Calendar):
+        raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
+    return graph.calendar
+
+
+def _coverage(graph: Graph) -> dict[str, Any]:
+    calendar, whole = _calendar_of(graph), whole_periods(graph)
+    last = calendar.label(graph.num_times - 1)
+    return {"last": last, "through": end_of(whole - 1, calendar), "begun": last if whole < graph.num_times else None}
+
+
+def _observed_through(graph: Graph, before: Graph, date: str, force: bool) -> Graph:
+    """Only the period of the latest facts may lie after the date. It has then only begun."""
+    calendar = _calendar_of(graph)
+    until = moment_after("through", date, calendar)
+    period, last = period_and_offset(until - 1)[0], graph.num_times - 1
+    require(
+        period_and_offset(until)[0] >= last,
+        f"The run has facts up to {calendar.label(last)}, long after --through {date}. Give a later date.",
+    )
+    require(
+        until >= before.observed_until,
+        f"The run has been observed beyond {date} already. Leave --through out, or take that back with --undo.",
+    )
+    require(period + 1 < MAX_IDS, f"--through {date} is past the limit of {MAX_IDS:,} periods. Correct it.")
+    require(
+        force or not first_far_gap(_known_times(graph, before), np.array([period]), calendar),
+        f"--through {date} lies far beyond the history, which ends at {calendar.label(last)}, and would move every "
+        f"forecast there. Correct it, or add --force if it is right.",
+    )
+    return with_time_passed(graph, until)
+
+
+def _known_times(*graphs: Graph) -> Int[np.ndarray, " times"]:
+    return np.concatenate([np.append(graph.facts[:, TIME], graph.next_time - 1) for graph in graphs])
 
 
 def _with_tables(
-    graph: Graph, data: Data, reading: Mapping[str, Any], force: bool, replacing: bool
+    graph: Graph, data: Data, reading: Mapping[str, Any], *, force: bool, replacing: bool, adding: bool
 ) -> tuple[Graph, dict[str, Any]]:
-    if not isinstance(graph.calendar, Calendar):
-        raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
+    _calendar_of(graph)
     events = read_events(as_list(data), _with_remembered(reading, graph.reading), graph)
     if not force:
         _refuse_far_dates(events, graph)
+    if not (force or replacing or adding):
+        refuse_unclear_overlap(graph, events)
     warn_of(events.warnings)  # Before anything is saved, for a caller who makes errors of warnings.
-    changed, counts = with_events(graph, events, replacing)
-    if not replacing:
-        return changed, counts
-    require(counts["replaced"], "The table holds no complete fact, so it covers no dates. Check its rows.")
-    if not force:
+    changed, counts = with_events(graph, events, replacing, adding=adding)
+    if replacing:
+        require(counts["replaced"], "The table holds no complete fact, so it covers no dates. Check its rows.")
+    if replacing and not force:
         _refuse_large_loss(counts)
-    return changed, counts | {"changed_in": differences(graph, changed)}
+    if replacing or counts["removed_facts"]:
+        counts["changed_in"] = differences(graph, changed)
+    return changed, counts
 
 
 def _refuse_large_loss(counts: Mapping[str, Any]) -> None:
@@ -112,7 +171,7 @@ def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Rea
 
 
 def _refuse_far_dates(events: Events, graph: Graph) -> None:
-    if gap := first_far_gap(graph.facts[:, TIME], events.spans[:, TIME:].ravel(), events.calendar):
+    if gap := first_far_gap(_known_times(graph), events.spans[:, TIME:].ravel(), events.calendar):
         near, far = gap
         raise TkgError(
             f"{events.place_of(far)} lies far beyond the history, which ends at "

@@ -14,6 +14,7 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.manifest import Start
+from tkg_jax.runs.migrate import fingerprints_of
 from tkg_jax.runs.trainers import choose_trainer, make_trainer, trainer_for
 from tkg_jax.runs.weights import (
     Weights,
@@ -81,11 +82,8 @@ def resumed_trainer(
         own = saved.graph["reading"]
         # A benchmark, which has no account of rows, is split anew only by options that are given.
         graph = _load(data, reading if saved.graph["rows"] else own | dict(reading), own, weights)
-        # A run that was saved without counts has the digest of its facts alone.
-        has_features = graph.entity_features or graph.relation_features
-        digests = {graph.fingerprint} if has_features else {graph.fingerprint, graph.facts_fingerprint}
         require(
-            digests & {saved.source, saved.fingerprint},
+            fingerprints_of(graph) & {saved.source, saved.fingerprint},
             f"The run was trained on other facts, counts or features than these of {graph.name}. "
             f"Leave the data out, add new events with `observe`, {remedy}.",
         )

@@ -99,6 +99,14 @@ def test_every_row_is_read_whether_at_once_or_in_parts(tmp_path, seed, name, int
 
     # The first part has the earliest rows. Each later one has some that are late and some that are not.
     starts = frame["start" if intervals else "time"]
+    if intervals:  # A later row with the start of an open one, or with none, would end that.
+        pair = np.sort(frame[["subject", "object"]], axis=1).sum(axis=1)
+        opened = frame["end"] == ""
+        could_end = [
+            (opened & (pair == own) & starts.isin([start] if start else starts)).any()
+            for own, start in zip(pair, starts, strict=True)
+        ]
+        frame, starts = (rows[opened | ~np.array(could_end)] for rows in (frame, starts))
     part = np.where(starts < "2020-01-08", 0, rng.integers(1, 4, len(frame)))
     graph = first = tkg_jax.load(written(frame[part == 0]), **options)
     for number in 1, 2, 3:

@@ -55,6 +55,8 @@ class Events:
     """Distinct and sorted, so that the order of the rows makes no difference."""
     open_triples: Int[np.ndarray, "open 3"]
     """Of the intervals without an end, with their mirror images if those are asked for."""
+    intervals: Spans
+    """The rows that have a start and an end, with -1 where either is blank, and with their mirror images likewise."""
     occurrences: Occurrences
     stretches: Callable[[], list[Stretch]]
     """The dates that each table with rows covers."""
@@ -68,6 +70,16 @@ class Events:
     """What the user is to be warned of."""
     place_of: Callable[[int], str]
     """The file, line and text of a time in the given step."""
+
+    @property
+    def open_since(self) -> Facts:
+        """The first fact of each interval without an end."""
+        return self.intervals[self.intervals[:, 4] < 0, :4]
+
+    @property
+    def ends(self) -> Facts:
+        """The last fact of each interval with an end."""
+        return self.intervals[self.intervals[:, 4] >= 0][:, [0, 1, 2, 4]]
 
     def facts_of(self, spans: Spans) -> Facts:
         """A fact for each step of each span, in the order of time."""
@@ -103,7 +115,7 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     entities, kinds, subject, object_ = _entities(label, tables)
     relations, (relation,) = _numbered(label, tables, "relations", ["relation"])
     spans = np.column_stack([subject, relation, object_, steps])
-    open_triples = _open_triples(spans, reading)
+    open_triples, intervals = _open_triples(spans, reading), _intervals(dated, spans, reading)
     every_row = _closed(spans, joining.num_times - 1 if joining else 0)
     spans = _merged(every_row, dropped)
     occurrences = _occurrences(dated, every_row, calendar, reading, has_repeats=len(spans) < len(every_row))
@@ -134,7 +146,7 @@ def read_events(data: Sequence[TableData], reading: Reading, joining: Graph | No
     def stretches() -> list[Stretch]:
         return [part.stretch(reading, calendar, spans[:, 4].max()) for part in dated if len(part.known.value)]
 
-    facts = spans, open_triples, occurrences
+    facts = spans, open_triples, intervals, occurrences
     return Events(entities, kinds, relations, *facts, stretches, calendar, share, reading, rows, warnings, locate)
 
 
@@ -284,6 +296,13 @@ def _open_triples(spans: Spans, reading: Reading) -> Int[np.ndarray, "open 3"]:
     triples = spans[spans[:, 4] < 0, :3]
     triples = np.vstack([triples, triples[:, ::-1]]) if reading.mirror else triples
     return triples[distinct_rows(triples)]
+
+
+def _intervals(dated: Sequence[Dated], spans: Spans, reading: Reading) -> Spans:
+    sizes = [len(part.table.cells.frame) for part in dated]
+    rows = spans[np.repeat([len(part.columns) == 2 for part in dated], sizes)]
+    rows = np.vstack([rows, rows[:, [2, 1, 0, 3, 4]]]) if reading.mirror else rows
+    return rows[distinct_rows(rows + 1)]
 
 
 def _closed(spans: Spans, history_end: int) -> Spans:

@@ -42,6 +42,8 @@ def split_events(events: Events, name: str) -> Graph:
         reading=reading.changes,
         kinds=events.kinds,
         open_triples=events.open_triples,
+        open_since=events.open_since,
+        known_ends=events.ends if len(events.open_since) else events.ends[:0],
         occurrences=events.occurrences,
     )
 

@@ -208,6 +208,13 @@ def choose_calendar(tables: Sequence[Dated], period: Period | None) -> Calendar:
     return calendar_from(int(value.min()), period) if period else calendar_of_spacing(value, own)
 
 
+def moment_after(option: str, text: str, calendar: Calendar) -> int:
+    """Return the first moment after all that a text covers, as `moment_of` numbers it."""
+    _, last = _extent(option, text, calendar.unit == "step", utc=calendar.unit == "minute")
+    steps, offsets = offsets_of(np.array([last + 1]), calendar)
+    return int(moment_of(steps.clip(-1, MAX_IDS), offsets)[0])
+
+
 def _extent(option: str, text: str, in_steps: bool, utc: bool) -> tuple[int, int]:
     """The first and the last second that a text covers."""
     is_year = text.removeprefix("-").isdecimal() and len(text.removeprefix("-")) <= 4

@@ -1,0 +1,130 @@
+"""The probabilities of the events of a span, by id. `forecast` and `backtest` both ask this."""
+
+import numpy as np
+from jaxtyping import Float
+
+from tkg_jax.data.coverage import share_observed
+from tkg_jax.data.graph import OBJECT, SUBJECT, TIME, Graph, distinct_rows
+from tkg_jax.prediction.activity import WHOLE, Groups, Snapshots, Triples, among, largest
+from tkg_jax.prediction.calibration import Calibration
+from tkg_jax.prediction.candidates import Events, Selection
+from tkg_jax.prediction.schedule import Schedule, Span
+from tkg_jax.runs.run import Run
+
+_CONTENDERS = 4
+"""Where several probabilities are mixed, each nominates this many times the events that are wanted."""
+
+
+class _Outlook:
+    """The calibrated probabilities of directed facts, from the whole snapshots before a time."""
+
+    def __init__(self, run: Run, span: Span, before: int) -> None:
+        self._span, self._calibration = span, run.cached(Calibration)
+        self._ended, self._renewal = (
+            run.cached(_just_ended) if span.first >= run.graph.num_times else (np.zeros((0, 3), int), 1)
+        )
+        self.cutoff = min(before, run.cached(Schedule).next_snapshot(min(before, span.first)))
+        self._calibration.fit(self.cutoff, span)  # First, so that a model reads the history in the order of time.
+        self.candidates = self._calibration.examples.candidates(self.cutoff)
+
+    def listed(self, top: int, selection: Selection) -> tuple[Triples, Float[np.ndarray, " facts"]]:
+        """Return all candidates for a list of this length, in the order of their ids."""
+        events = self.candidates.for_a_list(top, selection)
+        return events.triples, self._of_events(events)
+
+    def probabilities(self, triples: Triples) -> Float[np.ndarray, " facts"]:
+        return self._of_events(self.candidates.describe(triples))
+
+    def _of_events(self, events: Events) -> Float[np.ndarray, " facts"]:
+        """Return the probabilities, given that the span has any fact."""
+        is_possible = self.candidates.allowed.is_possible(events.triples.T, self.cutoff)
+        probability = is_possible * self._calibration(events, self.cutoff, self._span)
+        renewed = 1 - (1 - self._renewal) ** max(self._span.length, 1)
+        return np.where(among(events.triples, self._ended), probability.clip(max=renewed), probability)
+
+
+class Forecast:
+    """The events of a span, from the facts before it.
+
+    Attributes:
+        happened: the events that the span is known to have had. They take no part in the probabilities.
+    """
+
+    def __init__(self, run: Run, span: Span) -> None:
+        self.graph, self.span, history = run.graph, span, run.cached(Snapshots)
+        happened = as_events(run.graph, history.between(span.first, span.last)[:, :TIME])
+        self.happened = happened[distinct_rows(happened)]
+        latest = run.graph.num_times - 1
+        self._share = share_observed(run.graph) if span.first > latest else 1
+        self._so_far = history.between(latest, latest)
+        self._outlooks = []
+        if self._share < 1:
+            self._of_begun = _Outlook(run, Span(latest, latest), latest)
+            self._outlooks.append(_Outlook(run, span._replace(gap=span.gap + 1), latest))
+        self._outlooks.append(_Outlook(run, span, span.first if len(happened) else span.last))
+        self.cutoff, self.candidates = self._outlooks[-1].cutoff, self._outlooks[-1].candidates
+
+    def likeliest(
+        self, top: int, selection: Selection, without: Triples | None = None
+    ) -> tuple[Triples, Float[np.ndarray, " facts"]]:
+        """Return the best events first, and ties in the order of the ids."""
+        is_mixed = is_mirrored(self.graph) or self._share < 1
+        contenders = []
+        for outlook in self._outlooks:
+            triples, probability = outlook.listed(top, selection)
+            is_left = (
+                np.ones(len(triples), bool) if without is None else ~among(as_events(self.graph, triples), without)
+            )
+            best = np.flatnonzero(is_left)[largest(probability[is_left], _CONTENDERS * top if is_mixed else top)]
+            if not is_mixed:
+                return triples[best], self.span.has_snapshot * probability[best]
+            contenders.append(triples[best])
+        triples = as_events(self.graph, np.vstack(contenders))
+        triples = triples[distinct_rows(triples)]
+        triples = triples[selection.keeps(triples, are_new=self.candidates.activity.is_new(triples))]
+        probability = self._both_ways(triples)
+        best = largest(probability, top)
+        return triples[best], self.span.has_snapshot * probability[best]
+
+    def probabilities(self, triples: Triples) -> Float[np.ndarray, " facts"]:
+        return self.span.has_snapshot * self._both_ways(triples)
+
+    def _both_ways(self, triples: Triples) -> Float[np.ndarray, " facts"]:
+        """Under `--mirror`, a fact and its reverse are two estimates of one event."""
+        if not is_mirrored(self.graph):
+            return self._directed(triples)
+        return self._directed(np.vstack([triples, triples[:, ::-1]])).reshape(2, -1).mean(axis=0)
+
+    def _directed(self, triples: Triples) -> Float[np.ndarray, " facts"]:
+        """After a period that has only begun, mix the forecast that skips it with the one that takes it as whole."""
+        if self._share == 1:
+            return self._outlooks[0].probabilities(triples)
+        prior, skipping, as_whole = (own.probabilities(triples) for own in (self._of_begun, *self._outlooks))
+        has_come = among(triples, self._so_far)
+        # By Bayes' rule, a fact that has not come yet keeps this share of its probability for the period.
+        kept = (1 - self._share) / (1 - self._share * np.where(has_come, 0, prior))
+        # The rest of the period can only add to the history of a fact that has come.
+        return as_whole + kept * np.where(has_come, (skipping - as_whole).clip(min=0), skipping - as_whole)
+
+
+def _just_ended(run: Run) -> tuple[Triples, float]:
+    """Return the intervals that end with the history, and the share of earlier ends after which the fact went on.
+
+    The facts alone do not show these ends, so a model takes them to last.
+    """
+    graph, ends = run.graph, run.graph.known_ends
+    is_latest = ends[:, TIME] == graph.num_times - 1
+    if not is_latest.any():
+        return ends[:0, :TIME], 1
+    went_on = Groups(graph.facts, (*WHOLE, TIME)).find(ends[~is_latest] + np.array([0, 0, 0, 1])) >= 0
+    latest = ends[is_latest, :TIME]
+    return latest[~among(latest, graph.open_triples)], (went_on.sum() + 0.5) / (len(went_on) + 1)
+
+
+def is_mirrored(graph: Graph) -> bool:
+    return bool(graph.reading.get("mirror"))
+
+
+def as_events(graph: Graph, triples: Triples) -> Triples:
+    """Return the triple that stands for each one's event: under `--mirror`, the one that has the lower id first."""
+    return np.where(is_mirrored(graph) & (triples[:, [SUBJECT]] > triples[:, [OBJECT]]), triples[:, ::-1], triples)
