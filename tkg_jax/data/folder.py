@@ -15,8 +15,8 @@ from tkg_jax.data.cells import INTEGER, Cells, whole_number
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
 from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
 from tkg_jax.data.named_times import Times, with_named_times
+from tkg_jax.data.outliers import find_outlier
 from tkg_jax.data.spelling import respellings
-from tkg_jax.data.strays import find_stray
 from tkg_jax.data.tables.columns import require_names
 from tkg_jax.data.tables.dates import SERIAL_DAYS
 from tkg_jax.data.tables.splits import hold_out_at_random
@@ -101,11 +101,11 @@ def _warnings_about_times(files: Mapping[str, Cells], times: Times, calendar: Ca
             f"{files['train'].path}: times such as {calendar.label(0)} are read as steps, but look like the day "
             f"numbers that a spreadsheet saves for dates. If they are, write them as YYYY-MM-DD."
         )
-    if found := find_stray(steps, calendar):
-        stray, rest = found
-        cells, time = next(pair for pair in zip(files.values(), times, strict=True) if stray in pair[1])
+    if found := find_outlier(steps, calendar):
+        outlier, rest = found
+        cells, time = next(pair for pair in zip(files.values(), times, strict=True) if outlier in pair[1])
         yield (
-            f"{cells.place(cells.frame.index[time == stray][0])}: {calendar.label(stray)} lies far from the other "
+            f"{cells.place(cells.frame.index[time == outlier][0])}: {calendar.label(outlier)} lies far from the other "
             f"times, {calendar.label(rest[0])} to {calendar.label(rest[-1])}. Correct that line if it is a slip."
         )
 

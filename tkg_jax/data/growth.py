@@ -14,13 +14,13 @@ from tkg_jax.data.graph import SPLITS, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Slices
 from tkg_jax.data.kinds import ids_of
 from tkg_jax.data.occurrences import Occurrences, moment_of, period_and_offset, sort_keys
-from tkg_jax.data.tables.events import MAX_EXPANDED, Events, Spans
+from tkg_jax.data.tables.facts import MAX_EXPANDED, Spans, TableFacts
 from tkg_jax.data.tables.splits import split_in_time, with_observed_beside_twins
-from tkg_jax.data.tables.times import Stretch
+from tkg_jax.data.tables.times import DateRange
 
 
 def with_events(
-    graph: Graph, events: Events, replacing: bool = False, *, adding: bool = False
+    graph: Graph, events: TableFacts, replacing: bool = False, *, adding: bool = False
 ) -> tuple[Graph, dict[str, Any]]:
     """Return the graph with the facts that it lacked, and an account of them. It is the same object if nothing changes.
 
@@ -32,7 +32,7 @@ def with_events(
         not (adding and len(events.intervals)), "--add is for rows at a point in time, not intervals. Leave it out."
     )
     news = _in_ids_of(graph, events)
-    stretches = events.stretches() if replacing else []
+    stretches = events.date_ranges() if replacing else []
     occurrences, removed, had = _recounted(graph, news.occurrences, stretches, np.add if adding else np.maximum)
 
     before = _open_intervals(graph)
@@ -109,7 +109,7 @@ class _News(NamedTuple):
     ends: Facts
 
 
-def _in_ids_of(graph: Graph, events: Events) -> _News:
+def _in_ids_of(graph: Graph, events: TableFacts) -> _News:
     known, given = (list(zip_longest(part.entities, part.kinds)) for part in (graph, events))
     entities, entity_id = _appended(known, given)
     relations, relation_id = _appended(graph.relations, events.relations)
@@ -124,7 +124,7 @@ def _in_ids_of(graph: Graph, events: Events) -> _News:
     )
 
 
-def refuse_unclear_overlap(graph: Graph, events: Events) -> None:
+def refuse_unclear_overlap(graph: Graph, events: TableFacts) -> None:
     """Refuse events of which only the user can say whether they repeat what the graph has, or add to it."""
     news = _in_ids_of(graph, events)
 
@@ -197,7 +197,7 @@ def _held(graph: Graph, intervals: Int[np.ndarray, "open columns"], first: Array
 
 
 def _recounted(
-    graph: Graph, given: Occurrences, replaced: Sequence[Stretch], combine: np.ufunc
+    graph: Graph, given: Occurrences, replaced: Sequence[DateRange], combine: np.ufunc
 ) -> tuple[Occurrences, Facts, Facts]:
     """Return the graph's new occurrences, the facts left without any, and those that it had in the periods at stake."""
     ends = [period_and_offset(moment)[0] for stretch in replaced for moment in (stretch.first, stretch.last)]
@@ -211,7 +211,7 @@ def _recounted(
     return occurrences, _not_among(merged.facts, had), had
 
 
-def _lies_in(stretches: Sequence[Stretch], moments: Int[np.ndarray, "*n"]) -> Bool[np.ndarray, "*n"]:
+def _lies_in(stretches: Sequence[DateRange], moments: Int[np.ndarray, "*n"]) -> Bool[np.ndarray, "*n"]:
     inside = np.zeros(moments.shape, bool)
     for first, last, _ in stretches:
         inside |= (first <= moments) & (moments <= last)

@@ -14,11 +14,12 @@ from tkg_jax.data.catalogue import CATALOGUE, fetch
 from tkg_jax.data.folder import is_benchmark, read_folder
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.summary import summarise, summarise_unsplit
-from tkg_jax.data.tables.events import Events, read_events
+from tkg_jax.data.tables.events import read_events
+from tkg_jax.data.tables.facts import TableFacts
 from tkg_jax.data.tables.features import with_features
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.data.tables.splits import TooLittleToSplit, split_anew, split_events
-from tkg_jax.data.tables.warnings import warnings_about_spellings
+from tkg_jax.data.tables.warnings import warnings_about, warnings_about_spellings
 from tkg_jax.data.tgb import read_tgb
 
 Data = Graph | TableData | Sequence[TableData]
@@ -60,9 +61,9 @@ def inspect(data: Data, **reading: Any) -> dict[str, Any]:
         return summarise_unsplit(events, _name(data), str(reason))
 
 
-def _events(data: Data, reading: Mapping[str, Any]) -> Events:
+def _events(data: Data, reading: Mapping[str, Any]) -> TableFacts:
     events = read_events(as_list(data), Reading.of(reading))
-    warn_of(events.warnings)
+    warn_of(warnings_about(events))
     return events
 
 

@@ -23,7 +23,7 @@ from tkg_jax.data.graph import (
     orient,
 )
 from tkg_jax.data.tables.account import describe_rows
-from tkg_jax.data.tables.events import Events
+from tkg_jax.data.tables.facts import TableFacts
 
 
 def summarise(graph: Graph) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _rows(graph: Graph) -> dict[str, Any]:
     return dict(graph.rows) or {"read": len(graph.facts), "kept": len(graph.facts), "dropped": {}}
 
 
-def summarise_unsplit(events: Events, name: str, reason: str) -> dict[str, Any]:
+def summarise_unsplit(events: TableFacts, name: str, reason: str) -> dict[str, Any]:
     facts = events.facts_of(events.spans)
     sizes = {"entities": len(events.entities), "relations": len(events.relations), "facts": len(facts)}
     times = {"times": int(facts[:, TIME].max()) + 1, **_extent(facts, events.calendar)}

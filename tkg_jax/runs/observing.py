@@ -14,13 +14,15 @@ from tkg_jax.data.graph import MAX_IDS, TIME, Graph
 from tkg_jax.data.growth import account_of_undoing, differences, refuse_unclear_overlap, with_events, with_time_passed
 from tkg_jax.data.loading import Data, as_list
 from tkg_jax.data.occurrences import period_and_offset
-from tkg_jax.data.strays import first_far_gap
+from tkg_jax.data.outliers import first_far_gap
 from tkg_jax.data.summary import describe_stretches, summarise_features
 from tkg_jax.data.tables.columns import text_of
-from tkg_jax.data.tables.events import Events, read_events
+from tkg_jax.data.tables.events import read_events
+from tkg_jax.data.tables.facts import TableFacts
 from tkg_jax.data.tables.features import with_more_features
 from tkg_jax.data.tables.periods import end_of
 from tkg_jax.data.tables.times import moment_after
+from tkg_jax.data.tables.warnings import warnings_about
 from tkg_jax.data.undoing import Undo, undone
 from tkg_jax.runs.run import Run, RunOrPath, as_run, restore
 from tkg_jax.training import devices
@@ -93,7 +95,7 @@ def observe(
 
 
 def _calendar_of(graph: Graph) -> Calendar:
-    if not isinstance(graph.calendar, Calendar):
+    if not graph.calendar.is_ordered:
         raise TkgError(f"{graph.name} is a benchmark of intervals, which takes no events. Train on a table.")
     return graph.calendar
 
@@ -139,7 +141,7 @@ def _with_tables(
         _refuse_far_dates(events, graph)
     if not (force or replacing or adding):
         refuse_unclear_overlap(graph, events)
-    warn_of(events.warnings)  # Before anything is saved, for a caller who makes errors of warnings.
+    warn_of(warnings_about(events, graph))  # Before anything is saved, for a caller who makes errors of warnings.
     changed, counts = with_events(graph, events, replacing, adding=adding)
     if replacing:
         require(counts["replaced"], "The table holds no complete fact, so it covers no dates. Check its rows.")
@@ -170,7 +172,7 @@ def _with_remembered(given: Mapping[str, Any], of_run: Mapping[str, Any]) -> Rea
     return Reading.of({**remembered, **given, **lists})
 
 
-def _refuse_far_dates(events: Events, graph: Graph) -> None:
+def _refuse_far_dates(events: TableFacts, graph: Graph) -> None:
     if gap := first_far_gap(_known_times(graph), events.spans[:, TIME:].ravel(), events.calendar):
         near, far = gap
         raise TkgError(

@@ -22,7 +22,7 @@ from tkg_jax.data.tables.header import DATE_PARTS, Header
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
-class Table(NamedTuple):
+class FactTable(NamedTuple):
     """The cells of one file, sheet or DataFrame that hold its facts."""
 
     header: Header
@@ -35,11 +35,11 @@ class Table(NamedTuple):
     def time_roles(self) -> list[str]:
         return [role for role in ("time", "start", "end") if role in self.cells.frame]
 
-    def keeping(self, rows: np.ndarray) -> "Table":
+    def keeping(self, rows: np.ndarray) -> "FactTable":
         return self._replace(cells=Cells(self.cells.path, self.cells.frame[rows], self.cells.unit))
 
 
-class Columns:
+class ColumnCollector:
     """Collects a table's rows in chunks, and refuses them as soon as they pass a limit."""
 
     def __init__(self, label: str, header: Header, reading: Reading) -> None:
@@ -81,7 +81,7 @@ class Columns:
         if role in ("subject", "relation", "object"):
             require_names(self.label, _vocabulary(role), names)
 
-    def table(self, unit: str) -> Table:
+    def table(self, unit: str) -> FactTable:
         """Return the collected table. `unit` is what messages call a position in it: `line` or `row`."""
         texts = {kind: self._texts(values) for kind, values in self._values.items()}
         columns = {role: texts[_vocabulary(role)].take(np.concatenate(codes)) for role, codes in self._codes.items()}
@@ -98,7 +98,9 @@ class Columns:
         for role in KIND_ROLES:
             if kind := getattr(self._reading, role):
                 frame[role] = pd.Series(kind.strip(), frame.index, "category")
-        return Table(self._header, Cells(self.label, frame, unit), {HEADER: int(is_header.sum()), BROKEN: self._broken})
+        return FactTable(
+            self._header, Cells(self.label, frame, unit), {HEADER: int(is_header.sum()), BROKEN: self._broken}
+        )
 
     def _repeats_header(self, frame: pd.DataFrame) -> np.ndarray:
         names = {role: self._clean(self._header.names[position]) for role, position in self._header.positions.items()}
@@ -116,6 +118,11 @@ class Columns:
         text = text.strip()
         is_marker = self._markers and (text in self._markers or self._markers.issuperset(listed_in(text)))
         return "" if is_marker else unicodedata.normalize("NFC", text)
+
+
+def label_of(tables: Sequence[FactTable]) -> str:
+    """Return what a message calls these tables together."""
+    return ", ".join(str(table.cells.path) for table in tables[:3]) + " and more" * (len(tables) > 3)
 
 
 def _vocabulary(role: str) -> str:

@@ -64,7 +64,7 @@ _Parsed = Int[np.ndarray, "texts 2"]
 """Each text's value, or `_INVALID`, and its precision."""
 
 
-class Moments(NamedTuple):
+class ParsedTimes(NamedTuple):
     """The times that some texts name."""
 
     value: Int[np.ndarray, " texts"]
@@ -88,7 +88,7 @@ class _AmbiguousDate(BadDate):
 
 def parse_times(
     texts: Sequence[str], date_format: str | None = None, *, month_first: bool = False, utc: bool = False
-) -> Moments:
+) -> ParsedTimes:
     """Read the distinct texts of one column, which settle each other's meaning.
 
     Args:
@@ -106,7 +106,7 @@ def parse_times(
     )
     for position in np.flatnonzero(parsed[:, 0] == _INVALID)[:1]:
         raise BadDate(texts[position], f"is no possible date{f' of the form {date_format}' * bool(date_format)}")
-    return Moments(*parsed.T)
+    return ParsedTimes(*parsed.T)
 
 
 def is_time(text: str, date_format: str | None) -> bool:

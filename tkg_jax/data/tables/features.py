@@ -23,7 +23,7 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.data.kinds import AMBIGUOUS, find_entities
 from tkg_jax.data.spelling import respellings
 from tkg_jax.data.tables.columns import text_of
-from tkg_jax.data.tables.layouts import normal
+from tkg_jax.data.tables.layouts import normalised
 from tkg_jax.data.tables.sources import Source, open_sources, unpacking
 from tkg_jax.data.tables.text import long_cells, top_rows
 
@@ -71,7 +71,7 @@ def _in_the_columns_of(known: FeatureTable, table: FeatureTable, label: str) -> 
     )
     if not (known.columns and table.columns):
         return table.values
-    own, given = (list(map(normal, each.columns)) for each in (known, table))
+    own, given = (list(map(normalised, each.columns)) for each in (known, table))
     for column, name in zip(known.columns, own, strict=True):
         require(
             name in given,
@@ -126,11 +126,11 @@ def _spelled_as(known: set[str], table: FeatureTable) -> FeatureTable:
 
 def _refuse_near_misses(label: str, unused: set[str], without_row: set[str]) -> None:
     """Refuse an unused row whose name nearly matches a name of the graph that has no row."""
-    lacking = {normal(name): name for name in sorted(without_row)}
-    if near := sorted(name for name in unused if normal(name) in lacking):
+    lacking = {normalised(name): name for name in sorted(without_row)}
+    if near := sorted(name for name in unused if normalised(name) in lacking):
         raise TkgError(
             f"{label}: {len(near):,} of its names differ from the graph's only in case or underscores, such as "
-            f"{near[0]!r} and {lacking[normal(near[0])]!r}. Spell them as the graph does, or leave those rows out."
+            f"{near[0]!r} and {lacking[normalised(near[0])]!r}. Spell them as the graph does, or leave those rows out."
         )
 
 
@@ -139,8 +139,8 @@ def _table(label: str, rows: _Rows, role: str, known: Collection[str]) -> Featur
     place, first = next(rows, ("", []))
     header = [text_of(cell).strip() for cell in first]
     require(len(header) > 1, f"{label} holds no features. Give rows of a name and some numbers.")
-    key = next((i for i, name in enumerate(header) if normal(name) in ("name", role)), 0)
-    if normal(header[key]) not in ("name", role) and (_name(header[0]) in known or _FRACTION.fullmatch(header[-1])):
+    key = next((i for i, name in enumerate(header) if normalised(name) in ("name", role)), 0)
+    if normalised(header[key]) not in ("name", role) and (_name(header[0]) in known or _FRACTION.fullmatch(header[-1])):
         rows, header = chain([(place, first)], rows), ["name", *map(str, range(len(header) - 1))]
     # A column without a name holds the row numbers that pandas and R write, or follows a last separator.
     columns = [i for i, name in enumerate(header) if name and i != key]

@@ -15,7 +15,7 @@ import pandas as pd
 
 from tkg_jax._util.errors import TkgError, import_extra, require, require_choice
 from tkg_jax._util.reading import Reading
-from tkg_jax.data.tables.columns import Columns, Table, require_rows, text_of
+from tkg_jax.data.tables.columns import ColumnCollector, FactTable, require_rows, text_of
 from tkg_jax.data.tables.header import TOP_LINES, Candidate, Header, find_header
 from tkg_jax.data.tables.sources import Source, open_sources, unpacking
 from tkg_jax.data.tables.text import long_cells, read_rows, top_rows
@@ -36,7 +36,7 @@ class TableReader:
     clock: bool = False
     """Prefer a column with times of day, where a layout has one."""
 
-    def read(self, data: TableData) -> Iterator[Table]:
+    def read(self, data: TableData) -> Iterator[FactTable]:
         if isinstance(data, pd.DataFrame):
             frame = data.reset_index(allow_duplicates=True) if any(data.index.names) else data
             yield self._frame("The DataFrame", frame, 0)
@@ -51,22 +51,22 @@ class TableReader:
     def _header(self, label: str, candidates: Iterable[Candidate]) -> Header:
         return find_header(label, candidates, self.reading, partial=self.partial, clock=self.clock)
 
-    def _frame(self, label: str, frame: pd.DataFrame, first_row: int) -> Table:
+    def _frame(self, label: str, frame: pd.DataFrame, first_row: int) -> FactTable:
         header = self._header(label, [Candidate(0, "", list(map(str, frame.columns)))])
         return self._typed(
             label, header, frame.iloc[:, list(header.positions.values())].reset_index(drop=True), first_row
         )
 
-    def _typed(self, label: str, header: Header, frame: pd.DataFrame, first_row: int) -> Table:
+    def _typed(self, label: str, header: Header, frame: pd.DataFrame, first_row: int) -> FactTable:
         """Turn a frame of the fact's columns into text. Its index counts the rows from 0."""
-        columns = Columns(label, header, self.reading)
+        columns = ColumnCollector(label, header, self.reading)
         try:
             columns.add(first_row + frame.index.to_numpy(), [frame.iloc[:, i] for i in range(frame.shape[1])])
             return columns.table("row")
         except (TypeError, UnicodeError) as error:
             raise TkgError(f"{label} has a cell that is no name or date: {error}. Give one value per cell.") from None
 
-    def _parquet(self, source: Source) -> Table:
+    def _parquet(self, source: Source) -> FactTable:
         parquet = import_extra("pyarrow.parquet", "parquet")
         try:
             file = parquet.ParquetFile(source.stream)
@@ -78,7 +78,7 @@ class TableReader:
             raise TkgError(f"{source.label} is no readable Parquet file: {error}. Save it again.") from None
         return self._typed(source.label, header, frame, 1)
 
-    def _excel(self, source: Source) -> Table:
+    def _excel(self, source: Source) -> FactTable:
         import_extra("openpyxl", "excel")
         try:
             sheets = pd.read_excel(source.stream, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
@@ -106,7 +106,7 @@ class TableReader:
         frame = rows[(rows != "").any(axis=1)].iloc[:, list(header.positions.values())]
         return self._typed(f"{source.label}:{name}", header, frame, 1)
 
-    def _json(self, source: Source) -> Table:
+    def _json(self, source: Source) -> FactTable:
         with self._decoded(source) as text:
             records = _json_records(source, text.read())
         try:
@@ -115,7 +115,7 @@ class TableReader:
             raise TkgError(f"{source.label} holds broken text: {error}. Save it again.") from None
         return self._frame(source.label, frame, 1)
 
-    def _text(self, source: Source) -> Table:
+    def _text(self, source: Source) -> FactTable:
         _require_few_lines(source)
         with self._decoded(source) as text, long_cells():
             top = top_rows(text)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import COLUMN_ROLES, ROLES, Reading, flag
 from tkg_jax.data.tables.dates import MARKER, is_time
-from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normal
+from tkg_jax.data.tables.layouts import USUAL, Layout, gdelt_names, layouts_for, normalised
 
 DATE_PARTS = "month", "day"
 """Columns that complete the date in a column called `year`."""
@@ -78,7 +78,7 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
             continue
         implicit = _implicit_names(candidate.cells, reading)
         names = implicit or candidate.cells
-        spelled = list(map(normal, names))
+        spelled = list(map(normalised, names))
         for layout in layouts_for(spelled):
             found = _find_columns(spelled, layout, reading, clock)
             enough = not _lacking(found, layout, reading) or (partial and layout is USUAL and len(found) >= 2)
@@ -152,7 +152,7 @@ def _find_columns(names: Sequence[str], layout: Layout, reading: Reading, clock:
     """Return the columns that could serve each role: those that the user named, or else those of the layout."""
     found = {}
     for role, given in reading.columns.items():
-        found[role] = [i for i, name in enumerate(names) if name == normal(given)]
+        found[role] = [i for i, name in enumerate(names) if name == normalised(given)]
         if not found[role] and given.isdecimal() and 1 <= int(given) <= len(names):
             found[role] = [int(given) - 1]
     taken = {position for positions in found.values() for position in positions}

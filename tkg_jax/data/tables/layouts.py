@@ -16,7 +16,7 @@ class Layout:
 
     name: str
     columns: Mapping[str, tuple[str, ...]]
-    """The header names that may serve each role, as `normal` spells them."""
+    """The header names that may serve each role, as `normalised` spells them."""
     clock: str = ""
     """The name of the column with times of day, if the usual time column has only days."""
     implied_relation: str = ""
@@ -109,7 +109,7 @@ def name_the_same_things(subject: str, object_: str) -> bool:
     return subject_words == object_words
 
 
-def normal(name: str) -> str:
+def normalised(name: str) -> str:
     """Return a column's name in lower case, with single spaces for underscores and without a leading `#`."""
     return " ".join(name.removeprefix("#").replace("_", " ").casefold().split())
 

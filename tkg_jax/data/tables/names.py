@@ -3,15 +3,17 @@
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from itertools import product
 
 import pandas as pd
 
-from tkg_jax._util.errors import TkgError
-from tkg_jax._util.reading import NOBODY
+from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.reading import KIND_ROLES, NOBODY, Reading
+from tkg_jax.data.graph import Graph
 from tkg_jax.data.spelling import respellings
-from tkg_jax.data.tables.columns import Table, listed_in
+from tkg_jax.data.tables.columns import FactTable, listed_in
 from tkg_jax.data.tables.dates import MARKER, ROUNDED
-from tkg_jax.data.tables.layouts import name_the_same_things, normal
+from tkg_jax.data.tables.layouts import name_the_same_things, normalised
 
 _COMMON = 0.05
 """A marker that fills this share of its column is common. One among 200 codes is not."""
@@ -20,7 +22,43 @@ _MAX_CODES = 3
 _NEGATIVE = re.compile(r"-\d+(\.0)?")
 
 
-def unify_spellings(tables: Sequence[Table], roles: Sequence[str], known: Collection[str]) -> None:
+def require_kinds(reading: Reading, joining: Graph | None) -> None:
+    """Refuse kinds at one end of a fact only, and kinds that differ from a run's in being there at all."""
+    of_subject, of_object = (bool(getattr(reading, role)) or role in reading.columns for role in KIND_ROLES)
+    options = "--subject-kind and --object-kind, or --subject-kind-column and --object-kind-column"
+    require(of_subject == of_object, f"Kinds are needed at both ends of a fact. Give {options}.")
+    if joining and joining.kinds:
+        require(of_subject, f"The run's entities have kinds. Give {options}.")
+    elif joining:
+        require(not of_subject, "The run's entities have no kinds. Leave them out, or train with them in a new folder.")
+
+
+def _name_relation_codes(table: FactTable, joining: Graph | None) -> None:
+    """Replace a publisher's codes of relations by its names for them, unless the run has the codes themselves."""
+    header, names = table.header, table.header.layout.relation_names
+    column = normalised(header.names[header.positions["relation"]]) if "relation" in header.positions else ""
+    if names and column in header.layout.columns["relation"] and not (joining and names.keys() & joining.relations):
+        frame = table.cells.frame
+        frame["relation"] = frame["relation"].map(lambda code: names.get(code, code)).astype("category")
+
+
+def settle_names(tables: Sequence[FactTable], reading: Reading, joining: Graph | None) -> None:
+    """Give each name one spelling, in place, and refuse the names whose meaning only the user knows."""
+    for table in tables:
+        _name_relation_codes(table, joining)
+    entities, relations = (joining.entities, joining.relations) if joining else ((), ())
+    for roles, known in (["subject", "object"], entities), (["relation"], relations):
+        _unify_spellings(tables, roles, known)
+        accepted = {*known, *reading.texts_of("as_name")}
+        for table, role in product(tables, roles):
+            if role in table.header.positions:
+                _refuse_false_names(table, role, accepted)
+    if not (joining or "subject_kind" in tables[0].cells.frame):
+        for table in tables:
+            _refuse_shared_numbers(table)
+
+
+def _unify_spellings(tables: Sequence[FactTable], roles: Sequence[str], known: Collection[str]) -> None:
     """Give each name in these columns one spelling, in place. The `known` names of a run keep theirs."""
     frames = [table.cells.frame for table in tables]
     spelled = respellings(set().union(*(frame[role].unique() for frame in frames for role in roles)), known)
@@ -34,7 +72,7 @@ def is_marker(name: str) -> bool:
     return bool(MARKER.match(name)) and all(map(MARKER.fullmatch, listed_in(name)))
 
 
-def refuse_false_names(table: Table, role: str, accepted: Collection[str]) -> None:
+def _refuse_false_names(table: FactTable, role: str, accepted: Collection[str]) -> None:
     """Refuse a column with a likely marker for a blank, or a rounded number, that is not an `accepted` name."""
     column = table.cells.frame[role]
     counts = column.value_counts()
@@ -75,15 +113,15 @@ def _style(name: str) -> str:
     return "number" if name.removesuffix(".0").isdecimal() else "capitals" if name.isupper() else "text"
 
 
-def refuse_shared_numbers(table: Table) -> None:
+def _refuse_shared_numbers(table: FactTable) -> None:
     """Refuse subjects and objects that share numbers, unless the columns' names say that they hold the same things.
 
     User 1 and item 1 are two entities, and sender 1 and recipient 1 are one.
     """
     header, frame = table.header, table.cells.frame
     names = [header.names[header.positions[end]].strip() for end in ("subject", "object")]
-    others = set(map(normal, header.unused))
-    stems = [normal(name).removesuffix(" id") for name in names]
+    others = set(map(normalised, header.unused))
+    stems = [normalised(name).removesuffix(" id") for name in names]
     has_kinds = all(others & {f"{stem} type", f"{stem} kind"} for stem in stems)
     is_named = any(re.search(r"[^\W\d]", name) for name in names)
     if is_named and name_the_same_things(*names) and not has_kinds:

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar, Unit
 from tkg_jax.data.graph import MAX_IDS
-from tkg_jax.data.tables.dates import PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN, BadDate, Moments, parse_times
+from tkg_jax.data.tables.dates import PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN, BadDate, ParsedTimes, parse_times
 
 
 class Period(NamedTuple):
@@ -124,7 +124,7 @@ def end_of(step: int, calendar: Calendar) -> str | int:
 
 
 def steps_of(
-    texts: Sequence[str], moments: Moments, calendar: Calendar, *, exact: bool = True
+    texts: Sequence[str], moments: ParsedTimes, calendar: Calendar, *, exact: bool = True
 ) -> Int[np.ndarray, " texts"]:
     """Return the step in which each time begins, or -1 for a blank. With `exact`, refuse a time longer than a step."""
     known, unit = moments.value != UNKNOWN, PRECISIONS.index(calendar.unit)
@@ -159,7 +159,7 @@ def offsets_of(
     return steps, seconds // -(-calendar.stride * _SECONDS_IN[calendar.unit] // _MAX_OFFSET)
 
 
-def parse_for(calendar: Calendar, texts: Sequence[str], date_format: str | None = None) -> Moments:
+def parse_for(calendar: Calendar, texts: Sequence[str], date_format: str | None = None) -> ParsedTimes:
     """Parse times for a known calendar, which settles whether a bare number is a year or a step."""
     if calendar.unit == "year" and all(re.fullmatch(r"-?\d{0,4}", text) for text in texts):
         date_format = "year"

@@ -1,4 +1,4 @@
-"""From events to a graph with three splits."""
+"""Splitting facts for training, validation and testing, in time or at random."""
 
 from dataclasses import replace
 
@@ -9,8 +9,8 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import MAX_IDS, OBJECT, SPLITS, SUBJECT, TIME, Facts, Graph
-from tkg_jax.data.tables.events import Events
-from tkg_jax.data.tables.layouts import HELD_SHARE
+from tkg_jax.data.tables.facts import TableFacts
+from tkg_jax.data.tables.layouts import HELD_SHARE, held_share
 from tkg_jax.data.tables.periods import step_at
 
 FROM_INTERVALS = "an interval, which gives a fact in each of its periods"
@@ -18,11 +18,12 @@ FROM_INTERVALS = "an interval, which gives a fact in each of its periods"
 
 
 class TooLittleToSplit(TkgError):
-    """The events were read, and can still be inspected."""
+    """There are too few facts for three splits. They can still be inspected."""
 
 
-def split_events(events: Events, name: str) -> Graph:
-    reading, shares = events.reading, _shares(events.reading, events.held_share)
+def split_events(events: TableFacts, name: str) -> Graph:
+    """Return the graph of some tables' facts, split as their options say."""
+    reading, shares = events.reading, _shares(events.reading, held_share(events.tables[0].table.cells.path))
     if reading.split == "random":
         splits = _split_at_random(events, shares)
     else:
@@ -77,7 +78,10 @@ def _first_steps(reading: Reading, calendar: Calendar) -> list[int | None]:
 def split_in_time(
     facts: Facts, shares: tuple[float, float], valid_from: int | None = None, test_from: int | None = None
 ) -> list[Facts]:
-    """A split begins after the period that holds its quantile, as in TGB, unless its first step is given."""
+    """Return three splits in the order of time.
+
+    A split begins after the period that holds its quantile, as in TGB, unless its first step is given.
+    """
     time = facts[:, TIME]
     times = np.unique(time)
     if len(times) < 3:
@@ -97,7 +101,7 @@ def split_in_time(
     return [facts[part == number] for number in range(3)]
 
 
-def _split_at_random(events: Events, shares: tuple[float, float]) -> list[Facts]:
+def _split_at_random(events: TableFacts, shares: tuple[float, float]) -> list[Facts]:
     part = _deal(_overlapping(events.spans, events.spans[:, 3], events.spans[:, 4]), shares)
     return _require_all([events.facts_of(events.spans[part == number]) for number in range(3)], len(part))
 

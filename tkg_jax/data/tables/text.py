@@ -15,7 +15,7 @@ import pandas as pd
 
 from tkg_jax._util.errors import TkgError
 from tkg_jax._util.reading import Reading
-from tkg_jax.data.tables.columns import Columns, Table
+from tkg_jax.data.tables.columns import ColumnCollector, FactTable
 from tkg_jax.data.tables.dates import is_time
 from tkg_jax.data.tables.header import TOP_LINES, Candidate, Header
 
@@ -62,9 +62,9 @@ def top_rows(text: TextIO) -> list[Candidate]:
     return rows
 
 
-def read_rows(label: str, text: TextIO, header: Header, top: Sequence[Candidate], reading: Reading) -> Table:
+def read_rows(label: str, text: TextIO, header: Header, top: Sequence[Candidate], reading: Reading) -> FactTable:
     """Read the rows below the header into a table."""
-    columns, lines = Columns(label, header, reading), islice(text, header.lines_above, None)
+    columns, lines = ColumnCollector(label, header, reading), islice(text, header.lines_above, None)
     if header.separator == _SPACES:
         _add_spaced(columns, lines, header, _ends_in_list(header, top))
     else:
@@ -85,7 +85,7 @@ def _ends_in_list(header: Header, top: Sequence[Candidate]) -> bool:
     return not may_have_row_names and lists.notna().mean() > 0.5
 
 
-def _add_spaced(columns: Columns, lines: Iterator[str], header: Header, ends_in_list: bool) -> None:
+def _add_spaced(columns: ColumnCollector, lines: Iterator[str], header: Header, ends_in_list: bool) -> None:
     """Add the rows of a file whose cells are set off by spaces."""
     width = len(header.names)
     # One name more than the table has columns, to catch the lines that are too long.
@@ -116,7 +116,7 @@ def _add_spaced(columns: Columns, lines: Iterator[str], header: Header, ends_in_
 
 
 def _add_delimited(
-    columns: Columns, source: Iterator[str], header: Header, ends_in_list: bool, date_format: str | None
+    columns: ColumnCollector, source: Iterator[str], header: Header, ends_in_list: bool, date_format: str | None
 ) -> None:
     """Add the rows of a file whose cells are set off by a separator, and reject those of the wrong width."""
     width, needed, pick = len(header.names), max(header.positions.values()), itemgetter(*header.positions.values())
@@ -139,7 +139,7 @@ def _add_delimited(
 
 
 def _records(
-    columns: Columns, lines: Iterator[str], header: Header, date_format: str | None
+    columns: ColumnCollector, lines: Iterator[str], header: Header, date_format: str | None
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's line number and cells.
 

@@ -4,21 +4,23 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
-from jaxtyping import Int
 
 from tkg_jax._util.errors import counted
-from tkg_jax._util.reading import Reading
-from tkg_jax.data.calendar import Calendar
+from tkg_jax._util.reading import ROLES, Reading
+from tkg_jax.data.graph import Graph
+from tkg_jax.data.outliers import find_outlier
 from tkg_jax.data.spelling import plain_spelling
-from tkg_jax.data.strays import find_stray
-from tkg_jax.data.tables.columns import listed_in
+from tkg_jax.data.tables.account import warnings_about_rows
+from tkg_jax.data.tables.columns import FactTable, label_of, listed_in
 from tkg_jax.data.tables.dates import MONTH, PRECISIONS, STEP, YEAR
-from tkg_jax.data.tables.layouts import normal
+from tkg_jax.data.tables.facts import TableFacts
+from tkg_jax.data.tables.layouts import normalised
 from tkg_jax.data.tables.names import is_marker
 from tkg_jax.data.tables.periods import end_of
-from tkg_jax.data.tables.times import Dated, place_of
+from tkg_jax.data.tables.times import DatedTable
 
 _ABOUT_TIME = re.compile(r"\b(date|time|day|week|month|start|when)|(date|time|day|month)\b")
 _PADDED = re.compile(r"0*(\d+?)(?:\.0+)?")
@@ -27,9 +29,25 @@ _MANY_STEPS, _STEPS_PER_TIME = 10_000, 100
 """Step numbers look like seconds if they span this many steps, and this many for each time that occurs."""
 
 
-def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
+def warnings_about(events: TableFacts, joining: Graph | None = None) -> Iterator[str]:
+    """Yield all warnings about tables that were read, alone or for `joining` a graph."""
+    tables, reading = [part.table for part in events.tables], events.reading
+    yield from warnings_about_rows(label_of(tables), events.rows, reading)
+    yield from next(filter(None, (list(_warnings_about_columns(part, reading)) for part in events.tables)), [])
+    yield from warnings_about_times(events)
+    for part in "entities", "relations":
+        known = getattr(joining, part, ())
+        yield from _warnings_about_names(getattr(events, part), known, reading, partial(_place_of_name, tables))
+
+
+def _place_of_name(tables: Sequence[FactTable], name: str) -> str:
+    rows = ((table.cells, (table.cells.frame[list(ROLES[:3])] == name).any(axis=1)) for table in tables)
+    return next(cells.place(has_name.idxmax()) for cells, has_name in rows if has_name.any())
+
+
+def _warnings_about_columns(dated: DatedTable, reading: Reading) -> Iterator[str]:
     """Yield warnings about unused columns that may hold the relation or a finer time, and about sparse steps."""
-    header, label, (value, precision) = dated.table.header, dated.table.cells.path, dated.known
+    header, label, (value, precision) = dated.table.header, dated.table.cells.path, dated.known_times
     if "relation" not in header.positions and not reading.implied_relation and header.unused:
         yield (
             f"{label} has no relation column, so every fact has the relation {header.layout.implied_relation!r}. "
@@ -37,7 +55,7 @@ def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
         )
     if not len(value):
         return
-    finer = [name for name in header.unused if _ABOUT_TIME.search(normal(name))]
+    finer = [name for name in header.unused if _ABOUT_TIME.search(normalised(name))]
     is_unchosen = "time" in header.positions and reading.time_column is None and reading.period is None
     if finer and is_unchosen and precision.min() in (MONTH, YEAR):
         taken = header.names[header.positions["time"]]
@@ -55,14 +73,14 @@ def warnings_about_columns(dated: Dated, reading: Reading) -> Iterator[str]:
         )
 
 
-def warnings_about_times(
-    tables: Sequence[Dated], steps: Int[np.ndarray, "rows 2"], calendar: Calendar
-) -> Iterator[str]:
-    """Yield a warning if some times lie far from the rest. `steps` has each row's first and last step, or -1."""
-    times = steps.ravel() if any(len(dated.columns) == 2 for dated in tables) else steps[:, 0]
+def warnings_about_times(events: TableFacts) -> Iterator[str]:
+    """Yield a warning if some times lie far from the rest."""
+    calendar = events.calendar
+    steps = np.vstack([part.steps(calendar) for part in events.tables])
+    times = steps.ravel() if any(len(part.columns) == 2 for part in events.tables) else steps[:, 0]
     times = times[times >= 0]
-    if found := find_stray(times, calendar):
-        stray, rest = found
+    if found := find_outlier(times, calendar):
+        outlier, rest = found
         first, last = calendar.label(rest[0]), calendar.label(rest[-1])
         bounds = [f"--first-date={first}"] if times.min() < rest[0] else []
         if times.max() > rest[-1]:
@@ -70,13 +88,13 @@ def warnings_about_times(
         start, end = np.where(steps[:, 0] < 0, steps[:, 1], steps[:, 0]), steps[:, 1]
         outside = int(np.sum((start > rest[-1]) | ((end >= 0) & (end < rest[0]))))
         yield (
-            f"{place_of(stray, tables, calendar)} lies far from the other times, {first} to {last}, and stretches them "
+            f"{events.place_of(outlier)} lies far from the other times, {first} to {last}, and stretches them "
             f"to {np.ptp(times) + 1:,} periods. If it is a slip, correct it, or drop {counted(outside, 'row')} "
             f"with {' '.join(bounds)}."
         )
 
 
-def warnings_about_names(
+def _warnings_about_names(
     names: Sequence[str], known: Sequence[str], reading: Reading, place_of: Callable[[str], str]
 ) -> Iterator[str]:
     """Yield warnings about rare markers for a blank, and about names that look alike.
