@@ -94,11 +94,11 @@ class QueryTexts:
         is_needed = own_format.startswith("%") and not own_format.startswith(("%Y", "%G"))
         date_format = self.date_format or (own_format if is_needed else None)
         try:
-            if isinstance(calendar, IntervalCalendar):
+            if not calendar.is_ordered:
                 return _bucket_times(texts, calendar, date_format)[codes]
             return steps_of(texts, parse_for(calendar, texts, date_format), calendar)[codes]
         except BadDate as error:
-            example = calendar.label(0) if isinstance(calendar, Calendar) else calendar.buckets[-1][1]
+            example = calendar.label(0) if calendar.is_ordered else calendar.buckets[-1][1]
             self.refuse(codes == texts.index(error.text), f"{error}. Write a time like {example}.")
             raise
 

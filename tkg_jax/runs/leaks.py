@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 
 from tkg_jax._util.errors import counted
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
-from tkg_jax.data.spans import has_dates, spans_of
+from tkg_jax.data.spans import spans_of
 
 Records = Int[np.ndarray, "facts 5"]
 """For each fact, a hash of each of its three names, and its span."""
@@ -39,9 +39,11 @@ class Seen(NamedTuple):
 
 def seen_in(graph: Graph, *, holds_out: bool, forecasts: bool = False) -> Seen:
     facts = np.vstack([graph.train, graph.valid]) if holds_out else graph.facts
-    if forecasts and has_dates(graph):  # All its later data is split in time, so only the last date counts.
+    if forecasts and graph.calendar.has_dates:  # All its later data is split in time, so only the last date counts.
         facts = facts[[facts[:, TIME].argmax()]]
-    return Seen(graph.name, graph.facts_fingerprint if holds_out else None, has_dates(graph), _records(graph, facts))
+    return Seen(
+        graph.name, graph.facts_fingerprint if holds_out else None, graph.calendar.has_dates, _records(graph, facts)
+    )
 
 
 def find_leak(seen: Sequence[Seen], graph: Graph, held_out: Sequence[str]) -> str | None:
@@ -102,8 +104,8 @@ def _seen_period(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | Non
 
 def _share_a_clock(seen: Seen, graph: Graph) -> bool:
     """Many files number their steps from 0, whenever they begin. So equal numbers count only if their facts agree."""
-    if seen.has_dates or has_dates(graph):
-        return seen.has_dates == has_dates(graph)
+    if seen.has_dates or graph.calendar.has_dates:
+        return seen.has_dates == graph.calendar.has_dates
     old, new = seen.records, _records(graph, graph.facts)
     if old[0, _END] - old[0, _BEGIN] != new[0, _END] - new[0, _BEGIN]:
         return False

@@ -8,11 +8,10 @@ import numpy as np
 from jaxtyping import Int
 
 from tkg_jax._util.errors import require
-from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.kinds import NOT_FOUND, ids_of
 from tkg_jax.data.points import Points
-from tkg_jax.data.spans import Spans, has_dates, spans_of
+from tkg_jax.data.spans import Spans, spans_of
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.trainers import make_trainer
 from tkg_jax.training.trainer import Newcomers, Trainer
@@ -53,7 +52,7 @@ def _times(old: Graph, new: Graph) -> Int[np.ndarray, " times"]:
     """For each new time, the old one in which it begins."""
     spans, begins = _spans_of_rows(old), _spans_of_rows(new)[:, 0]
     ids = np.searchsorted(spans[:, 0], begins, side="right") - 1
-    return np.where((begins < spans[ids, 1]) & (has_dates(old) == has_dates(new)), ids, NOT_FOUND)
+    return np.where((begins < spans[ids, 1]) & (old.calendar.has_dates == new.calendar.has_dates), ids, NOT_FOUND)
 
 
 def _spans_of_rows(graph: Graph) -> Spans:
@@ -62,7 +61,7 @@ def _spans_of_rows(graph: Graph) -> Spans:
 
 def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:
     """How much later the new graph begins: in the old one's periods, and in calendar years."""
-    if has_dates(old) != has_dates(new):
+    if old.calendar.has_dates != new.calendar.has_dates:
         return 0, 0
     spans = _spans_of_rows(old)
     period = np.mean(spans[:, 1] - spans[:, 0])  # Months and years differ in length.
@@ -89,7 +88,7 @@ def _larger_graphs(trainer: Trainer) -> dict[str, Graph]:
         "entities": replace(graph, entities=(*graph.entities, ""), kinds=graph.kinds and (*graph.kinds, "")),
         "relations": replace(graph, relations=(*graph.relations, "")),
     }
-    if isinstance(calendar, IntervalCalendar):
+    if not calendar.is_ordered:
         larger["times"] = replace(graph, calendar=replace(calendar, buckets=(*calendar.buckets, calendar.buckets[-1])))
     elif not trainer.forecasts:
         larger["times"] = replace(graph, observed=np.vstack([graph.observed, [0, 0, 0, graph.num_times]]))

@@ -9,7 +9,6 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import PASSED
 from tkg_jax._util.sharding import made_in_shards, shard
-from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
@@ -147,7 +146,7 @@ def _trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
 
 
 def _require_order(model: str, graph: Graph) -> None:
-    can_be_split = isinstance(graph.calendar, Calendar)
+    can_be_split = graph.calendar.is_ordered
     require(
         graph.is_chronological or not trainer_for(model).forecasts,
         f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from tkg_jax._util.errors import require
-from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Timeline, pack
 from tkg_jax.forecasting.history.qualifiers import groups_by_name
@@ -92,7 +91,7 @@ class Counter:
     def interval_of(self, time: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
         """Return the start and end that a graph's times stand for. An unknown start is taken to be the end."""
         calendar = self.graph.calendar
-        if isinstance(calendar, Calendar):
+        if calendar.is_ordered:
             return time, np.full_like(time, UNKNOWN)
         start, end = self._ends[time].T
         return np.where(start == UNKNOWN, end, start), end
@@ -184,7 +183,7 @@ class Counter:
 
     def _cycle(self) -> int:
         calendar = self.graph.calendar
-        if not isinstance(calendar, Calendar):
+        if not calendar.is_ordered:
             return 0
         steps, rest = divmod(_CYCLES.get(calendar.unit, 0), calendar.stride)
         return steps if steps > 1 and not rest else 0
@@ -192,7 +191,7 @@ class Counter:
     @cached_property
     def _ends(self) -> Int[np.ndarray, "times 2"]:
         calendar = self.graph.calendar
-        assert not isinstance(calendar, Calendar)
+        assert not calendar.is_ordered
         return np.array([calendar.ends_of(time) for time in range(calendar.bucket_times.stop)])
 
     @cached_property

@@ -14,10 +14,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.index import pack
-from tkg_jax.data.spans import has_dates, spans_of
+from tkg_jax.data.spans import spans_of
 
 _SAMPLE = 1024
 _FAMILIAR = 0.25
@@ -44,8 +43,8 @@ def source_of(graph: Graph, steps: int | None = None) -> Source:
     """Return the record of a graph that was seen up to `steps`, by default to the end of its training split."""
     steps = steps or int(graph.train[:, TIME].max()) + 1
     sample = _hashed(graph, np.random.default_rng(0).permutation(graph.train)[:_SAMPLE])
-    assert isinstance(graph.calendar, Calendar)
-    dates = graph.calendar.moments(np.array([0, steps])) if has_dates(graph) else np.array([], "datetime64[m]")
+    assert graph.calendar.is_ordered
+    dates = graph.calendar.moments(np.array([0, steps])) if graph.calendar.has_dates else np.array([], "datetime64[m]")
     return Source(sample[np.lexsort(sample.T[::-1])], np.array(steps), dates.astype("datetime64[m]").astype(np.int64))
 
 
@@ -67,7 +66,7 @@ def pretraining_sources(forecasts: bool) -> dict[str, Source]:
 def overlapping_source(graph: Graph, sources: Mapping[str, Source]) -> str | None:
     """Return the name of a source that the graph comes from, and whose seen period has some of its held-out facts."""
     facts, held_out = _hashed(graph, graph.facts), slice(len(graph.train), len(graph.facts) - len(graph.observed))
-    spans = spans_of(graph)[facts[held_out, TIME]] if has_dates(graph) else None
+    spans = spans_of(graph)[facts[held_out, TIME]] if graph.calendar.has_dates else None
     # Steps may be numbered in hours, or in seconds.
     time = facts[:, TIME] // max(np.gcd.reduce(facts[:, TIME] - facts[0, TIME]), 1)
     sampled_pairs = _pairs(np.vstack([source.facts for source in sources.values()]))
