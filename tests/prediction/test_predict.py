@@ -142,7 +142,8 @@ def test_refusals(runs, model, query, message):
 
 @pytest.mark.filterwarnings("ignore:.*may mark a missing value")
 def test_a_question_mark_that_is_a_name(graph, tmp_path):
-    run = tkg_jax.train(frame_of(graph).replace("Fern Bay", "?"), "recurrency", out=tmp_path, progress=False)
+    events = frame_of(graph).replace("Fern Bay", "?")
+    run = tkg_jax.train(events, "recurrency", out=tmp_path, reading={"as_name": "?"}, progress=False)
     rows = [("Elm Bay", "?"), ("Elm Bay", ""), ("?", "Elm Bay"), ("", "Elm Bay"), ("?", "")]
     queries = pd.DataFrame(rows, columns=["subject", "object"]).assign(relation="visits", time="2024-01-20")
     asked = tkg_jax.predict(run, queries, top=1)[["subject", "object"]].fillna("")
