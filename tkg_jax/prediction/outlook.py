@@ -20,9 +20,8 @@ class _Outlook:
 
     def __init__(self, run: Run, span: Span, before: int) -> None:
         self._span, self._calibration = span, run.cached(Calibration)
-        self._ended, self._renewal = (
-            run.cached(_just_ended) if span.first >= run.graph.num_times else (np.zeros((0, 3), int), 1)
-        )
+        ended, self._renewal = run.cached(_just_ended)
+        self._ended: Triples = ended if span.first >= run.graph.num_times else ended[:0]
         self.cutoff = min(before, run.cached(Schedule).next_snapshot(min(before, span.first)))
         self._calibration.fit(self.cutoff, span)  # First, so that a model reads the history in the order of time.
         self.candidates = self._calibration.examples.candidates(self.cutoff)

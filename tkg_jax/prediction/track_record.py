@@ -1,5 +1,6 @@
 """How good a run's forecasts of events were, beside those of the most frequent past facts."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -118,7 +119,7 @@ class Backtest:
         if ends is not None and is_share:
             exact = stats.binomtest(round(mean * weights.sum()), round(weights.sum())).proportion_ci()
             ends = [min(ends[0], exact.low), max(ends[1], exact.high)]
-        return None if ends is None or np.isclose(*ends, atol=0, rtol=1e-9) else np.clip(ends, least, 1).tolist()
+        return None if ends is None or math.isclose(ends[0], ends[1]) else np.clip(ends, least, 1).tolist()
 
 
 @dataclass(frozen=True, eq=False)

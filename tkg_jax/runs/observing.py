@@ -80,7 +80,7 @@ def observe(
         require(run.log, f"The run in {run.path} has not finished an epoch. Train it with --resume.")
         if undo:
             return _undo(run)
-        graph, counts = run.graph, {}
+        graph, counts = run.graph, dict[str, Any]()
         if data is not None:
             graph, counts = _with_tables(graph, data, reading, force=force, replacing=replace, adding=add)
         if through is not None:
