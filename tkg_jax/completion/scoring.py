@@ -31,8 +31,8 @@ Recipe = Mapping[str, Any]
 EXACT_GENERATOR: Recipe = dict(generator_gradient="exact", correct_proposal=True)
 """Settings that give the generator its exact gradient. They suit a critic that scores all entities cheaply."""
 
-USUAL_DIM = 100
-"""The width from which the authors' initial weights work. Some models need another start to learn at less."""
+NARROW_BELOW = 50
+"""Below this `dim`, some models can fail to learn from their authors' initial weights, and start from others."""
 
 _CHUNK_VALUES_ON_CPU = 2**22
 """The most values of [batch, entities, width] that `in_chunks` holds at once on a CPU."""

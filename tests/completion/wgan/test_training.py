@@ -78,8 +78,8 @@ def test_a_narrow_critic_leaves_zero_whatever_its_seed(model, sizes):
 
 
 @pytest.mark.parametrize("model", ["tcomplex", "telm"])
-def test_from_a_width_of_100_times_start_near_zero_as_in_the_authors_code(model):
-    trainer = trainer_of(model, GRAPH, recipe="wasserstein", sampler="uniform")
+def test_from_a_width_of_50_times_start_near_zero_as_in_the_authors_code(model):
+    trainer = trainer_of(model, GRAPH, recipe="wasserstein", sampler="uniform", dim=50)
     assert np.abs(trainer.init().params["critic"]["params"]["time"]).max() < 0.05
 
 

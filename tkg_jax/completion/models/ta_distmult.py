@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import uniform, unit_rows
-from tkg_jax.completion.scoring import EXACT_GENERATOR, USUAL_DIM, Ids, ProductModel, Recipe, Rows
+from tkg_jax.completion.scoring import EXACT_GENERATOR, NARROW_BELOW, Ids, ProductModel, Recipe, Rows
 
 PUBLISHED = dict(
     dim=100,
@@ -83,8 +83,8 @@ class TADistMult(ProductModel):
 
     def setup(self) -> None:
         # A few large entries make the first scores mostly noise, which the LSTM would silence for good by returning 0.
-        # So a narrow model starts with entries of the usual size, and with a p that is well above 0.
-        length, value_bias = min(1, math.sqrt(self.dim / USUAL_DIM)), float(self.dim < USUAL_DIM)
+        # So a narrow model starts with entries of about 0.1, and with a p that is well above 0.
+        length, value_bias = (math.sqrt(self.dim / 100), 1.0) if self.dim < NARROW_BELOW else (1, 0.0)
         self.entity = self.param("entity", lambda *args: length * unit_rows(*args), (self.sizes.entities, self.dim))
         self.predicate = TimeAwareRelation(self.sizes.relations, self.dim, value_bias)
 

@@ -5,14 +5,14 @@ https://arxiv.org/abs/2004.04926
 f = Re sum(s * r * t * conj(o)). A row holds the real parts, then the imaginary parts.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from tkg_jax._util.maths import cubed_moduli, mean_step, multiply, small
-from tkg_jax.completion.scoring import EXACT_GENERATOR, USUAL_DIM, Ids, ProductModel, Recipe, Rows
+from tkg_jax.completion.scoring import EXACT_GENERATOR, NARROW_BELOW, Ids, ProductModel, Recipe, Rows
 
 
 def time_initialiser(dim: int) -> Initializer:
@@ -23,10 +23,10 @@ def time_initialiser(dim: int) -> Initializer:
     coordinates may never happen. So a narrow model's times start near 1, and it begins as a static model.
     """
 
-    def near_one(key: Array, shape: tuple[int, int]) -> Float[Array, "times width"]:
-        return small(key, shape).at[:, :dim].add(1)
+    def near_one(*args: Any, **options: Any) -> Float[Array, "times width"]:
+        return small(*args, **options).at[:, :dim].add(1)
 
-    return small if dim >= USUAL_DIM else near_one
+    return near_one if dim < NARROW_BELOW else small
 
 
 class TComplEx(ProductModel):
