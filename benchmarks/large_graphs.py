@@ -49,7 +49,8 @@ minutes = seconds / count * epoch.length / 60
 print(f"an epoch{', extrapolated' * (count < epoch.length)}: {minutes:.1f} minutes")
 print(f"{peak_bytes() / 1e9:.1f} GB at the peak, with training", flush=True)
 
-validation = trainer.evaluator(Protocol("valid", history="single-step")).batches["object"]
+predictor = trainer.predictor(carry.trained.params)
+validation = predictor.evaluator(Protocol("valid", history="single-step")).batches["object"]
 queries = next(iter(validation)).queries
-jax.block_until_ready(trainer.scorer(carry.trained.params)(queries))
+jax.block_until_ready(predictor.score(queries))
 print(f"{peak_bytes() / 1e9:.1f} GB at the peak, with one batch of validation")

@@ -12,9 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 from jaxtyping import PyTree
 
-from tkg_jax.evaluation import Protocol
 from tkg_jax.forecasting.scoring import Reader, start
-from tkg_jax.training.devices import AXIS
+from tkg_jax.training.devices import AXIS, Steps
 from tkg_jax.training.trainer import Trainer
 
 
@@ -43,23 +42,35 @@ def training_program(trainer: Trainer) -> Program | None:
     loops = trainer.steps(_zeros(trainer), 1)
     if not loops:
         return None
-    loop, state, data, _, static, entities = loops[0]
-    if not entities:  # The first axis is that of `pmap`.
-        data = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), data)
-    arguments = state, *data, np.zeros(2, np.int32)
-    return Program(partial(loop, **static, axis_name=None), arguments, sum(part.length for part in loops), True)
+    first = loops[0]
+    function = partial(first.function, **first.static, axis_name=None)
+    return Program(function, arguments_of(first), sum(part.length for part in loops), True)
+
+
+def arguments_of(steps: Steps) -> tuple[PyTree, ...]:
+    """Return what one device passes to the steps' function. Only the shapes and types count."""
+
+    def of_one_device(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+    data = steps.data if steps.entities else jax.tree.map(of_one_device, steps.data)
+    plan, numbers = jax.tree.map(of_one_device, next(iter(steps.plans))), jax.device_put(steps.hyperparameters)
+    return steps.state, data, plan, numbers, np.zeros(2, np.int32)
 
 
 def ranking_program(trainer: Trainer) -> Program:
     """Scoring and ranking the largest batch of validation, with the encoding of its history if there is one."""
-    evaluator = trainer.evaluator(Protocol("valid", history="single-step" if trainer.forecasts else None))
+    params = _zeros(trainer).params
+    evaluator = trainer.predictor(params).evaluator(trainer.task.protocol("valid"))
     batches = evaluator.batches["object"]
     number = int(np.argmax([len(batch.queries.subject) for batch in batches]))
-    params = _zeros(trainer).params
-    trainer.scorer(params)  # Its tables are built on first use, which must not be under a trace.
+
+    def rank(params: PyTree) -> Any:
+        return evaluator.rank_batch(trainer.predictor(params).score, "object", number)
+
     # A carried state is replayed once for the whole validation, and so is no part of a step.
     with mock.patch.object(Reader, "state_at", lambda reader, _: start(reader._params, reader._model)):
-        traced = jax.make_jaxpr(lambda params: evaluator.rank_batch(trainer.scorer(params), "object", number))(params)
+        traced = jax.make_jaxpr(rank)(params)
 
     def step(tables: list[jax.Array], weights: list[jax.Array]) -> Any:
         """The tables are arguments, or the compiler would fold them into the program."""

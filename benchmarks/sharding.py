@@ -21,6 +21,7 @@ from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100s
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 from launches import count_step
+from programs import arguments_of
 
 import tkg_jax
 from tkg_jax._util.hardware import ABSENT_BYTES
@@ -58,8 +59,8 @@ def _described(tree: PyTree, entities: int | None, mesh: Mesh) -> PyTree:
 
 def measure(steps: Steps, devices: Sequence[jax.Device]) -> dict[str, float]:
     mesh, is_gpu = Mesh(np.array(devices), AXIS), devices[0].platform != "cpu"
-    data = _described((*steps.data, np.zeros(2, np.int32)), None, mesh)
-    loop = sharded_loop(steps.loop, **steps.static | {"shapes": steps.static["shapes"][:1]})
+    data = _described(arguments_of(steps)[1:], None, mesh)
+    loop = sharded_loop(steps.function, **steps.static | {"shapes": steps.static["shapes"][:1]})
     lowered = jax.jit(loop, donate_argnums=0).lower(_described(steps.state, steps.entities, mesh), *data)
     with tempfile.TemporaryDirectory() as dump:
         compiled = lowered.compile({"xla_dump_to": dump} | WITHOUT_A_DEVICE if is_gpu else {})

@@ -54,14 +54,14 @@ def race(contestant: Contestant, seconds: float, compiled: bool) -> Curve:
 
 
 def _ours(trainer: Trainer) -> Iterator[tuple[float, float]]:
-    state, validate = trainer.init(), trainer.validator()
+    state = trainer.init()
     for epoch in range(1, trainer.settings.epochs + 1):
         (state, _), took = timed(lambda state=state, epoch=epoch: train_epoch(trainer, state, epoch, ignore_progress))
-        yield took, validate(trainer.scorer(state.params)).metrics["mrr"]
+        yield took, trainer.validate(state.params).metrics["mrr"]
 
 
 def _in_pytorch(trainer: Trainer, compiled: bool) -> Iterator[tuple[float, float]]:
-    if trainer.forecasts:
+    if trainer.task.forecasts:
         import torch_cygnet
 
         return torch_cygnet.validated_epochs(trainer)

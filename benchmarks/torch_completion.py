@@ -239,7 +239,7 @@ def wgan_baseline(trainer: CompletionTrainer) -> Baseline:
 def validated_epochs(trainer: CompletionTrainer, compiled: bool) -> Iterator[tuple[float, float]]:
     """Each epoch's seconds of training, and then its validation MRR by our evaluator."""
     make = {"tntcomplex": tntcomplex_baseline, "boxte": boxte_baseline, "ttranse": wgan_baseline}[trainer.model]
-    baseline, validate = make(trainer), trainer.validator()
+    baseline = make(trainer)
     players = baseline.model if isinstance(baseline.model, nn.ModuleList) else [baseline.model]
     torch.set_flush_denormal(True)
     torch.manual_seed(trainer.settings.seed)
@@ -250,7 +250,7 @@ def validated_epochs(trainer: CompletionTrainer, compiled: bool) -> Iterator[tup
         rounds = make_rounds(trainer, epoch)
         _, seconds = timed(lambda rounds=rounds: sum(map(step, rounds)).item())
         tables = {name: table.numpy(force=True) for name, table in players[0].named_parameters()}
-        yield seconds, validate(trainer.scorer({"critic": {"params": tables}})).metrics["mrr"]
+        yield seconds, trainer.validate({"critic": {"params": tables}}).metrics["mrr"]
 
 
 def _baseline(model: nn.Module, trainer: CompletionTrainer, make_step: Callable[[], Callable]) -> Baseline:

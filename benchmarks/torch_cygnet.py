@@ -172,12 +172,12 @@ def cygnet_baseline(kind: type[Base], trainer: Trainer, side: Side = "object") -
 def validated_epochs(trainer: Trainer) -> Iterator[tuple[float, float]]:
     """Each epoch's seconds of training both sides, and then its validation MRR by our evaluator."""
     baselines = {side: cygnet_baseline(SameAlgebra, trainer, side) for side in ENTITY_SIDES}
-    work, validate = [(baseline.make_step(), baseline.batches) for baseline in baselines.values()], trainer.validator()
+    work = [(baseline.make_step(), baseline.batches) for baseline in baselines.values()]
     torch.set_flush_denormal(True)
     for _ in range(trainer.settings.epochs):
         _, seconds = timed(lambda: sum(step(batch) for step, batches in work for batch in batches).item())
         params = {side: baseline.model.for_jax() for side, baseline in baselines.items()}
-        yield seconds, validate(trainer.scorer(params)).metrics["mrr"]
+        yield seconds, trainer.validate(params).metrics["mrr"]
 
 
 def time_validation(trainer: Trainer) -> float:

@@ -16,7 +16,6 @@ import tkg_jax
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows, with_inverses
 from tkg_jax.data.shapes import cut_snapshots
-from tkg_jax.evaluation import Protocol
 from tkg_jax.forecasting.history.counts import SCALES
 from tkg_jax.history import HistoryIndex
 from tkg_jax.runs.loop import train_epoch
@@ -48,7 +47,7 @@ class Workload(NamedTuple):
         graph = generate_graph() if self.data == "generated" else tkg_jax.load(self.data)
         trainer = choose_trainer(self.model, graph, self.changes)
         if self.model == "cygnet" and one_side:
-            del trainer.modules["subject"]  # It is the same work again.
+            del trainer.networks.by_side["subject"]  # It is the same work again.
         return trainer
 
 
@@ -73,8 +72,8 @@ def time_epoch(trainer: Trainer) -> dict[str, Any]:
 
 def time_evaluation(trainer: Trainer, split: str = "valid") -> dict[str, Any]:
     """Both sides of a split, under the time-aware filter. The weights are untrained, which costs the same."""
-    evaluator = trainer.evaluator(Protocol(split, history="single-step" if trainer.forecasts else None))
-    scorer = trainer.scorer(jax.block_until_ready(trainer.init()).params)
+    predictor = trainer.predictor(jax.block_until_ready(trainer.init()).params)
+    evaluator, scorer = predictor.evaluator(trainer.task.protocol(split)), predictor.score
     with compilations() as compiling:
         evaluator(scorer)
     return {

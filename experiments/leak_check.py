@@ -27,7 +27,7 @@ def with_random_facts(run: tkg_jax.Run, since: int) -> Scorer:
         return np.vstack([facts[~is_late], late])
 
     other = replace(graph, valid=scrambled(graph.valid), test=scrambled(graph.test))
-    return trainer_for(run.model)(run.model, other, run.settings).scorer(run.params)
+    return trainer_for(run.model)(run.model, other, run.settings).predictor(run.params).score
 
 
 def largest_change(run: tkg_jax.Run, time: int, since: int) -> float:

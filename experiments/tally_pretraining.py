@@ -11,21 +11,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
 from jaxtyping import PyTree
 from report import Report
 
 import tkg_jax
+from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import SPLITS
 from tkg_jax.evaluation import Protocol
 from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.evidence import TallyBatch
 from tkg_jax.tally.pretrained import random_weights, save_weights, weights_file
 from tkg_jax.tally.scoring import in_threads
+from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.sources import Source, save_sources, source_of, sources_file
-from tkg_jax.tally.update import TallySettings, initial_state, train_on
+from tkg_jax.training.devices import Steps, run_steps
+from tkg_jax.training.step import Hyperparameters
 
 CORPUS = ["bitcoin-alpha", "canparl", "commits-pytest", "email-eu", "enron", "flights", "football", "pubmed", "travian"]
 READING = {"travian": {"period": "1h"}}
@@ -90,9 +95,10 @@ def pretrain(counted: list[TallyBatch], steps: int) -> PyTree:
         for _ in range(steps):
             counts = rng.multinomial(SETTINGS.batch_size, sizes / sizes.sum())
             evidence, labels = zip(*map(draw, counted, counts), strict=True)
-            yield np.concatenate(evidence), np.concatenate(labels)
+            yield as_plan((np.concatenate(evidence), np.concatenate(labels)), jax.device_count())
 
-    state, _ = train_on(batches(), initial_state(random_weights(0), SETTINGS), SETTINGS, steps, lambda done: None)
+    start, hyperparameters = initial_state(random_weights(0), SETTINGS), Hyperparameters(SETTINGS.for_steps(), steps)
+    state, _ = run_steps(Steps(train_steps, {}, start, None, batches(), hyperparameters, steps), ignore_progress)
     return state.params
 
 
@@ -103,7 +109,8 @@ def overlaps(source: str, target: str) -> bool:
 def scores(params: PyTree, name: str, graph: tkg_jax.Graph, runs: Path) -> list[str]:
     """Tally's validation and test MRR, and Recurrency's test MRR."""
     trainer = choose_trainer("tally", graph, {})
-    results = [evaluate(trainer.scorer(params)) for evaluate in (trainer.validator(), trainer.evaluator(Protocol()))]
+    predictor = trainer.predictor(params)
+    results = [trainer.validate(params), predictor.evaluator(Protocol())(predictor.score)]
     baseline = tkg_jax.train(graph, "recurrency", out=runs / f"{name}-recurrency", resume=True, progress=False)
     return [f"{100 * result.metrics['mrr']:.2f}" for result in (*results, tkg_jax.evaluate(baseline))]
 

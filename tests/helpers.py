@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from tkg_jax.data import Calendar, Graph
+from tkg_jax.data import Calendar, Graph, orient
 from tkg_jax.runs import checkpoints
 from tkg_jax.runs.trainers import choose_trainer
 
@@ -133,3 +133,12 @@ def kill_at(monkeypatch, moment):
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, guarded)
+
+
+def copy_shares(predictor, queries):
+    """Return the copied share of every answer to each query, as `explain` gives them."""
+    entities = len(predictor.graph.entities)
+    asked = np.column_stack([queries.subject, queries.relation]).repeat(entities, axis=0)
+    answers, times = np.resize(np.arange(entities), len(asked)), np.full(len(asked), queries.time)
+    facts = orient(np.column_stack([asked, answers, times]), queries.side)
+    return np.reshape([each.copy for each in predictor.explain(facts, queries.side, queries.horizon)], (-1, entities))

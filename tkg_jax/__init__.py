@@ -7,6 +7,7 @@ from tkg_jax._util.errors import TkgError, TkgWarning
 from tkg_jax._util.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from tkg_jax._util.compiler import use_compilation_cache
     from tkg_jax._util.plugins import load_plugin
     from tkg_jax.data import Graph, inspect, load
     from tkg_jax.evaluation.exchange import evaluate_scores
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from tkg_jax.runs.saving import save_run
     from tkg_jax.studies.comparing import compare
     from tkg_jax.studies.tuning import tune
-    from tkg_jax.training.devices import use_compilation_cache
 
 __all__ = [
     "Graph",
@@ -75,7 +75,7 @@ _HOMES = {
     "surprises": "prediction.backtesting",
     "train": "runs.loop",
     "tune": "studies.tuning",
-    "use_compilation_cache": "training.devices",
+    "use_compilation_cache": "_util.compiler",
 }
 
 

@@ -12,9 +12,9 @@ from tkg_jax._util.fonts import font_families, shortened, wrapped
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME
 from tkg_jax.data.loading import Data, load
 from tkg_jax.data.points import Points
-from tkg_jax.prediction.evidence import Evidence
 from tkg_jax.prediction.pictures import label_times
 from tkg_jax.prediction.queries import BLANK, QueryTexts, entity_ids, flag_in_sample, time_id, triple_ids
+from tkg_jax.predictor import HasEmbeddings
 from tkg_jax.runs.run import Run, RunOrPath, as_run, ready_to_answer
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
@@ -90,7 +90,7 @@ def evidence_timeline(
     step = time_id(graph, time)
     fact = np.append(triple_ids(graph, subject, relation, object), graph.next_time if step == BLANK else step)
     (is_in_sample,) = flag_in_sample(QueryTexts.of(time=time), run, fact[TIME:], allow=in_sample)
-    support = run.cached(Evidence).before(fact)
+    support = run.predictor.explain(fact[None], "object", graph.num_times)[0].meetings
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
 
     names = graph.labels[fact[SUBJECT]], graph.relations[fact[RELATION]], graph.labels[fact[OBJECT]]
@@ -126,7 +126,8 @@ def entity_path(run: RunOrPath, *entities: Any) -> Figure:
     require(entities, "A path follows an entity. Name one or more.")
     ids = entity_ids(graph, entities)
     times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()
-    paths = np.stack([np.asarray(run.trainer.entity_vectors(run.params, time))[ids] for time in times], axis=1)
+    predictor = HasEmbeddings.of(run.predictor)
+    paths = np.stack([np.asarray(predictor.entity_vectors(time))[ids] for time in times], axis=1)
     require(np.ptp(paths, axis=1).any(), f"{run.model} keeps these embeddings fixed in time. Use echo or de-simple.")
     figure = _figure(f"{run.model}: entities through time")
     axes = figure.subplots()

@@ -26,6 +26,7 @@ from tkg_jax.forecasting.history.view import Shape
 from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.scoring import History, Reader
 from tkg_jax.forecasting.step import Outcome, forecast_step
+from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.training.devices import AXIS
 from tkg_jax.training.trainer import Trainer
@@ -85,7 +86,7 @@ def check_queries(model: str, graph: Graph | None = None, **settings: Any) -> No
         together = trial.scores(side, time, time)
         rows = np.resize(np.random.default_rng(0).integers(len(together), size=5), len(together))
         _assert_close(together[rows], trial.scores(side, time, time, rows), f"{fault}: in another batch, a score")
-        scorer = trial.trainer.scorer(trial.params)
+        scorer = trial.trainer.predictor(trial.params).score
         for other in time // 2, time + 2, 0:
             if np.isnan(scorer(trial.queries(side, other, other))).any():
                 raise AssertionError(f"{model} gives a score of NaN at time {other}.")
@@ -220,14 +221,15 @@ class _Trial(NamedTuple):
         return Queries(side, subject, relation, time, cutoff)
 
     def scores(self, *queries: Any) -> Float[np.ndarray, "queries entities"]:
-        return np.asarray(self.trainer.scorer(self.params)(self.queries(*queries)))
+        return np.asarray(self.trainer.predictor(self.params).score(self.queries(*queries)))
 
     def steps(self, asked: Facts | None = None) -> list[_Step]:
         """One for each side that has weights of its own. A model without a gradient has none."""
         asked = self.asked if asked is None else asked
+        by_side = self.trainer.networks.by_side if isinstance(self.trainer, ForecasterTrainer) else {}
         return [
             _Step.of(model, self.params[side] if side else self.params, self.trainer.graph, asked)
-            for side, model in getattr(self.trainer, "modules", {}).items()
+            for side, model in by_side.items()
         ]
 
 

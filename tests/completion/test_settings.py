@@ -9,7 +9,7 @@ import pytest
 
 from tests.completion.wgan.test_round import CRITIC, FIRST, KEY, KNOWN, ONE_BATCH, compiled
 from tests.helpers import float64, graph_of, random_facts, randomised, trainer_of
-from tkg_jax._util.settings import Settings, Traced
+from tkg_jax._util.settings import Placeholder, Settings
 from tkg_jax.completion.step import critic_optimizer
 from tkg_jax.steps import CompletionSettings, init_sampled, init_wgan, sampled_step
 
@@ -42,10 +42,10 @@ def one_epoch(**changes):
     """What the trainer hands to its loop."""
     trainer = trainer_of("tcomplex", graph_of(random_facts(0)), **dict(dim=2, batch_size=16) | changes)
     (steps,) = trainer.steps(trainer.shapes(), 1)
-    _, plan, pace = steps.data
+    (plan,) = steps.plans
     optimizer, one = critic_optimizer(trainer.settings, 100), np.ones(1, np.float32)
     first_update, _ = optimizer.update(one, optimizer.init(one))
-    return {"batches": plan.example, "length": pace.all_steps, "rate": first_update}
+    return {"batches": plan.example, "length": steps.hyperparameters.total_steps, "rate": first_update}
 
 
 STEP, ROUND = {"loss", "critic"}, {"loss", "critic", "generator"}
@@ -110,9 +110,17 @@ def test_a_setting_changes_what_it_should_and_nothing_else(name):
     assert {key for key in before if not agree(before[key], after[key])} == expected
 
 
-def test_compiled_code_gets_no_value_in_place_of_a_rate():
+def test_a_module_gets_no_value_in_place_of_a_traced_number():
     settings = CompletionSettings(n3=0.3, learning_rate=0.2)
-    static = settings.for_compiling()
-    assert (static.n3, static.learning_rate, static.smoothness) == (Traced.RATE, Traced.RATE, 0)
-    assert static == settings.updated(n3=0.1, seed=4).for_compiling() != settings.updated(n3=0).for_compiling()
-    assert static.with_rates(**settings.rates()) == settings.updated(**vars(Settings()))
+    static = settings.for_modules()
+    assert (static.n3, static.learning_rate, static.smoothness) == (Placeholder.TRACED, Placeholder.TRACED, 0)
+    assert static == settings.updated(n3=0.1, seed=4).for_modules() != settings.updated(n3=0).for_modules()
+    assert static.with_rates(**settings.traced_values()) == settings.updated(**vars(Settings()))
+
+
+def test_settings_are_a_pytree_of_their_traced_numbers():
+    settings = CompletionSettings(n3=0.25, seed=4, loss="margin")
+    assert jax.tree.map(lambda number: number, settings) == settings
+    assert jax.tree.leaves(settings) == list(settings.traced_values().values())
+    stacked = jax.tree.map(lambda *numbers: np.array(numbers), settings, settings.updated(n3=0.5))
+    assert jax.vmap(lambda each: 2 * each.n3)(stacked).tolist() == [0.5, 1]

@@ -39,7 +39,8 @@ def after_an_epoch():
         state, figures = trainer.train_epoch(trainer.init(), 1, ignore_progress)
         if model == "telm":
             state, figures = trainer.train_epoch(state, 2, ignore_progress)
-        scorer, validator = trainer.scorer(state.params), trainer.validator()
+        predictor = trainer.predictor(state.params)
+        scorer, validator = predictor.score, predictor.evaluator(trainer.task.protocol("valid"))
         tables = state.params["critic"]["params"]
         weights = {name: np.asarray(table) for name, table in tables.items()}
         results[case] = weights, np.float32(figures["loss"]), validator(scorer).entity_ranks()

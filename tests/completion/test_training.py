@@ -72,7 +72,8 @@ def test_an_interval_is_scored_at_both_of_its_ends(tmp_path):
 @pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 @pytest.mark.parametrize(("model", "mixes"), [("ttranse", True), ("boxte", True), ("hyte", False), ("tero", True)])
 def test_times_are_ranked_together_where_that_is_quicker(model, mixes):
-    evaluator = trainer_of(model, GRAPH, dim=4).evaluator(Protocol("valid", history=None))
+    trainer = trainer_of(model, GRAPH, dim=4)
+    evaluator = trainer.predictor(trainer.shapes().params).evaluator(Protocol("valid", history=None))
     assert np.ndim(evaluator.batches["object"][0].queries.time) == mixes
 
 
@@ -81,11 +82,19 @@ def test_times_are_ranked_together_where_that_is_quicker(model, mixes):
 def test_intervals_share_a_batch_and_each_gets_the_sum_over_its_ends(tmp_path, model):
     graph = tkg_jax.load(interval_folder(tmp_path))
     trainer = trainer_of(model, graph, dim=4, **{"norm": "l1"} if model == "hyte" else {})
-    assert np.ndim(trainer.evaluator(Protocol(history=None)).batches["object"][0].queries.time) == 1
+    assert (
+        np.ndim(
+            trainer.predictor(trainer.shapes().params)
+            .evaluator(Protocol(history=None))
+            .batches["object"][0]
+            .queries.time
+        )
+        == 1
+    )
     weights, times = weights_of(trainer), np.arange(graph.num_times)
     ends = [trainer.points.of_time(time) for time in times]
     assert {first == last for first, last in ends} == {True, False}
-    found = trainer.scorer(weights)(Queries("object", times % 3, 0 * times, times, times))
+    found = trainer.predictor(weights).score(Queries("object", times % 3, 0 * times, times, times))
     score = partial(FORMULAS[model], float64(weights["critic"]["params"]))
     with mock.patch.object(formulas, "R", trainer.points.relations):
         expected = [[sum(score(t % 3, r, o, bucket) for r, bucket in ends[t]) for o in range(3)] for t in times]

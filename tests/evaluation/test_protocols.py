@@ -88,7 +88,7 @@ def test_on_a_random_split_an_answer_is_repeated_if_training_has_it():
 def test_the_time_of_a_fact_is_ranked_among_the_times_at_which_it_does_not_hold(runs):
     run = runs("tcomplex")
     graph, known = run.graph, run.graph.facts.tolist()
-    scores = np.asarray(run.trainer.time_scorer(run.params)(graph.test[:, :3]))
+    scores = np.asarray(run.predictor.score_times(graph.test[:, :3]))
     expected = [
         1 + sum(row[other] > row[t] for other in range(graph.num_times) if [s, r, o, other] not in known)
         for (s, r, o, t), row in zip(graph.test.tolist(), scores, strict=True)
@@ -113,7 +113,7 @@ def test_online_evaluation_learns_and_leaves_the_run_as_it_was(cygnet_run):
 def test_no_online_score_has_learned_from_its_own_snapshot(model):
     def scores_at_10(facts, rate=0.1):
         trainer = trainer_of(model, graph_of(facts), dim=4)
-        scorer, ids = trainer.online_scorer(weights_of(trainer), rate), np.arange(3)
+        scorer, ids = trainer.predictor(weights_of(trainer)).online_scorer(rate), np.arange(3)
         return [np.array(scorer(Queries("object", ids, ids, time, time))) for time in (9, 10)][-1]
 
     answers_shuffled = np.column_stack([FACTS[:, :2], (FACTS[:, 2] + 1) % 9, FACTS[:, 3]]).astype(np.int32)

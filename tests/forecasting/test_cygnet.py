@@ -6,7 +6,16 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import float64, graph_of, log_softmax, numerical_gradient, random_facts, randomised, trainer_of
+from tests.helpers import (
+    copy_shares,
+    float64,
+    graph_of,
+    log_softmax,
+    numerical_gradient,
+    random_facts,
+    randomised,
+    trainer_of,
+)
 from tkg_jax import TkgError
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.evaluation import Queries
@@ -14,10 +23,10 @@ from tkg_jax.forecasting import cygnet
 from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.cygnet import SnapshotQueries
 from tkg_jax.forecasting.history.answers import AnswerIndex
-from tkg_jax.forecasting.step import Carry, Pace, forecast_step, train_steps
+from tkg_jax.forecasting.step import Carry, forecast_step, train_steps
 from tkg_jax.models import CyGNet, CyGNetSettings
 from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
-from tkg_jax.training.step import TrainState, descend
+from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients
 
 N, R = 9, 3
 FACTS = random_facts(0, 120, times=5)
@@ -104,10 +113,10 @@ def test_scores_copy_shares_and_vectors_match_numpy(params):
     logits = paper(float64(params), facts, history_of(facts), trainer.settings, params["params"]["time_unit"])[:2]
     copied, generated = 0.8 * np.exp(log_softmax(logits[0])), 0.2 * np.exp(log_softmax(logits[1]))
     both, queries = {"object": params, "subject": params}, Queries("object", facts[:, 0], facts[:, 1], 2, 2)
-    np.testing.assert_allclose(trainer.scorer(both)(queries), np.log(copied + generated), atol=1e-5)
-    np.testing.assert_allclose(trainer.copy_shares(both)(queries), copied / (copied + generated), atol=1e-5)
-    np.testing.assert_array_equal(trainer.entity_vectors(both, None), params["params"]["entity"])
-    np.testing.assert_array_equal(trainer.relation_vectors(both), params["params"]["relation"])
+    np.testing.assert_allclose(trainer.predictor(both).score(queries), np.log(copied + generated), atol=1e-5)
+    np.testing.assert_allclose(copy_shares(trainer.predictor(both), queries), copied / (copied + generated), atol=1e-5)
+    np.testing.assert_array_equal(trainer.predictor(both).entity_vectors(None), params["params"]["entity"])
+    np.testing.assert_array_equal(trainer.predictor(both).relation_vectors(), params["params"]["relation"])
 
 
 def test_the_steps_work_bare_and_under_jit_vmap_and_pmap(params):
@@ -134,7 +143,9 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
 
     @jax.jit
     def update(state, batch, history):
-        return descend(optimizer, state, jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params))
+        return apply_gradients(
+            optimizer, state, jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params)
+        )
 
     expected = TrainState(params, optimizer.init(params))
     for time in range(5):
@@ -150,7 +161,13 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
     schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), batches.epoch(0, 1))
     start = Carry(TrainState(jax.device_put(params), optimizer.init(params)), None)
     found, _ = train_steps(
-        start, schedule, batches.index.tables, Pace(0, {}), (0, batches.steps), model=model, shapes=batches.shapes
+        start,
+        batches.index.tables,
+        schedule,
+        Hyperparameters(model.settings, 0),
+        (0, batches.steps),
+        model=model,
+        shapes=batches.shapes,
     )
     assert len(batches.shapes) > 1
     chex.assert_trees_all_close(found.trained.params, expected.params, atol=1e-4)

@@ -49,7 +49,7 @@ def test_it_passes_the_checks_that_users_get(model):
 
 def test_its_scores_depend_on_the_last_snapshot(model):
     trainer = small(model)
-    scorer = trainer.scorer(weights_of(trainer))
+    scorer = trainer.predictor(weights_of(trainer)).score
     with_it, without = (scorer(Queries("object", SUBJECTS, RELATIONS, 9, cutoff)) for cutoff in (9, 8))
     assert np.isfinite(with_it).all() and np.abs(with_it - without).max() > 1e-3
 
@@ -80,7 +80,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     settings = ({"epochs": 2} if model in COPYING else BY_HEART) | OWN.get(model, {})
     with compilations() as compiled:
         run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
-    assert len(set(traces)) == (len(run.trainer.modules) if model in LEARNED else 0), "one shape for each side"
+    assert len(set(traces)) == (len(run.trainer.networks.by_side) if model in LEARNED else 0), "one shape for each side"
     assert 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
@@ -143,12 +143,12 @@ def with_later_rows(graph, rng):
 def test_later_rows_with_any_names_change_no_earlier_score(model):
     trainer = small(model)
     params = weights_of(trainer) if model in LEARNED else trainer.init().params
-    weights, scorer = own_weights(params, trainer), trainer.scorer(params)
+    weights, scorer = own_weights(params, trainer), trainer.predictor(params).score
     for seed in range(3):
         graph, entity, relation = with_later_rows(trainer.graph, np.random.default_rng(seed))
         later = make_trainer(model, graph, trainer.settings)
-        arrays, later.is_newcomer = carry_over(weights, later)
-        later_scorer = later.scorer(as_params(arrays, later.shapes().params))
+        arrays, is_newcomer = carry_over(weights, later)
+        later_scorer = later.predictor(as_params(arrays, later.shapes().params), is_newcomer).score
         for side, time in ("object", 10), ("subject", 4):
             found = later_scorer(Queries(side, entity[SUBJECTS], relation[RELATIONS], time, time))
             expected = scorer(Queries(side, SUBJECTS, RELATIONS, time, time))

@@ -15,14 +15,14 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.forecasting.step import optimizer_of
 from tkg_jax.models import FORECASTERS
 from tkg_jax.steps import forecast_step
-from tkg_jax.training.step import Pace
+from tkg_jax.training.step import Hyperparameters
 
 WEIGHTS, GRADIENTS = np.float32([0.5, -2]), np.float32([[3, 4], [0.1, -0.2], [0.3, 0.1], [-0.1, 0.1]])
 STEPS = 20
 
 
 def first_module(trainer):
-    return next(iter(trainer.modules.values()))
+    return next(iter(trainer.networks.by_side.values()))
 
 
 def sizes(trainer):
@@ -62,7 +62,10 @@ def groups(trainer):
 
 
 def updates(trainer):
-    optimizer, weights = optimizer_of(first_module(trainer), Pace(STEPS, trainer.settings.rates())), {"rows": WEIGHTS}
+    optimizer, weights = (
+        optimizer_of(first_module(trainer), Hyperparameters(trainer.settings, STEPS)),
+        {"rows": WEIGHTS},
+    )
     state, found = optimizer.init(weights), []
     for gradient in GRADIENTS:
         update, state = optimizer.update({"rows": gradient}, state, weights)

@@ -217,7 +217,7 @@ def test_a_finished_run_has_trained_on_all_facts_and_still_forecasts(habits, com
     assert command("finish", habits.path, "--out", tmp_path)[0] == 0 and files_in(habits.path) == before
     final = tkg_jax.open_run(tmp_path)
     assert len(final.log) == habits.best_epoch and not any("valid" in entry for entry in final.log)
-    assert len(final.trainer.training_facts) == len(habits.graph.facts)
+    assert len(final.trainer.task.training_facts) == len(habits.graph.facts)
     with pytest.raises(TkgError, match="fitted on facts up to 2020-05-29"):
         tkg_jax.predict(final, subject="e2", relation="r0", time="2020-05-29")
     assert tkg_jax.forecast(final)["subject"][0] in ("e8", "e9")
@@ -265,7 +265,7 @@ def test_a_far_date_warns_and_a_model_without_probabilities_names_one_with_them(
 @pytest.mark.filterwarnings("error::tkg_jax.TkgWarning")
 def test_a_completion_model_can_be_finished_too(runs, tmp_path):
     final = tkg_jax.finish(runs("distmult"), out=tmp_path, progress=False)
-    assert len(final.trainer.training_facts) == len(final.graph.facts) and not (tmp_path / "chances.json").exists()
+    assert len(final.trainer.task.training_facts) == len(final.graph.facts) and not (tmp_path / "chances.json").exists()
 
 
 def test_the_regression_leaves_blas_and_its_threads_alone():

@@ -37,7 +37,7 @@ def later(graph, origin="2024-02-01"):
 
 
 def scores_of(trainer, params, subject, relation, time):
-    return np.asarray(trainer.scorer(params)(Queries("subject", subject, relation, time, time)))
+    return np.asarray(trainer.predictor(params).score(Queries("subject", subject, relation, time, time)))
 
 
 @pytest.mark.parametrize("model", ["cygnet", "tcomplex", "de-simple"])

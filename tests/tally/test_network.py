@@ -7,8 +7,10 @@ from tests.helpers import float64, randomised
 from tests.tally import formulas
 from tkg_jax.steps import tally_step
 from tkg_jax.tally import evidence as e
+from tkg_jax.tally.epoch import initial_state, train_steps
 from tkg_jax.tally.pretrained import pretrained_weights, weights_file
-from tkg_jax.tally.update import TallySettings, initial_state, train_on
+from tkg_jax.tally.settings import TallySettings
+from tkg_jax.training.step import Hyperparameters
 
 PARAMS = randomised(pretrained_weights(True), scale=0.1)
 
@@ -34,9 +36,10 @@ def test_the_step_is_the_formula():
 
 def test_training_descends_the_steps_loss():
     settings, batch = TallySettings(optimizer="sgd", schedule="constant", learning_rate=0.5), random_batch()
-    state, loss = train_on([batch], initial_state(PARAMS, settings), settings, 1, lambda done: None)
+    stretch, start = jax.tree.map(lambda rows: np.stack([0 * rows, rows]), batch), initial_state(PARAMS, settings)
+    state, sums = jax.jit(train_steps)(start, None, stretch, Hyperparameters(settings, 1), np.array([1, 2]))
     expected, gradients = jax.jit(jax.value_and_grad(lambda params: tally_step(params, *batch).loss))(PARAMS)
-    assert loss == pytest.approx(float(expected), rel=1e-5)
+    assert sums == {"loss": pytest.approx(float(expected), rel=1e-5), "steps": 1}
     chex.assert_trees_all_close(state.params, jax.tree.map(lambda p, g: p - 0.5 * g, PARAMS, gradients), atol=1e-5)
 
 

@@ -16,7 +16,7 @@ from tkg_jax.data import with_inverses
 from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
 from tkg_jax.tally.pretrained import pretrained_weights
-from tkg_jax.tally.update import TallySettings
+from tkg_jax.tally.settings import TallySettings
 
 SMALL = dict(batch_size=16, steps_per_epoch=6, progress=False)
 ENTITIES = 150
@@ -62,7 +62,9 @@ def test_every_entity_has_a_probability_and_ranks_are_those_of_the_matrix(foreca
     assert probabilities.shape == (len(time), ENTITIES) and probabilities.min() > 0
     np.testing.assert_allclose(probabilities[:, :-1].sum(axis=1), 1, rtol=1e-5)  # The last entity has had no fact.
     for history in "single-step", "multi-step":
-        dense = Evaluator(GRAPH, Protocol(history=history))(lambda queries: np.asarray(forecaster.scorer(queries)))
+        dense = Evaluator(GRAPH, Protocol(history=history))(
+            lambda queries: np.asarray(forecaster.predictor.score(queries))
+        )
         assert tkg_jax.evaluate(forecaster, history=history).to_dict() == dense.to_dict()
 
 
@@ -72,7 +74,7 @@ def test_later_names_and_counts_change_no_earlier_forecast(forecaster):
     later = replace(GRAPH, entities=(*GRAPH.entities, "new"), observed=news, occurrences=occurrences)
 
     def scores(graph, time, **changes):
-        scorer = trainer_of("tally", graph, **changes).scorer(forecaster.params)
+        scorer = trainer_of("tally", graph, **changes).predictor(forecaster.params).score
         return np.asarray(scorer(Queries("object", *GRAPH.test.T[:2], time, time)))[:, :ENTITIES]
 
     assert np.array_equal(scores(GRAPH, 27), scores(later, 27))
@@ -92,7 +94,7 @@ def test_later_rows_of_a_table_change_no_earlier_score_however_their_names_sort(
         entity = np.array([graph.entities.index(name) for name in GRAPH.entities[:-1]])
         relation = np.array([graph.relations.index(name) for name in GRAPH.relations])
         queries = Queries("object", entity[GRAPH.test[:, 0]], relation[GRAPH.test[:, 1]], 28, 28)
-        return np.asarray(trainer_of("tally", graph).scorer(pretrained_weights(True))(queries))[:, entity]
+        return np.asarray(trainer_of("tally", graph).predictor(pretrained_weights(True)).score(queries))[:, entity]
 
     np.testing.assert_allclose(scores(longer), scores(table), atol=1e-5)
 
@@ -110,8 +112,10 @@ def test_an_observed_name_is_no_answer_to_an_earlier_query(model, forecaster, cy
 
 def test_on_a_small_graph_the_list_takes_all_the_probability():
     graph = graph_of(random_facts(0))
-    scores = trainer_of("tally", graph).scorer(pretrained_weights(True))(
-        Queries("subject", *graph.test.T[[2, 1]], 10, 10)
+    scores = (
+        trainer_of("tally", graph)
+        .predictor(pretrained_weights(True))
+        .score(Queries("subject", *graph.test.T[[2, 1]], 10, 10))
     )
     np.testing.assert_allclose(np.exp(np.asarray(scores)).sum(axis=1), 1, rtol=1e-5)
 
@@ -120,7 +124,7 @@ def test_the_tail_never_overtakes_the_list(forecaster):
     layers = forecaster.params["params"]
     sure_of_the_tail = {"params": layers | {"tail": layers["tail"] | {"bias": layers["tail"]["bias"] + 12}}}
     ranks = (
-        Evaluator(GRAPH)(forecaster.trainer.scorer(params)).entity_ranks()
+        Evaluator(GRAPH)(forecaster.trainer.predictor(params).score).entity_ranks()
         for params in (forecaster.params, sure_of_the_tail)
     )
     np.testing.assert_allclose(*ranks, atol=1)
@@ -128,7 +132,7 @@ def test_the_tail_never_overtakes_the_list(forecaster):
 
 def test_a_hub_lists_all_its_lasting_partners(forecaster):
     hub = np.array([[0, 0, entity, 26] for entity in range(1, 101)])
-    scorer = trainer_of("tally", replace(GRAPH, valid=hub)).scorer(forecaster.params)
+    scorer = trainer_of("tally", replace(GRAPH, valid=hub)).predictor(forecaster.params).score
     lists = scorer(Queries("object", np.array([1, 0]), np.array([0, 0]), 27, 27))
     assert set(lists.entity[lists.query == 1]) >= set(range(1, 101)) and np.sum(lists.query == 0) == 64
 
@@ -148,12 +152,11 @@ def test_predictions_from_short_lists_are_those_from_the_matrix(forecaster, top,
             "object": ["", "", "", "e3"],
         }
     )
-    trainer, answers = trainer_of("tally", graph), []
-    short = trainer.scorer(forecaster.params)
+    run, answers = tkg_jax.open_run(forecaster.path), []
+    run.reload(trainer_of("tally", graph), forecaster.params)
+    short = run.predictor.score
     for scorer in short, lambda queries: np.asarray(short(queries)):
-        monkeypatch.setattr(trainer, "scorer", lambda _, scorer=scorer: scorer)
-        run = tkg_jax.open_run(forecaster.path)
-        run.reload(trainer, forecaster.params)
+        monkeypatch.setattr(run.predictor, "score", scorer)
         answers.append(tkg_jax.predict(run, queries, top=top, new=new))
     pd.testing.assert_frame_equal(*answers, check_dtype=False)
 
@@ -173,7 +176,9 @@ def test_an_effect_is_the_fall_of_the_score_without_the_fact(forecaster):
         GRAPH, **{name: GRAPH.split(name)[(GRAPH.split(name) != cause).any(axis=1)] for name in ("valid", "test")}
     )
     asked = Queries("object", ANSWERED[:1], ANSWERED[1:2], int(ANSWERED[3]), int(ANSWERED[3]))
-    scores = [np.asarray(trainer_of("tally", graph).scorer(forecaster.params)(asked)) for graph in (GRAPH, without)]
+    scores = [
+        np.asarray(trainer_of("tally", graph).predictor(forecaster.params).score(asked)) for graph in (GRAPH, without)
+    ]
     assert effects[0] == pytest.approx((scores[0] - scores[1])[0, ANSWERED[2]], abs=1e-3)
 
 
@@ -216,7 +221,7 @@ def test_held_out_facts_change_no_completion_weight_or_score(completer, tmp_path
     last = [each.folder.restore(2, "params", run.params) for each in (completer, run)]
     chex.assert_trees_all_equal(*last)
     queries = Queries("object", *graph.test.T[:2], graph.test[:, 3], graph.test[:, 3])
-    assert np.array_equal(*(each.trainer.scorer(last[0])(queries) for each in (completer, run)))
+    assert np.array_equal(*(each.trainer.predictor(last[0]).score(queries) for each in (completer, run)))
 
 
 def test_no_epochs_keep_the_pretrained_weights_and_resuming_gives_the_whole_run(forecaster, tmp_path):
@@ -240,7 +245,7 @@ def test_training_on_observed_facts_that_does_harm_keeps_the_weights_that_answer
     for epochs, day in (2, "2020-01-31"), (3, "2020-02-01"):
         tkg_jax.observe(run, frame_of(GRAPH, GRAPH.test[:60]).assign(time=day))
         run = tkg_jax.train(None, out=tmp_path, resume=True, epochs=epochs, progress=False)
-        to_beat = run.trainer.validator()(run.trainer.scorer(pretrained_weights(True))).metrics["mrr"]
+        to_beat = run.trainer.validate(pretrained_weights(True)).metrics["mrr"]
         assert run.log[-1]["valid"]["mrr"] < to_beat
         chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, pretrained_weights(True))
         assert run.log[-1]["earlier_best"]["valid"]["mrr"] == to_beat
@@ -305,10 +310,8 @@ def test_it_forecasts_events_also_once_finished(forecaster, completer, tmp_path)
 
 def test_online_learning_uses_only_the_past(forecaster):
     def ranks(graph, **options):
-        trainer = trainer_of("tally", graph, batch_size=16)
-        return trainer.evaluator(Protocol(history="online"))(trainer.online_scorer(forecaster.params, **options)).ranks[
-            "object"
-        ]
+        predictor = trainer_of("tally", graph, batch_size=16).predictor(forecaster.params)
+        return predictor.evaluator(Protocol(history="online"))(predictor.online_scorer(**options)).ranks["object"]
 
     first = GRAPH.test[:, 3] == 27
     changed = replace(GRAPH, test=np.where(first[:, None], GRAPH.test, GRAPH.test[:, [2, 1, 0, 3]]))
@@ -344,6 +347,7 @@ def test_every_setting_changes_what_it_should(completer):
     assert np.array_equal(usual, weights())
     assert [name for name, value in OF_THE_WEIGHTS.items() if np.allclose(usual, weights(**{name: value}))] == []
     trainer = trainer_of("tally-completion", completer.graph, validation_facts=7, predict_relations=True)
-    scorer = trainer.scorer(completer.params)
-    assert trainer.validator()(scorer).metrics["queries"] == 14
-    assert trainer.evaluator(Protocol(history=None), relations=True)(scorer).by_side["relation"]["mrr"] > 0.7
+    predictor = trainer.predictor(completer.params)
+    assert trainer.validate(completer.params).metrics["queries"] == 14
+    evaluator = predictor.evaluator(Protocol(history=None), relations=True)
+    assert evaluator(predictor.score).by_side["relation"]["mrr"] > 0.7

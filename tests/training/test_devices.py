@@ -18,7 +18,7 @@ import tkg_jax
 from tests.forecasting.small import SMALL
 from tests.helpers import graph_of, random_facts, write_folder
 from tkg_jax.runs import checkpoints
-from tkg_jax.training import devices
+from tkg_jax.training.hosts import among_hosts
 
 # An adaptive optimizer would hide a gradient that is too large by the number of devices.
 UNDER_SGD = dict(epochs=2, optimizer="sgd", learning_rate=0.05)
@@ -176,7 +176,7 @@ def test_the_coordinator_binds_by_jaxs_rule_unless_it_is_on_loopback(monkeypatch
     monkeypatch.delenv("JAX_COORDINATOR_BIND_ADDRESS", raising=False)
     if variable:
         monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", variable)
-    with devices.among_hosts(coordinator, 2, 0):
+    with among_hosts(coordinator, 2, 0):
         assert initialize.call_args.kwargs["coordinator_bind_address"] == bound
 
 

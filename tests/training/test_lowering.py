@@ -11,6 +11,7 @@ from tkg_jax.models import FORECASTERS, SCORING_MODELS
 GRAPH = graph_of(random_facts(0))
 CASES = {name: (name, {"dim": 6}) for name in (*FORECASTERS, *SCORING_MODELS)} | {
     "recurrency": ("recurrency", {}),
+    "the steps of tally": ("tally", {"batch_size": 8, "epochs": 1}),
     "dense cygnet": ("cygnet", {"dim": 6, "dense_history": True}),
     "frequency": ("distmult", {"dim": 6, "sampler": "frequency"}),
     "wgan": ("distmult", {"dim": 6, "sampler": "wgan", "mask": "any-time"}),

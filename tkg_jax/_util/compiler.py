@@ -1,9 +1,9 @@
-"""`jax.jit` and `jax.pmap` for the library's own programs, which get compiler options that no other program does."""
+"""Compiling and calling the library's own programs, which get compiler options that no other program does."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tkg_jax._util.hardware import refuse_forked_process
 
-_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
@@ -38,13 +37,13 @@ def _is_known(option: str) -> bool:
     return True
 
 
-def jit(function: Callable[_Arguments, _Result], **keywords: Any) -> Callable[_Arguments, _Result]:
+def jit(function: Callable[..., _Result], **keywords: Any) -> Callable[..., _Result]:
     """Compile like `jax.jit`, with our options unless the call is part of another program, where JAX allows none."""
     plain = jax.jit(function, **keywords)
     with_options = cache(lambda: jax.jit(function, compiler_options=compiler_options(), **keywords))
 
     @wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def call(*args: Any, **kwargs: Any) -> _Result:
         refuse_forked_process()
         takes_options = get_opaque_trace_state() == _NOT_TRACING and compiler_options()
         return (with_options() if takes_options else plain)(*args, **kwargs)
@@ -72,3 +71,22 @@ def pmap(function: Callable[..., _Result], axis_name: str) -> Callable[..., _Res
         return global_array_to_host_local_array(programs[signature](*joined(args)), mesh, PartitionSpec(axis_name))
 
     return call
+
+
+def one_ahead(results: Iterable[_Result]) -> Iterator[_Result]:
+    """Yield each result once the one before it is computed, so the device is never idle and no work piles up."""
+    previous = None
+    for result in results:
+        jax.block_until_ready(previous)
+        yield (previous := result)
+
+
+def use_compilation_cache() -> None:
+    """Turn JAX's persistent cache on, in the user's cache folder unless it has been given another."""
+    import platformdirs  # Training and ranking do without it.
+
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("tkg-jax") / "compiled"))
+    # By default JAX leaves out what compiles within a second, and a short command is made of such programs.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

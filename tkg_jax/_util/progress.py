@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import TypeVar
 
 from rich.console import Console
@@ -26,13 +25,6 @@ def divide(report: Report, parts: Sequence[_Part]) -> list[tuple[_Part, Report]]
         report((done + share) / len(parts))
 
     return [(part, partial(report_part, done)) for done, part in enumerate(parts)]
-
-
-def in_parts(report: Report, steps: int, parts: int = 8) -> Iterator[tuple[int, int]]:
-    """Cut `range(steps)` into a few spans, one per call to the device, and report after each."""
-    for first, stop in pairwise(sorted({steps * part // parts for part in range(parts + 1)})):
-        yield first, stop
-        report(stop / steps)
 
 
 @contextmanager

@@ -1,17 +1,22 @@
 """Settings: frozen dataclasses that check themselves against their annotations, and the parts that they name."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from enum import Enum
 from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+
+import jax
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.plugins import remember
 
 Filter = Literal["time-aware", "static", "raw"]
 History = Literal["single-step", "multi-step", "train-only"]
+
+_Structure = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
+"""The names of the traced settings, and the other settings with their values."""
 
 PASSED = "passed"
 """The name of a part that was given as an object."""
@@ -97,15 +102,18 @@ class Parts(dict[str, Any]):
         remember(kind, name, function)
 
 
-class Traced(Enum):
-    """Marks a number that static settings leave to an argument. Arithmetic with it fails."""
+class Placeholder(Enum):
+    """Stands for a traced setting where compiled code must not depend on its value. Arithmetic with it fails."""
 
-    RATE = "traced"
+    TRACED = "traced"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What the training loop needs of every model."""
+    """The settings of the training loop, to which each model adds its own.
+
+    Settings are a pytree whose leaves are the `traced` numbers, so a compiled function takes them as one argument.
+    """
 
     epochs: Count = 30
     seed: Annotated[int, Range(0, 2**31 - 1)] = 0
@@ -125,10 +133,13 @@ class Settings:
     traced: ClassVar[tuple[str, ...]] = ()
     """The numbers that compiled code takes as arguments, so that another value compiles nothing."""
 
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self), include_extras=True)
         for name in (field.name for field in fields(self)):
-            if getattr(self, name) is not Traced.RATE:
+            if getattr(self, name) is not Placeholder.TRACED:
                 object.__setattr__(self, name, _checked(name, getattr(self, name), hints[name]))
 
     def updated(self, /, **changes: Any) -> Self:
@@ -141,28 +152,39 @@ class Settings:
         require_choice("setting", name, [field.name for field in fields(self)])
         _checked(name, value, get_type_hints(type(self), include_extras=True)[name])
 
-    def rates(self) -> dict[str, float]:
-        """The `traced` settings, but for those that are 0: there, compiled code leaves their term out."""
-        return {name: getattr(self, name) for name in self.traced if getattr(self, name)}
+    def traced_values(self) -> dict[str, Any]:
+        """Return the `traced` settings by name, except those that are 0: compiled code leaves their terms out."""
+        return {name: getattr(self, name) for name in self.traced if not is_zero(getattr(self, name))}
 
-    def for_compiling(self) -> Self:
-        """The static part, on which compiled code depends. It lacks the `rates`, which `with_rates` puts back.
+    def for_steps(self) -> Self:
+        """Reset what only the training loop reads, such as the seed, so that runs share their compiled steps."""
+        return self.updated(**asdict(Settings()))
 
-        The loop's own settings, such as the seed, are at their defaults.
-        """
-        return self.updated(**asdict(Settings()), **dict.fromkeys(self.rates(), Traced.RATE))
+    def for_modules(self) -> Self:
+        """Also put placeholders for the traced numbers, since a Flax module is compiled with all its attributes."""
+        return jax.tree.map(lambda _: Placeholder.TRACED, self.for_steps())
 
     def with_rates(self, /, **rates: Any) -> Self:
-        """Like `updated` for the `traced` settings, but the values may be JAX's tracers, and are not checked."""
+        """Change `traced` settings as `updated` does, to values that may be JAX's tracers and are not checked."""
         for name in rates:
             require_choice("traced setting", name, self.traced)
-        changed = object.__new__(type(self))
-        vars(changed).update(vars(self), **rates)
-        return changed
+        return self._unflatten((tuple(rates), tuple(vars(self).items())), rates.values())
+
+    def _flatten(self) -> tuple[Iterable[Any], _Structure]:
+        numbers = self.traced_values()
+        static = tuple((name, value) for name, value in sorted(vars(self).items()) if name not in numbers)
+        return numbers.values(), (tuple(numbers), static)
+
+    @classmethod
+    def _unflatten(cls, structure: _Structure, numbers: Iterable[Any]) -> Self:
+        """Build settings without their checks, since JAX puts tracers and other objects in place of the numbers."""
+        (names, static), settings = structure, object.__new__(cls)
+        vars(settings).update(static, **dict(zip(names, numbers, strict=True)))
+        return settings
 
 
 def is_zero(rate: Any) -> bool:
-    """False for a tracer, whose term must be computed whatever its value."""
+    """Tell whether a number is known to be 0. A tracer never is, so its term is computed whatever its value."""
     return isinstance(rate, Real) and rate == 0
 
 
@@ -180,16 +202,6 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         require(is_number and value in allowed, f"The setting {name} must be {noun} {allowed}, not {value!r}.")
         return kind(value)
     return frozen(value)
-
-
-def parse_value(text: str) -> Any:
-    """A setting's value, as it is typed on the command line."""
-    for parse in (int, float, {"true": True, "false": False}.__getitem__):
-        try:
-            return parse(text.strip().lower())
-        except (ValueError, KeyError):
-            continue
-    return text.strip()
 
 
 def frozen(value: Any) -> Any:

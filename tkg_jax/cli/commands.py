@@ -74,17 +74,17 @@ def train(
 ) -> None:
     """Train a model into a run folder. Settings that are left out keep the model's defaults."""
     from tkg_jax.runs.folder import last_epoch
-    from tkg_jax.training import devices
+    from tkg_jax.training.hosts import among_hosts, is_first_host
 
     settings, reading = settings_and_reading(others)
     settings |= given({"init": init, "allow_overlap": allow_overlap})
     is_alone = not cluster and (coordinator, hosts, host_index) == (None, None, None)
-    with nullcontext() if is_alone else devices.among_hosts(coordinator, hosts, host_index):
+    with nullcontext() if is_alone else among_hosts(coordinator, hosts, host_index):
         tkg_jax.use_compilation_cache()
         run = tkg_jax.train(
             data or None, model, out=out, resume=resume, reading=reading, tensorboard=tensorboard, **settings
         )
-    if devices.is_first_host():
+    if is_first_host():
         epochs = counted(last_epoch(run.log), "epoch")
         print(f"Trained {run.model} for {epochs}, of which epoch {run.best_epoch} is the best.")
         print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))

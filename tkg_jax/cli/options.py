@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.reading import Reading, flag
-from tkg_jax._util.settings import parse_value
+from tkg_jax._util.text import parse_value
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]

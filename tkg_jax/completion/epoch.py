@@ -13,7 +13,7 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import Sums, critic_optimizer, sampled_step
 from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.shapes import cut_snapshots, pad
-from tkg_jax.training.step import Pace, TrainState
+from tkg_jax.training.step import Hyperparameters, TrainState
 
 
 class Plan(NamedTuple):
@@ -22,6 +22,11 @@ class Plan(NamedTuple):
     example: Int[np.ndarray, "rounds steps batch"]
     weight: Float[np.ndarray, "rounds steps batch"]
     seed: Int[np.ndarray, " rounds"]
+
+    def shared_out(self, devices: int) -> "Plan":
+        """Stack each device's share of every batch along a new first axis."""
+        example, weight = (np.stack(np.split(values, devices, axis=-1)) for values in (self.example, self.weight))
+        return Plan(example, weight, np.tile(self.seed, (devices, 1)))
 
 
 def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int, steps: int = 1) -> Plan:
@@ -42,22 +47,31 @@ def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int, steps:
     return Plan(example.reshape(shape), weight.reshape(shape).astype(np.float32), rng.integers(2**31, size=rounds))
 
 
+def player(state: TrainState, name: str) -> TrainState:
+    """Return the critic's or the generator's part of a run's state, whose fields are dictionaries by player."""
+    return TrainState(state.params[name], state.optimizer[name])
+
+
+def of_players(**players: TrainState) -> TrainState:
+    """Join the players' states into that of a run."""
+    params = {name: state.params for name, state in players.items()}
+    return TrainState(params, {name: state.optimizer for name, state in players.items()})
+
+
 def train_steps(
     state: TrainState,
     examples: Int[Array, "examples 4"],
     plan: Plan,
-    pace: Pace,
+    hyperparameters: Hyperparameters,
     span: Int[Array, " 2"],
     *,
     critic: ScoringModel,
-    settings: CompletionSettings,
     logged: tuple[str, ...],
     axis_name: str | None,
 ) -> tuple[TrainState, Sums]:
     """Run the plan's steps from `span[0]` to `span[1]`, and sum the `logged` diagnostics."""
-    settings = settings.with_rates(**pace.rates)
-    model = critic.clone(dropout=pace.rates.get("dropout", critic.dropout))
-    optimizer = critic_optimizer(settings, pace.all_steps)
+    settings, total_steps = hyperparameters
+    model, optimizer = critic.clone(dropout=settings.dropout), critic_optimizer(settings, total_steps)
     frequencies = Frequencies.of(examples[:, OBJECT], model.sizes.entities)
 
     def step(index: Int[Array, ""], carry: tuple[TrainState, Sums]) -> tuple[TrainState, Sums]:
@@ -65,9 +79,8 @@ def train_steps(
         subject, relation, answer, time = examples[plan.example[index, 0]].T
         batch = Examples(subject, relation, answer, time, plan.weight[index, 0])
         key, negatives = jax.random.key(plan.seed[index]), None
-        if isinstance(
-            sampler := settings.sampler.function, ByFrequency
-        ):  # The step would count all examples each time.
+        sampler = settings.sampler.function
+        if isinstance(sampler, ByFrequency):  # The step would count all examples each time.
             key, draw_key = jax.random.split(key)
             sampling = Sampling(settings.negatives, model.bind(state.params), examples, settings, axis_name)
             negatives = sampler.draw_by(frequencies, draw_key, batch, sampling)
@@ -84,4 +97,6 @@ def train_steps(
         )
         return state, {name: sums[name] + info[name] for name in logged}
 
-    return jax.lax.fori_loop(span[0], span[1], step, (state, dict.fromkeys(logged, jnp.zeros(()))))
+    start = player(state, "critic"), dict.fromkeys(logged, jnp.zeros(()))
+    trained, sums = jax.lax.fori_loop(span[0], span[1], step, start)
+    return of_players(critic=trained), sums

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from tkg_jax.completion.objective import Constraint, clip_weights, shorten_rows, unconstrained
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.training.step import TrainState, total
+from tkg_jax.training.step import TrainState, sum_over_devices
 
 _ENTITY_PATH = jax.tree_util.DictKey("params"), jax.tree_util.DictKey("entity")
 _ROW_BY_ROW = unconstrained, clip_weights, shorten_rows
@@ -43,7 +43,7 @@ class TouchedRows(NamedTuple):
         if axis_name is not None:
             # A sum, since `jax.shard_map` does not see that the result of a gather is the same on all devices.
             by_device = jnp.zeros((jax.lax.axis_size(axis_name), *ids.shape), ids.dtype)
-            ids = total(by_device.at[jax.lax.axis_index(axis_name)].set(ids), axis_name)
+            ids = sum_over_devices(by_device.at[jax.lax.axis_index(axis_name)].set(ids), axis_name)
         ids = ids.ravel()
         return cls(ids, jnp.zeros(entities, int).at[ids].max(jnp.arange(len(ids))))
 

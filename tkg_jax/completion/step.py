@@ -18,7 +18,7 @@ from tkg_jax.completion.scoring import ScoringModel, WholeBatch
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
 from tkg_jax.training.optimizers import constant
-from tkg_jax.training.step import TrainState, descend, on_any_mesh, own_copy, total
+from tkg_jax.training.step import TrainState, apply_gradients, on_any_mesh, own_copy, sum_over_devices
 
 _STATISTICS = "batch_stats"
 
@@ -116,7 +116,7 @@ def sampled_step(
     ids = jnp.column_stack([batch.subject, batch.answer, negatives.entities])
     # Only compiled code writes rows in place.
     is_compiled = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((ids, state)))
-    few_rows_are_quicker = is_compiled and 2 * ids.size * total(1, axis_name) <= model.sizes.entities
+    few_rows_are_quicker = is_compiled and 2 * ids.size * sum_over_devices(1, axis_name) <= model.sizes.entities
     if not (few_rows_are_quicker and suits_sparse_updates(model, state, optimizer, settings.constraint.function)):
         return update(model, state, batch, negatives)
 
@@ -149,7 +149,7 @@ def _update(
     optimizer: optax.GradientTransformation,
     axis_name: str | None,
 ) -> tuple[TrainState, StepInfo]:
-    queries = total(batch.weight.sum(), axis_name)
+    queries = sum_over_devices(batch.weight.sum(), axis_name)
     of_step = {"step": {"batch": WholeBatch(batch.weight, axis_name)}}
     rngs = {"dropout": query_keys(key, 1, axis_name)[0]}
 
@@ -161,9 +161,9 @@ def _update(
         return sums["loss"] / jnp.where(queries > 0, queries, 1), (sums, statistics)
 
     local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
-    gradients, (sums, statistics) = total(local, axis_name)
-    statistics = jax.tree.map(lambda summed: summed / total(1, axis_name), statistics)
-    updated = descend(optimizer, state, gradients)
+    gradients, (sums, statistics) = sum_over_devices(local, axis_name)
+    statistics = jax.tree.map(lambda summed: summed / sum_over_devices(1, axis_name), statistics)
+    updated = apply_gradients(optimizer, state, gradients)
     params = constrain(updated.params, settings.constraint, settings.bound, settings.bounds)
     updated = updated._replace(params=params | statistics)
     # A batch that is all padding changes nothing.

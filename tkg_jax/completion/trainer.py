@@ -1,64 +1,58 @@
-"""The host side of a scoring model: its epochs of sampled steps, and its scores."""
+"""Training any `ScoringModel` against sampled negatives, or against all entities."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
-from tkg_jax._util.progress import Report
 from tkg_jax._util.sharding import partitioned
-from tkg_jax.completion import ranking, recipes
-from tkg_jax.completion.epoch import Plan, plan_epoch, train_steps
+from tkg_jax.completion import recipes
+from tkg_jax.completion.epoch import of_players, plan_epoch, player, train_steps
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.objective import parse_bounds, share_at_bound
+from tkg_jax.completion.predictor import ScoringPredictor, TemporalScoringPredictor
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
 from tkg_jax.completion.step import critic_optimizer, init_sampled
-from tkg_jax.data.graph import TIME, Graph, with_inverses
+from tkg_jax.data.graph import Graph, with_inverses
 from tkg_jax.data.points import Points
-from tkg_jax.evaluation.batches import default_batch_size
-from tkg_jax.evaluation.evaluator import Evaluator
-from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
-from tkg_jax.evaluation.times import TimeScorer
+from tkg_jax.tasks import Completion
 from tkg_jax.training import devices
-from tkg_jax.training.step import Pace, TrainState
-from tkg_jax.training.trainer import Trainer
+from tkg_jax.training.step import TrainState
+from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
 _SATURATED = 0.9
 """The share of clipped weights above which a model has little left but their signs."""
 _BYTES_PER_VALUE = 3 * 4
 """A step holds about three float32 arrays of each size: the values, their gradient and a temporary."""
-_LARGER_FOR_INTERVALS = 8
-"""A model that embeds all entities for each bucket of a batch gets batches this many times the usual size."""
 
 
 class CompletionTrainer(Trainer[CompletionSettings]):
     """Its parameters and optimizer states are dictionaries by player. The scoring model is the `critic`."""
 
-    forecasts = False
+    task_type = Completion
 
     def __init__(self, model: str, graph: Graph, settings: CompletionSettings) -> None:
         super().__init__(model, graph, settings)
+        critic = SCORING_MODELS[model]
+        self.task = replace(self.task, reads_time=critic.reads_time, reads_facts=False)
         self.points = Points(graph)
         dates = self.points.dates()
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar, features=graph.features)
-        critic = SCORING_MODELS[model]
         own = {field: getattr(settings, setting) for field, setting in recipes.setting_names(critic).items()}
         with_edges = sizes.with_edges(self._examples) if critic.reads_graph else sizes
         self.critic = critic(with_edges, **own)
-        self.reads_time = critic.reads_time
         self.shards_entities = settings.sampler == "none"
-        self._static_settings = settings.for_compiling()
-        self._static_critic = self.critic.clone(dropout=self._static_settings.dropout)  # type: ignore[attr-defined]
+        self._static_critic = self.critic.clone(dropout=settings.for_modules().dropout)  # type: ignore[attr-defined]
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
@@ -89,43 +83,30 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         for table in parse_bounds(self.settings.bounds):
             require_choice(f"table of {self.model} in bounds:", table, tables)
 
-    @property
-    def ranks_mixed_times(self) -> bool:
-        return True
-
-    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
-        if self.critic.ranks_mixed_times():
-            return Evaluator(self.graph, protocol, mixed_times=True, **options)
-        if self.graph.calendar.is_ordered:
-            return Evaluator(self.graph, protocol, **options)
-        size = _LARGER_FOR_INTERVALS * default_batch_size(len(self.graph.entities))
-        options.setdefault("batch_size", size)
-        return Evaluator(self.graph, protocol, mixed_times=True, **options)
-
     def init(self) -> TrainState:
-        key = jax.random.key(self.settings.seed)
-        return self._joined(_init(key, self.settings.rates(), self._static_critic, self._static_settings))
+        critic = _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
+        return of_players(critic=critic)
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
-        plan = plan_epoch(self._examples, self.settings, epoch)
         logged: tuple[str, ...] = "loss", "queries"
         if self.settings.sampler != "none":  # Over all entities, it would cost another pass.
             logged += ("wasserstein",)
-        static = dict(critic=self._static_critic.in_epoch(epoch), settings=self._static_settings, logged=logged)
-        if self.shards_entities:
-            entities, data = len(self.graph.entities), devices.whole_on_each((plan, self._pace(plan)))
-        else:
-            entities, data = None, self._placed(plan)
-        start = player(state, "critic")
-        return [devices.Steps(train_steps, start, (self._placed_data, *data), len(plan.seed), static, entities)]
+        return [self._epoch(train_steps, state, epoch, logged=logged)]
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
+    def _epoch(
+        self, function: Callable[..., Any], state: TrainState, epoch: int, steps_per_round: int = 1, **static: Any
+    ) -> devices.Steps:
         if self.critic.restarts_optimizer(epoch):
-            fresh = _fresh_optimizer(player(state, "critic"), self.settings.rates(), self._static_settings)
+            fresh = _fresh_optimizer(player(state, "critic"), self.settings.for_steps())
             state = state._replace(optimizer=state.optimizer | {"critic": fresh})
-        (steps,) = self.steps(state, epoch)
-        trained, sums = devices.run_steps(steps, report)
-        state, settings, queries = self._joined(trained), self.settings, sums.pop("queries")
+        plan = plan_epoch(self._examples, self.settings, epoch, steps_per_round)
+        shares = plan.shared_out(1 if self.shards_entities else jax.device_count())
+        static["critic"], updates = self._static_critic.in_epoch(epoch), int(plan.weight.any(axis=-1).sum())
+        return self._steps(function, static, state, self._placed_data, [shares], len(plan.seed), updates)
+
+    def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
+        ((state, sums),), settings = results, self.settings
+        queries = sums.pop("queries")
         figures = {name: value / queries for name, value in sums.items()}
         if settings.constraint != "none":
             share = _share_at_bound(state.params["critic"], settings.constraint, settings.bound, settings.bounds)
@@ -137,48 +118,11 @@ class CompletionTrainer(Trainer[CompletionSettings]):
                 f"Raise bound, or lower learning_rate."
             )
             warnings.warn(message, TkgWarning, stacklevel=1)
-        return state, figures | {"devices": jax.device_count()}
+        return state, figures
 
-    def _joined(self, state: Any) -> TrainState:
-        """From the state of the loop to that of a checkpoint."""
-        return TrainState({"critic": state.params}, {"critic": state.optimizer})
-
-    def _placed(self, plan: Plan) -> tuple[Plan, Pace]:
-        """On the devices, each with its share of every batch."""
-        example, weight = devices.place([devices.split_last_axis(values) for values in (plan.example, plan.weight)])
-        return Plan(example, weight, devices.replicate(plan.seed)), devices.replicate(self._pace(plan))
-
-    def _pace(self, plan: Plan) -> Pace:
-        all_steps = self.settings.epochs * np.count_nonzero(plan.weight.any(axis=-1))
-        return Pace(np.int32(all_steps), self.settings.rates())
-
-    def _variables(self, params: PyTree) -> PyTree:
-        return ranking.ready_to_rank(params["critic"], self._static_critic)
-
-    def scorer(self, params: PyTree) -> Scorer:
-        variables = self._variables(params)
-
-        def score(queries: Queries) -> Float[Array, "queries entities"]:
-            relation = queries.directed(self.points.relations)
-            distinct, which = np.unique(np.broadcast_to(queries.time, relation.shape), return_inverse=True)
-            offsets, times = np.array([self._points_of(time) for time in distinct.tolist()])[which].T
-            return ranking.score_points(variables, queries.subject, relation + offsets, times, self._static_critic)
-
-        return score
-
-    def time_scorer(self, params: PyTree) -> TimeScorer:
-        if not self.reads_time:
-            return super().time_scorer(params)
-        offsets = np.array([offset for offset, _ in self.points.of_time(self.points.askable[0])])
-        return partial(ranking.score_times, self._variables(params), offsets=offsets, model=self.critic)
-
-    def entity_vectors(self, params: PyTree, time: int | None) -> Float[Array, "entities features"]:
-        point = np.flatnonzero(self.trained_times)[-1] if time is None else self._points_of(time)[0][1]
-        return ranking.embed_all(self._variables(params), point, self.critic)
-
-    def relation_vectors(self, params: PyTree) -> Float[Array, "rows features"]:
-        tables = [table for path, table in jax.tree.leaves_with_path(params["critic"]) if path[-1].key == "relation"]
-        return jnp.asarray(tables[0]) if tables else super().relation_vectors(params)
+    def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> ScoringPredictor:
+        kind = TemporalScoringPredictor if self.critic.reads_time else ScoringPredictor
+        return kind(self.task, self.points, self._static_critic, params["critic"])
 
     def batch_bytes(self) -> tuple[int, str]:
         settings, width = self.settings, jax.eval_shape(self.init).params["critic"]["params"].get("entity")
@@ -189,60 +133,30 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         )
         return _BYTES_PER_VALUE * settings.batch_size // jax.device_count() * (against_all + sampled), remedy
 
-    def _points_of(self, time: int) -> list[tuple[int, int]]:
-        if not self.reads_time:
-            return self.points.of_time(time)
-        label = self.graph.calendar.label
-        require(
-            time < self.points.askable.stop,
-            f"{self.model} never saw time {time}: it knows 0 ({label(0)}) to {self.graph.num_times - 1} "
-            f"({label(self.graph.num_times - 1)}). Ask within those, or use a forecaster.",
-        )
-        points = self.points.of_time(time)
-        if not all(self.trained_times[point] for _, point in points):
-            warnings.warn(self._untrained_warning, TkgWarning, stacklevel=1)
-        return points
-
-    @cached_property
-    def trained_times(self) -> np.ndarray:
-        return np.bincount(self._examples[:, TIME], minlength=self.points.times) > 0
-
-    @cached_property
-    def _untrained_warning(self) -> str:
-        return (
-            f"{self.model} is asked about times that it never saw: {np.sum(~self.trained_times)} of the "
-            f"{self.points.times} have no training fact. Scores there rest on untrained weights; "
-            f"to predict the future, use a forecaster."
-        )
-
     @cached_property
     def _examples(self) -> Int[np.ndarray, "examples 4"]:
-        return with_inverses(self.points.of_facts(self.training_facts), self.points.relations)
+        return with_inverses(self.points.of_facts(self.task.training_facts), self.points.relations)
 
     @cached_property
     def _placed_data(self) -> PyTree:
-        return (devices.whole_on_each if self.shards_entities else devices.replicate)(self._examples)
-
-
-def player(state: TrainState, name: str) -> TrainState:
-    return TrainState(state.params[name], state.optimizer[name])
+        return self._on_devices(self._examples)
 
 
 _share_at_bound = jit(partitioned(axis=None)(share_at_bound), static_argnames=("constraint", "bounds"))
 
 
-@partial(jit, static_argnames="settings")
+@jit
 @partitioned(axis=0)
-def _fresh_optimizer(state: TrainState, rates: dict[str, float], settings: CompletionSettings) -> optax.OptState:
+def _fresh_optimizer(state: TrainState, settings: CompletionSettings) -> optax.OptState:
     """Return the optimizer's initial state, except that a schedule keeps its place."""
 
     def is_schedule(node: PyTree) -> bool:
         return isinstance(node, optax.ScaleByScheduleState)
 
-    fresh = critic_optimizer(settings.with_rates(**rates), steps=1).init(state.params)
+    fresh = critic_optimizer(settings, steps=1).init(state.params)
     return jax.tree.map(lambda old, new: old if is_schedule(old) else new, state.optimizer, fresh, is_leaf=is_schedule)
 
 
-@partial(jit, static_argnames=("critic", "settings"))
-def _init(key: Array, rates: dict[str, float], critic: ScoringModel, settings: CompletionSettings) -> TrainState:
-    return init_sampled(key, model=critic, settings=settings.with_rates(**rates))
+@partial(jit, static_argnames="critic")
+def _init(key: Array, settings: CompletionSettings, critic: ScoringModel) -> TrainState:
+    return init_sampled(key, model=critic, settings=settings)

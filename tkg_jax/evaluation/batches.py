@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from tkg_jax._util.hardware import accelerator_bytes
-from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Side
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Side, orient
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots
-from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.evaluation.protocol import Queries, Scorer
 
 _MAX_SHAPES = 3
 _FACTS_PER_ROW = 16
@@ -71,6 +71,16 @@ def make_batches(
         row = _repeat_last(row_of[span] - rows[0], length)
         batches.append(Batch(queries, _repeat_last(order[span], length), row))
     return batches
+
+
+def scores_of_facts(
+    scorer: Scorer, facts: Facts, side: Side, horizon: int, answers: int
+) -> Float[np.ndarray, " facts"]:
+    """Return the score that each fact's answer gets when this side is asked for, by the history before the horizon."""
+    oriented, scores = orient(facts, side).astype(np.int32), np.empty(len(facts), np.float32)
+    for batch in make_batches(side, oriented, facts[:, TIME].clip(max=horizon), default_batch_size(answers)):
+        scores[batch.facts] = np.asarray(scorer(batch.queries))[batch.row, oriented[batch.facts, OBJECT]]
+    return scores
 
 
 def _repeat_last(values: np.ndarray, size: int) -> np.ndarray:

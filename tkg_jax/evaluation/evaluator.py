@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
+from tkg_jax._util.compiler import one_ahead
 from tkg_jax._util.errors import require
 from tkg_jax._util.progress import Report, ignore_progress
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, SUBJECT, TIME, Facts, Graph, Side, orient
@@ -218,12 +219,9 @@ def _run(
     order = [(side, number) for side in batches for number in range(len(batches[side]))]
     order.sort(key=lambda step: np.min(batches[step[0]][step[1]].queries.time))
     pending: dict[Side, list[Outcome]] = {side: [] for side in batches}
-    previous = None
-    for done, (side, number) in enumerate(order, 1):
-        pending[side].append(rank(side, number))
-        # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
-        jax.block_until_ready(previous)
-        previous = pending[side][-1]
+    outcomes = one_ahead(rank(side, number) for side, number in order)
+    for done, ((side, _), outcome) in enumerate(zip(order, outcomes, strict=True), 1):
+        pending[side].append(outcome)
         report(done / len(order))
     return {side: _by_fact(batches[side], pending[side]) for side in batches}
 

@@ -12,7 +12,7 @@ from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
 from tkg_jax.forecasting.scoring import History, Reader
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
-from tkg_jax.training.step import Pace, TrainState
+from tkg_jax.training.step import Hyperparameters, TrainState
 
 _train_steps = jit(train_steps, static_argnames=("model", "shapes"))
 
@@ -28,18 +28,16 @@ class OnlineReader(Reader):
         facts: Facts,
         last_trained: int,
         settings: ForecasterSettings,
-        rate: float,
         known_since: Int[np.ndarray, " answers"] | None,
     ) -> None:
         super().__init__(model, params, history, known_since)
-        self._learner = model.clone(settings=settings)
         batches = Batches(facts[facts[:, TIME] > last_trained], model, history.index, online=True)
-        self._shapes, self._pace = batches.shapes, Pace(np.int32(batches.steps), {"learning_rate": rate})
+        self._shapes, self._hyperparameters = batches.shapes, Hyperparameters(settings, np.int32(batches.steps))
         schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(seed=0, number=0))
         self._times, self._schedule = schedule.batches.queries.time, jax.device_put(schedule)
 
         state = self.state_at(last_trained) if model.carries_state() else None
-        trained = TrainState(params, optimizer_of(self._learner, self._pace).init(params))
+        trained = TrainState(params, optimizer_of(model, self._hyperparameters).init(params))
         # A copy, since scoring consumes its own state.
         self._carry = Carry(trained, jax.tree.map(jnp.copy, state))
         self._steps_taken = 0
@@ -48,7 +46,8 @@ class OnlineReader(Reader):
         due = int(np.searchsorted(self._times, min(cutoff, time)))
         assert due >= self._steps_taken, "an earlier query would be scored by weights that know its answer"
         if due > self._steps_taken:
-            arguments = self._schedule, self._history.tables, self._pace, np.array([self._steps_taken, due], np.int32)
-            self._carry, _ = _train_steps(self._carry, *arguments, model=self._learner, shapes=self._shapes)
+            span = np.array([self._steps_taken, due], np.int32)
+            arguments = self._history.tables, self._schedule, self._hyperparameters, span
+            self._carry, _ = _train_steps(self._carry, *arguments, model=self._model, shapes=self._shapes)
             self._params, self._steps_taken = self._carry.trained.params, due
         return super().read(method, subject, relation, time, cutoff)

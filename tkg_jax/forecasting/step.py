@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from tkg_jax.forecasting.forecaster import Batch, Forecaster, Metrics
 from tkg_jax.forecasting.history.view import Shape
-from tkg_jax.training.step import Pace, TrainState, descend, on_any_mesh, total
+from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients, on_any_mesh, sum_over_devices
 
 
 class Outcome(NamedTuple):
@@ -108,18 +108,18 @@ class Carry(NamedTuple):
     """What the model carries through time. No gradient flows from one step to the next."""
 
 
-def optimizer_of(model: Forecaster, pace: Pace) -> optax.GradientTransformation:
-    settings = model.settings.with_rates(**pace.rates)
+def optimizer_of(model: Forecaster, hyperparameters: Hyperparameters) -> optax.GradientTransformation:
+    settings, total_steps = hyperparameters
     if settings.optimizer == "own":
-        return model.clone(settings=settings).optimizer(pace.all_steps)
-    return settings.optimizer(settings.schedule(settings.learning_rate, pace.all_steps))
+        return model.clone(settings=settings).optimizer(total_steps)
+    return settings.optimizer(settings.schedule(settings.learning_rate, total_steps))
 
 
 def train_steps(
     carry: Carry,
-    schedule: Schedule,
     tables: PyTree,
-    pace: Pace,
+    schedule: Schedule,
+    hyperparameters: Hyperparameters,
     span: Int[Array, " 2"],
     *,
     model: Forecaster,
@@ -140,16 +140,16 @@ def train_steps(
         return figures["loss"], (figures, statistics, outcome.state)
 
     by_shape = [jax.grad(partial(weighted, shape=shape), has_aux=True) for shape in shapes]
-    optimizer = optimizer_of(model, pace)
+    optimizer = optimizer_of(model, hyperparameters)
 
     def update(i: Int[Array, ""], so_far: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
         (trained, state), sums = so_far
         step = jax.tree.map(lambda stacked: stacked[i], schedule)
-        facts = total(step.facts, axis_name)
+        facts = sum_over_devices(step.facts, axis_name)
         arguments = trained.params, state, step, step.facts / facts
         gradients, (figures, statistics, later) = jax.lax.switch(step.shape_of, by_shape, *arguments)
-        figures, statistics, gradients = total((figures, statistics, gradients), axis_name)
-        trained = descend(optimizer, trained, gradients)
+        figures, statistics, gradients = sum_over_devices((figures, statistics, gradients), axis_name)
+        trained = apply_gradients(optimizer, trained, gradients)
         trained = trained._replace(params=trained.params | statistics)
         state = jax.tree.map(partial(jnp.where, step.ends_snapshot), later, state)
         return Carry(trained, state), {name: sums[name] + mean * facts for name, mean in figures.items()}

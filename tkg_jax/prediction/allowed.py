@@ -36,9 +36,9 @@ class AllowedAnswers:
     """
 
     def __init__(self, run: Run, *, seen_only: bool = False) -> None:
-        self._trainer, self._graph = run.trainer, run.graph
+        self._task, self._graph = run.task, run.graph
         graph = run.graph
-        facts = graph.facts if run.forecasts else run.trainer.training_facts
+        facts = graph.facts if run.forecasts else run.task.training_facts
         kinds, self._kind_of = np.unique(np.array(graph.kinds or [""] * len(graph.entities)), return_inverse=True)
         entities, relations = len(graph.entities), len(graph.relations)
 
@@ -70,7 +70,7 @@ class AllowedAnswers:
 
     def is_possible(self, triples: Any, cutoff: int) -> Bool[np.ndarray, "*shape"]:
         """`triples` as for `is_seen`."""
-        cutoff = cutoff if self._trainer.forecasts else FOREVER
+        cutoff = cutoff if self._task.forecasts else FOREVER
         relation = triples[RELATION]
         possible = (triples[SUBJECT] != triples[OBJECT]) | (self._first_loop[relation] < cutoff)
         possible &= self.is_seen(triples, cutoff)
@@ -89,7 +89,6 @@ class AllowedAnswers:
         new: bool,
         among: Int[np.ndarray, " candidates"] | None = None,
         normalise: bool = False,
-        copy_shares: Any = None,
     ) -> dict[str, Any]:
         """The `top_answers` among the allowed ones. With `new`, those that are known already are not listed.
 
@@ -103,7 +102,7 @@ class AllowedAnswers:
         possible = self._possible(queries, answers)
         listed = possible.copy() if among is None else possible & np.isin(answers, among)
         listed[known] = False
-        return top_answers(scores, top, Masks(possible, listed), normalise=normalise, copy_shares=copy_shares)
+        return top_answers(scores, top, Masks(possible, listed), normalise=normalise)
 
     def log_totals(self, scores: Any, queries: Queries) -> Float[np.ndarray, " queries"]:
         """For log probabilities: that of all possible answers to each query, or 0 if it has none."""
@@ -160,10 +159,10 @@ class AllowedAnswers:
         return query, timeline.answers[position]
 
     def _known_times(self, queries: Queries) -> tuple[int, int]:
-        if self._trainer.forecasts:
+        if self._task.forecasts:
             return 0, queries.time
         # A static model is asked about no time in particular, and a bucket of years is no fact's time.
-        is_timed = self._trainer.reads_time and self._graph.calendar.is_ordered
+        is_timed = self._task.reads_time and self._graph.calendar.is_ordered
         return (queries.time, queries.time + 1) if is_timed else (0, FOREVER)
 
 
@@ -179,29 +178,25 @@ def top_answers(
     masks: Masks,
     *,
     normalise: bool = False,
-    copy_shares: Float[ArrayLike, "queries answers"] | None = None,
 ) -> dict[str, Any]:
-    """The one way from a scorer's rows to answers: the `id`, `score` and `copy` share of each query's best.
+    """The one way from a scorer's rows to answers: the `id` and `score` of each query's best.
 
     Ties go in the order of the ids. Where a query has too few answers, the rest score minus infinity.
     `normalise` takes the scores for log probabilities, and makes those of the possible answers sum to 1.
     """
     # Scores on the host stay there: a run that meets new names every day would compile this every day.
     select = _select if isinstance(scores, np.ndarray) else _select_compiled
-    return select(scores, masks, copy_shares, top, normalise)
+    return select(scores, masks, top, normalise)
 
 
-def _select(scores: Any, masks: Masks, copy_shares: Any, top: int, normalise: bool) -> dict[str, Any]:
+def _select(scores: Any, masks: Masks, top: int, normalise: bool) -> dict[str, Any]:
     xp: Any = np if isinstance(scores, np.ndarray) else jnp
     if normalise:
         scores = scores - _log_totals(xp, scores, masks.possible)[:, None]
     scores = xp.where(masks.listed, scores, -np.inf)
     top = min(top, scores.shape[1])
     ids = np.argsort(-scores, axis=1, kind="stable")[:, :top] if xp is np else jax.lax.top_k(scores, top)[1]
-    best = {"id": ids, "score": xp.take_along_axis(scores, ids, axis=1)}
-    if copy_shares is not None:
-        best["copy"] = xp.take_along_axis(xp.asarray(copy_shares), ids, axis=1)
-    return best
+    return {"id": ids, "score": xp.take_along_axis(scores, ids, axis=1)}
 
 
 def _log_totals(xp: Any, scores: Any, possible: Any) -> Float[np.ndarray, " queries"]:

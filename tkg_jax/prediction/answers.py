@@ -1,6 +1,5 @@
 """The best answers to each query, by name."""
 
-import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -9,13 +8,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from tkg_jax._util.errors import TkgWarning, require
+from tkg_jax._util.errors import require
 from tkg_jax._util.reading import KIND_ROLES
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.prediction.evidence import evidence_columns
 from tkg_jax.prediction.queries import BLANK, PARTS, QueryTexts, entity_ids, flag_in_sample, named, names_of, resolve
-from tkg_jax.prediction.ranking import Wanted, best_answers
+from tkg_jax.prediction.ranking import Wanted, best_answers, horizon_of
 from tkg_jax.runs.run import RunOrPath, ready_to_answer
 
 MAX_ANSWERS = 100_000_000
@@ -74,11 +73,8 @@ def predict(
     among = None if candidates is None else _candidate_ids(graph, candidates, texts, facts, asked)
     count = len(facts) * min(top, max(len(graph.entities), graph.num_times))
     require(count <= MAX_ANSWERS, f"{count:,} answers are past the limit of {MAX_ANSWERS:,}. Lower --top.")
-    if explain and not (run.forecasts or run.trainer.counts_evidence):
-        message = f"{run.model} is a completion model, and has no evidence to show."
-        warnings.warn(message, TkgWarning, stacklevel=2)
 
-    best = best_answers(run, facts, asked, Wanted(top, new, among), explain=explain)
+    best = best_answers(run, facts, asked, Wanted(top, new, among))
     query, answer, rank = best.pop("query"), best.pop("id"), best.pop("rank")
     checked = "names" if among is None else "candidates"
     texts.refuse(
@@ -87,13 +83,10 @@ def predict(
     )
     answered, column = facts[query], asked[query]
     answered[np.arange(len(answer)), column] = answer
-    if run.trainer.gives_log_probabilities:
+    if run.predictor.gives_log_probabilities:
         best["probability"] = np.exp(best["score"])
-    if "copy" in best:
-        copy = best.pop("copy")
-        best |= {"copy": copy, "generation": 1 - copy}
     if explain:
-        best |= evidence_columns(run, answered, column)
+        best |= evidence_columns(run.predictor, answered, column, horizon_of(run))
     if explain and "probability" in best:
         best["condition"] = np.array(list(map(_condition, *named(graph, facts).values())), "O")[query]
     if in_sample and run.forecasts:

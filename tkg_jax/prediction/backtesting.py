@@ -91,7 +91,7 @@ def evaluate_forecasts(
     """
     require_top(top)
     run = ready_to_answer(run).before_observing()
-    run.trainer.require_held_out()
+    run.task.require_held_out()
     facts, is_in_sample = run.graph.split(Protocol(split).split), split == "valid"
     require(
         in_sample or not is_in_sample,
@@ -149,7 +149,7 @@ def surprises(
 def _scorable(run: Run, first: int, last: int) -> tuple[int, int]:
     """Validation counts as learned from, since it chose the best epoch. A period that has only begun must be named."""
     label, end = run.graph.calendar.label, run.graph.next_time - 1
-    learned = max(run.trainer.last_fitted_time, int(run.graph.valid[:, TIME].max()))
+    learned = max(run.task.last_fitted_time, int(run.graph.valid[:, TIME].max()))
     first = learned + 1 if first == BLANK else first
     last = min(max(whole_periods(run.graph) - 1, first), end) if last == BLANK else last
     require(

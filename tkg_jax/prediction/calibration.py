@@ -43,7 +43,7 @@ class Calibration:
         require_probabilities(run)
         self._run, self._history, self._seasons = run, run.cached(Snapshots), Seasons(run)
         self.examples = Examples(run)
-        self._first_unlearned = self._history.count_before(run.trainer.last_fitted_time + 1)
+        self._first_unlearned = self._history.count_before(run.task.last_fitted_time + 1)
         self._fit = lru_cache(maxsize=len(_GAPS) * len(_LENGTHS))(self._fit_before)
         self._labelled = lru_cache(maxsize=2 * KEPT)(self._label)
 
@@ -119,7 +119,7 @@ def _joined(features: Features, seasons: Features) -> Features:
 
 def require_probabilities(run: Run) -> None:
     require(
-        run.forecasts and run.trainer.gives_log_probabilities,
+        run.forecasts and run.predictor.gives_log_probabilities,
         f"{run.model} cannot give the probability that an event happens. Train a forecaster that can, such as echo.",
     )
 

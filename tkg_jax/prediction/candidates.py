@@ -65,7 +65,7 @@ class Candidates:
     """Neither the facts from the cutoff on nor the names that they bring take any part."""
 
     def __init__(self, run: Run, cutoff: int) -> None:
-        self._scorer, self.cutoff = run.scorer, cutoff
+        self._scorer, self.cutoff = run.predictor.score, cutoff
         self._batch = min(_BATCH, default_batch_size(len(run.graph.entities)))
         self.activity, self.allowed = run.cached(Snapshots).activity(cutoff), run.cached(_among_the_seen)
 

@@ -11,6 +11,7 @@ from tkg_jax._util.errors import TkgError, require, warn_of
 from tkg_jax._util.reading import flag
 from tkg_jax.data.coverage import share_by_size, share_observed
 from tkg_jax.data.graph import OBJECT, TIME, Facts, Graph
+from tkg_jax.data.index import FOREVER
 from tkg_jax.data.occurrences import period_and_offset
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.evaluation.protocol import Queries, Scorer
@@ -106,7 +107,8 @@ def _of_table(run: Run, texts: QueryTexts, default_time: int, until: int, explai
 
 def _as_frame(run: Run, columns: dict[str, Any], facts: Facts, explain: bool) -> pd.DataFrame:
     run.cached(Calibration).examples.save()
-    return pd.DataFrame(columns | (evidence_columns(run, facts, np.full(len(facts), OBJECT)) if explain else {}))
+    evidence = evidence_columns(run.predictor, facts, np.full(len(facts), OBJECT), FOREVER) if explain else {}
+    return pd.DataFrame(columns | evidence)
 
 
 def _certain_if_happened(ahead: Forecast, triples: Triples) -> Float[np.ndarray, " facts"]:

@@ -7,84 +7,44 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from tkg_jax._util.errors import TkgError, require, require_choice
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows
-from tkg_jax.data.index import Timeline
+from tkg_jax._util.errors import require, require_choice
+from tkg_jax.data.graph import TIME, Facts, Graph
 from tkg_jax.prediction.queries import SIDES
-from tkg_jax.runs.run import Run, RunOrPath, as_run
-from tkg_jax.tally.trainer import TallyTrainer
-from tkg_jax.training.trainer import Explanation
+from tkg_jax.predictor import Explanation, HasRules, Predictor
+from tkg_jax.runs.run import RunOrPath, as_run
 
-_MEASURED = "copy", "generation", "evidence_count", "evidence", "rules", "note"
 _LISTED = 20
-"""An answer lists at most this many facts."""
+"""An answer lists at most this many of its meetings."""
 
 
-class Evidence:
-    """The facts between two entities that stand behind a forecast."""
-
-    def __init__(self, run: Run) -> None:
-        self._trainer = run.trainer
-        facts = run.graph.facts
-        self._timeline = Timeline(facts[distinct_rows(facts)][:, [SUBJECT, OBJECT, RELATION, TIME]])
-
-    def before(self, fact: Int[np.ndarray, " 4"]) -> Facts:
-        """Earlier facts that repeat this one come first, then any others; each kind with the latest first."""
-        subject, _, object_, time = fact.tolist()
-        directions = dict.fromkeys([(subject, object_), (object_, subject)])
-        found = np.vstack([self._from(*ends, time) for ends in directions])
-        found = found[self._trainer.evidence(fact, found)]
-        is_other = (found[:, :TIME] != fact[:TIME]).any(axis=1)
-        return found[np.lexsort((-found[:, TIME], is_other))]
-
-    def columns(self, facts: Facts, asked: Int[np.ndarray, " facts"]) -> dict[str, list[Any]]:
-        """For each forecast fact, of which this column was asked: its evidence, and the model's own explanations."""
-        evidence = list(map(self.before, facts))
-        columns: dict[str, list[Any]] = {
-            "evidence_count": list(map(len, evidence)),
-            "evidence": [_named(self._trainer.graph, earlier[:_LISTED]) for earlier in evidence],
-        }
-        for column in np.unique(asked):
-            rows = np.flatnonzero(asked == column)
-            for name, cells in self._trainer.explanations(facts[rows], SIDES[column]).items():
-                if name not in columns:
-                    columns[name] = [[] for _ in facts]
-                for row, chains in zip(rows, cells, strict=True):
-                    columns[name][row] = [_named(self._trainer.graph, chain) for chain in chains]
-        return columns
-
-    def _from(self, subject: int, object_: int, time: int) -> Facts:
-        start, length = (int(np.sum(x)) for x in self._timeline.before(np.array([subject]), np.array([object_]), time))
-        relations, times = (part[start : start + length] for part in (self._timeline.answers, self._timeline.times))
-        return np.column_stack(np.broadcast_arrays(subject, relations, object_, times))
-
-
-def evidence_columns(run: Run, facts: Facts, asked: Int[np.ndarray, " facts"]) -> dict[str, list[Any]]:
-    """What stands behind each of these facts, of which this column was asked."""
-    if run.trainer.counts_evidence:
-        return _measured_columns(run, facts, asked)
-    return run.cached(Evidence).columns(facts, asked) if run.forecasts else {"evidence": [[] for _ in facts]}
-
-
-def _measured_columns(run: Run, facts: Facts, asked: Int[np.ndarray, " facts"]) -> dict[str, list[Any]]:
-    """For a model that explains itself. Each fact and rule has the `effect` of leaving it out."""
-    explanations: dict[int, Explanation] = {}
+def evidence_columns(
+    predictor: Predictor, facts: Facts, asked: Int[np.ndarray, " facts"], horizon: int
+) -> dict[str, list[Any]]:
+    """Return the columns that explain each fact as an answer. `asked` holds the column that its query left out."""
+    cells: dict[int, dict[str, Any]] = {}
     for column in np.unique(asked):
         rows = np.flatnonzero(asked == column)
-        explanations |= zip(
-            rows, run.trainer.explain(run.params, facts[rows], SIDES.get(column, "object")), strict=True
-        )
-    columns: dict[str, list[Any]] = {name: [] for name in _MEASURED}
-    for _, own in sorted(explanations.items()):
-        evidence = zip(_named(run.graph, own.facts), own.fact_effects.tolist(), strict=True)
-        rules = zip(own.rules, own.rule_effects.tolist(), strict=True)
-        columns["copy"].append(own.copy)
-        columns["generation"].append(1 - own.copy)
-        columns["evidence_count"].append(own.count)
-        columns["evidence"].append([fact | {"effect": effect} for fact, effect in evidence])
-        columns["rules"].append([{"rule": rule, "effect": effect} for rule, effect in rules])
-        columns["note"].append(own.note)
-    return columns
+        explanations = predictor.explain(facts[rows], SIDES.get(column, "object"), horizon)
+        cells |= zip(rows, (_cells(predictor.graph, explanation) for explanation in explanations), strict=True)
+    shared = [name for name in cells.get(0, {"evidence": []}) if all(name in row for row in cells.values())]
+    return {name: [row[name] for _, row in sorted(cells.items())] for name in shared}
+
+
+def _cells(graph: Graph, explanation: Explanation) -> dict[str, Any]:
+    meetings, copy, effects = explanation.meetings, explanation.copy, explanation.effects
+    cells: dict[str, Any] = {} if copy is None else {"copy": copy, "generation": 1 - copy}
+    cells |= {"evidence_count": len(meetings), "evidence": _named(graph, meetings[:_LISTED])}
+    cells |= {kind: [_named(graph, chain) for chain in chains] for kind, chains in explanation.chains.items()}
+    if effects is None:
+        return cells
+    facts = zip(_named(graph, effects.facts), effects.of_facts.tolist(), strict=True)
+    rules = zip(effects.rules, effects.of_rules.tolist(), strict=True)
+    return cells | {
+        "evidence_count": len(np.unique(np.vstack([meetings, effects.facts]), axis=0)),
+        "evidence": [fact | {"effect": effect} for fact, effect in facts],
+        "rules": [{"rule": rule, "effect": effect} for rule, effect in rules],
+        "note": effects.note,
+    }
 
 
 def _named(graph: Graph, facts: Facts) -> list[dict[str, Any]]:
@@ -108,10 +68,8 @@ def rules(run: RunOrPath, *, top: int = 20, relation: str | None = None) -> pd.D
         that fact's partner was the answer (`confidence`), how many times more often than the subject's other partners
         (`lift`), and its weighted `hits`.
     """
-    run = as_run(run)
-    if not isinstance(run.trainer, TallyTrainer):
-        raise TkgError(f"{run.model} has no rules. Train tally or tally-completion.")
+    predictor = HasRules.of(as_run(run).predictor)
     require(isinstance(top, Integral) and top >= 1, f"--top must be a whole number of at least 1, not {top!r}.")
     if relation is not None:
-        require_choice("relation", relation, run.graph.relations)
-    return run.trainer.strongest_rules(None if relation is None else run.graph.relations.index(relation)).head(top)
+        require_choice("relation", relation, predictor.graph.relations)
+    return predictor.strongest_rules(None if relation is None else predictor.graph.relations.index(relation)).head(top)

@@ -74,7 +74,7 @@ class Examples:
             graph.occurrences.counts_of(history.facts),
         )
         # Rules are counted on all training facts, so even the earliest snapshot depends on them.
-        trained = history.rows(0, history.count_before(run.trainer.last_fitted_time + 1))
+        trained = history.rows(0, history.count_before(run.task.last_fitted_time + 1))
         digest.update(history.facts[trained].tobytes() + counts[trained].tobytes())
         entities = relations = 0
         for snapshot, time in enumerate(history.times):

@@ -26,10 +26,10 @@ def finish(run: RunOrPath, *, out: str | os.PathLike[str], progress: bool = True
         **settings: changes, as for `train`. An Optax object that the run was given must be passed again.
     """
     run = ready_to_answer(run)
-    run.trainer.require_held_out()
+    run.task.require_held_out()
     require(not run.trainer.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
     # It can be fitted only while some facts are held out.
-    save_fits = run.cached(Calibration).hand_on() if run.forecasts and run.trainer.gives_log_probabilities else None
+    save_fits = run.cached(Calibration).hand_on() if run.forecasts and run.predictor.gives_log_probabilities else None
     own: dict[str, Any] = asdict(run.settings)
     own |= {"epochs": max(run.best_epoch, run.trainer.first_epoch), "train_on": "all"}
     if weights := starting_weights(run):

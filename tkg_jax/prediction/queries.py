@@ -177,18 +177,18 @@ def named(graph: Graph, facts: Int[np.ndarray, "facts columns"]) -> dict[str, np
 def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " queries"]]:
     """The queries as facts with one `BLANK`, and the column of that."""
     facts, model = queries.ids(run.graph), run.model
-    can_say_when = not run.forecasts and run.trainer.reads_time
+    can_say_when = not run.forecasts and run.task.reads_time
     _ask_by_question_marks(queries, facts, can_say_when)
     blank = facts == BLANK
     queries.refuse(blank[:, :TIME].sum(axis=1) > 1, "A query needs a relation, and a subject or an object. Add one.")
     queries.refuse(
-        ~blank[:, :TIME].any(axis=1) & run.forecasts & run.trainer.gives_log_probabilities,
+        ~blank[:, :TIME].any(axis=1) & run.forecasts & run.predictor.gives_log_probabilities,
         f"The query is a whole fact, and {model} cannot say when. For its probability, use `tkg-jax forecast`.",
     )
     queries.refuse(~blank.any(axis=1), "The query asks for nothing. Leave out its subject, its object or its time.")
     asked = blank.argmax(axis=1)
     queries.refuse(
-        (asked == RELATION) & (not run.trainer.gives_log_probabilities),
+        (asked == RELATION) & (not run.predictor.gives_log_probabilities),
         f"This run of {model} does not predict relations. Give one, or train a forecaster such as echo.",
     )
     task = "forecasts who" if run.forecasts else "ignores time"
@@ -197,7 +197,7 @@ def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " que
         f"{model} {task}, and cannot say when. Leave the subject or the object out, or train a model such as tcomplex.",
     )
     untimed = blank[:, TIME] & (asked != TIME)
-    if not (run.forecasts or run.trainer.counts_evidence):
+    if not run.task.reads_facts:
         _refuse_untrained(queries, facts, run)
     if not run.forecasts:
         queries.refuse(untimed & can_say_when, f"{model} completes facts at a time. Give one.")
@@ -211,7 +211,7 @@ def flag_in_sample(
     """Which queries ask a forecaster about a time that it was fitted on. They are refused unless allowed."""
     if not run.forecasts:
         return np.zeros(len(time), bool)
-    label, last_fitted = run.graph.calendar.label, run.trainer.last_fitted_time
+    label, last_fitted = run.graph.calendar.label, run.task.last_fitted_time
     in_sample = time <= last_fitted
     first = in_sample.argmax()
     queries.refuse(
@@ -225,7 +225,7 @@ def flag_in_sample(
 def trained_points(run: Run) -> Bool[np.ndarray, " times"]:
     """Which of a completion model's times have a training fact."""
     points = Points(run.graph)
-    return np.bincount(points.of_facts(run.trainer.training_facts)[:, TIME], minlength=points.times) > 0
+    return np.bincount(points.of_facts(run.task.training_facts)[:, TIME], minlength=points.times) > 0
 
 
 def _ask_by_question_marks(queries: QueryTexts, facts: Facts, can_say_when: bool) -> None:
@@ -238,10 +238,10 @@ def _ask_by_question_marks(queries: QueryTexts, facts: Facts, can_say_when: bool
 
 def _refuse_untrained(queries: QueryTexts, facts: Facts, run: Run) -> None:
     for column, trained in (SUBJECT, [SUBJECT, OBJECT]), (RELATION, [RELATION]), (OBJECT, [SUBJECT, OBJECT]):
-        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], run.trainer.training_facts[:, trained])
+        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], run.task.training_facts[:, trained])
         name = queries.texts[PARTS[column]].iloc[wrong.argmax()]
         queries.refuse(wrong, f"{run.model} has trained on no fact with {name!r}. Train on some, or use a forecaster.")
-    if run.trainer.reads_time:
+    if run.task.reads_time:
         first, last = Points(run.graph).askable.start + np.flatnonzero(run.cached(trained_points))[[0, -1]]
         time, label = facts[:, TIME], run.graph.calendar.label
         queries.refuse(

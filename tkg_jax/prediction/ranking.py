@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from tkg_jax._util.compiler import one_ahead
 from tkg_jax._util.errors import require
 from tkg_jax.data.graph import TIME, Facts, Side, orient
 from tkg_jax.data.points import Points
@@ -17,6 +18,7 @@ from tkg_jax.prediction.allowed import AllowedAnswers, Masks, is_answer, top_ans
 from tkg_jax.prediction.events import relation_scorer
 from tkg_jax.prediction.queries import SIDES, trained_points
 from tkg_jax.prediction.schedule import Schedule
+from tkg_jax.predictor import ScoresTimes
 from tkg_jax.runs.run import Run
 
 _Best = tuple[Int[np.ndarray, " queries"], dict[str, Any]]
@@ -31,9 +33,7 @@ class Wanted(NamedTuple):
     among: Int[np.ndarray, " candidates"] | None
 
 
-def best_answers(
-    run: Run, facts: Facts, asked: Int[np.ndarray, " facts"], wanted: Wanted, *, explain: bool
-) -> dict[str, Any]:
+def best_answers(run: Run, facts: Facts, asked: Int[np.ndarray, " facts"], wanted: Wanted) -> dict[str, Any]:
     """Columns with a row per answer, in the order of the queries."""
     pieces = []
     for column in np.unique(asked):
@@ -42,7 +42,7 @@ def best_answers(
             require(not wanted.new, "--new is for entities and relations. Leave it out when you ask for the time.")
             found = _best_times(run, facts[own], wanted.top)
         else:
-            found = _best_of_side(run, SIDES[column], facts[own], wanted, explain)
+            found = _best_of_side(run, SIDES[column], facts[own], wanted)
         for positions, values in found:
             query, rank = np.meshgrid(own[positions], 1 + np.arange(values["id"].shape[1]), indexing="ij")
             pieces.append({"query": query, "rank": rank, **values})
@@ -53,29 +53,25 @@ def best_answers(
     return {name: values[order] for name, values in columns.items()}
 
 
-def _best_of_side(run: Run, side: Side, facts: Facts, wanted: Wanted, explain: bool) -> Iterator[_Best]:
-    if side == "relation" and not run.trainer.predicts_relations:
-        scorer, copy_scorer = relation_scorer(run), None
-    else:
-        scorer, copy_scorer = run.scorer, run.trainer.copy_shares(run.params) if explain else None
-    allowed, normalise = run.cached(AllowedAnswers), run.trainer.gives_log_probabilities
-    cutoffs = facts[:, TIME].clip(max=run.cached(Schedule).next_snapshot(run.graph.num_times))
-    size = default_batch_size(len(run.graph.entities))
-    batches, pending = make_batches(side, orient(facts, side).astype(np.int32), cutoffs, size), []
-    for batch in batches:
-        scores = scorer(batch.queries)
-        copy_shares = copy_scorer(batch.queries) if copy_scorer else None
-        best = allowed.best(scores, batch.queries, **wanted._asdict(), normalise=normalise, copy_shares=copy_shares)
-        pending.append(best)
-        # Stay one batch ahead of the device, so that it is never idle and scores do not pile up.
-        jax.block_until_ready(pending[max(len(pending) - 2, 0)])
+def horizon_of(run: Run) -> int:
+    """Return the time before which a query about the future has its history: that of the next expected snapshot."""
+    return run.cached(Schedule).next_snapshot(run.graph.num_times)
+
+
+def _best_of_side(run: Run, side: Side, facts: Facts, wanted: Wanted) -> Iterator[_Best]:
+    scorer = run.predictor.score if side in run.predictor.sides else relation_scorer(run)
+    allowed, normalise = run.cached(AllowedAnswers), run.predictor.gives_log_probabilities
+    cutoffs, size = facts[:, TIME].clip(max=horizon_of(run)), default_batch_size(len(run.graph.entities))
+    batches = make_batches(side, orient(facts, side).astype(np.int32), cutoffs, size)
+    options = wanted._asdict() | {"normalise": normalise}
+    pending = list(one_ahead(allowed.best(scorer(batch.queries), batch.queries, **options) for batch in batches))
     for batch, values in zip(batches, jax.device_get(pending), strict=True):
         positions, unpadded = np.unique(batch.facts, return_index=True)
         yield positions, {name: rows[batch.row[unpadded]] for name, rows in values.items()}
 
 
 def _best_times(run: Run, facts: Facts, top: int) -> Iterator[_Best]:
-    scorer, size = run.trainer.time_scorer(run.params), time_batch_size(len(facts), Points(run.graph).times)
+    scorer, size = ScoresTimes.of(run.predictor).score_times, time_batch_size(len(facts), Points(run.graph).times)
     is_trained, first_time = run.cached(trained_points)[None], Points(run.graph).askable.start
     for positions in np.split(np.arange(len(facts)), range(size, len(facts), size)):
         best = top_answers(scorer(pad(facts[positions, :TIME], size)), top, Masks(is_trained, is_trained))

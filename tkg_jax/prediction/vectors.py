@@ -7,6 +7,7 @@ import pandas as pd
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax.prediction.queries import BLANK, time_id
+from tkg_jax.predictor import HasEmbeddings
 from tkg_jax.runs.run import RunOrPath, ready_to_answer
 
 
@@ -21,11 +22,11 @@ def embeddings(run: RunOrPath, of: Literal["entities", "relations"] = "entities"
     require_choice("kind of embedding", of, ("entities", "relations"))
     require(of == "entities" or time is None, "Relations are exported without time. Leave the time out.")
     run = ready_to_answer(run)
-    step = time_id(run.graph, time)
+    step, predictor = time_id(run.graph, time), HasEmbeddings.of(run.predictor)
     if of == "entities":
         names = run.graph.labels
-        vectors = run.trainer.entity_vectors(run.params, None if step == BLANK else step)
+        vectors = predictor.entity_vectors(None if step == BLANK else step)
     else:
         names = run.graph.relations
-        vectors = run.trainer.relation_vectors(run.params)[: len(names)]
+        vectors = predictor.relation_vectors()[: len(names)]
     return pd.DataFrame(np.array(vectors).reshape(len(names), -1), pd.Index(names, name="name"))

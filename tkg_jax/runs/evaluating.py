@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jaxtyping import PyTree
 
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax._util.hardware import warn_of_idle_gpu
@@ -21,10 +20,10 @@ from tkg_jax.evaluation.exchange import BySide, read_by_side
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory, Protocol
 from tkg_jax.evaluation.times import rank_times
+from tkg_jax.predictor import LearnsOnline, Predictor, ScoresTimes
 from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
 from tkg_jax.runs.starting import trainer_on
 from tkg_jax.runs.weights import as_params, carry_over, describe_taken, require_no_leak, weights_of
-from tkg_jax.training.trainer import Trainer
 
 
 def evaluate(
@@ -66,54 +65,46 @@ def evaluate(
     """
     warn_of_idle_gpu()
     run = ready_to_answer(run).before_observing()
-    require(
-        run.forecasts or history in (None, "single-step"),
-        f"{run.model} is a completion model and reads no history. Leave the history option out.",
-    )
-    protocol = Protocol(split, filter, (history or "single-step") if run.forecasts else None, exclude_self)
+    protocol = run.task.protocol(split, filter, history, exclude_self)
     if online_rate is not None:
         require(history == "online", "--online-rate is for --history online. Add that, or leave it out.")
         is_rate = isinstance(online_rate, Real) and online_rate in Range(0)
         require(is_rate, f"--online-rate must be at least 0, not {online_rate!r}.")
     if data is None:
         require(not (reading or allow_overlap), "Reading options and --allow-overlap are for --data. Add that.")
-        trainer, params = run.trainer, run.params
-        trainer.require_held_out()
+        run.task.require_held_out()
+        predictor = run.predictor
         start = run.folder.read_manifest().start
         _warn_of_leak(start["overlap"] if start else None, f"The starting weights of {run.path}")
     else:
         reading = {**(reading or {}), "tgb": True} if tgb else reading or {}
-        trainer, params = _on_other_data(run, data, reading, protocol, allow_overlap)
+        predictor = _on_other_data(run, data, reading, protocol, allow_overlap)
     options: dict[str, Any] = {"candidates": None if candidates is None else read_by_side(candidates, "candidates")}
     if tgb is not None:
         require(candidates is None, "TGB has its own candidates. Leave --candidates out.")
-        options = _official(trainer.graph, protocol, Path(tgb).expanduser())
-    options |= {"relations": trainer.predicts_relations, "top_answers": top_answers}
-    of_times = {"time": rank_times(trainer.graph, protocol, trainer.time_scorer(params))} if times else {}
+        options = _official(predictor.graph, protocol, Path(tgb).expanduser())
+    options |= {"relations": "relation" in predictor.sides, "top_answers": top_answers}
+    of_times = {"time": rank_times(predictor.graph, protocol, ScoresTimes.of(predictor).score_times)} if times else {}
 
-    if history == "online":
-        scorer = trainer.online_scorer(params, online_rate)
-    else:
-        scorer = run.scorer if data is None else trainer.scorer(params)
+    scorer = LearnsOnline.of(predictor).online_scorer(online_rate) if history == "online" else predictor.score
     with progress_bar(f"Ranking {split}", visible=progress) as report:
-        result = trainer.evaluator(protocol, **options)(scorer, report)
+        result = predictor.evaluator(protocol, **options)(scorer, report)
     return replace(result, ranks={**result.ranks, **of_times})  # type: ignore[dict-item]
 
 
 def _on_other_data(
     run: Run, data: Data, reading: Mapping[str, Any], protocol: Protocol, allow_overlap: bool
-) -> tuple[Trainer, PyTree]:
+) -> Predictor:
     weights = weights_of(run)
     trainer = trainer_on(data, reading, weights)
     held_out = ("valid", "test") if protocol.history == "train-only" else (protocol.split,)
     _warn_of_leak(require_no_leak(weights, trainer, held_out, allow_overlap), f"The weights of {run.path}")
-    trainer.prepare_history()
     carried = carry_over(weights, trainer)
-    (arrays, trainer.is_newcomer), taken = carried, carried.taken
+    (arrays, is_newcomer), taken = carried, carried.taken
     if any(known < count for known, count in taken.values()):
         warn_of([f"{run.path} has rows for {describe_taken(taken)} of {trainer.graph.name}. The rest are untrained."])
     params = as_params(arrays, trainer.shapes().params)
-    return trainer, params if trainer.is_sharded else jax.device_put(params)
+    return trainer.predictor(params if trainer.is_sharded else jax.device_put(params), is_newcomer)
 
 
 def _warn_of_leak(leak: str | None, weights: str) -> None:

@@ -29,7 +29,7 @@ from tkg_jax.runs.starting import FIXED_ON_RESUME, find_start, first_state, new_
 from tkg_jax.runs.tensorboard import write_tensorboard
 from tkg_jax.runs.trainers import make_trainer
 from tkg_jax.runs.weights import Init, describe_start, weights_of
-from tkg_jax.training import devices
+from tkg_jax.training import hosts
 from tkg_jax.training.memory import require_memory
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
@@ -77,7 +77,7 @@ def train(
     refuse_forked_process()
     folder = RunFolder(Path(out).expanduser())
     _require_room(folder, resume)
-    devices.prepare_hosts()
+    hosts.prepare_hosts()
     warn_of_idle_gpu()
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
@@ -96,11 +96,11 @@ def train(
     require_memory(trainer, FIXED_ON_RESUME if log else "")
     trainer.prepare()
     start = None if log else find_start(folder, trainer, weights, allow_overlap)
-    views = devices.from_every_host(len(log) << 16 | int(trainer.graph.fingerprint[:4], 16))
+    views = hosts.from_every_host(len(log) << 16 | int(trainer.graph.fingerprint[:4], 16))
     require(len(set(views)) == 1, f"The hosts see different data or runs. Put {folder.path} on a shared file system.")
 
-    with folder.locked() if devices.is_first_host() else nullcontext():
-        if devices.is_first_host():
+    with folder.locked() if hosts.is_first_host() else nullcontext():
+        if hosts.is_first_host():
             _require_room(folder, resume=not is_new)
             if not folder.is_started:
                 folder.create(trainer.model, trainer.settings, opened, start)
@@ -110,7 +110,7 @@ def train(
                 print(*describe_loading(opened), sep="\n", file=sys.stderr)
             if progress and start:
                 print(describe_start(start.account), file=sys.stderr)
-        _train_epochs(trainer, folder, log, start, progress and devices.is_first_host(), tensorboard, on_epoch)
+        _train_epochs(trainer, folder, log, start, progress and hosts.is_first_host(), tensorboard, on_epoch)
     return Run(folder, trainer)
 
 
@@ -128,7 +128,7 @@ def _train_epochs(
     tensorboard: bool,
     on_epoch: OnEpoch | None,
 ) -> None:
-    settings, data, leads = trainer.settings, trainer.graph.fingerprint, devices.is_first_host()
+    settings, data, leads = trainer.settings, trainer.graph.fingerprint, hosts.is_first_host()
     if leads and tensorboard:
         write_tensorboard(folder.path / "tensorboard", log, afresh=True)
     if _is_finished(log, settings, data):
@@ -138,15 +138,14 @@ def _train_epochs(
     parts = (restore(folder, trainer, last_epoch(log), part) for part in TrainState._fields)
     state = TrainState(*parts) if log else first_state(trainer, start)
     first_epoch = 0 if start else trainer.first_epoch
-    devices.from_every_host(0)  # No host is still reading when the first begins to write.
+    hosts.from_every_host(0)  # No host is still reading when the first begins to write.
     if leads:
         folder.replace_settings(settings)
         if data != folder.read_manifest().fingerprint or folder.read_undoable():
             folder.replace_graph(trainer.graph)
     takes_part = leads or trainer.is_sharded
     if takes_part:
-        validate = trainer.validator()
-        to_beat = earlier_best(folder, trainer, log, validate)
+        to_beat = earlier_best(folder, trainer, log)
 
     def save(log: Log, state: TrainState) -> None:
         if not leads:
@@ -160,7 +159,7 @@ def _train_epochs(
     is_stopped = False
     with Saver() as saver:
         # The first host decides, since the others may not know the validation results.
-        while not devices.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
+        while not hosts.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
             epoch, started = last_epoch(log) + 1 if log else first_epoch, time.perf_counter()
             with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
                 state, figures = train_epoch(trainer, state, epoch, saver.watching(report))
@@ -177,14 +176,14 @@ def _train_epochs(
             if _is_validated(epoch, settings):
                 started = time.perf_counter()
                 with progress_bar("Validating", visible=progress) as report:
-                    entry["valid"] = validate(trainer.scorer(state.params), report).metrics
+                    entry["valid"] = trainer.validate(state.params, report).metrics
                 entry["valid_seconds"] = time.perf_counter() - started
             entry |= to_beat | {"fingerprint": data}
             to_beat = {}
             saver.start(partial(save, log.copy()), state)
             answer = on_epoch(deepcopy(entry)) if on_epoch and leads else None
             is_stopped = answer is True or answer is np.True_
-    devices.from_every_host(0)  # No host opens the run before its last epoch is saved.
+    hosts.from_every_host(0)  # No host opens the run before its last epoch is saved.
     if leads and _is_finished(log, settings, data):
         _warn_if_at_chance(log, trainer)
 
@@ -228,7 +227,7 @@ def _warn_if_at_chance(log: Log, trainer: Trainer) -> None:
     best, entities = max(validations, key=lambda valid: valid["mrr"], default=None), len(trainer.graph.entities)
     if best is None or not _is_at_chance(best, entities):
         return
-    rate = trainer.settings.rates().get("learning_rate")
+    rate = trainer.settings.traced_values().get("learning_rate")
     remedy = f"more --epochs, another --learning-rate than {rate:g}, or another --model" if rate else "another --model"
     message = (
         f"The run has ended at chance, as far as validation can tell: its best MRR is {100 * best['mrr']:.2f} over "

@@ -90,7 +90,7 @@ def _larger_graphs(trainer: Trainer) -> dict[str, Graph]:
     }
     if not calendar.is_ordered:
         larger["times"] = replace(graph, calendar=replace(calendar, buckets=(*calendar.buckets, calendar.buckets[-1])))
-    elif not trainer.forecasts:
+    elif not trainer.task.forecasts:
         larger["times"] = replace(graph, observed=np.vstack([graph.observed, [0, 0, 0, graph.num_times]]))
     return larger
 

@@ -89,7 +89,7 @@ def observe(
         graph = with_more_features(graph, features, replace)
         if graph is not run.graph:
             _save_if_it_can_answer(run, graph)
-    if data is not None and not (run.forecasts or run.trainer.counts_evidence):
+    if data is not None and not run.task.reads_facts:
         warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
     return counts | (_coverage(graph) if counts else {}) | summarise_features(graph)
 
@@ -187,8 +187,8 @@ def _save_if_it_can_answer(run: Run, grown: Graph) -> None:
     folder, trainer = run.folder, type(run.trainer)(run.model, grown, run.settings)
     if (needed := state_bytes(trainer)) >= devices.memory_bytes():
         raise TkgError(f"{shortage(trainer, needed)} Nothing was added. Check the new events' dates and names.")
-    trainer.prepare_history()
     params = restore(folder, trainer, run.best_epoch, "params")
+    trainer.predictor(params)  # It refuses a history that it cannot score.
     folder.replace_graph(grown, undoable=[*folder.read_undoable(), Undo.between(run.graph, grown)])
     run.reload(trainer, params)
 

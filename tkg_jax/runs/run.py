@@ -17,11 +17,12 @@ from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.undoing import undone
-from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.predictor import Predictor
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.folder import Log, RunFolder, last_epoch
 from tkg_jax.runs.trainers import choose_trainer, make_trainer
+from tkg_jax.tasks import Task
 from tkg_jax.training.trainer import Newcomers, Trainer
 
 _Built = TypeVar("_Built")
@@ -39,15 +40,11 @@ class Run:
         """Catch up with the folder. A caller who has the trainer and the parameters already may pass them."""
         self.trainer = trainer or _saved_trainer(self.folder)
         self.model: str = self.trainer.model
-        self.forecasts: bool = self.trainer.forecasts
+        self.task: Task = self.trainer.task
+        self.forecasts: bool = self.task.forecasts
         self.graph: Graph = self.trainer.graph
         self.settings: Settings = self.trainer.settings
         self.log: Log = self.folder.read_log()
-        if len(self.graph.observed):
-            trained = self.folder.read_manifest().trained_names or {}
-            self.trainer.is_newcomer = {
-                kind: np.arange(len(getattr(self.graph, kind))) >= n for kind, n in trained.items()
-            }
         self._params = params
         self._built: dict[Callable[[Run], Any], Any] = {}
 
@@ -87,9 +84,9 @@ class Run:
         return self.folder.steadily(lambda: self.cached(_before_observing))
 
     @property
-    def scorer(self) -> Scorer:
-        """Like `score`, but it does not check the queries."""
-        return self.cached(_scorer)
+    def predictor(self) -> Predictor:
+        """The model with the weights of the best epoch."""
+        return self.cached(_predictor)
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`.
@@ -100,21 +97,22 @@ class Run:
         Returns:
             A row for each query, in which a higher score is a likelier answer.
         """
-        scorer = self.scorer
+        predictor = self.predictor
         queries = queries._replace(subject=np.asarray(queries.subject), relation=np.asarray(queries.relation))
         _require_known(queries, self.graph)
-        if np.ndim(queries.time) and not self.trainer.ranks_mixed_times:
-            return _score_time_by_time(scorer, queries)
-        scores = scorer(queries)
-        return _as_array(scores)
+        if np.ndim(queries.time) and not predictor.mixes_times:
+            return _score_time_by_time(predictor.score, queries)
+        return _as_array(predictor.score(queries))
 
 
 RunOrPath = Run | str | os.PathLike[str]
 
 
-def _scorer(run: Run) -> Scorer:
+def _predictor(run: Run) -> Predictor:
     params = run.params  # First, as reading them may bring the trainer up to date.
-    return run.trainer.scorer(params)
+    trained = (run.folder.read_manifest().trained_names or {}) if len(run.graph.observed) else {}
+    is_newcomer = {kind: np.arange(len(getattr(run.graph, kind))) >= count for kind, count in trained.items()}
+    return run.trainer.predictor(params, is_newcomer)
 
 
 def _before_observing(run: Run) -> Run:
@@ -165,7 +163,7 @@ def best_epoch(log: Log) -> int:
     return max(validated, key=lambda entry: entry["valid"]["mrr"], default=log[-1])["epoch"]
 
 
-def earlier_best(folder: RunFolder, trainer: Trainer, log: Log, validate: Evaluator) -> dict[str, Any]:
+def earlier_best(folder: RunFolder, trainer: Trainer, log: Log) -> dict[str, Any]:
     """For the log of the first epoch on new data: how the weights that the run has answered with validate there.
 
     A run that began with trained weights, as its epoch 0, then keeps these unless training beats them.
@@ -175,7 +173,7 @@ def earlier_best(folder: RunFolder, trainer: Trainer, log: Log, validate: Evalua
         return {}
     epoch = best_epoch(log)
     params = restore(folder, trainer, epoch, "params")
-    return {"earlier_best": {"epoch": epoch, "valid": validate(trainer.scorer(params)).metrics}}
+    return {"earlier_best": {"epoch": epoch, "valid": trainer.validate(params).metrics}}
 
 
 def restore(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTree:

@@ -129,7 +129,7 @@ def first_state(trainer: Trainer, start: Start | None) -> TrainState:
 
 
 def _default_split(model: str | None, reading: Mapping[str, Any]) -> dict[str, str]:
-    in_time = model is None or trainer_for(model).forecasts or reading.keys() & {"valid_from", "test_from"}
+    in_time = model is None or trainer_for(model).task_type.forecasts or reading.keys() & {"valid_from", "test_from"}
     return {"split": "time" if in_time else "random"}
 
 
@@ -148,7 +148,7 @@ def _trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
 def _require_order(model: str, graph: Graph) -> None:
     can_be_split = graph.calendar.is_ordered
     require(
-        graph.is_chronological or not trainer_for(model).forecasts,
+        graph.is_chronological or not trainer_for(model).task_type.forecasts,
         f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
         f"Use {'--split time' if can_be_split else 'data with points in time'}, or a completion model.",
     )

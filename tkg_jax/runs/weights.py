@@ -91,7 +91,7 @@ def weights_of(init: Init) -> Weights:
 
 
 def _seen_by(trainer: Trainer) -> Seen:
-    return seen_in(trainer.graph, holds_out=trainer.settings.train_on == "train", forecasts=trainer.forecasts)
+    return seen_in(trainer.graph, holds_out=trainer.settings.train_on == "train", forecasts=trainer.task.forecasts)
 
 
 def _is_same(one: Seen, other: Seen) -> bool:
@@ -123,7 +123,7 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
     """From a tree like a run's `params`, or from the variables of one network, which then plays every part."""
     given, wanted = named(jax.device_get(params)), named(trainer.shapes().params)
     is_one_network = not given.keys() & wanted.keys()
-    axes = matching.axes_of(trainer) if is_one_network and trainer.forecasts else {}
+    axes = matching.axes_of(trainer) if is_one_network and trainer.task.forecasts else {}
     arrays, unused = {}, set(given)
     for name, like in wanted.items():
         part, _, inner = name.partition(".")

@@ -7,7 +7,8 @@ import optax
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.settings import Settings, parse_value
+from tkg_jax._util.settings import Settings
+from tkg_jax._util.text import parse_value
 from tkg_jax.completion.settings import CompletionSettings, unread
 
 Space = dict[str, BaseDistribution]
@@ -22,7 +23,7 @@ _DROPOUT = 0.05, 0.5
 
 def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
     """The rates that this model and recipe read. Compiled code takes them as arguments, so trials share it."""
-    rates = settings.rates()
+    rates = settings.traced_values()
     ignored = unread(settings, rates) if isinstance(settings, CompletionSettings) else {}
     if isinstance(fixed.get("optimizer"), optax.GradientTransformation):
         rates.pop("learning_rate")  # That optimizer holds its own.

@@ -61,7 +61,7 @@ def tune(
     require(isinstance(trials, Integral) and trials >= 1, f"--trials must be at least 1, not {trials!r}.")
     weights = None if init is None else weights_of(init)
     trainer = new_trainer(model, data, reading or {}, settings, weights)
-    trainer.require_held_out()
+    trainer.task.require_held_out()
     if weights:
         require_no_leak(weights, trainer, ("valid", "test"), allow_overlap)
     base, fixed = trainer.settings, with_objects_as_parts(settings)

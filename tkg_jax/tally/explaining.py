@@ -5,12 +5,12 @@ import pandas as pd
 
 from tkg_jax.data.graph import OBJECT, RELATION, Facts, Side
 from tkg_jax.data.index import unpack
+from tkg_jax.predictor import Effects, Explanation
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import OWN_FACTS
 from tkg_jax.tally.index import ID, Query, query_rows
 from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
 from tkg_jax.tally.scoring import Ranker
-from tkg_jax.training.trainer import Explanation
 
 _MEETINGS, _OTHERS = 20, 10
 """The most facts that are tried of each sort: between the two entities, and of the answer with a third."""
@@ -20,13 +20,13 @@ _FEWEST_HITS = 3
 """A rule with fewer is not listed as a strong one."""
 
 
-def explain(ranker: Ranker, facts: Facts, side: Side) -> list[Explanation]:
+def explain(ranker: Ranker, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
     """For each answered fact, of which this side was asked. A relation or a time is explained as the object is."""
     counter = ranker.counter
     subject, relation, answer, time = facts.T
     if side == "subject":
         subject, relation, answer = answer, relation + counter.index.relations, subject
-    queries = counter.queries(subject, relation, time, counter.graph.num_times)
+    queries = counter.queries(subject, relation, time, horizon)
     return [
         _explain(ranker, Query(*row), entity) for row, entity in zip(queries.tolist(), answer.tolist(), strict=True)
     ]
@@ -52,15 +52,15 @@ def _explain(ranker: Ranker, query: Query, answer: int) -> Explanation:
     of_facts, of_rules, (of_all_meetings,) = np.split(scores[0] - scores[1:], [len(ids), -1])
     by_fall, rules_by_fall = (np.argsort(-falls, kind="stable") for falls in (of_facts, of_rules))
     by_fall = by_fall[(by_fall < len(direct)) | (of_facts[by_fall] > _NOTICEABLE)]
-    return Explanation(
+    effects = Effects(
         facts=counter.facts[ids[by_fall]],
-        fact_effects=of_facts[by_fall],
-        count=len(np.union1d(meetings[:, ID], ids[by_fall])),
+        of_facts=of_facts[by_fall],
         rules=[rule_text(counter, query.relation, seen) for seen in rules[rules_by_fall]],
-        rule_effects=of_rules[rules_by_fall],
-        copy=-np.expm1(-max(of_all_meetings, 0)),
+        of_rules=of_rules[rules_by_fall],
         note=_note(counter, subject, has_history=len(own) > 0, is_listed=answer in lists.entity[lists.query == 0]),
     )
+    copy = -np.expm1(-max(of_all_meetings, 0))
+    return Explanation(counter.facts[pd.unique(meetings[:, ID])], copy, effects=effects)
 
 
 def _note(counter: Counter, subject: int, has_history: bool, is_listed: bool) -> str:

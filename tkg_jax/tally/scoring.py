@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import OBJECT, SUBJECT, TIME
 from tkg_jax.data.index import FOREVER, Slices
 from tkg_jax.data.shapes import pad
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 _ROWS = 64 * CANDIDATES
 """Candidates in one call to the device, whatever the width."""
+
+_tally_step = jit(tally_step)
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -109,7 +112,7 @@ class Ranker:
         def score(first: int) -> tuple[np.ndarray, ...]:
             evidence, candidates, needed = self.counter.count(queries[first : first + size], width)
             with jax.default_matmul_precision("highest"):
-                listed, tail, _ = jax.device_get(tally_step(self.params, pad(evidence, size)))
+                listed, tail, _ = jax.device_get(_tally_step(self.params, pad(evidence, size)))
             return candidates, listed[: len(evidence)], tail[: len(evidence)], needed
 
         parts = zip(*in_threads(score, range(0, len(queries), size)), strict=True)

@@ -1,36 +1,33 @@
 """Training Tally, for either task. Threads count the next batches while the device takes a step."""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import numpy as np
-import optax
-from jaxtyping import Bool, Int, PyTree
+from jaxtyping import PyTree
 
 from tkg_jax._util.errors import counted, require, warn_of
 from tkg_jax._util.progress import Report
 from tkg_jax.data.catalogue import CATALOGUE
-from tkg_jax.data.graph import TIME, Facts, Graph, Side
-from tkg_jax.evaluation.evaluator import Evaluator
-from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
-from tkg_jax.evaluation.times import TimeScorer
+from tkg_jax.data.graph import Graph
+from tkg_jax.predictor import Predictor
+from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.evidence import TallyBatch
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.pretrained import pretrained_weights, random_weights
-from tkg_jax.tally.scoring import Ranker, in_threads
+from tkg_jax.tally.scoring import in_threads
+from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.sources import overlapping_source, pretraining_sources
-from tkg_jax.tally.update import TallySettings, initial_state, train_on, update_on_one_device
+from tkg_jax.tasks import Completion
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
-from tkg_jax.training.trainer import Explanation, Trainer
+from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from tkg_jax.tally.counter import Counter
 
 
@@ -38,16 +35,11 @@ FEWEST_FACTS = 200
 """With fewer, most rules rest on one or two examples, and training on them would only add noise."""
 _LARGE_GRAPH, _STEPS_ON_A_LARGE_GRAPH = 250_000, 900
 """Past so many training facts, the validation MRR still rises after the usual number of steps."""
-_RANKED_AT_ONCE = 2048
-_ONLINE_SHARE = 0.1
-"""Of the run's learning rate."""
 
 
 class TallyTrainer(Trainer[TallySettings]):
     """Tally as a forecaster. Its index and rules are counted from the run's facts, so only the scorer is saved."""
 
-    gives_log_probabilities = True
-    counts_evidence = True
     first_epoch = 0
     overlapping_tgb_sets: ClassVar[tuple[str, ...]] = "tkgl-icews", "tkgl-smallpedia", "tkgl-wikidata"
     """The pretraining has seen events that these hold out. Their files name no entity, so only the title tells."""
@@ -57,7 +49,7 @@ class TallyTrainer(Trainer[TallySettings]):
         """Return the source, if any, in which the pretrained weights may have seen the graph's held-out facts."""
         if graph.name in cls.overlapping_tgb_sets:
             return graph.name
-        return overlapping_source(graph, pretraining_sources(cls.forecasts))
+        return overlapping_source(graph, pretraining_sources(cls.task_type.forecasts))
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
@@ -69,7 +61,7 @@ class TallyTrainer(Trainer[TallySettings]):
         settings = defaults.updated(**changes)
         require(settings.optimizer != "same", "Only a generator takes the optimizer 'same'. Choose another.")
         require(
-            not (settings.predict_relations and cls.forecasts),
+            not (settings.predict_relations and cls.task_type.forecasts),
             "tally ranks relations by its forecasts. Leave predict_relations out.",
         )
         is_tiny = len(graph.train) + len(graph.observed) < FEWEST_FACTS
@@ -97,99 +89,48 @@ class TallyTrainer(Trainer[TallySettings]):
 
         without, ties = self.settings.without, self.settings.ties
         return Counter(
-            self.graph, completes=not self.forecasts, training=self.training_facts, without=without, ties=ties
+            self.graph, completes=not self.task.forecasts, training=self.task.training_facts, without=without, ties=ties
         )
 
     def init(self) -> TrainState:
         settings = self.settings
-        params = pretrained_weights(self.forecasts) if settings.pretrained else random_weights(settings.seed)
+        params = pretrained_weights(self.task.forecasts) if settings.pretrained else random_weights(settings.seed)
         return initial_state(params, settings)
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
-        """Epoch 0 takes no step. It only measures the loss of the starting weights, on one batch."""
-        settings, counter = self.settings, self.counter
-        steps = min(settings.steps_per_epoch, math.ceil(2 * len(counter.training) / settings.batch_size))
+    def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
+        settings = self.settings
+        length = min(settings.steps_per_epoch, math.ceil(2 * len(self.counter.training) / settings.batch_size))
+        # Counting a batch takes longer than its step, so each goes to the devices as soon as it is ready.
+        plans = in_threads(lambda step: as_plan(self._batch(epoch, step), jax.device_count()), range(length))
+        return [self._steps(train_steps, {}, state, None, plans, length)]
 
-        def batch(step: int) -> TallyBatch:
-            return counter.training_batch(np.random.default_rng([settings.seed, epoch, step]), settings.batch_size)
+    def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
+        ((state, sums),) = results
+        return state, {"loss": sums["loss"] / sums["steps"]}
 
-        if epoch == 0:
-            loss = float(tally_step(state.params, *batch(0), settings.leniency).loss)
-        else:
-            batches = in_threads(batch, range(steps))
-            state, loss = train_on(batches, state, settings, settings.epochs * steps, lambda done: report(done / steps))
-        return state, {"loss": loss, "devices": jax.device_count()}
+    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, Figures]:
+        """Train an epoch, except that epoch 0 only measures the loss of the starting weights, on one batch."""
+        if epoch:
+            return super().train_epoch(state, epoch, report)
+        loss = tally_step(state.params, *self._batch(0, 0), self.settings.leniency).loss
+        return state, {"loss": float(loss), "devices": jax.device_count()}
 
-    @property
-    def ranks_mixed_times(self) -> bool:
-        return True
+    def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> Predictor:
+        from tkg_jax.tally.predictor import TallyCompletionPredictor, TallyPredictor
 
-    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
-        options |= {"relations": self.settings.predict_relations and options.get("relations", False)}
-        is_mixed = protocol.history != "online"
-        return Evaluator(self.graph, protocol, mixed_times=is_mixed, batch_size=_RANKED_AT_ONCE, **options)
+        kind = TallyPredictor if self.task.forecasts else TallyCompletionPredictor
+        return kind(self.task, self.counter, params, self.settings)
 
-    def validator(self) -> Evaluator:
-        return self.evaluator(self.validation_protocol(), sample=self.settings.validation_facts)
-
-    def scorer(self, params: PyTree) -> Scorer:
-        return Ranker(self.counter, params).score
-
-    def online_scorer(self, params: PyTree, rate: float | None) -> Scorer:
-        """Return a scorer that takes a step of Adam, on one device, whenever the history has grown by a batch."""
-        rate = _ONLINE_SHARE * self.settings.learning_rate if rate is None else rate
-        counter, ranker, size = self.counter, Ranker(self.counter, params), self.settings.batch_size
-        settings = self.settings.updated(optimizer=lambda _: optax.adam(rate))
-        state, rng = initial_state(params, settings), np.random.default_rng(settings.seed)
-        later = np.arange(len(counter.training), len(counter.facts))
-        waiting = later[np.argsort(counter.facts[later, TIME], kind="stable")].repeat(2)
-
-        def score(queries: Queries) -> Any:
-            nonlocal state, waiting
-            while len(waiting) >= size and counter.facts[waiting[size - 1], TIME] < min(queries.horizon, queries.time):
-                batch = counter.batch_of(waiting[:size], np.arange(size) % 2 == 1, rng)
-                state = update_on_one_device(state, batch, settings)
-                ranker.params, waiting = state.params, waiting[size:]
-            return ranker.score(queries)
-
-        return score
-
-    def evidence(self, fact: Int[np.ndarray, " 4"], meetings: Facts) -> Bool[np.ndarray, " facts"]:
-        return np.ones(len(meetings), bool)
-
-    def explain(self, params: PyTree, facts: Facts, side: Side) -> list[Explanation]:
-        from tkg_jax.tally.explaining import explain
-
-        return explain(Ranker(self.counter, params), facts, side)
-
-    def strongest_rules(self, relation: int | None) -> "pd.DataFrame":
-        from tkg_jax.tally.explaining import strongest_rules
-
-        return strongest_rules(self.counter, relation)
+    def _batch(self, epoch: int, step: int) -> TallyBatch:
+        rng = np.random.default_rng([self.settings.seed, epoch, step])
+        return self.counter.training_batch(rng, self.settings.batch_size)
 
 
 class TallyCompletionTrainer(TallyTrainer):
     """Tally as a completion model. It reads the training facts and the observed ones."""
 
-    forecasts = False
+    task_type = Completion
     overlapping_tgb_sets = "tkgl-icews", "tkgl-polecat"
-
-    @property
-    def predicts_relations(self) -> bool:
-        return True
-
-    def scorer(self, params: PyTree) -> Scorer:
-        from tkg_jax.tally.meetings import score_relations
-
-        of_entities = super().scorer(params)
-        return lambda queries: (
-            score_relations(self.counter, queries) if queries.side == "relation" else of_entities(queries)
-        )
-
-    def time_scorer(self, params: PyTree) -> TimeScorer:
-        from tkg_jax.tally.meetings import score_times
-
-        return partial(score_times, self.counter)
 
 
 def tally_batches(

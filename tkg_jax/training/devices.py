@@ -1,76 +1,85 @@
-"""Running a step on all devices, of this host and of any others."""
+"""Taking an epoch's steps on all devices, of this host and of any others."""
 
-import atexit
-import ipaddress
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from tkg_jax._util.compiler import jit, pmap
-from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.compiler import jit, one_ahead, pmap
+from tkg_jax._util.errors import require
 from tkg_jax._util.hardware import accelerator_bytes, host_bytes
-from tkg_jax._util.progress import Report, in_parts
+from tkg_jax._util.progress import Report
 from tkg_jax._util.sharding import partitioned, shard
+from tkg_jax.training.step import Hyperparameters
 
 AXIS = "devices"
+_CALLS = 8
+"""A plan is taken in this many calls, after each of which the progress is reported."""
 
 
 def memory_bytes() -> int:
-    """What one device can hold. CPU devices share their host's memory."""
+    """Return the memory of one device. CPU devices share their host's memory."""
     return accelerator_bytes() or host_bytes() // jax.local_device_count()
 
 
 class Steps(NamedTuple):
-    """An epoch's work: calls of `loop(state, *data, span, **static, axis_name=...)` whose spans cover `length` steps.
+    """An epoch's steps, as a pure function and its arguments.
 
-    Each call returns the state and some sums.
+    The call is `function(state, data, plan, hyperparameters, span, **static, axis_name=...)`. It takes the steps of
+    the plan from `span[0]` to `span[1]`, and returns the next state and some sums for the log.
     """
 
-    loop: Callable[..., Any]
-    state: PyTree
-    data: tuple[PyTree, ...]
-    """On the devices already: by `place` or `replicate`, or with `entities` by `whole_on_each`."""
-    length: int
+    function: Callable[..., Any]
     static: dict[str, Any]
+    state: PyTree
+    data: PyTree
+    """What all epochs read. It is on the devices already, by `copy_to_devices`."""
+    plans: Iterable[PyTree]
+    """All that the seed draws, in arrays of [devices, steps, ...]: one plan, or one for each stretch of the epoch."""
+    hyperparameters: Hyperparameters
+    length: int
+    """The number of steps."""
     entities: int | None = None
-    """With their number, the state is sharded by entity, and all devices work on the whole batch.
+    """If their number is given, the state is sharded by entity, and all devices work on the plan's only share.
 
-    Without it, each device has the whole state and its share of the batch, under `jax.pmap`.
+    Otherwise each device has the whole state and its own share of the plan, under `jax.pmap`.
     """
 
 
 def run_steps(steps: Steps, report: Report) -> tuple[PyTree, PyTree]:
-    """Run them on all devices, consuming the state. Returns the last state, and the total of the sums."""
+    """Take the steps on all devices, consuming the state. Return the last state, and the total of the sums."""
     if steps.entities:
-        state = shard(steps.state, steps.entities, jax.devices())
-        return _run_spans(sharded_loop(steps.loop, **steps.static), state, steps, whole_on_each, report)
-    loop = _pmapped_loop(steps.loop, **steps.static)
-    state, totals = _run_spans(loop, replicate(steps.state), steps, replicate, report)
-    return first_replica(state), totals
+        function, state = (
+            sharded_loop(steps.function, **steps.static),
+            shard(steps.state, steps.entities, jax.devices()),
+        )
+    else:
+        function, state = _pmapped_loop(steps.function, **steps.static), replicate(steps.state)
+    copy = partial(copy_to_devices, sharded=bool(steps.entities))
+    hyperparameters = copy(steps.hyperparameters)
 
+    def calls() -> Iterator[PyTree]:
+        nonlocal state
+        done = 0
+        for plan in steps.plans:
+            length = min(jax.tree.leaves(plan)[0].shape[1], steps.length - done)
+            placed = copy(jax.tree.map(itemgetter(0), plan)) if steps.entities else place(plan)
+            for span in pairwise(np.unique(np.linspace(0, length, _CALLS + 1, dtype=np.int32))):
+                report((done + span[0]) / steps.length)
+                state, sums = function(state, steps.data, placed, hyperparameters, copy(np.array(span)))
+                yield sums
+            done += length
 
-def _run_spans(
-    loop: Callable[..., Any], state: PyTree, steps: Steps, put: Callable[[PyTree], PyTree], report: Report
-) -> tuple[PyTree, PyTree]:
-    parts = []
-    for span in in_parts(report, steps.length):
-        state, sums = loop(state, *steps.data, put(np.array(span, np.int32)))
-        parts.append(sums)
-        # Stay one call ahead of the device, so that it is never idle and the progress is true.
-        jax.block_until_ready(parts[-2:-1])
-    totals = jax.tree.map(lambda *sums: sum(np.asarray(part.addressable_data(0)).item() for part in sums), *parts)
-    return state, totals
+    sums = list(one_ahead(calls()))
+    totals = jax.tree.map(lambda *parts: sum(np.asarray(part.addressable_data(0)).item() for part in parts), *sums)
+    report(1)
+    return state if steps.entities else first_replica(state), totals
 
 
 @lru_cache(maxsize=8)
@@ -85,9 +94,9 @@ def _pmapped_loop(steps: Callable[..., Any], **static: Any) -> Callable[..., Any
     return pmap(partial(steps, **static, axis_name=summed_over), AXIS)
 
 
-def whole_on_each(tree: PyTree) -> PyTree:
-    """A copy on every device of the job, for steps that are sharded by entity."""
-    return shard(tree, None, jax.devices())
+def copy_to_devices(tree: PyTree, sharded: bool) -> PyTree:
+    """Give every device a copy, laid out for steps that are sharded by entity, or else for `jax.pmap`."""
+    return shard(tree, None, jax.devices()) if sharded else replicate(tree)
 
 
 def place(stacked: PyTree) -> PyTree:
@@ -97,7 +106,7 @@ def place(stacked: PyTree) -> PyTree:
 
 
 def replicate(tree: PyTree) -> PyTree:
-    """A copy on each of this host's devices. Arrays that are on a device already are consumed."""
+    """Copy the arrays to each of this host's devices. Arrays that are on a device already are consumed."""
 
     def copies(shard: jax.Array) -> jax.Array:
         shards = [jax.device_put(shard, device) for device in jax.local_devices()]
@@ -113,11 +122,6 @@ def require_divisible(batch_size: int) -> None:
         f"A batch of {batch_size} does not divide over {count} devices. "
         f"Use --batch-size {batch_size + -batch_size % count}.",
     )
-
-
-def split_last_axis(values: np.ndarray) -> np.ndarray:
-    """Stack each device's share of the last axis, for `place`."""
-    return np.stack(np.split(values, jax.device_count(), axis=-1))
 
 
 def first_replica(tree: PyTree) -> PyTree:
@@ -137,77 +141,3 @@ def _drop_device_axis(tree: PyTree) -> PyTree:
 
 def _by_device() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
-
-
-def use_compilation_cache() -> None:
-    """Turn JAX's persistent cache on, in the user's cache folder unless it has been given another."""
-    import platformdirs  # Training and ranking do without it.
-
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("tkg-jax") / "compiled"))
-    # By default JAX leaves out what compiles within a second, and a short command is made of such programs.
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-@contextmanager
-def among_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> Iterator[None]:
-    """Wait for the job's other hosts. Without arguments, JAX finds them from the cluster's environment."""
-    _join_hosts(coordinator, hosts, index)
-    try:
-        yield
-    except Exception as error:
-        # At exit JAX would wait minutes for the others, which are dead or waiting for this host.
-        atexit.register(os._exit, 2 if isinstance(error, TkgError) else 1)
-        error.add_note("If another host died, the run keeps its last epoch: start all hosts again with --resume.")
-        raise
-
-
-def _join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    if (coordinator, hosts, index) == (None, None, None):
-        try:
-            return jax.distributed.initialize()
-        except ValueError:
-            raise TkgError("This is no Slurm or TPU job. Give --coordinator, --hosts and --host-index.") from None
-    address, _, port = (coordinator or "").rpartition(":")
-    require(
-        port.isdecimal() and index in range(hosts or 0),
-        "Several hosts need --coordinator ADDRESS:PORT, --hosts N, and a --host-index from 0 to N - 1.",
-    )
-    # JAX listens on all interfaces, unless that variable says otherwise. A job within one machine needs none of them.
-    is_local = _is_loopback(address) and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ
-    bound = coordinator if is_local else None
-    jax.distributed.initialize(
-        coordinator, hosts, index, cluster_detection_method="deactivate", coordinator_bind_address=bound
-    )
-
-
-def _is_loopback(address: str) -> bool:
-    """By its spelling. A machine's own name may resolve to loopback on that machine alone."""
-    try:
-        return ipaddress.ip_address(address.strip("[]")).is_loopback
-    except ValueError:
-        return address.lower() == "localhost"
-
-
-def prepare_hosts() -> None:
-    """What training on several hosts needs, whoever has joined them."""
-    if jax.process_count() == 1:
-        return
-    # Under jax 0.12 on CPUs, hosts deadlock in a step that came from the cache, as it does on resuming.
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
-    # JAX's preemption service takes SIGTERM over behind Python's back. Put back the handler that Python knows.
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
-
-
-def is_first_host() -> bool:
-    """The first host prints, and keeps the run's files."""
-    return jax.process_index() == 0
-
-
-def from_every_host(value: int) -> list[int]:
-    """Each host's value. It returns only when all have come this far."""
-    return multihost_utils.process_allgather(np.int32(value)).tolist() if jax.process_count() > 1 else [value]

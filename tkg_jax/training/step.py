@@ -22,20 +22,22 @@ class TrainState(NamedTuple):
     optimizer: PyTree
 
 
-class Pace(NamedTuple):
-    """The numbers that compiled loops take as arguments, so that runs of any length and rate share them."""
+class Hyperparameters(NamedTuple):
+    """The numbers that compiled steps take as an argument, so that runs of any length and rate share one program."""
 
-    all_steps: Int[ArrayLike, ""]
-    rates: dict[str, float]
+    settings: Any
+    """The model's `Settings.for_steps()`. Its leaves are the traced numbers."""
+    total_steps: Int[ArrayLike, ""]
+    """The length of the whole training, for the schedule of the learning rate."""
 
 
-def descend(optimizer: optax.GradientTransformation, state: TrainState, gradients: PyTree) -> TrainState:
+def apply_gradients(optimizer: optax.GradientTransformation, state: TrainState, gradients: PyTree) -> TrainState:
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
     return TrainState(optax.apply_updates(state.params, updates), optimizer_state)
 
 
-def total(values: PyTree, axis_name: str | None) -> PyTree:
-    """The sum over devices."""
+def sum_over_devices(values: PyTree, axis_name: str | None) -> PyTree:
+    """Sum the values over the devices of a `pmap` or `shard_map`. Without an axis, there is one device."""
     return values if axis_name is None else jax.lax.psum(values, axis_name)
 
 

@@ -46,12 +46,12 @@ def initial(settings=SETTINGS):
 
 def compiled(settings, generator=GENERATOR):
     """Settings that differ only in their rates share the code."""
-    return partial(_round, settings.rates(), settings.for_compiling(), generator)
+    return partial(_round, settings, generator)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _round(rates, static, generator, *arguments):
-    return wgan_round(*arguments, critic=CRITIC, generator=generator, settings=static.with_rates(**rates))
+@partial(jax.jit, static_argnums=1)
+def _round(settings, generator, *arguments):
+    return wgan_round(*arguments, critic=CRITIC, generator=generator, settings=settings)
 
 
 def play(settings=SETTINGS, batches=BATCHES):

@@ -73,7 +73,7 @@ def test_a_narrow_critic_leaves_zero_whatever_its_seed(model, sizes):
         state = trainer.init()
         for epoch in range(1, 7):
             state, _ = trainer.train_epoch(state, epoch, ignore_progress)
-        scores.append(trainer.validator()(trainer.scorer(state.params)).metrics["mrr"])
+        scores.append(trainer.validate(state.params).metrics["mrr"])
     assert min(scores) > 0.3, "chance is at most 0.11"
 
 

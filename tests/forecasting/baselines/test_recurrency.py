@@ -18,7 +18,7 @@ def test_scores_match_the_formula(time, cutoff, table_fits, monkeypatch):
     facts = np.unique(random_facts(0, 300), axis=0)
     decay, alpha = np.array([0, 0.1, 1.0001, 0.5, 0.02, 0]), np.array([1, 0.9, 0.5, 0, 0.99, 0.1])
     params = Recurrency(*(np.float32(values) for values in (decay, alpha)))
-    scorer = RecurrencyTrainer("recurrency", graph_of(facts), Settings()).scorer(params)
+    scorer = RecurrencyTrainer("recurrency", graph_of(facts), Settings()).predictor(params).score
     subjects, relations = np.divmod(np.arange(27), 3)
     for side, (known, asked, offset) in {"object": (0, 2, 0), "subject": (2, 0, 3)}.items():
         expected = np.zeros((27, 9))
@@ -43,7 +43,7 @@ def test_the_search_ranks_as_the_evaluator_does(filter, history, exclude_self):
     rng, trainer = np.random.default_rng(0), RecurrencyTrainer("recurrency", graph, Settings())
     trials = [Recurrency(*np.float32([rng.choice(DECAYS, 8), rng.choice([0, 0.1, 0.9, 1], 8)])) for _ in range(6)]
     for trial, found in zip(trials, rank_validation(graph, protocol, trials), strict=True):
-        ranks = Evaluator(graph, protocol)(trainer.scorer(trial)).ranks
+        ranks = Evaluator(graph, protocol)(trainer.predictor(trial).score).ranks
         assert found.tolist() == [*ranks["object"], *ranks["subject"]]
 
 

@@ -38,7 +38,7 @@ def test_scores_and_loss_match_numpy(model, changes):
         params["params"]["drift"] *= 100  # Elapsed times are scaled down so far that a wrong row would not show.
     if model == "tirgn":
         params["params"]["frequency"] *= 1000  # Likewise.
-    scorer = trainer.scorer(params)
+    scorer = trainer.predictor(params).score
     for time in 1 if model in ("tirgn", "cen") else 2, 7:  # A history shorter than the window, and a longer one.
         asked = asked_at(time)
         logits, loss = formula(float64(params), past_of(time), asked)
@@ -63,7 +63,7 @@ def test_it_imports_only_public_names(model):
 
 def test_tirgn_keeps_its_clock_on_data_that_begins_later():
     trainer = small("tirgn")
-    model, params = trainer.modules[None], weights_of(trainer)
+    model, params = trainer.networks.by_side[None], weights_of(trainer)
     arrays = {f"params.{name}": array for name, array in params["params"].items()}
     later = model.with_later_origin(arrays, trainer.settings, periods=300, years=0)["params.offsets"]
     moved = params | {"params": params["params"] | {"offsets": later}}
@@ -109,7 +109,7 @@ def test_waves_repeat_no_entity_and_keep_each_entitys_order():
 
 
 def test_dropout_keeps_the_mean():
-    module = small("rgcrn").modules[None].bind({}, rngs={"dropout": jax.random.key(0)})
+    module = small("rgcrn").networks.by_side[None].bind({}, rngs={"dropout": jax.random.key(0)})
     dropped = np.array(drop(module, np.ones((333, 301)), 0.2))
     assert (dropped == 0).mean() == pytest.approx(0.2, abs=0.005)
     assert dropped.mean() == pytest.approx(1, abs=0.005)

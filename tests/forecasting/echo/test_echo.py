@@ -11,7 +11,7 @@ import tkg_jax
 from tests.forecasting.echo import formulas
 from tests.forecasting.echo.formulas import Formulas
 from tests.forecasting.small import FACTS, NAMES, RELATIONS, SMALL, SUBJECTS, N, R, asked_at, small, step_arguments
-from tests.helpers import float64, graph_of, log_softmax, random_facts, randomised, trainer_of, weights_of
+from tests.helpers import copy_shares, float64, graph_of, log_softmax, random_facts, randomised, trainer_of, weights_of
 from tkg_jax.data import with_inverses
 from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting.echo import forecaster
@@ -39,9 +39,9 @@ def test_scores_and_copy_shares_match_numpy(params):
         expected = Formulas(float64(params), BOTH_WAYS, cutoff, trainer.settings)
         logits, uncopied = expected.of_queries(SUBJECTS, RELATIONS + offset, time)
         queries = Queries(side, SUBJECTS, RELATIONS, time, cutoff)
-        assert_close(trainer.scorer(params)(queries), log_softmax(logits))
-        assert_close(trainer.copy_shares(params)(queries), (1 - np.exp(uncopied - logits)).clip(min=0))
-        assert_close(trainer.entity_vectors(params, cutoff - 1), expected.vectors)
+        assert_close(trainer.predictor(params).score(queries), log_softmax(logits))
+        assert_close(copy_shares(trainer.predictor(params), queries), (1 - np.exp(uncopied - logits)).clip(min=0))
+        assert_close(trainer.predictor(params).entity_vectors(cutoff - 1), expected.vectors)
 
 
 def test_the_training_loss_and_its_gradient_match_numpy(params):
@@ -235,10 +235,15 @@ def test_the_name_of_a_later_entity_changes_no_earlier_score(params):
 
     def scores(name, time):
         trainer = small("echo", np.vstack([FACTS, (8, 0, 1, 11)]), (*NAMES[:8], name))
-        return trainer.scorer(params)(Queries("object", SUBJECTS % 8, RELATIONS, time, time))
+        return trainer.predictor(params).score(Queries("object", SUBJECTS % 8, RELATIONS, time, time))
 
     assert np.abs(scores("Press (Elm)", 11) - scores("Mayor of Oak (Ash)", 11)).max() < 1e-6
     assert np.abs(scores("Press (Elm)", 12) - scores("Mayor of Oak (Ash)", 12)).max() > 1e-3
+
+
+def chains_of(trainer, facts, side):
+    params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.shapes().params)
+    return [explanation.chains for explanation in trainer.predictor(params).explain(facts, side, 12)]
 
 
 def test_an_answer_that_was_never_met_is_explained_by_a_dated_path():
@@ -247,11 +252,11 @@ def test_an_answer_that_was_never_met_is_explained_by_a_dated_path():
     trainer = small("echo", np.array([*facts, *((5, 0, 6, time) for time in range(12))]), names)
     answered = np.array([(0, 0, answer, 12) for answer in range(N)])
     for side, asked in ("object", answered), ("subject", answered[:, [2, 1, 0, 3]]):
-        by_answer = zip(names, trainer.explanations(asked, side)["paths"], strict=True)
+        by_answer = zip(names, [chains["paths"] for chains in chains_of(trainer, asked, side)], strict=True)
         found = {name: [path.tolist() for path in paths] for name, paths in by_answer if paths}
         assert found == {"Cy": [[[0, 1, 1, 4], [2, 2, 1, 3]], [[3, 0, 2, 6]]], "Eve": [[[3, 1, 4, 5]]]}
-    assert trainer.explanations(answered, "relation") == {"paths": [[]] * N}
-    assert small("echo", hops=1).explanations(answered, "object") == {}
+    assert chains_of(trainer, answered, "relation") == [{"paths": []}] * N
+    assert chains_of(small("echo", hops=1), answered, "relation") == [{}] * N
 
 
 def test_a_growing_run_seldom_compiles_and_scores_as_if_it_had_no_padding(compilations, monkeypatch):
@@ -263,22 +268,22 @@ def test_a_growing_run_seldom_compiles_and_scores_as_if_it_had_no_padding(compil
 
     trainer_with = partial(trainer_of, "echo", **SMALL["echo"], hops=1)
 
-    def scores(day, of="scorer"):
+    def scores(day, of=ForecasterPredictor.score):
         trainer = trainer_with(
             replace(known, entities=tuple(f"e{i}" for i in range(100 + day)), observed=news[: 3 * day])
         )
         params = jax.tree.map(lambda leaf: leaf[: 100 + day] if len(leaf) == 110 else leaf, weights)
         queries = Queries("object", news[ids, 0], ids, 20 + day, 20 + day)
-        return getattr(trainer, of)(params)(queries)
+        return of(trainer.predictor(params), queries)
 
     weights = weights_of(trainer_with(graph_of(known.facts, entities=110)))
     with compilations() as compiled:
         padded = [scores(day) for day in range(1, 11)]
     assert 0 < compiled.count("_read") <= 3, "only when a table outgrows its padding"
-    shares = scores(10, "copy_shares")
+    shares = scores(10, copy_shares)
     monkeypatch.setattr(Echo, "ignores_spare_entities", False)
     np.testing.assert_allclose(padded[-1], scores(10), rtol=1e-4, atol=1e-5)
-    np.testing.assert_allclose(shares, scores(10, "copy_shares"), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(shares, scores(10, copy_shares), rtol=1e-4, atol=1e-5)
 
 
 def test_refusals_name_the_setting(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step
 from tkg_jax.completion.wgan.generator import Follower, Generator, KnownAnswers, Proposal, generate
 from tkg_jax.completion.wgan.reward import reward_among_all, reward_among_drawn
-from tkg_jax.training.step import TrainState, descend, on_any_mesh, own_copy, total
+from tkg_jax.training.step import TrainState, apply_gradients, on_any_mesh, own_copy, sum_over_devices
 
 _INPUT_LENGTH = 8.0
 """Of a standardised generator's input. At the recipe's rate, a shorter one leaves it behind the critic."""
@@ -175,7 +175,7 @@ class _Game(NamedTuple):
             batch, negatives = _at(self.batches, step), _at(proposals.negatives, step)
             state, info = update(state, keys[step], batch, negatives)  # (1)
             true_share = self.known.of(step).true_share(negatives.entities)
-            return state, info.sums | {"false_negatives": total(true_share @ batch.weight, self.axis_name)}
+            return state, info.sums | {"false_negatives": sum_over_devices(true_share @ batch.weight, self.axis_name)}
 
         state, sums = jax.lax.scan(critic_step, state, jnp.arange(len(keys)))
         return state, jax.tree.map(jnp.sum, sums)
@@ -190,7 +190,7 @@ class _Game(NamedTuple):
     ) -> tuple[TrainState, Float[Array, ""]]:
         """One step on the first batch, against the trained critic. Also returns the mean entropy."""
         batch, settings, axis_name = _at(self.batches, 0), self.settings, self.axis_name
-        queries = total(batch.weight.sum(), axis_name)
+        queries = sum_over_devices(batch.weight.sum(), axis_name)
         share = batch.weight / jnp.where(queries > 0, queries, 1)
         critic, uniform_entropy = self.critic.bind(trained_critic), math.log(self.critic.sizes.entities)
 
@@ -207,8 +207,8 @@ class _Game(NamedTuple):
             return losses @ share, reward.entropy @ share
 
         local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
-        gradients, entropy = total(local, axis_name)
-        return descend(optimizer or optimizer_of_generator(settings), state, gradients), entropy
+        gradients, entropy = sum_over_devices(local, axis_name)
+        return apply_gradients(optimizer or optimizer_of_generator(settings), state, gradients), entropy
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import jax
@@ -10,18 +11,18 @@ from jaxtyping import Array, Int
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgWarning, require
-from tkg_jax._util.progress import Report
 from tkg_jax._util.settings import PASSED
-from tkg_jax.completion.epoch import Plan, plan_epoch
+from tkg_jax.completion.epoch import Plan, of_players, player
 from tkg_jax.completion.samplers import Examples
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import Sums, critic_optimizer
-from tkg_jax.completion.trainer import CompletionTrainer, player
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.completion.wgan.generator import TrainingSet, training_set
 from tkg_jax.completion.wgan.round import WganState, init_wgan, wgan_round
 from tkg_jax.training import devices
-from tkg_jax.training.step import Pace, TrainState
+from tkg_jax.training.step import Hyperparameters, TrainState
+from tkg_jax.training.trainer import Figures
 
 _LOGGED = "loss", "queries", "wasserstein", "entropy", "false_negatives"
 _COLLAPSED = 0.2
@@ -32,20 +33,18 @@ One that follows a well-trained critic comes down to about 0.3.
 
 
 def train_rounds(
-    state: WganState,
+    state: TrainState,
     data: TrainingSet,
     plan: Plan,
-    pace: Pace,
+    hyperparameters: Hyperparameters,
     span: Int[Array, " 2"],
     *,
     critic: ScoringModel,
-    settings: CompletionSettings,
     axis_name: str | None,
-) -> tuple[WganState, Sums]:
+) -> tuple[TrainState, Sums]:
     """Run the plan's rounds from `span[0]` to `span[1]`, and sum their diagnostics."""
-    settings = settings.with_rates(**pace.rates)
-    critic = critic.clone(dropout=pace.rates.get("dropout", critic.dropout))
-    optimizer = critic_optimizer(settings, pace.all_steps)
+    settings, total_steps = hyperparameters
+    critic, optimizer = critic.clone(dropout=settings.dropout), critic_optimizer(settings, total_steps)
     play = partial(wgan_round, critic=critic, settings=settings, axis_name=axis_name, optimizer=optimizer)
 
     def one_round(index: Int[Array, ""], carry: tuple[WganState, Sums]) -> tuple[WganState, Sums]:
@@ -56,7 +55,9 @@ def train_rounds(
         state, info = play(state, jax.random.key(seed), batches, data.known.of(rows))
         return state, jax.tree.map(jnp.add, sums, info.sums)
 
-    return jax.lax.fori_loop(span[0], span[1], one_round, (state, dict.fromkeys(_LOGGED, jnp.zeros(()))))
+    start = WganState(player(state, "critic"), player(state, "generator")), dict.fromkeys(_LOGGED, jnp.zeros(()))
+    players, sums = jax.lax.fori_loop(span[0], span[1], one_round, start)
+    return of_players(**players._asdict()), sums
 
 
 class WganTrainer(CompletionTrainer):
@@ -70,17 +71,14 @@ class WganTrainer(CompletionTrainer):
         super().prepare()
 
     def init(self) -> TrainState:
-        key = jax.random.key(self.settings.seed)
-        return self._joined(_init(key, self.settings.rates(), self._static_critic, self._static_settings))
+        players = _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
+        return of_players(**players._asdict())
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
-        plan = plan_epoch(self._examples, self.settings, epoch, self.settings.critic_steps)
-        start = WganState(player(state, "critic"), player(state, "generator"))
-        static = dict(critic=self._static_critic.in_epoch(epoch), settings=self._static_settings)
-        return [devices.Steps(train_rounds, start, (self._placed_data, *self._placed(plan)), len(plan.seed), static)]
+        return [self._epoch(train_rounds, state, epoch, self.settings.critic_steps)]
 
-    def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
-        state, figures = super().train_epoch(state, epoch, report)
+    def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
+        state, figures = super().end_epoch(results)
         uniform = math.log(len(self.graph.entities))
         if figures["entropy"] < _COLLAPSED * uniform:
             # With no figure of this epoch, so that Python shows it only once.
@@ -91,18 +89,11 @@ class WganTrainer(CompletionTrainer):
             warnings.warn(message, TkgWarning, stacklevel=1)
         return state, figures
 
-    def _joined(self, state: WganState) -> TrainState:
-        critic, generator = state
-        return TrainState(
-            {"critic": critic.params, "generator": generator.params},
-            {"critic": critic.optimizer, "generator": generator.optimizer},
-        )
-
     @cached_property
     def _placed_data(self) -> TrainingSet:
-        return devices.replicate(training_set(self._examples))
+        return self._on_devices(training_set(self._examples))
 
 
-@partial(jit, static_argnames=("critic", "settings"))
-def _init(key: Array, rates: dict[str, float], critic: ScoringModel, settings: CompletionSettings) -> WganState:
-    return init_wgan(key, critic=critic, settings=settings.with_rates(**rates))
+@partial(jit, static_argnames="critic")
+def _init(key: Array, settings: CompletionSettings, critic: ScoringModel) -> WganState:
+    return init_wgan(key, critic=critic, settings=settings)

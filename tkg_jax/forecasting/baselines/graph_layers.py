@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from tkg_jax._util.maths import as_pytorch, relu_xavier
 from tkg_jax.forecasting.baselines.layers import drop
 from tkg_jax.forecasting.history.window import Snapshots
-from tkg_jax.training.step import total
+from tkg_jax.training.step import sum_over_devices
 
 SLOPE = 11 / 48
 """The leaky ReLU's slope below zero. The authors' RReLU never draws a random slope, and always uses this mean."""
@@ -128,10 +128,10 @@ class WeightedBatchNorm(nn.Module):
         columns = values.reshape(inputs, -1)
         mean, variance = running_mean.value, running_variance.value
         if facts is not None:
-            shares = jnp.tile(facts / (places * total(facts.sum(), self.axis_name)), places)
-            centre = total(columns @ shares, self.axis_name)
+            shares = jnp.tile(facts / (places * sum_over_devices(facts.sum(), self.axis_name)), places)
+            centre = sum_over_devices(columns @ shares, self.axis_name)
             deviations = columns - centre[:, None]
-            covariance = total((deviations * shares) @ deviations.T, self.axis_name)
+            covariance = sum_over_devices((deviations * shares) @ deviations.T, self.axis_name)
             mean = kernel @ centre
             variance = jnp.sum((kernel @ covariance) * kernel, axis=1)
             if not self.is_initializing():

@@ -1,0 +1,82 @@
+"""Scores, explanations and rules from Tally's counts and weights, for either task."""
+
+from typing import Any
+
+import numpy as np
+import optax
+import pandas as pd
+from jaxtyping import Float, Int, PyTree
+
+from tkg_jax._util.compiler import jit
+from tkg_jax.data.graph import ENTITY_SIDES, TIME, Facts, Side
+from tkg_jax.evaluation.evaluator import Evaluator
+from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.predictor import Explanation, HasRules, LearnsOnline, ScoresTimes
+from tkg_jax.tally import explaining, meetings
+from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.epoch import initial_state, update
+from tkg_jax.tally.scoring import Ranker
+from tkg_jax.tally.settings import TallySettings
+from tkg_jax.tasks import Task
+from tkg_jax.training.step import Hyperparameters
+
+_RANKED_AT_ONCE = 2048
+
+_update = jit(update)
+
+
+class TallyPredictor(HasRules, LearnsOnline):
+    gives_log_probabilities = True
+    mixes_times = True
+
+    def __init__(self, task: Task, counter: Counter, params: PyTree, settings: TallySettings) -> None:
+        super().__init__(task)
+        self._counter, self._ranker, self._settings = counter, Ranker(counter, params), settings
+
+    def score(self, queries: Queries) -> Any:
+        return self._ranker.score(queries)
+
+    def explain(self, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
+        return explaining.explain(self._ranker, facts, side, horizon)
+
+    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
+        options |= {"relations": self._settings.predict_relations and options.get("relations", False)}
+        is_mixed = protocol.history != "online"
+        return Evaluator(self.graph, protocol, mixed_times=is_mixed, batch_size=_RANKED_AT_ONCE, **options)
+
+    def strongest_rules(self, relation: int | None) -> pd.DataFrame:
+        return explaining.strongest_rules(self._counter, relation)
+
+    def online_scorer(self, rate: float | None) -> Scorer:
+        """Return a scorer that takes a step of Adam, on one device, whenever the history has grown by a batch."""
+        rate = self.default_rate_share * self._settings.learning_rate if rate is None else rate
+        counter, ranker, size = self._counter, Ranker(self._counter, self._ranker.params), self._settings.batch_size
+        settings = self._settings.updated(optimizer=lambda _: optax.adam(rate))
+        state, rng = initial_state(ranker.params, settings), np.random.default_rng(settings.seed)
+        hyperparameters = Hyperparameters(settings.for_steps(), 1)
+        later = np.arange(len(counter.training), len(counter.facts))
+        waiting = later[np.argsort(counter.facts[later, TIME], kind="stable")].repeat(2)
+
+        def score(queries: Queries) -> Any:
+            nonlocal state, waiting
+            while len(waiting) >= size and counter.facts[waiting[size - 1], TIME] < min(queries.horizon, queries.time):
+                batch = counter.batch_of(waiting[:size], np.arange(size) % 2 == 1, rng)
+                state, _ = _update(state, batch, hyperparameters)
+                ranker.params, waiting = state.params, waiting[size:]
+            return ranker.score(queries)
+
+        return score
+
+
+class TallyCompletionPredictor(TallyPredictor, ScoresTimes):
+    """Also ranks relations and times, by the meetings of the two entities alone."""
+
+    sides = *ENTITY_SIDES, "relation"
+
+    def score(self, queries: Queries) -> Any:
+        return (
+            meetings.score_relations(self._counter, queries) if queries.side == "relation" else super().score(queries)
+        )
+
+    def score_times(self, triples: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
+        return meetings.score_times(self._counter, triples)
