@@ -92,3 +92,10 @@ def test_what_is_cached_is_built_anew_after_an_observe(graph, runs, tmp_path):
     tkg_jax.observe(run, frame_of(graph)[:1].assign(time="2024-01-21"))
     run.cached(note_times)
     assert built == [20, 21]
+
+
+def test_a_run_resumes_with_data_whose_names_differ_only_in_typography(cygnet_run, tmp_path):
+    graph, copy = cygnet_run.graph, shutil.copytree(cygnet_run.path, tmp_path / "copy")
+    respelled = replace(graph, entities=[name.replace(" ", "\xa0") for name in graph.entities])
+    assert respelled.entities != graph.entities
+    assert tkg_jax.train(respelled, out=copy, resume=True, progress=False).graph.entities == graph.entities

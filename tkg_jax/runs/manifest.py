@@ -10,6 +10,7 @@ from tkg_jax._util.plugins import Plugin
 from tkg_jax._util.settings import Settings, frozen
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import Graph
+from tkg_jax.data.spelling import plain_spelling
 
 _ACCOUNTS = "notes", "rows", "reading"
 _NAMES = "relations", "entities", "kinds"
@@ -73,8 +74,8 @@ class Manifest:
         if self.graph_fields()["calendar"] != graph.calendar:
             return "dates"
         for part in "entities", "relations":
-            names = getattr(graph, part)
-            if tuple(self.graph[part][: len(names)]) != names:
+            names = list(map(plain_spelling, getattr(graph, part)))
+            if list(map(plain_spelling, self.graph[part][: len(names)])) != names:
                 return f"names of {part}"
         return None if tuple(self.graph["kinds"][: len(graph.entities)]) == graph.kinds else "kinds of entities"
 
