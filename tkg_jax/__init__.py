@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from tkg_jax.prediction.finishing import finish
     from tkg_jax.prediction.vectors import embeddings
     from tkg_jax.runs.evaluating import evaluate
+    from tkg_jax.runs.importing import save_run
     from tkg_jax.runs.loop import train
     from tkg_jax.runs.observing import observe
     from tkg_jax.runs.run import Run, open_run
-    from tkg_jax.runs.saving import save_run
     from tkg_jax.studies.comparing import compare
     from tkg_jax.studies.tuning import tune
 
@@ -71,7 +71,7 @@ _HOMES = {
     "open_run": "runs.run",
     "predict": "prediction.answers",
     "rules": "prediction.evidence",
-    "save_run": "runs.saving",
+    "save_run": "runs.importing",
     "surprises": "prediction.backtesting",
     "train": "runs.loop",
     "tune": "studies.tuning",

@@ -11,7 +11,7 @@ from tkg_jax._util.errors import counted, require
 from tkg_jax._util.fonts import font_families, shortened, wrapped
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME
 from tkg_jax.data.loading import Data, load
-from tkg_jax.data.points import Points
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.prediction.pictures import label_times
 from tkg_jax.prediction.queries import BLANK, QueryTexts, entity_ids, flag_in_sample, time_id, triple_ids
 from tkg_jax.predictor import HasEmbeddings
@@ -52,7 +52,7 @@ def activity(data: Run | Data, **reading: Any) -> Figure:
         reading: the keywords of `load`.
     """
     graph = data.graph if isinstance(data, Run) else load(data, **reading)
-    points, parts = Points(graph), [part for part in (*SPLITS, "observed") if len(getattr(graph, part))]
+    points, parts = TimePoints(graph), [part for part in (*SPLITS, "observed") if len(getattr(graph, part))]
     width = -(-points.times // _BINS)
     times = [points.of_facts(getattr(graph, part))[:, TIME] for part in parts]
     figure = _figure(shortened(graph.name))
@@ -122,7 +122,7 @@ def entity_path(run: RunOrPath, *entities: Any) -> Figure:
         entities: one or more names.
     """
     run = ready_to_answer(run)
-    graph, askable = run.graph, Points(run.graph).askable
+    graph, askable = run.graph, TimePoints(run.graph).askable
     require(entities, "A path follows an entity. Name one or more.")
     ids = entity_ids(graph, entities)
     times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()

@@ -4,7 +4,7 @@ import pytest
 from tkg_jax import TkgError, load
 from tkg_jax.data import sample_graph
 from tkg_jax.data.intervals import parse_year, year_buckets
-from tkg_jax.data.points import Points
+from tkg_jax.data.time_points import TimePoints
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_odd_rows_are_kept_and_counted(tmp_path):
 
 def test_an_interval_becomes_two_points(tmp_path):
     graph = load(interval_folder(tmp_path))
-    points = Points(graph)
+    points = TimePoints(graph)
     assert points.of_facts(graph.valid[:1]).tolist() == [[0, 0, 1, 0], [0, 1, 1, 1]]
     assert points.of_facts(graph.test).tolist() == [[0, 1, 1, 1], [0, 1, 1, 1]]
     assert points.dates().tolist() == [[1900, 1, 1], [1901, 1, 1]]
@@ -57,5 +57,5 @@ def test_unusable_intervals_name_their_line(tmp_path, row, message):
 
 
 def test_dates_of_days_cross_a_leap_day():
-    dates = Points(sample_graph(days=62, facts_per_day=2)).dates()
+    dates = TimePoints(sample_graph(days=62, facts_per_day=2)).dates()
     assert dates[[0, 59, 60]].tolist() == [[2024, 1, 1], [2024, 2, 29], [2024, 3, 1]]

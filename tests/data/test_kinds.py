@@ -7,7 +7,7 @@ from tkg_jax._util.reading import Reading
 from tkg_jax.data.growth import with_events
 from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, relation_kinds
 from tkg_jax.data.tables.events import read_events
-from tkg_jax.data.undoing import Undo, undone
+from tkg_jax.data.undo import Undo, undone
 
 COLUMNS = ["a", "subject", "relation", "b", "object", "time"]
 ROWS = [["user", 1, "rates", "item", 1, 0], ["user", 2, "follows", "user", 1, 1], ["user", 1, "rates", "shop", 7, 2]]

@@ -12,7 +12,7 @@ from tkg_jax import TkgError
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.growth import with_events, with_observed_in_splits
 from tkg_jax.data.tables.events import read_events
-from tkg_jax.data.undoing import Undo, arrays_of, undone
+from tkg_jax.data.undo import Undo, arrays_of, undone
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 

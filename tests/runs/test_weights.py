@@ -12,7 +12,7 @@ from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar
 from tkg_jax.data.features import FeatureTable
 from tkg_jax.evaluation import Queries
-from tkg_jax.runs import matching
+from tkg_jax.runs import remapping
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.weights import as_params, carry_over, own_weights, start_from, with_features_of
 
@@ -82,7 +82,7 @@ def test_new_names_and_new_arrays_start_afresh():
 def test_kinds_keep_equal_names_apart_and_weeks_take_their_first_day():
     old = replace(OLD, entities=("a", "a", *OLD.entities[2:]), kinds=("user", *["item"] * 8))
     new = replace(old, kinds=("item", "user", *["item"] * 7), calendar=Calendar("2019-12-27", "day", 7))
-    found = matching.match(old, matching.counts_of(old), new)
+    found = remapping.match(old, remapping.counts_of(old), new)
     assert found["entities"].ids[:3].tolist() == [1, 0, 2] and found["times"].ids[:4].tolist() == [-1, 2, 9, -1]
 
 

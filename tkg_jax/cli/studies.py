@@ -14,7 +14,7 @@ from tkg_jax.cli.options import DATA_HELP, AsJson, changes_settings, given, read
 from tkg_jax.cli.output import PICTURE_SUFFIXES, TABLE_SUFFIXES, print_json, require_new_file, write_figure, write_table
 
 if TYPE_CHECKING:
-    from tkg_jax.studies.comparison import Comparison
+    from tkg_jax.studies.statistics import Comparison
 
 Data = Annotated[list[str], Argument(help=DATA_HELP)]
 
@@ -73,7 +73,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Group runs that differ only in their seed, and give means and paired differences, on one data set or several."""
-    from tkg_jax.studies.comparison import BREAKDOWNS
+    from tkg_jax.studies.statistics import BREAKDOWNS
 
     require_choice("breakdown", by or BREAKDOWNS[0], BREAKDOWNS)
     for path in out or []:

@@ -13,7 +13,7 @@ from tkg_jax._util.errors import TkgWarning, require
 from tkg_jax.completion import ranking
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.data.graph import TIME, Facts, Side
-from tkg_jax.data.points import Points
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries
@@ -29,7 +29,7 @@ class ScoringPredictor(HasEmbeddings):
 
     mixes_times = True
 
-    def __init__(self, task: Task, points: Points, model: ScoringModel, variables: PyTree) -> None:
+    def __init__(self, task: Task, points: TimePoints, model: ScoringModel, variables: PyTree) -> None:
         super().__init__(task)
         self._points, self._module, self._params = points, model, variables
 

@@ -23,7 +23,7 @@ from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
 from tkg_jax.completion.step import critic_optimizer, init_sampled
 from tkg_jax.data.graph import Graph, with_inverses
-from tkg_jax.data.points import Points
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.tasks import Completion
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
@@ -44,7 +44,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         super().__init__(model, graph, settings)
         critic = SCORING_MODELS[model]
         self.task = replace(self.task, reads_time=critic.reads_time, reads_facts=False)
-        self.points = Points(graph)
+        self.points = TimePoints(graph)
         dates = self.points.dates()
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))
         sizes = Sizes(len(graph.entities), self.points.relations, self.points.times, calendar, features=graph.features)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from tkg_jax.data.graph import Graph
-from tkg_jax.data.points import Points
+from tkg_jax.data.time_points import TimePoints
 
 Bins = Mapping[str, list[dict[str, Any]]]
 """Each method's reliability."""
@@ -56,7 +56,7 @@ def _draw_reliability(axes: Axes, title: str, bins: Bins) -> None:
 
 
 def label_times(axes: Axes, graph: Graph, first: int) -> None:
-    last = Points(graph).times - 1 if first else np.inf
+    last = TimePoints(graph).times - 1 if first else np.inf
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     label = FuncFormatter(lambda time, _: str(graph.calendar.label(first + int(time))) if 0 <= time <= last else "")
     axes.xaxis.set_major_formatter(label)

@@ -15,11 +15,11 @@ from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side
 from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, find_names, relation_kinds
-from tkg_jax.data.points import Points
 from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
 from tkg_jax.data.tables.formats import TableData, TableReader
 from tkg_jax.data.tables.periods import parse_for, steps_of
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.runs.run import Run
 
 PARTS = "subject", "relation", "object", "time"
@@ -201,7 +201,7 @@ def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " que
         _refuse_untrained(queries, facts, run)
     if not run.forecasts:
         queries.refuse(untimed & can_say_when, f"{model} completes facts at a time. Give one.")
-    facts[untimed, TIME] = run.graph.next_time if run.forecasts else Points(run.graph).askable.start
+    facts[untimed, TIME] = run.graph.next_time if run.forecasts else TimePoints(run.graph).askable.start
     return facts, asked
 
 
@@ -224,7 +224,7 @@ def flag_in_sample(
 
 def trained_points(run: Run) -> Bool[np.ndarray, " times"]:
     """Which of a completion model's times have a training fact."""
-    points = Points(run.graph)
+    points = TimePoints(run.graph)
     return np.bincount(points.of_facts(run.task.training_facts)[:, TIME], minlength=points.times) > 0
 
 
@@ -242,7 +242,7 @@ def _refuse_untrained(queries: QueryTexts, facts: Facts, run: Run) -> None:
         name = queries.texts[PARTS[column]].iloc[wrong.argmax()]
         queries.refuse(wrong, f"{run.model} has trained on no fact with {name!r}. Train on some, or use a forecaster.")
     if run.task.reads_time:
-        first, last = Points(run.graph).askable.start + np.flatnonzero(run.cached(trained_points))[[0, -1]]
+        first, last = TimePoints(run.graph).askable.start + np.flatnonzero(run.cached(trained_points))[[0, -1]]
         time, label = facts[:, TIME], run.graph.calendar.label
         queries.refuse(
             (time != BLANK) & ((time < first) | (time > last)),

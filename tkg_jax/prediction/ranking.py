@@ -10,8 +10,8 @@ from jaxtyping import Int
 from tkg_jax._util.compiler import one_ahead
 from tkg_jax._util.errors import require
 from tkg_jax.data.graph import TIME, Facts, Side, orient
-from tkg_jax.data.points import Points
 from tkg_jax.data.shapes import pad
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.batches import default_batch_size, make_batches
 from tkg_jax.evaluation.times import time_batch_size
 from tkg_jax.prediction.allowed import AllowedAnswers, Masks, is_answer, top_answers
@@ -71,8 +71,8 @@ def _best_of_side(run: Run, side: Side, facts: Facts, wanted: Wanted) -> Iterato
 
 
 def _best_times(run: Run, facts: Facts, top: int) -> Iterator[_Best]:
-    scorer, size = ScoresTimes.of(run.predictor).score_times, time_batch_size(len(facts), Points(run.graph).times)
-    is_trained, first_time = run.cached(trained_points)[None], Points(run.graph).askable.start
+    scorer, size = ScoresTimes.of(run.predictor).score_times, time_batch_size(len(facts), TimePoints(run.graph).times)
+    is_trained, first_time = run.cached(trained_points)[None], TimePoints(run.graph).askable.start
     for positions in np.split(np.arange(len(facts)), range(size, len(facts), size)):
         best = top_answers(scorer(pad(facts[positions, :TIME], size)), top, Masks(is_trained, is_trained))
         values = {name: np.asarray(rows)[: len(positions)] for name, rows in best.items()}

@@ -22,7 +22,7 @@ from tkg_jax.evaluation.protocol import AnyHistory, Protocol
 from tkg_jax.evaluation.times import rank_times
 from tkg_jax.predictor import LearnsOnline, Predictor, ScoresTimes
 from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
-from tkg_jax.runs.starting import trainer_on
+from tkg_jax.runs.setup import trainer_on
 from tkg_jax.runs.weights import as_params, carry_over, describe_taken, require_no_leak, weights_of
 
 

@@ -23,7 +23,7 @@ from tkg_jax._util.plugins import used_by
 from tkg_jax._util.settings import Settings
 from tkg_jax._util.version import __version__
 from tkg_jax.data.graph import Graph
-from tkg_jax.data.undoing import Undo, arrays_of, fields_from
+from tkg_jax.data.undo import Undo, arrays_of, fields_from
 from tkg_jax.runs import checkpoints, migrate
 from tkg_jax.runs.manifest import Manifest, Start, describe
 from tkg_jax.training.step import TrainState

@@ -25,7 +25,7 @@ from tkg_jax.runs.checkpoints import Saver
 from tkg_jax.runs.folder import Log, RunFolder, last_epoch
 from tkg_jax.runs.manifest import Start
 from tkg_jax.runs.run import Run, best_epoch, earlier_best, restore
-from tkg_jax.runs.starting import FIXED_ON_RESUME, find_start, first_state, new_trainer, resumed_trainer
+from tkg_jax.runs.setup import FIXED_ON_RESUME, find_start, first_state, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
 from tkg_jax.runs.trainers import make_trainer
 from tkg_jax.runs.weights import Init, describe_start, weights_of

@@ -21,7 +21,7 @@ from tkg_jax._util.plugins import load_installed
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
-from tkg_jax.data.undoing import Arrays, arrays_of
+from tkg_jax.data.undo import Arrays, arrays_of
 from tkg_jax.forecasting.echo.network import PROFILE_WEIGHT
 from tkg_jax.runs.manifest import Manifest
 

@@ -23,7 +23,7 @@ from tkg_jax.data.tables.features import with_more_features
 from tkg_jax.data.tables.periods import end_of
 from tkg_jax.data.tables.times import moment_after
 from tkg_jax.data.tables.warnings import warnings_about
-from tkg_jax.data.undoing import Undo, undone
+from tkg_jax.data.undo import Undo, undone
 from tkg_jax.runs.run import Run, RunOrPath, as_run, restore
 from tkg_jax.training import devices
 from tkg_jax.training.memory import shortage, state_bytes

@@ -16,7 +16,7 @@ from tkg_jax._util.hardware import refuse_forked_process
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import Graph
-from tkg_jax.data.undoing import undone
+from tkg_jax.data.undo import undone
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.predictor import Predictor
 from tkg_jax.runs.checkpoints import named

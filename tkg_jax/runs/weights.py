@@ -15,7 +15,7 @@ from tkg_jax._util.settings import PASSED, Settings
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.data.graph import ENTITY_SIDES, Graph
 from tkg_jax.forecasting.registry import FORECASTERS
-from tkg_jax.runs import matching
+from tkg_jax.runs import remapping
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.leaks import Seen, find_leak, seen_in
 from tkg_jax.runs.manifest import Start
@@ -82,7 +82,7 @@ def weights_of(init: Init) -> Weights:
         model=run.model,
         settings=settings,
         graph=graph,
-        counts=matching.counts_of(graph),
+        counts=remapping.counts_of(graph),
         arrays=named(jax.device_get(run.params)),
         seen=[own, *others],
         is_pretrained=earlier.is_pretrained if earlier else getattr(settings, "pretrained", False),
@@ -123,7 +123,7 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
     """From a tree like a run's `params`, or from the variables of one network, which then plays every part."""
     given, wanted = named(jax.device_get(params)), named(trainer.shapes().params)
     is_one_network = not given.keys() & wanted.keys()
-    axes = matching.axes_of(trainer) if is_one_network and trainer.task.forecasts else {}
+    axes = remapping.axes_of(trainer) if is_one_network and trainer.task.forecasts else {}
     arrays, unused = {}, set(given)
     for name, like in wanted.items():
         part, _, inner = name.partition(".")
@@ -145,7 +145,7 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
     graph, settings = trainer.graph, trainer.settings
     seen = [_seen_by(trainer)]
     is_pretrained = getattr(settings, "pretrained", False)
-    counts = matching.counts_of(graph)
+    counts = remapping.counts_of(graph)
     return Weights("your own loop", trainer.model, settings, graph, counts, arrays, seen, is_pretrained, None)
 
 
@@ -219,16 +219,16 @@ class Carried(NamedTuple):
 
 def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) -> Carried:
     """The weights for another graph. New rows are those of `fresh`, or without it, those that `observe` would give."""
-    wanted, axes = named(trainer.shapes().params), matching.axes_of(trainer)
-    matches = matching.match(weights.graph, weights.counts, trainer.graph)
+    wanted, axes = named(trainer.shapes().params), remapping.axes_of(trainer)
+    matches = remapping.match(weights.graph, weights.counts, trainer.graph)
     for name in wanted.keys() & weights.arrays.keys() if fresh else wanted:
-        _require_fit(name, matching.old_shape(name, wanted[name].shape, axes[name], matches), weights, trainer)
+        _require_fit(name, remapping.old_shape(name, wanted[name].shape, axes[name], matches), weights, trainer)
     arrays = dict(fresh or {})
     for name, old in _at_new_origin(weights, trainer.graph).items():
         if name in wanted:
-            arrays[name] = matching.reordered(old, axes[name], matches, trainer.newcomers)
+            arrays[name] = remapping.reordered(old, axes[name], matches, trainer.newcomers)
         if name in wanted and fresh:
-            is_known = matching.reordered(np.ones(old.shape, bool), axes[name], matches, "constant")
+            is_known = remapping.reordered(np.ones(old.shape, bool), axes[name], matches, "constant")
             arrays[name] = np.where(is_known, arrays[name], fresh[name])
     if move := getattr(FORECASTERS.get(weights.model), "with_other_names", None):
         arrays |= move(
@@ -258,7 +258,7 @@ def _at_new_origin(weights: Weights, graph: Graph) -> Arrays:
     """A model that counts time from the data's beginning says how its weights change when that moves."""
     model = FORECASTERS.get(weights.model) or SCORING_MODELS.get(weights.model)
     if move := getattr(model, "with_later_origin", None):
-        periods, years = matching.origin_shift(weights.graph, graph)
+        periods, years = remapping.origin_shift(weights.graph, graph)
         return weights.arrays | move(weights.arrays, weights.settings, periods=periods, years=years)
     return weights.arrays
 
@@ -281,7 +281,7 @@ def start_from(weights: Weights, trainer: Trainer, *, allow_overlap: bool) -> St
         "fresh": sorted(arrays.keys() - weights.arrays.keys()),
         "unused": sorted(weights.arrays.keys() - arrays.keys()),
         "overlap": overlap,
-        "counts": matching.counts_of(trainer.graph),
+        "counts": remapping.counts_of(trainer.graph),
         "pretrained": weights.is_pretrained,
         "seen": [dict(data=part.data, fingerprint=part.fingerprint, has_dates=part.has_dates) for part in weights.seen],
     }

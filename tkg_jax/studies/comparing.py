@@ -11,7 +11,7 @@ from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory
 from tkg_jax.runs.evaluating import evaluate
 from tkg_jax.runs.run import Run, RunOrPath, as_run
-from tkg_jax.studies.comparison import Comparison, DataSet, Group
+from tkg_jax.studies.statistics import Comparison, DataSet, Group
 
 Named = dict[str, list[Any]]
 """Runs or results, by the name of their group."""

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from tkg_jax._util.fonts import font_families, shortened, wrapped
-from tkg_jax.studies.typesetting import Table, one_line
+from tkg_jax.studies.typesetting import TextTable, one_line
 
 _SMALLEST_P = 0.001
 _NAMING = "name", "data", "relation", "answer"
@@ -78,8 +78,8 @@ def _span(low: float, high: float, sign: str) -> str:
     return "" if pd.isna(low) else f"{_percent(low, sign)} to {_percent(high, sign)}"
 
 
-def table(frame: pd.DataFrame) -> Table:
-    return Table(*cells(frame), names=sum(name in frame for name in _NAMING))
+def table(frame: pd.DataFrame) -> TextTable:
+    return TextTable(*cells(frame), names=sum(name in frame for name in _NAMING))
 
 
 def plot(frame: pd.DataFrame) -> Figure:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from tkg_jax._util.errors import counted
-from tkg_jax.studies.typesetting import Bold, Table
+from tkg_jax.studies.typesetting import Bold, TextTable
 
 METRICS = {"mrr": "MRR", "hits@1": "Hits@1", "hits@3": "Hits@3", "hits@10": "Hits@10"}
 _SIGNIFICANT = 0.05
@@ -42,7 +42,7 @@ def in_words(protocol: Mapping[str, Any]) -> str:
     return ", ".join(parts + [words for option, words in extras.items() if protocol.get(option)])
 
 
-def table(frame: pd.DataFrame, metrics: Sequence[str] = tuple(METRICS)) -> Table:
+def table(frame: pd.DataFrame, metrics: Sequence[str] = tuple(METRICS)) -> TextTable:
     """A row for each model, and the metrics under each data set. A model without a run there has empty cells."""
     rows = {name: [name] for name in frame["name"]}
     header, spans, notes = [""], [], []
@@ -54,7 +54,7 @@ def table(frame: pd.DataFrame, metrics: Sequence[str] = tuple(METRICS)) -> Table
             cells = _column(members, metric)
             for name, row in rows.items():
                 row.append(cells.get(name, ""))
-    return Table(header, list(rows.values()), names=1, spans=spans, notes=[*notes, LEGEND])
+    return TextTable(header, list(rows.values()), names=1, spans=spans, notes=[*notes, LEGEND])
 
 
 def _column(members: pd.DataFrame, metric: str) -> dict[str, str]:

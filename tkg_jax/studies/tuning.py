@@ -17,7 +17,7 @@ from tkg_jax.data.loading import Data
 from tkg_jax.runs.folder import DamagedRun, RunFolder
 from tkg_jax.runs.loop import OnEpoch, train
 from tkg_jax.runs.run import RunOrPath
-from tkg_jax.runs.starting import new_trainer
+from tkg_jax.runs.setup import new_trainer
 from tkg_jax.runs.weights import require_no_leak, weights_of
 from tkg_jax.studies.spaces import Values, default_space, own_space
 from tkg_jax.studies.trials import RECORD, Search, Trial, folder_of, next_trial, read_trials, write_trials

@@ -20,7 +20,7 @@ class Bold(str):
     """A figure that stands out."""
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     names: int

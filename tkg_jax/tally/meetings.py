@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, TIME
 from tkg_jax.data.index import pack, unpack
-from tkg_jax.data.points import Points
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import OWN_FACTS
@@ -41,7 +41,7 @@ def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "qu
 
 def score_times(counter: Counter, facts: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
     """Return each time's log probability. Each fact between the two entities votes for the times around it."""
-    rules, unit, times = counter.rules, counter.index.unit, Points(counter.graph).times
+    rules, unit, times = counter.rules, counter.index.unit, TimePoints(counter.graph).times
     distance = np.abs(np.arange(1 - times, times)) / unit
     age = np.searchsorted(RULE_AGE_LIMITS, distance)
     nearness = 1 / (1 + distance)

@@ -11,7 +11,7 @@ from tests.helpers import named_facts
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.growth import with_events
 from tkg_jax.data.tables.events import read_events
-from tkg_jax.data.undoing import Undo, undone
+from tkg_jax.data.undo import Undo, undone
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
 

@@ -24,7 +24,7 @@ from tkg_jax.data.kinds import AMBIGUOUS, find_entities
 from tkg_jax.data.spelling import respellings
 from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.layouts import normalised
-from tkg_jax.data.tables.sources import Source, open_sources, unpacking
+from tkg_jax.data.tables.sources import InputFile, open_sources, unpacking
 from tkg_jax.data.tables.text import long_cells, top_rows
 
 FeatureData = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | FeatureTable
@@ -202,7 +202,7 @@ def _rows_of(data: Any, label: str) -> _Rows:
                 yield from _parquet_rows(source) if source.suffix in (".parquet", ".pq") else _text_rows(source)
 
 
-def _parquet_rows(source: Source) -> _Rows:
+def _parquet_rows(source: InputFile) -> _Rows:
     try:
         frame = import_extra("pyarrow.parquet", "parquet").read_table(source.stream).to_pandas()
     except (import_extra("pyarrow", "parquet").ArrowException, OSError) as error:
@@ -210,7 +210,7 @@ def _parquet_rows(source: Source) -> _Rows:
     return _rows_of(frame, source.label)
 
 
-def _text_rows(source: Source) -> _Rows:
+def _text_rows(source: InputFile) -> _Rows:
     """Yield the rows of a text file, from the first line that has as many cells as most lines have."""
     try:
         with io.TextIOWrapper(source.stream, "utf-8-sig", newline="") as text, long_cells():

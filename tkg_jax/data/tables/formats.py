@@ -17,7 +17,7 @@ from tkg_jax._util.errors import TkgError, import_extra, require, require_choice
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.tables.columns import ColumnCollector, FactTable, require_rows, text_of
 from tkg_jax.data.tables.header import TOP_LINES, Candidate, Header, find_header
-from tkg_jax.data.tables.sources import Source, open_sources, unpacking
+from tkg_jax.data.tables.sources import InputFile, open_sources, unpacking
 from tkg_jax.data.tables.text import long_cells, read_rows, top_rows
 
 TableData = str | os.PathLike[str] | pd.DataFrame
@@ -66,7 +66,7 @@ class TableReader:
         except (TypeError, UnicodeError) as error:
             raise TkgError(f"{label} has a cell that is no name or date: {error}. Give one value per cell.") from None
 
-    def _parquet(self, source: Source) -> FactTable:
+    def _parquet(self, source: InputFile) -> FactTable:
         parquet = import_extra("pyarrow.parquet", "parquet")
         try:
             file = parquet.ParquetFile(source.stream)
@@ -78,7 +78,7 @@ class TableReader:
             raise TkgError(f"{source.label} is no readable Parquet file: {error}. Save it again.") from None
         return self._typed(source.label, header, frame, 1)
 
-    def _excel(self, source: Source) -> FactTable:
+    def _excel(self, source: InputFile) -> FactTable:
         import_extra("openpyxl", "excel")
         try:
             sheets = pd.read_excel(source.stream, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
@@ -106,7 +106,7 @@ class TableReader:
         frame = rows[(rows != "").any(axis=1)].iloc[:, list(header.positions.values())]
         return self._typed(f"{source.label}:{name}", header, frame, 1)
 
-    def _json(self, source: Source) -> FactTable:
+    def _json(self, source: InputFile) -> FactTable:
         with self._decoded(source) as text:
             records = _json_records(source, text.read())
         try:
@@ -115,14 +115,14 @@ class TableReader:
             raise TkgError(f"{source.label} holds broken text: {error}. Save it again.") from None
         return self._frame(source.label, frame, 1)
 
-    def _text(self, source: Source) -> FactTable:
+    def _text(self, source: InputFile) -> FactTable:
         _require_few_lines(source)
         with self._decoded(source) as text, long_cells():
             top = top_rows(text)
             return read_rows(source.label, text, self._header(source.label, top), top, self.reading)
 
     @contextmanager
-    def _decoded(self, source: Source) -> Iterator[io.TextIOWrapper]:
+    def _decoded(self, source: InputFile) -> Iterator[io.TextIOWrapper]:
         try:
             encoding = codecs.lookup(self.reading.encoding or "utf-8").name
             text = io.TextIOWrapper(source.stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline="")
@@ -140,7 +140,7 @@ class TableReader:
             text.detach()  # The stream is its source's to close.
 
 
-def _json_records(source: Source, content: str) -> list[dict[str, Any]]:
+def _json_records(source: InputFile, content: str) -> list[dict[str, Any]]:
     """Return the records of a list, of a list inside one object, or of a file with a record on each line."""
     remedy = "Give a list of records, or a record on each line."
     decoder = json.JSONDecoder(parse_int=str, strict=False)  # As numbers, long ids beside a null would be rounded.
@@ -168,7 +168,7 @@ def _lists_of_records(value: Any, path: str = "") -> Iterator[tuple[str, list[An
             yield from _lists_of_records(inner, f"{path}.{key}" if path else key)
 
 
-def _require_few_lines(source: Source) -> None:
+def _require_few_lines(source: InputFile) -> None:
     """Refuse a file with too many lines before parsing it. Counting them is quick, and takes no memory."""
     lines = 0
     while block := source.stream.read(_BLOCK_BYTES):

@@ -15,7 +15,7 @@ UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
 """An archive may unpack to this size, or to this many times its own, whichever is more."""
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     """An open file, with the name that messages give it."""
 
     label: str
@@ -23,11 +23,11 @@ class Source(NamedTuple):
     stream: IO[bytes]
 
 
-def open_sources(path: Path) -> Iterator[Source]:
+def open_sources(path: Path) -> Iterator[InputFile]:
     require(path.is_file() or path.is_dir(), f"There is no file {path}. Check its path.")
     for file in _files_in(path) if path.is_dir() else [path]:
         with file.open("rb") as stream:
-            yield from _unpacked(Source(str(file), file.suffix.lower(), stream), file.stat().st_size)
+            yield from _unpacked(InputFile(str(file), file.suffix.lower(), stream), file.stat().st_size)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -40,7 +40,7 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _unpacked(source: Source, size: int) -> Iterator[Source]:
+def _unpacked(source: InputFile, size: int) -> Iterator[InputFile]:
     """Yield the files inside an archive, or the source itself if it is none. `size` is its size on disk."""
     limit = max(UNPACKED_BYTES, UNPACKED_RATIO * size)
     too_large = f"{source.label} unpacks to more than the limit of {limit / 1e9:.1f} GB. Unpack it yourself first."
@@ -50,7 +50,7 @@ def _unpacked(source: Source, size: int) -> Iterator[Source]:
                 require(stream.seek(limit + 1) <= limit, too_large)
                 stream.seek(0)
                 inner = Path(source.label).with_suffix("").suffix.lower()
-                yield Source(source.label, inner, cast(IO[bytes], stream))
+                yield InputFile(source.label, inner, cast(IO[bytes], stream))
         elif source.suffix in (".zip", ".xlsx", ".xlsm"):
             with zipfile.ZipFile(source.stream) as archive:
                 require(sum(member.file_size for member in archive.infolist()) <= limit, too_large)
@@ -66,7 +66,7 @@ def _is_clutter(path: PurePath) -> bool:
     return is_note or name.startswith((".", "~$", "thumbs.db", "desktop.ini"))
 
 
-def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
+def _members(label: str, archive: zipfile.ZipFile) -> Iterator[InputFile]:
     paths = {member: PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()}
     members = [member for member, path in paths.items() if not _is_clutter(path)]
     require(members, f"{label} holds no table. Check its content.")
@@ -75,7 +75,7 @@ def _members(label: str, archive: zipfile.ZipFile) -> Iterator[Source]:
         require(not member.flag_bits & 1, f"{name} needs a password. Unpack it yourself first.")
         require(suffix not in (".zip", ".gz"), f"{name} is an archive inside an archive. Unpack {label} first.")
         with archive.open(member) as stream:
-            yield from _unpacked(Source(name, suffix, stream), 0)
+            yield from _unpacked(InputFile(name, suffix, stream), 0)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from tkg_jax.evaluation.intervals import estimate_over_seeds, estimate_over_snap
 from tkg_jax.evaluation.metrics import Evaluation, metrics_of
 from tkg_jax.studies import reports, results_table
 from tkg_jax.studies.results_table import METRICS
-from tkg_jax.studies.typesetting import Table
+from tkg_jax.studies.typesetting import TextTable
 
 BREAKDOWNS = "relation", "answer", "data"
 Entry = dict[str, Any]
@@ -157,7 +157,7 @@ class Comparison:
             require_choice("breakdown", by, BREAKDOWNS)
         return by == "data" or (by is None and len(self._data_sets) > 1)
 
-    def _table(self, by: str | None) -> Table:
+    def _table(self, by: str | None) -> TextTable:
         return (results_table if self.is_by_data(by) else reports).table(self.to_frame(by))
 
     def _long_frame(self, by: str | None) -> pd.DataFrame:

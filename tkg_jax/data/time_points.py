@@ -6,7 +6,7 @@ from jaxtyping import Int
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 
 
-class Points:
+class TimePoints:
     """A fact with an interval becomes two: (relation begins, start bucket) and (relation ends, end bucket).
 
     If one end is unknown, the other is used twice. A fact at a point in time stays as it is.

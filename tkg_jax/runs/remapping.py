@@ -10,8 +10,8 @@ from jaxtyping import Int
 from tkg_jax._util.errors import require
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.kinds import NOT_FOUND, ids_of
-from tkg_jax.data.points import Points
 from tkg_jax.data.spans import Spans, spans_of
+from tkg_jax.data.time_points import TimePoints
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.trainers import make_trainer
 from tkg_jax.training.trainer import Newcomers, Trainer
@@ -35,7 +35,7 @@ class Axis(NamedTuple):
 
 
 def counts_of(graph: Graph) -> dict[str, int]:
-    return {"entities": len(graph.entities), "relations": len(graph.relations), "times": Points(graph).times}
+    return {"entities": len(graph.entities), "relations": len(graph.relations), "times": TimePoints(graph).times}
 
 
 def match(old: Graph, counts: Mapping[str, int], new: Graph) -> dict[str, Match]:
@@ -56,7 +56,7 @@ def _times(old: Graph, new: Graph) -> Int[np.ndarray, " times"]:
 
 
 def _spans_of_rows(graph: Graph) -> Spans:
-    return spans_of(graph)[Points(graph).askable]
+    return spans_of(graph)[TimePoints(graph).askable]
 
 
 def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:
@@ -66,7 +66,7 @@ def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:
     spans = _spans_of_rows(old)
     period = np.mean(spans[:, 1] - spans[:, 0])  # Months and years differ in length.
     later = _spans_of_rows(new)[0, 0] - spans[0, 0]
-    old_dates, new_dates = Points(old).dates(), Points(new).dates()
+    old_dates, new_dates = TimePoints(old).dates(), TimePoints(new).dates()
     years = 0 if old_dates is None or new_dates is None else int(new_dates[0, 0] - old_dates[0, 0])
     return round(later / period), years
 

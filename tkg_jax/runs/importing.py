@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from tkg_jax.data.loading import Data
 from tkg_jax.runs.loop import train
 from tkg_jax.runs.run import Run
-from tkg_jax.runs.starting import new_trainer
+from tkg_jax.runs.setup import new_trainer
 from tkg_jax.runs.weights import own_weights
 
 
