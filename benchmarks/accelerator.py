@@ -2,7 +2,7 @@
 
     python benchmarks/accelerator.py --out runs/accelerator.json
 
-Without a device it compiles for an H100, and the times are estimates. On a GPU or TPU it measures them, on a GPU beside
+Without a device it compiles for an H100, and only counts. On a GPU or TPU it also takes the time, on a GPU beside
 the PyTorch baselines. Each result is saved as it comes, and a failure costs only its own cell.
 
 On a machine that has only jax, flax, optax, orbax, chex, jaxtyping, pandas and rich, and no benchmark data:
@@ -21,7 +21,7 @@ from typing import Any
 import jax
 import workloads
 from baselines import time_variant
-from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100s, estimate_seconds
+from h100 import MEMORY_BYTES, WITHOUT_A_DEVICE, absent_h100s
 from launches import count_step
 from machine import in_own_process, isolate_measurements
 from programs import Program, ranking_program, training_program
@@ -58,8 +58,6 @@ def compile_step(program: Program, is_absent: bool) -> Result:
     memory = compiled.memory_analysis()
     changed = memory.output_size_in_bytes + memory.temp_size_in_bytes
     result["bytes"] = changed + memory.argument_size_in_bytes - memory.alias_size_in_bytes
-    if is_absent:
-        result["estimated_seconds"] = program.steps * estimate_seconds(traced.jaxpr.jaxpr, counts, changed)
     return result
 
 
@@ -107,8 +105,6 @@ def describe(name: str, result: Result) -> str:
             parts.append(f"{step['launches']} launches and {step['host_waits']} host waits per step")
         if "bytes" in step:
             parts.append(f"{step['bytes'] / 1e9:.2f} GB")
-        if "estimated_seconds" in step:
-            parts.append(f"{whole} in an ESTIMATED {step['estimated_seconds']:.3f} s")
         if "measured" in step:
             parts.append(f"{whole} in {step['measured']['seconds']:.3f} s")
         if parts:
@@ -136,7 +132,7 @@ def main() -> None:
 
     deadline, report = time.monotonic() + _MEASURING_SECONDS, in_own_process(survey)
     is_absent = report["backend"] == "cpu"
-    report |= {"target": "an absent H100: times are estimates" if is_absent else "this device", "workloads": {}}
+    report |= {"target": "an absent H100" if is_absent else "this device", "workloads": {}}
     print(f"{report['machine']}; compiled for {report['target']}", flush=True)
 
     with_pytorch = report["backend"] == "gpu" and not arguments.no_pytorch
