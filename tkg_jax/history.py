@@ -1,7 +1,6 @@
 """The views of the history, the records that they give a forecaster, and the interface for a view of your own."""
 
 from tkg_jax.data.index import HistoryIndex, Slices, Timeline
-from tkg_jax.evaluation.expand import dense_rows
 from tkg_jax.forecasting.echo.index import Capacity, NeighbourIndex
 from tkg_jax.forecasting.echo.neighbours import Edges, Neighbourhood, Neighbours, Pairs, Paths, Roles, UnreadRoles
 from tkg_jax.forecasting.history.answers import Answers, EarlierAnswers, HistoryColumns
@@ -12,6 +11,7 @@ from tkg_jax.forecasting.history.events import Events, Waves
 from tkg_jax.forecasting.history.qualifiers import NameParts
 from tkg_jax.forecasting.history.view import Asked, Index, Rows, View
 from tkg_jax.forecasting.history.window import Recent, Snapshots, Window
+from tkg_jax.slices import dense_rows
 
 __all__ = [
     "Answers",

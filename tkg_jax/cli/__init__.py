@@ -12,8 +12,8 @@ import tkg_jax
 from tkg_jax._util.errors import TkgError, is_out_of_memory
 from tkg_jax._util.text import printable
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
+from tkg_jax.cli.run_commands import backtest, export, finish, forecast, observe, plot, predict, rules, surprises
 from tkg_jax.cli.studies import compare, facts, score, tune
-from tkg_jax.cli.using import backtest, export, finish, forecast, observe, plot, predict, rules, surprises
 
 app = typer.Typer(
     help="Forecasting and completion on temporal knowledge graphs.",

@@ -15,11 +15,11 @@ from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, SUBJECT, TIME, Fac
 from tkg_jax.data.index import FOREVER, HistoryIndex
 from tkg_jax.evaluation.batches import Batch, default_batch_size, make_batches
 from tkg_jax.evaluation.candidates import Candidates, Lists, as_matrix
-from tkg_jax.evaluation.expand import room_for
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.evaluation.ranks import Outcome, Question, rank_batch, rank_listed, top_of_batch, top_of_listed, unrounded
 from tkg_jax.evaluation.shortlists import ShortLists
+from tkg_jax.slices import room_for
 
 
 class _Filter(NamedTuple):

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.sharding import Sharded, partitioned
 from tkg_jax.data.index import Slices
-from tkg_jax.evaluation.expand import fill_entries
+from tkg_jax.slices import fill_entries
 
 _RANKED_AT_ONCE = 64_000_000
 """Scores. Queries with many answers would otherwise copy their row for each."""

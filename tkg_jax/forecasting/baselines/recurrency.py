@@ -20,7 +20,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import OBJECT, RELATION, TIME
 from tkg_jax.data.index import Slices
-from tkg_jax.evaluation.expand import Entries, fold_entries
+from tkg_jax.slices import Entries, fold_entries
 
 DECAYS = 0, 0.0001, 0.0005, 0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.5, 0.9, 1.0001
 ALPHAS = 0, 0.00001, 0.0001, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999, 1

@@ -17,11 +17,11 @@ from tkg_jax.data.index import HistoryIndex, repeats
 from tkg_jax.data.meetings import Meetings
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.batches import scores_of_facts
-from tkg_jax.evaluation.expand import room_for
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.forecasting.baselines.recurrency import ALPHAS, DECAYS, Recurrency, object_shares, recurrency_scores
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation
 from tkg_jax.predictor import Explanation, Predictor
+from tkg_jax.slices import room_for
 from tkg_jax.tasks import Forecasting, Task
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState

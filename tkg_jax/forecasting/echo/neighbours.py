@@ -16,7 +16,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
-from tkg_jax.evaluation.expand import expand
 from tkg_jax.forecasting.echo.index import (
     FEW_ROLES,
     NO_WORD,
@@ -30,6 +29,7 @@ from tkg_jax.forecasting.echo.index import (
 from tkg_jax.forecasting.history.counts import SCALES, Past, end_of_run
 from tkg_jax.forecasting.history.qualifiers import Qualifier
 from tkg_jax.forecasting.history.view import Index, View
+from tkg_jax.slices import expand
 
 # Columns of `Pairs.counts`: the scales under any relation, and then under the query's own.
 ANY_RECENT, ANY_MONTH, ANY_EVER, OWN_MONTH = 1, 3, len(SCALES) - 1, len(SCALES) + 3

@@ -12,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 from tkg_jax._util.sharding import by_entity
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Facts
 from tkg_jax.data.index import Ids, Slices, Timeline, first_occurrences, in_time_order, repeats
-from tkg_jax.evaluation.expand import expand
 from tkg_jax.forecasting.history.counts import DecayedCounts, Past
 from tkg_jax.forecasting.history.view import Index, View, lengthened, round_up
+from tkg_jax.slices import expand
 
 _GATHER_COST = 150
 """A logit computed alone costs about this many inside a matrix product."""

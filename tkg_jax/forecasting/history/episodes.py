@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax.data.graph import Facts, distinct_rows
 from tkg_jax.data.index import Ids, Slices, Timeline
-from tkg_jax.evaluation.expand import expand
 from tkg_jax.forecasting.history.snapshots import SnapshotGraphs
 from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, View, lengthened, round_up
+from tkg_jax.slices import expand
 
 _NODE_COST, _EDGE_COST = 100, 20
 """In logits."""

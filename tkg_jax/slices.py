@@ -1,4 +1,4 @@
-"""Turning slices of the index into arrays, on the device."""
+"""Expanding slices of a history's index into arrays, on the device."""
 
 from collections.abc import Callable
 from functools import partial

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tkg_jax.data.index import Slices
-from tkg_jax.evaluation.expand import expand
+from tkg_jax.slices import expand
 
 SLICES = Slices(start=np.array([7, 3, 1]), length=np.array([2, 0, 3]))
 
