@@ -34,13 +34,20 @@ nav:
       - Sequence models: sequence-models.md
       - Adversarial training: wgan.md
       - The source: layout.md
+  - Results:
+      - Overview and method: results.md
+      - Forecasting: results/forecasting.md
+      - Completion: results/completion.md
+      - Tally's evidence and pretraining: results/tally.md
+      - Forecasts of events: results/events.md
+      - CyGNet's paper: results/cygnet.md
+      - Adversarial training: results/adversarial.md
   - Reference:
       - Tables: tables.md
       - Data: data.md
       - Training and runs: runs.md
       - Completion: completion.md
       - Evaluation: evaluation.md
-      - Results: results.md
       - Performance: performance.md
       - Papers: papers.md
       - Python API: api.md

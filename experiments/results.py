@@ -96,7 +96,7 @@ PLOTS = {"beside-published": beside_published, "by-data": by_data}
 
 
 def pages(root: Path) -> list[Path]:
-    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    return [root / "README.md", *sorted(root.glob("docs/**/*.md"))]
 
 
 def write(root: Path) -> None:

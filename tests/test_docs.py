@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = {
     page.name: blocks
     for page in PAGES
@@ -44,7 +44,8 @@ def test_the_readme_lists_the_pages_of_the_site_in_its_groups():
         r"^  - ([A-Z].*):$|^      - .*: (\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE
     )
     assert listed == site
-    assert {page for _, page in listed if page} == {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"}
+    pages = {page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")}
+    assert {page for _, page in listed if page} == pages - {"index.md"}
 
 
 def test_every_table_has_as_many_cells_in_each_row():

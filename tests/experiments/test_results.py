@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import results
 from matplotlib.colors import to_rgba
@@ -22,7 +24,7 @@ TABLES = results.read_tables(SOURCE)
 
 def out_of_step(root):
     tables = results.read_tables((root / "docs" / "results.toml").read_text("utf-8"))
-    pages = {page.name: page.read_text("utf-8") for page in results.pages(root)}
+    pages = {page.relative_to(root).as_posix(): page.read_text("utf-8") for page in results.pages(root)}
     stale = [name for name, text in pages.items() if results.with_tables(text, tables) != text]
     for name, table in tables.items():
         if not any(f"<!-- results: {name} -->\n" in text for text in pages.values()):
@@ -38,9 +40,10 @@ def test_the_pages_and_pictures_show_the_results_file():
     assert out_of_step(results.ROOT) == [], "run experiments/results.py"
 
 
-def test_the_results_page_has_no_table_of_its_own():
-    page = (results.ROOT / "docs" / "results.md").read_text("utf-8")
-    assert page.count("\n|---") == page.count("<!-- results: ")
+def test_every_table_of_figures_on_the_results_pages_comes_from_the_results_file():
+    text = "".join(page.read_text("utf-8") for page in results.ROOT.glob("docs/results/*.md"))
+    unmarked = re.sub(r"<!-- results: \S+ -->\n\n(\|.*\n)+", "", text)
+    assert unmarked != text and not re.search(r"\| -?\d+\.\d+ \|", unmarked)
 
 
 def test_a_changed_figure_puts_its_table_its_quotation_and_its_picture_out_of_step(tmp_path):
@@ -56,7 +59,7 @@ def test_a_changed_figure_puts_its_table_its_quotation_and_its_picture_out_of_st
     assert out_of_step(tmp_path) == []
 
     (docs / "results.toml").write_text(SOURCE.replace("3.26", "7.26"))
-    assert out_of_step(tmp_path) == ["README.md", "results.md", "scores.png"]
+    assert out_of_step(tmp_path) == ["README.md", "docs/results.md", "scores.png"]
 
 
 def test_a_short_row_and_an_ambiguous_quotation_are_refused():

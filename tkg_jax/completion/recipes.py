@@ -131,7 +131,7 @@ def _lipschitz_under_clipping(model: type[ScoringModel], changes: Mapping[str, A
     """Return the setting `lipschitz` for a critic with clipped weights, whose scores grow with its width.
 
     Above the recipe's width it grows with the square of the width, which validated better than a linear rule. A
-    Euclidean critic collapsed under that rule, and keeps the usual value. See `docs/results.md`.
+    Euclidean critic collapsed under that rule, and keeps the usual value. See `docs/results/adversarial.md`.
     """
     dim = changes.get("dim", model.wasserstein_defaults.get("dim", _WASSERSTEIN["dim"]))
     settings_class(model)().require_fitting("dim", dim)  # type: ignore[arg-type]
