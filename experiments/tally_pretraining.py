@@ -22,13 +22,13 @@ from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import SPLITS
 from tkg_jax.evaluation import Protocol
 from tkg_jax.runs.trainers import choose_trainer
-from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.columns import TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
-from tkg_jax.tally.evidence import TallyBatch
+from tkg_jax.tally.evidence import EvidenceCounter
+from tkg_jax.tally.guard import PretrainingGraph, save_sources, source_of, sources_file
 from tkg_jax.tally.pretrained import random_weights, save_weights, weights_file
-from tkg_jax.tally.scoring import in_threads
 from tkg_jax.tally.settings import TallySettings
-from tkg_jax.tally.sources import Source, save_sources, source_of, sources_file
+from tkg_jax.tally.threads import in_threads
 from tkg_jax.training.devices import Steps, run_steps
 from tkg_jax.training.step import Hyperparameters
 
@@ -53,7 +53,7 @@ def load(name: str, corpus: Path) -> tkg_jax.Graph:
     return tkg_jax.load(folder if name == "gdelt-short" else name)
 
 
-def records_of(name: str, graph: tkg_jax.Graph) -> dict[str, Source]:
+def records_of(name: str, graph: tkg_jax.Graph) -> dict[str, PretrainingGraph]:
     """Return what the guard against leaks needs to know a source by."""
     if name in CORPUS:
         return {name: source_of(graph)}
@@ -71,8 +71,8 @@ def with_one_relation(graph: tkg_jax.Graph) -> tkg_jax.Graph:
 
 
 def count_queries(graph: tkg_jax.Graph, completes: bool, batches: int) -> TallyBatch:
-    """Counted once, for all pretrainings. The evidence is kept as 16-bit roots, to halve its memory."""
-    counter = Counter(graph, completes=completes, ties="ids")
+    """Evidence once, for all pretrainings. The evidence is kept as 16-bit roots, to halve its memory."""
+    counter = EvidenceCounter(graph, completes=completes, ties="ids")
 
     def batch(number: int) -> TallyBatch:
         evidence, labels = counter.training_batch(np.random.default_rng(number), SETTINGS.batch_size)
@@ -131,7 +131,7 @@ def main() -> None:
     tkg_jax.use_compilation_cache()
     shares, completes = SHARES[arguments.task], arguments.task == "completion"
     counted: list[tuple[str, TallyBatch]] = []
-    seen: dict[str, Source] = {}
+    seen: dict[str, PretrainingGraph] = {}
     for name in arguments.sources or shares:
         graph, batches = load(name, arguments.corpus), arguments.batches * shares[name]
         seen |= records_of(name, graph)

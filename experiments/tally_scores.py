@@ -8,7 +8,7 @@ from common import Experiment, kept, make_parser
 
 import tkg_jax
 from tkg_jax.data.graph import OBJECT, SPLITS, SUBJECT, TIME, Graph
-from tkg_jax.tally.evidence import Kind
+from tkg_jax.tally.columns import Kind
 
 DATA = ["icews14s", "icews18", "yago", "wiki", "icews14", "icews05-15", "yago11k", "wikidata12k"]
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tests.helpers import log_softmax
-from tkg_jax.tally import evidence as e
+from tkg_jax.tally import columns as col
 
 
 def decay(age, unit):
-    return np.array([age == 0, *((age > 0) * np.exp(-max(age - 1, 0) / (scale * unit)) for scale in e.SCALES)])
+    return np.array([age == 0, *((age > 0) * np.exp(-max(age - 1, 0) / (scale * unit)) for scale in col.SCALES)])
 
 
 def age_class(age, unit):
@@ -47,62 +47,64 @@ def evidence_of(facts, group, relations, unit, cycle, completes, rules, s, r, t,
     strength = dict(zip(directed(facts, relations), np.tile(strength, 2), strict=True))
     read = [(*fact, abs(cutoff - fact[3])) for fact in directed(facts, relations) if completes or fact[3] < cutoff]
     x, inverse, (lifts, confidences, rates) = (
-        np.zeros((len(group), e.COLUMNS)),
+        np.zeros((len(group), col.COLUMNS)),
         (r + relations) % (2 * relations),
         rules,
     )
-    x[s, [e.IS_SUBJECT, e.IS_LISTED]] = 1
+    x[s, [col.IS_SUBJECT, col.IS_LISTED]] = 1
     for _, p, c, k, age in (fact for fact in read if fact[0] == s):
         w, rule = decay(age, unit), (r, p, age_class(age, unit))
-        columns = e.MET, e.MET_AS_ASKED, e.MET_INVERSELY, e.BY_LIFT, e.BY_CONFIDENCE
+        columns = col.MET, col.MET_AS_ASKED, col.MET_INVERSELY, col.BY_LIFT, col.BY_CONFIDENCE
         for column, weight in zip(columns, (1, p == r, p == inverse, lifts[rule], confidences[rule]), strict=True):
             x[c, column : column + 7] += strength[s, p, c, k] * weight * w
-        best, near = [e.BEST_RULE, e.NEARNESS, e.NEARNESS_AS_ASKED, e.IS_LISTED], 30 / (1 + age / unit)
+        best, near = [col.BEST_RULE, col.NEARNESS, col.NEARNESS_AS_ASKED, col.IS_LISTED], 30 / (1 + age / unit)
         x[c, best] = np.maximum(x[c, best], [5 * confidences[rule], near, near * (p == r), 1])
-        x[c, e.IN_CYCLE] += w[4] * ((t - k) % cycle == 0)
-        x[c, e.LATER : e.LATER + 3] += (k > t) * np.array([w[2], w[4], w[4] * (p == r)])
+        x[c, col.IN_CYCLE] += w[4] * ((t - k) % cycle == 0)
+        x[c, col.LATER : col.LATER + 3] += (k > t) * np.array([w[2], w[4], w[4] * (p == r)])
     for c in range(len(group)):
         if ages := sorted({age / unit for a, p, o, k, age in read if (a, p, o) == (s, r, c) and k < cutoff}):
-            x[c, e.OLDEST_AS_ASKED], x[c, e.GAP_AS_ASKED] = ages[-1], ages[min(1, len(ages) - 1)] - ages[0]
+            x[c, col.OLDEST_AS_ASKED], x[c, col.GAP_AS_ASKED] = ages[-1], ages[min(1, len(ages) - 1)] - ages[0]
             for age in ages:
-                x[c, e.RUN_AS_ASKED] += age < ages[0] + x[c, e.RUN_AS_ASKED] + 0.5
+                x[c, col.RUN_AS_ASKED] += age < ages[0] + x[c, col.RUN_AS_ASKED] + 0.5
 
     def count_others(chosen, column, weight):
         for _, p, c, _, age in (fact for fact in chosen if s not in (fact[0], fact[2])):
-            w, x[c, e.IS_LISTED] = decay(age, unit), 1
+            w, x[c, col.IS_LISTED] = decay(age, unit), 1
             weighted = [w[0] + 0.3 * w[1], w[2], w[0] + w[6], (w[0] + w[5]) * (p == r)]
             x[c, column : column + 5] += [*(weight * np.array(weighted)), w[3]]
 
-    close = x[:, e.BY_LIFT : e.BY_LIFT + 7] @ [1, 0, 1, 0, 0.2, 0, 0.02] * (np.arange(len(group)) != s)
+    close = x[:, col.BY_LIFT : col.BY_LIFT + 7] @ [1, 0, 1, 0, 0.2, 0, 0.02] * (np.arange(len(group)) != s)
     alike = np.zeros(len(group))
     for partner in np.flatnonzero(close):
         weight, chosen = 3 * close[partner] / close.sum(), [fact for fact in read if fact[0] == partner]
-        count_others(chosen, e.OF_PARTNERS, weight)
+        count_others(chosen, col.OF_PARTNERS, weight)
         met_by = min((k >= cutoff, age, p) for a, p, c, k, age in read if (a, c) == (s, partner))[2]
         for _, p, c, _, age in chosen:
             if c != s and p == (met_by + relations) % (2 * relations):
                 alike[c] += weight * (decay(age, unit) @ [1.1, 0, 0, 1, 0, 0, 0.1]) / len(chosen)
     for peer in np.flatnonzero(alike):
-        count_others([fact for fact in read if fact[0] == peer], e.OF_PEERS, 3 * alike[peer] / alike.sum())
-    count_others([fact for fact in read if group[fact[0]] == group[s]], e.OF_GROUP, 1)
-    count_others([fact for fact in read if fact[1] == r], e.OF_RELATION, 1)
+        count_others([fact for fact in read if fact[0] == peer], col.OF_PEERS, 3 * alike[peer] / alike.sum())
+    count_others([fact for fact in read if group[fact[0]] == group[s]], col.OF_GROUP, 1)
+    count_others([fact for fact in read if fact[1] == r], col.OF_RELATION, 1)
 
     shares = x / (x.sum(axis=0) + 1)
-    x[:, e.PRIOR] = shares[:, e.BY_LIFT : e.BY_LIFT + 7] @ [1, 0, 1, 0, 0, 1, 0.3]
-    x[:, e.PRIOR] += shares[:, e.MET_AS_ASKED + 1] + shares[:, e.MET_AS_ASKED + 6] + 0.01 * shares[:, e.IS_SUBJECT]
-    far = [e.OF_PARTNERS + 2, e.OF_PEERS + 3, e.OF_RELATION + 2, e.OF_GROUP + 2, e.OF_GROUP + 3]
-    x[:, e.PRIOR] += shares[:, far] @ [0.2, 0.2, 0.3, 0.4, 0.2]
+    x[:, col.PRIOR] = shares[:, col.BY_LIFT : col.BY_LIFT + 7] @ [1, 0, 1, 0, 0, 1, 0.3]
+    x[:, col.PRIOR] += (
+        shares[:, col.MET_AS_ASKED + 1] + shares[:, col.MET_AS_ASKED + 6] + 0.01 * shares[:, col.IS_SUBJECT]
+    )
+    far = [col.OF_PARTNERS + 2, col.OF_PEERS + 3, col.OF_RELATION + 2, col.OF_GROUP + 2, col.OF_GROUP + 3]
+    x[:, col.PRIOR] += shares[:, far] @ [0.2, 0.2, 0.3, 0.4, 0.2]
     for _, p, c, _, age in read:
-        x[c, e.ACTIVITY : e.ACTIVITY + 7] += decay(age, unit)
-        x[c, e.POPULARITY : e.POPULARITY + 7] += decay(age, unit) * (p == r)
+        x[c, col.ACTIVITY : col.ACTIVITY + 7] += decay(age, unit)
+        x[c, col.POPULARITY : col.POPULARITY + 7] += decay(age, unit) * (p == r)
     totals = x.sum(axis=0)
-    met = np.column_stack([x[:, e.MET] + x[:, e.MET + 1], x[:, e.MET + 3], x[:, e.MET + 6]])
-    x[:, e.GROUP_MET : e.GROUP_MET + 3], totals[e.GROUP_MET : e.GROUP_MET + 3] = (
+    met = np.column_stack([x[:, col.MET] + x[:, col.MET + 1], x[:, col.MET + 3], x[:, col.MET + 6]])
+    x[:, col.GROUP_MET : col.GROUP_MET + 3], totals[col.GROUP_MET : col.GROUP_MET + 3] = (
         (group[:, None] == group) @ met,
         met.sum(0),
     )
-    x[:, e.SAME_GROUP], totals[e.SAME_GROUP] = group == group[s], 1
-    totals[e.REPEAT_RATES : e.REPEAT_RATES + 13], totals[e.STALENESS] = rates[r], (t - cutoff) / unit
+    x[:, col.SAME_GROUP], totals[col.SAME_GROUP] = group == group[s], 1
+    totals[col.REPEAT_RATES : col.REPEAT_RATES + 13], totals[col.STALENESS] = rates[r], (t - cutoff) / unit
     return totals, x
 
 
@@ -114,15 +116,15 @@ def step(params, evidence, labels, leniency):
 
     results = []
     for (totals, *rows), label in zip(evidence.astype(np.float64), labels, strict=True):
-        is_listed = np.array(rows)[:, e.IS_LISTED] > 0
-        x, label = np.array(rows)[is_listed, : e.COUNTS], label[is_listed]
-        z = layer("context", np.append(np.log1p(totals) / 3, 2 * totals[e.REPEAT_RATES : e.REPEAT_RATES + 13]))
+        is_listed = np.array(rows)[:, col.IS_LISTED] > 0
+        x, label = np.array(rows)[is_listed, : col.COUNTS], label[is_listed]
+        z = layer("context", np.append(np.log1p(totals) / 3, 2 * totals[col.REPEAT_RATES : col.REPEAT_RATES + 13]))
         context = z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3)))
-        h = layer("counts", np.log1p(x) / 2) + layer("shares", 2 * np.sqrt(x / (totals[: e.COUNTS] + 0.05)))
+        h = layer("counts", np.log1p(x) / 2) + layer("shares", 2 * np.sqrt(x / (totals[: col.COUNTS] + 0.05)))
         h = np.maximum(h + layer("shift", context), 0) * (1 + layer("gate", context))
         summary = np.append(np.exp(log_softmax(layer("attention", h)[:, 0])) @ h, context)
         logits = layer("logit", h + np.maximum(layer("mix", h) + layer("field", summary), 0))[:, 0]
-        logits, unlisted = logits + np.log(x[:, e.PRIOR] + 1e-4) / 2, 1 / (1 + np.exp(-layer("tail", summary)[0]))
+        logits, unlisted = logits + np.log(x[:, col.PRIOR] + 1e-4) / 2, 1 / (1 + np.exp(-layer("tail", summary)[0]))
         loss = -0.1 * np.log(1 - unlisted if 1 in label else unlisted)
         if 1 in label:
             sharp = np.exp(log_softmax(logits[label >= 0] / (1 - leniency)))

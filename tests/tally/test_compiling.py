@@ -27,8 +27,8 @@ def decay_and_cache_hits(folder, **environment):
 
 def test_the_cache_serves_until_an_imported_constant_changes(copy):
     assert [decay_and_cache_hits(copy) for _ in range(2)] == [[0.368, 0], [0.368, 1]]
-    evidence = copy / "tkg_jax" / "tally" / "evidence.py"
-    evidence.write_text(evidence.read_text().replace("128, 2048", "128, 1024.0"))
+    columns = copy / "tkg_jax" / "tally" / "columns.py"
+    columns.write_text(columns.read_text().replace("128, 2048", "128, 1024.0"))
     assert decay_and_cache_hits(copy) == [0.135, 0]
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import float64, randomised
 from tests.tally import formulas
 from tkg_jax.steps import tally_step
-from tkg_jax.tally import evidence as e
+from tkg_jax.tally import columns as col
 from tkg_jax.tally.epoch import initial_state, train_steps
 from tkg_jax.tally.pretrained import pretrained_weights, weights_file
 from tkg_jax.tally.settings import TallySettings
@@ -18,10 +18,10 @@ PARAMS = randomised(pretrained_weights(True), scale=0.1)
 def random_batch(queries=16):
     """With padding, other true answers, and answers that are not listed."""
     rng = np.random.default_rng(0)
-    evidence = rng.exponential(size=(queries, 1 + e.CANDIDATES, e.COLUMNS)).astype(np.float32)
-    evidence[:, 0, : e.COUNTS] *= 30
+    evidence = rng.exponential(size=(queries, 1 + col.CANDIDATES, col.COLUMNS)).astype(np.float32)
+    evidence[:, 0, : col.COUNTS] *= 30
     evidence[::2, 40:] = 0
-    labels = np.where(rng.random((queries, e.CANDIDATES)) < 0.1, -1, 0).astype(np.int8)
+    labels = np.where(rng.random((queries, col.CANDIDATES)) < 0.1, -1, 0).astype(np.int8)
     labels[np.arange(3, queries), np.arange(3, queries)] = 1
     return evidence, labels
 
@@ -30,7 +30,7 @@ def test_the_step_is_the_formula():
     evidence, labels = random_batch()
     listed, tail, loss = tally_step(PARAMS, evidence, labels, 0.3)
     expected = formulas.step(float64(PARAMS), evidence, labels, 0.3)
-    chex.assert_trees_all_close((listed[evidence[:, 1:, e.IS_LISTED] > 0], tail, loss), expected, rtol=1e-4)
+    chex.assert_trees_all_close((listed[evidence[:, 1:, col.IS_LISTED] > 0], tail, loss), expected, rtol=1e-4)
     np.testing.assert_allclose(np.exp(listed).sum(axis=1) + np.exp(tail), 1, rtol=1e-5)
 
 

@@ -205,7 +205,9 @@ def with_inverses(facts: Facts, relations: int) -> Facts:
     """The facts, then each as (object, relation + `relations`, subject, time).
 
     Args:
-        facts: rows of ids: (subject, relation, object, time).
+        facts: rows of ids: (subject, relation, object, time). Any further columns are kept.
         relations: how many relations the graph has, without their inverses.
     """
-    return np.concatenate([facts, orient(facts, "subject") + np.array([0, relations, 0, 0], np.int32)])
+    inverses = facts[:, [OBJECT, RELATION, SUBJECT, *range(TIME, facts.shape[1])]]
+    inverses[:, RELATION] += relations
+    return np.concatenate([facts, inverses])

@@ -6,9 +6,20 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
-from tkg_jax.tally import evidence as e
+from tkg_jax.tally import columns as col
 from tkg_jax.tally.compiling import compiled
-from tkg_jax.tally.index import END, UNKNOWN, Index, Query, QueryRows, Timeline, add_totals, age_of, decay, nearest
+from tkg_jax.tally.index import (
+    END,
+    UNKNOWN,
+    FactIndex,
+    QueryRows,
+    SortedFacts,
+    TallyQuery,
+    add_totals,
+    age_of,
+    decay,
+    nearest,
+)
 from tkg_jax.tally.rules import Rules, look_up, rule_age
 
 OWN_FACTS, GROUP_FACTS, RELATION_FACTS = 1500, 200, 200
@@ -20,12 +31,12 @@ POOL = 1 + OWN_FACTS + GROUP_FACTS + RELATION_FACTS + 2 * NEIGHBOURS * NEIGHBOUR
 
 PRIOR_WEIGHTS = (
     *(
-        (e.BY_LIFT + age, weight)
-        for age, weight in ((e.SAME_TIME, 1.0), (e.RECENT, 1.0), (e.SEASON, 1.0), (e.EVER, 0.3))
+        (col.BY_LIFT + age, weight)
+        for age, weight in ((col.SAME_TIME, 1.0), (col.RECENT, 1.0), (col.SEASON, 1.0), (col.EVER, 0.3))
     ),
-    *((e.MET_AS_ASKED + age, weight) for age, weight in ((e.LATEST, 1.0), (e.EVER, 1.0))),
-    *((e.OF_PARTNERS + e.LONG_AGO, 0.2), (e.OF_PEERS + e.AS_ASKED, 0.2), (e.OF_RELATION + e.LONG_AGO, 0.3)),
-    *((e.OF_GROUP + e.LONG_AGO, 0.4), (e.OF_GROUP + e.AS_ASKED, 0.2), (e.IS_SUBJECT, 0.01)),
+    *((col.MET_AS_ASKED + age, weight) for age, weight in ((col.LATEST, 1.0), (col.EVER, 1.0))),
+    *((col.OF_PARTNERS + col.LONG_AGO, 0.2), (col.OF_PEERS + col.AS_ASKED, 0.2), (col.OF_RELATION + col.LONG_AGO, 0.3)),
+    *((col.OF_GROUP + col.LONG_AGO, 0.4), (col.OF_GROUP + col.AS_ASKED, 0.2), (col.IS_SUBJECT, 0.01)),
 )
 """A candidate's prior is the weighted sum of its shares of these columns' totals."""
 
@@ -58,13 +69,13 @@ class Pool(NamedTuple):
 _PARTNER, _PEER = range(2)
 
 
-def empty_pool(index: Index) -> Pool:
+def empty_pool(index: FactIndex) -> Pool:
     entities = len(index.group)
     return Pool(
         size=np.zeros(1, np.int64),
         entity=np.zeros(POOL, np.int32),
         place=np.zeros(entities, np.int32),
-        counts=np.zeros((POOL, e.COUNTS), np.float32),
+        counts=np.zeros((POOL, col.COUNTS), np.float32),
         met_by=np.zeros(POOL, np.int32),
         closeness=np.zeros((2, POOL), np.float32),
         group_met=np.zeros((entities, 3), np.float32),
@@ -75,7 +86,7 @@ def empty_pool(index: Index) -> Pool:
 
 @compiled
 def count_evidence(
-    index: Index,
+    index: FactIndex,
     rules: Rules,
     pool: Pool,
     queries: QueryRows,
@@ -85,7 +96,7 @@ def count_evidence(
 ) -> None:
     """Fill in each query's evidence and candidates, and how many partners still hold under its relation."""
     for number, row in enumerate(queries):
-        query = Query(
+        query = TallyQuery(
             row.subject, row.relation, row.time, row.end, row.cutoff, row.fold, row.hidden, row.muted, row.unmet
         )
         _count_meetings(index, rules, pool, query)
@@ -94,14 +105,14 @@ def count_evidence(
         _count_neighbours(index, pool, query, _PARTNER)
         _count_neighbours(index, pool, query, _PEER)
         group = index.group[query.subject]
-        _count_others(index, pool, query, index.by_group, group, GROUP_FACTS, e.OF_GROUP, 1.0, UNKNOWN)
+        _count_others(index, pool, query, index.by_group, group, GROUP_FACTS, col.OF_GROUP, 1.0, UNKNOWN)
         _count_others(
-            index, pool, query, index.by_relation, query.relation, RELATION_FACTS, e.OF_RELATION, 1.0, UNKNOWN
+            index, pool, query, index.by_relation, query.relation, RELATION_FACTS, col.OF_RELATION, 1.0, UNKNOWN
         )
         _describe_query(index, rules, pool, query, evidence[number, 0])
         _list_best(index, pool, query, evidence[number], candidates[number])
         for place in range(pool.size[0]):
-            holding[number] += pool.counts[place, e.MET_AS_ASKED + e.LATEST] > _STILL_HOLDS
+            holding[number] += pool.counts[place, col.MET_AS_ASKED + col.LATEST] > _STILL_HOLDS
             pool.place[pool.entity[place]] = 0
             pool.group_met[index.group[pool.entity[place]]] = 0
         pool.size[0] = 0
@@ -114,18 +125,18 @@ def _enter(pool: Pool, entity: int) -> int:
     pool.size[0] += 1
     pool.entity[place], pool.place[entity], pool.met_by[place] = entity, place + 1, UNKNOWN
     pool.closeness[_PARTNER, place] = pool.closeness[_PEER, place] = 0
-    for column in range(e.COUNTS):
+    for column in range(col.COUNTS):
         pool.counts[place, column] = 0
-    pool.counts[place, e.IS_LISTED] = 1
+    pool.counts[place, col.IS_LISTED] = 1
     return place
 
 
 @compiled
-def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> None:
+def _count_meetings(index: FactIndex, rules: Rules, pool: Pool, query: TallyQuery) -> None:
     """Add each of the subject's own facts to the counts of the partner that it names."""
     rows, counts, unit = index.by_subject.rows, pool.counts, index.unit
     inverse = (query.relation + index.relations) % (2 * index.relations)
-    counts[_enter(pool, query.subject), e.IS_SUBJECT] = 1
+    counts[_enter(pool, query.subject), col.IS_SUBJECT] = 1
     last_age, weights = 0, decay(0, unit)
     for fact in nearest(index.by_subject, query.subject, query, OWN_FACTS, index.completes, pool.found):
         relation, partner, time = rows[fact, RELATION], rows[fact, OBJECT], rows[fact, TIME]
@@ -140,28 +151,28 @@ def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> Non
         rule = query.fold, look_up(rules.pair, query.relation, relation, pool.known_rules), rule_age(age, unit)
         lift, confidence, nearness = rules.lift[rule], rules.confidence[rule], NEAR / (1 + age / unit)
         strength = index.strength[fact]
-        for scale in range(e.AGES):
+        for scale in range(col.AGES):
             weight = strength * weights[scale]
-            counts[place, e.MET + scale] += weight
-            counts[place, e.BY_LIFT + scale] += lift * weight
-            counts[place, e.BY_CONFIDENCE + scale] += confidence * weight
-        counts[place, e.BEST_RULE] = max(counts[place, e.BEST_RULE], CONFIDENT * confidence)
-        counts[place, e.NEARNESS] = max(counts[place, e.NEARNESS], nearness)
+            counts[place, col.MET + scale] += weight
+            counts[place, col.BY_LIFT + scale] += lift * weight
+            counts[place, col.BY_CONFIDENCE + scale] += confidence * weight
+        counts[place, col.BEST_RULE] = max(counts[place, col.BEST_RULE], CONFIDENT * confidence)
+        counts[place, col.NEARNESS] = max(counts[place, col.NEARNESS], nearness)
         if relation == inverse:
-            for scale in range(e.AGES):
-                counts[place, e.MET_INVERSELY + scale] += strength * weights[scale]
+            for scale in range(col.AGES):
+                counts[place, col.MET_INVERSELY + scale] += strength * weights[scale]
         if relation == query.relation:
-            for scale in range(e.AGES):
-                counts[place, e.MET_AS_ASKED + scale] += strength * weights[scale]
-            counts[place, e.NEARNESS_AS_ASKED] = max(counts[place, e.NEARNESS_AS_ASKED], nearness)
+            for scale in range(col.AGES):
+                counts[place, col.MET_AS_ASKED + scale] += strength * weights[scale]
+            counts[place, col.NEARNESS_AS_ASKED] = max(counts[place, col.NEARNESS_AS_ASKED], nearness)
             if time < query.cutoff:
                 _extend_run(counts, place, age / unit)
         if index.cycle and (query.time - time) % index.cycle == 0:
-            counts[place, e.IN_CYCLE] += weights[e.MONTH]
+            counts[place, col.IN_CYCLE] += weights[col.MONTH]
         if time > query.time:
-            counts[place, e.LATER] += weights[e.RECENT]
-            counts[place, e.LATER + 1] += weights[e.MONTH]
-            counts[place, e.LATER + 2] += weights[e.MONTH] * (relation == query.relation)
+            counts[place, col.LATER] += weights[col.RECENT]
+            counts[place, col.LATER + 1] += weights[col.MONTH]
+            counts[place, col.LATER + 2] += weights[col.MONTH] * (relation == query.relation)
         if query.end != UNKNOWN or rows[fact, END] != UNKNOWN:
             _compare_intervals(counts, place, query, time, rows[fact, END])
 
@@ -169,46 +180,46 @@ def _count_meetings(index: Index, rules: Rules, pool: Pool, query: Query) -> Non
 @compiled
 def _extend_run(counts: np.ndarray, place: int, age: float) -> None:
     """Update a partner's run, last gap and oldest age by a fact under the asked relation. Facts come latest first."""
-    oldest, run = counts[place, e.OLDEST_AS_ASKED], counts[place, e.RUN_AS_ASKED]
+    oldest, run = counts[place, col.OLDEST_AS_ASKED], counts[place, col.RUN_AS_ASKED]
     gap = np.float32(age) - oldest
     if run == 0:
-        counts[place, e.RUN_AS_ASKED] = 1
+        counts[place, col.RUN_AS_ASKED] = 1
     elif gap > 0:
-        if counts[place, e.GAP_AS_ASKED] == 0:
-            counts[place, e.GAP_AS_ASKED] = gap
-        latest = NEAR / counts[place, e.NEARNESS_AS_ASKED] - 1
-        counts[place, e.RUN_AS_ASKED] += age < latest + run + 0.5
-    counts[place, e.OLDEST_AS_ASKED] = age
+        if counts[place, col.GAP_AS_ASKED] == 0:
+            counts[place, col.GAP_AS_ASKED] = gap
+        latest = NEAR / counts[place, col.NEARNESS_AS_ASKED] - 1
+        counts[place, col.RUN_AS_ASKED] += age < latest + run + 0.5
+    counts[place, col.OLDEST_AS_ASKED] = age
 
 
 @compiled
-def _compare_intervals(counts: np.ndarray, place: int, query: Query, start: int, end: int) -> None:
+def _compare_intervals(counts: np.ndarray, place: int, query: TallyQuery, start: int, end: int) -> None:
     """Count whether a fact's interval ends with the query's, meets it end to start, or overlaps it."""
-    counts[place, e.INTERVALS] += end == query.end
-    counts[place, e.INTERVALS + 1] += end == query.time or start == query.end
-    counts[place, e.INTERVALS + 2] += (end == UNKNOWN or query.time < end) and (
+    counts[place, col.INTERVALS] += end == query.end
+    counts[place, col.INTERVALS + 1] += end == query.time or start == query.end
+    counts[place, col.INTERVALS + 2] += (end == UNKNOWN or query.time < end) and (
         query.end == UNKNOWN or start < query.end
     )
 
 
 @compiled
-def _count_partners_groups(index: Index, pool: Pool, partners: int) -> None:
+def _count_partners_groups(index: FactIndex, pool: Pool, partners: int) -> None:
     """Sum the partners' counts by group, and set each partner's closeness."""
     counts = pool.counts
     for place in range(partners):
         group = index.group[pool.entity[place]]
-        pool.group_met[group, 0] += counts[place, e.MET + e.SAME_TIME] + counts[place, e.MET + e.LATEST]
-        pool.group_met[group, 1] += counts[place, e.MET + e.WEEK]
-        pool.group_met[group, 2] += counts[place, e.MET + e.EVER]
-        now = counts[place, e.BY_LIFT + e.SAME_TIME] + counts[place, e.BY_LIFT + e.RECENT]
-        before = 0.2 * counts[place, e.BY_LIFT + e.MONTH] + 0.02 * counts[place, e.BY_LIFT + e.EVER]
+        pool.group_met[group, 0] += counts[place, col.MET + col.SAME_TIME] + counts[place, col.MET + col.LATEST]
+        pool.group_met[group, 1] += counts[place, col.MET + col.WEEK]
+        pool.group_met[group, 2] += counts[place, col.MET + col.EVER]
+        now = counts[place, col.BY_LIFT + col.SAME_TIME] + counts[place, col.BY_LIFT + col.RECENT]
+        before = 0.2 * counts[place, col.BY_LIFT + col.MONTH] + 0.02 * counts[place, col.BY_LIFT + col.EVER]
         pool.closeness[_PARTNER, place] = (now + before) * (place > 0)
 
 
 @compiled
-def _count_neighbours(index: Index, pool: Pool, query: Query, kind: int) -> None:
+def _count_neighbours(index: FactIndex, pool: Pool, query: TallyQuery, kind: int) -> None:
     """Count the facts of the closest partners or peers, weighted by each one's share of all closeness."""
-    closeness, column = pool.closeness[kind, : pool.size[0]], e.OF_PEERS if kind == _PEER else e.OF_PARTNERS
+    closeness, column = pool.closeness[kind, : pool.size[0]], col.OF_PEERS if kind == _PEER else col.OF_PARTNERS
     total = closeness.sum()
     for _ in range(NEIGHBOURS):
         place = closeness.argmax()
@@ -222,10 +233,10 @@ def _count_neighbours(index: Index, pool: Pool, query: Query, kind: int) -> None
 
 @compiled
 def _count_others(
-    index: Index,
+    index: FactIndex,
     pool: Pool,
-    query: Query,
-    timeline: Timeline,
+    query: TallyQuery,
+    by_owner: SortedFacts,
     owner: int,
     most: int,
     column: int,
@@ -233,8 +244,8 @@ def _count_others(
     like_subject: int,
 ) -> None:
     """Count an owner's facts that do not name the subject. One under `like_subject` makes its object a peer."""
-    rows, counts = timeline.rows, pool.counts
-    facts = nearest(timeline, owner, query, most, index.completes, pool.found)
+    rows, counts = by_owner.rows, pool.counts
+    facts = nearest(by_owner, owner, query, most, index.completes, pool.found)
     last_age, weights = 0, decay(0, index.unit)
     for fact in facts:
         entity, age = rows[fact, OBJECT], age_of(rows[fact, TIME], query)
@@ -243,43 +254,45 @@ def _count_others(
         place = pool.place[entity] - 1 if pool.place[entity] else _enter(pool, entity)
         if age != last_age:
             last_age, weights = age, decay(age, index.unit)
-        ever = weights[e.SAME_TIME] + weights[e.EVER]
-        season = weights[e.SAME_TIME] + weights[e.SEASON]
-        counts[place, column + e.NOW] += weight * (weights[e.SAME_TIME] + 0.3 * weights[e.LATEST])
-        counts[place, column + e.LATELY] += weight * weights[e.RECENT]
-        counts[place, column + e.LONG_AGO] += weight * ever
-        counts[place, column + e.AS_ASKED] += weight * season * (rows[fact, RELATION] == query.relation)
-        counts[place, column + e.UNWEIGHTED] += weights[e.WEEK]
+        ever = weights[col.SAME_TIME] + weights[col.EVER]
+        season = weights[col.SAME_TIME] + weights[col.SEASON]
+        counts[place, column + col.NOW] += weight * (weights[col.SAME_TIME] + 0.3 * weights[col.LATEST])
+        counts[place, column + col.LATELY] += weight * weights[col.RECENT]
+        counts[place, column + col.LONG_AGO] += weight * ever
+        counts[place, column + col.AS_ASKED] += weight * season * (rows[fact, RELATION] == query.relation)
+        counts[place, column + col.UNWEIGHTED] += weights[col.WEEK]
         if rows[fact, RELATION] == like_subject:
-            pool.closeness[_PEER, place] += weight * (weights[e.SAME_TIME] + weights[e.WEEK] + 0.1 * ever) / len(facts)
+            pool.closeness[_PEER, place] += (
+                weight * (weights[col.SAME_TIME] + weights[col.WEEK] + 0.1 * ever) / len(facts)
+            )
 
 
 @compiled
-def _describe_query(index: Index, rules: Rules, pool: Pool, query: Query, totals: np.ndarray) -> None:
+def _describe_query(index: FactIndex, rules: Rules, pool: Pool, query: TallyQuery, totals: np.ndarray) -> None:
     """Fill in the first row of the evidence, and the pool's priors."""
     counts, size = pool.counts, pool.size[0]
     for place in range(size):
-        for column in range(e.COUNTS):
+        for column in range(col.COUNTS):
             totals[column] += counts[place, column]
     for column, weight in PRIOR_WEIGHTS:
         share = weight / (totals[column] + 1)
-        totals[e.PRIOR] += share * totals[column]
+        totals[col.PRIOR] += share * totals[column]
         for place in range(size):
-            counts[place, e.PRIOR] += share * counts[place, column]
-    totals[e.SAME_GROUP] = 1
-    totals[e.GROUP_MET] = totals[e.MET + e.SAME_TIME] + totals[e.MET + e.LATEST]
-    totals[e.GROUP_MET + 1] = totals[e.MET + e.WEEK]
-    totals[e.GROUP_MET + 2] = totals[e.MET + e.EVER]
+            counts[place, col.PRIOR] += share * counts[place, column]
+    totals[col.SAME_GROUP] = 1
+    totals[col.GROUP_MET] = totals[col.MET + col.SAME_TIME] + totals[col.MET + col.LATEST]
+    totals[col.GROUP_MET + 1] = totals[col.MET + col.WEEK]
+    totals[col.GROUP_MET + 2] = totals[col.MET + col.EVER]
     _count_popularity(index, query, len(index.group), totals)
-    for rate in range(e.RATES):
-        totals[e.REPEAT_RATES + rate] = rules.rates[query.fold, query.relation, rate]
-    totals[e.STALENESS] = (query.time - query.cutoff) / index.unit
+    for rate in range(col.RATES):
+        totals[col.REPEAT_RATES + rate] = rules.rates[query.fold, query.relation, rate]
+    totals[col.STALENESS] = (query.time - query.cutoff) / index.unit
 
 
 @compiled
-def _list_best(index: Index, pool: Pool, query: Query, evidence: np.ndarray, candidates: np.ndarray) -> None:
+def _list_best(index: FactIndex, pool: Pool, query: TallyQuery, evidence: np.ndarray, candidates: np.ndarray) -> None:
     """Write out the entities with the highest priors, and their evidence. Ties go to those that were read first."""
-    priors = pool.counts[: pool.size[0], e.PRIOR].copy()
+    priors = pool.counts[: pool.size[0], col.PRIOR].copy()
     least = _nth_highest(priors, min(len(candidates), len(priors)))
     room_for_equals, listed = len(candidates), 0
     for prior in priors:
@@ -287,18 +300,18 @@ def _list_best(index: Index, pool: Pool, query: Query, evidence: np.ndarray, can
     for place in range(len(priors)):
         if listed == len(candidates):
             break
-        prior, entity = pool.counts[place, e.PRIOR], pool.entity[place]
+        prior, entity = pool.counts[place, col.PRIOR], pool.entity[place]
         if prior < least or (prior == least and room_for_equals == 0):
             continue
         room_for_equals -= prior == least
         candidates[listed] = entity
         listed += 1
         row, group = evidence[listed], index.group[entity]
-        for column in range(e.COUNTS):
+        for column in range(col.COUNTS):
             row[column] = pool.counts[place, column]
-        row[e.SAME_GROUP] = group == index.group[query.subject]
+        row[col.SAME_GROUP] = group == index.group[query.subject]
         for scale in range(3):
-            row[e.GROUP_MET + scale] = pool.group_met[group, scale]
+            row[col.GROUP_MET + scale] = pool.group_met[group, scale]
         _count_popularity(index, query, entity, row)
 
 
@@ -321,10 +334,10 @@ def _nth_highest(values: np.ndarray, n: int) -> float:
 
 
 @compiled
-def _count_popularity(index: Index, query: Query, entity: int, row: np.ndarray) -> None:
+def _count_popularity(index: FactIndex, query: TallyQuery, entity: int, row: np.ndarray) -> None:
     """Fill in an entity's activity and popularity, less any hidden fact. The id after the last means all entities."""
-    add_totals(index.activity, entity, 0, query, index.unit, row, e.ACTIVITY)
-    add_totals(index.popularity, entity, query.relation, query, index.unit, row, e.POPULARITY)
+    add_totals(index.activity, entity, 0, query, index.unit, row, col.ACTIVITY)
+    add_totals(index.popularity, entity, query.relation, query, index.unit, row, col.POPULARITY)
     if query.hidden == UNKNOWN:
         return
     fact, is_all = index.facts[query.hidden], entity == len(index.group)
@@ -332,7 +345,7 @@ def _count_popularity(index: Index, query: Query, entity: int, row: np.ndarray) 
     if as_object or as_subject:
         forward, backward = query.relation == fact[RELATION], query.relation == fact[RELATION] + index.relations
         weights = decay(age_of(fact[TIME], query), index.unit)
-        for scale in range(e.AGES):
-            activity, popularity = e.ACTIVITY + scale, e.POPULARITY + scale
+        for scale in range(col.AGES):
+            activity, popularity = col.ACTIVITY + scale, col.POPULARITY + scale
             row[activity] = max(row[activity] - weights[scale] * (as_object + as_subject), 0)
             row[popularity] = max(row[popularity] - weights[scale] * (as_object * forward + as_subject * backward), 0)

@@ -8,14 +8,14 @@ import optax
 from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.compiler import jit
-from tkg_jax.tally.evidence import TallyBatch
+from tkg_jax.tally.columns import TallyBatch
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.training.optimizers import MAX_NORM, muon_and_adam
 from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients, sum_over_devices
 
 _QUERIES_IN_CACHE = 8
-"""A CPU takes a gradient about twice as fast in parts of this size."""
+"""A CPU takes a gradient about twice as fast in parts of so many queries."""
 
 
 def initial_state(params: PyTree, settings: TallySettings) -> TrainState:

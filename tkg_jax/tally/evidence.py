@@ -1,103 +1,211 @@
-"""The columns of Tally's evidence.
+"""The evidence for queries on one graph: it indexes the facts, counts the rules, and draws the training batches."""
 
-The evidence is one array, [queries, 1 + candidates, columns]. A query's first row holds each column's total over all
-entities, and what is known of the query itself. Each further row holds one candidate's counts, or zeros as padding.
-"""
-
-from collections import defaultdict
-from typing import Literal
+import threading
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-TallyBatch = tuple[Float[np.ndarray, "queries 1+candidates columns"], Int[np.ndarray, "queries candidates"]]
-"""The evidence and the labels."""
+from tkg_jax._util.errors import require
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, distinct_rows, with_inverses
+from tkg_jax.data.index import Timeline, pack
+from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.forecasting.history.qualifiers import groups_by_name
+from tkg_jax.tally import columns as col
+from tkg_jax.tally.columns import CANDIDATES, WIDTHS, TallyBatch, Ties
+from tkg_jax.tally.counting import count_evidence, empty_pool
+from tkg_jax.tally.index import (
+    END,
+    ID,
+    UNKNOWN,
+    QueryRows,
+    Rows,
+    TallyQuery,
+    build_index,
+    nearest,
+    query_rows,
+    strengths,
+    tie_breakers,
+    unit_of_time,
+)
+from tkg_jax.tally.rules import ALL_FOLDS, FOLDS, Rules, count_rules
 
-CANDIDATES = 64
-WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
-"""The lengths that a list of candidates can have. Only a hub, with many partners at once, gets a longer one."""
-
-SCALES = 0.5, 2, 8, 32, 128, 2048
-"""A fact of age a counts exp(-(a - 1) / (scale * unit)). The unit of time follows the data."""
-AGES = 1 + len(SCALES)
-"""A count has a column for the facts at the asked time itself, and then one for each scale."""
-SAME_TIME, LATEST, RECENT, WEEK, MONTH, SEASON, EVER = range(AGES)
-"""The offsets of those columns. Their names assume a unit of one day."""
-
-RULE_AGES = 4
-"""A rule has a strength for facts at the asked time, up to one unit old, up to seven, and older."""
-
-Kind = Literal["meetings", "rules", "timing", "hops", "names", "popularity"]
-
-Ties = Literal["names", "ids"]
-"""What is hashed to order the facts of one time. A table's ids follow its sorted names, so a later name moves them."""
-
-COLUMNS_OF: dict[str, list[int]] = defaultdict(list)
-"""The columns of each kind of evidence."""
+_RULE_EXAMPLES = 300_000
+_CYCLES = {"day": 7, "month": 12, "minute": 24 * 60}
+"""A week, a year and a day, in the calendar's unit."""
+_WITHOUT_HISTORY = 0.1
+"""The earliest share of the training facts, which a forecaster is not asked about."""
+_STALE_SHARE, _MAX_STALENESS = 0.15, 32
+"""In this share of a forecaster's training queries the history ends early, by up to so many units of time."""
 
 
-def _take(kind: str, count: int = 1) -> int:
-    """Reserve the next `count` columns for a kind of evidence, and return the first."""
-    first = sum(map(len, COLUMNS_OF.values()))
-    COLUMNS_OF[kind] += range(first, first + count)
-    return first
+class Evidence(NamedTuple):
+    evidence: Float[np.ndarray, "queries 1+candidates columns"]
+    candidates: Int[np.ndarray, "queries candidates"]
+    """Entities' ids, and -1 as padding."""
+    width: Int[np.ndarray, " queries"]
+    """The first of `WIDTHS` that is twice the number of partners that still hold under the asked relation."""
 
 
-# Facts between the subject and the candidate: under any relation, under the asked one, and under its inverse.
-MET = _take("meetings", AGES)
-MET_AS_ASKED = _take("meetings", AGES)
-MET_INVERSELY = _take("meetings", AGES)
+class EvidenceCounter:
+    """Counts the evidence for queries on a graph. Several threads may use it at once.
 
-# The same facts, each weighted by its rule: "asked relation <- the fact's relation".
-BY_LIFT = _take("rules", AGES)
-BY_CONFIDENCE = _take("rules", AGES)
-BEST_RULE = _take("rules")
+    Args:
+        graph: the data. A forecast reads all of its facts before the query's cutoff.
+        completes: read the training and the observed facts on both sides of a query's time, as completion does.
+        training: the facts from which rules are counted and training queries drawn. By default the training split.
+        without: a kind of evidence to leave out.
+        ties: what orders the facts of one time.
+    """
 
-# When those facts were.
-NEARNESS = _take("timing")
-NEARNESS_AS_ASKED = _take("timing")
-OLDEST_AS_ASKED = _take("timing")
-GAP_AS_ASKED = _take("timing")
-"""The wait between the two latest facts under the asked relation."""
-RUN_AS_ASKED = _take("timing")
-"""For how many units of time in a row that fact held, up to its latest time."""
-IN_CYCLE = _take("timing")
-"""The count of facts on the asked weekday, hour of the day or month of the year."""
-LATER = _take("timing", 3)
-"""The counts of facts after the asked time: soon after, within a month, and the latter under the asked relation."""
-INTERVALS = _take("timing", 3)
-"""The counts of intervals that end with the asked one, that meet it end to start, and that overlap it."""
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        completes: bool = False,
+        training: Facts | None = None,
+        without: str = "nothing",
+        ties: Ties = "names",
+    ) -> None:
+        self.graph, self.completes, self._without = graph, completes, without
+        training = graph.train if training is None else training
+        self.training = training[distinct_rows(training)]
+        # Either way the training facts come first, so their ids are their places.
+        read = np.vstack([self.training, graph.observed if completes else graph.facts])
+        self.facts = read[np.sort(distinct_rows(read))]
+        rows = np.column_stack(
+            [self.facts[:, :TIME], *self.interval_of(self.facts[:, TIME]), np.arange(len(self.facts))]
+        )
+        rows = rows.astype(np.int32)
+        group = np.arange(len(graph.entities), dtype=np.int32) if without == "names" else groups_by_name(graph.entities)
+        self._own = rows[: len(self.training)]
+        counts = np.ones(len(rows)) if without == "counts" else graph.occurrences.counts_of(self.facts)
+        strength, unit = strengths(counts, counts[: len(self.training)]), unit_of_time(self._own)
+        order = tie_breakers(rows, graph.entities, graph.relations, ties)
+        self.index = build_index(rows, order, strength, group, len(graph.relations), unit, self._cycle(), completes)
+        self._fold_ends = np.quantile(self._own[:, TIME], np.arange(1, FOLDS) / FOLDS)
+        self.rules: Rules = self._count_rules()
+        self._of_thread = threading.local()
 
-# Facts between the candidate and others who stand close to the subject. Each has the same five columns.
-NOW, LATELY, LONG_AGO, AS_ASKED, UNWEIGHTED = range(5)
-OF_PARTNERS = _take("hops", 5)
-OF_PEERS = _take("hops", 5)
-"""A peer has met one of the subject's partners in the way that the subject has."""
-OF_GROUP = _take("names", 5)
-"""A group shares a qualifier, as India and "Police (India)" do."""
-SAME_GROUP = _take("names")
-GROUP_MET = _take("names", 3)
-"""The subject's facts with the candidate's group: at the latest times, within a week, and ever."""
+    def interval_of(self, time: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
+        """Return the start and end that a graph's times stand for. An unknown start is taken to be the end."""
+        calendar = self.graph.calendar
+        if calendar.is_ordered:
+            return time, np.full_like(time, UNKNOWN)
+        start, end = self._ends[time].T
+        return np.where(start == UNKNOWN, end, start), end
 
-OF_RELATION = _take("popularity", 5)
-"""The candidate's counts as an answer among the asked relation's nearest facts."""
-ACTIVITY = _take("popularity", AGES)
-"""The candidate's counts over all its facts."""
-POPULARITY = _take("popularity", AGES)
-"""The candidate's counts as an answer under the asked relation."""
+    def queries(
+        self,
+        subject: Int[np.ndarray, " queries"],
+        relation: Int[np.ndarray, " queries"],
+        time: Int[np.ndarray, " queries"] | int,
+        cutoff: Int[np.ndarray, " queries"] | int | None = None,
+    ) -> QueryRows:
+        """Return queries (subject, relation, ?, time). A forecast's history ends at `cutoff`, or else at its time."""
+        start, end = self.interval_of(np.asarray(time))
+        cutoff = start if self.completes or cutoff is None else np.minimum(cutoff, start)
+        return query_rows(subject=subject, relation=relation, time=start, end=end, cutoff=cutoff, fold=ALL_FOLDS)
 
-IS_SUBJECT = _take("list")
-IS_LISTED = _take("list")
-PRIOR = _take("list")
-"""The fixed score by which the candidates were chosen."""
+    def ask(self, queries: Queries) -> QueryRows:
+        """Return an evaluator's queries in the form that `count` takes."""
+        return self.queries(queries.subject, queries.directed(self.index.relations), queries.time, queries.horizon)
 
-COUNTS = PRIOR + 1
-"""The columns from here on describe the query, and are zero for the candidates."""
+    def count(self, queries: QueryRows, candidates: int = CANDIDATES) -> Evidence:
+        """Return the evidence for each query's likeliest `candidates`."""
+        for part, size in ("subject", len(self.graph.entities)), ("relation", 2 * self.index.relations):
+            is_known = (queries[part] >= 0) & (queries[part] < size)  # Compiled code checks no index.
+            require(is_known.all(), f"A query has a {part} that {self.graph.name} lacks. Use ids from 0 to {size - 1}.")
+        if not hasattr(self._of_thread, "pool"):
+            self._of_thread.pool = empty_pool(self.index)
+        evidence = np.zeros((len(queries), 1 + candidates, col.COLUMNS), np.float32)
+        listed, holding = np.full((len(queries), candidates), UNKNOWN, np.int32), np.zeros(len(queries), np.int32)
+        count_evidence(self.index, self.rules, self._of_thread.pool, queries.copy(), evidence, listed, holding)
+        evidence[..., col.COLUMNS_OF.get(self._without, [])] = 0
+        return Evidence(evidence, listed, np.take(WIDTHS, np.searchsorted(WIDTHS, 2 * holding), mode="clip"))
 
-RATES = 3 * RULE_AGES + 1
-REPEAT_RATES = _take("rules", RATES)
-"""How often the relation's answer had been met in each of the three ways, by age; and how often it was the subject."""
-STALENESS = _take("list")
-"""How long before the asked time the history ends."""
+    def facts_of(self, entity: int) -> Rows:
+        """Return the facts whose subject is this entity, inverses included."""
+        first, rows = self.index.by_subject
+        return rows[first[entity] : first[entity + 1]]
 
-COLUMNS = STALENESS + 1
+    def nearest_facts(self, entity: int, query: TallyQuery, most: int) -> Rows:
+        """Return up to `most` facts of the entity that the query may read, the nearest first."""
+        by_subject, found = self.index.by_subject, np.empty(most + 1, np.int64)
+        rows = by_subject.rows[nearest(by_subject, int(entity), query, most, self.completes, found)]
+        return rows[np.argsort(np.abs(rows[:, TIME] - query.cutoff), kind="stable")]
+
+    def training_batch(self, rng: np.random.Generator, size: int) -> TallyBatch:
+        """Return the evidence and the labels that `tally_step` takes, for randomly drawn training facts."""
+        return self.batch_of(rng.choice(self._askable, size), rng.random(size) < 0.5, rng)
+
+    def batch_of(
+        self, ids: Int[np.ndarray, " queries"], inverted: Bool[np.ndarray, " queries"], rng: np.random.Generator
+    ) -> TallyBatch:
+        """Return a batch that asks for these of `facts`. No query reads its own fact, or rules counted on it."""
+        examples = with_inverses(self.index.facts[ids], self.index.relations)[np.arange(len(ids)) + len(ids) * inverted]
+        subject, relation, answer, time, end, _ = examples.T
+        cutoff, hidden = time, np.where(self.completes, ids, UNKNOWN)
+        if not self.completes:
+            longest = np.minimum(_MAX_STALENESS * self.index.unit, time // 2).astype(int)
+            cutoff = time - rng.integers(longest + 1) * (rng.random(len(ids)) < _STALE_SHARE)
+        fold = self._fold(examples)
+        queries = query_rows(
+            subject=subject, relation=relation, time=time, end=end, cutoff=cutoff, fold=fold, hidden=hidden
+        )
+        evidence, candidates, width = self.count(queries)
+        for row in np.flatnonzero(width > CANDIDATES):
+            evidence[row], candidates[row] = self._sample_of_long_list(queries[[row]], width[row], answer[row], rng)
+        return evidence, self._labels(examples, candidates)
+
+    def _sample_of_long_list(
+        self, query: QueryRows, width: int, answer: int, rng: np.random.Generator
+    ) -> tuple[Float[np.ndarray, "1+candidates columns"], Int[np.ndarray, " candidates"]]:
+        """Return a sample of a hub's list, with the answer if it is listed. Its head would hold only true answers."""
+        (evidence,), (candidates,), _ = self.count(query, width)
+        kept = np.argsort(rng.random(width) + (candidates == UNKNOWN) - (candidates == answer))[:CANDIDATES]
+        return evidence[np.append(0, 1 + kept)], candidates[kept]
+
+    def _labels(self, examples: Rows, candidates: Int[np.ndarray, "queries candidates"]) -> np.ndarray:
+        time = self.facts[examples[:, ID], TIME]
+        true = self._true_answers.between(examples[:, SUBJECT], examples[:, RELATION], time, time + 1)
+        query, position = true.entries()
+        listed = pack(np.arange(len(examples))[:, None], candidates.clip(min=0))
+        is_true = np.isin(listed, pack(query, self._true_answers.answers[position])) & (candidates != UNKNOWN)
+        return np.where(candidates == examples[:, [OBJECT]], 1, -1 * is_true).astype(np.int8)
+
+    def _count_rules(self) -> Rules:
+        drawn = np.random.default_rng(0).permutation(len(self._own))[: _RULE_EXAMPLES // 2]
+        examples = with_inverses(self._own[drawn], self.index.relations)
+        examples = examples[np.argsort(examples[:, RELATION], kind="stable")]
+        return count_rules(self.index, examples, self._fold(examples))
+
+    def _fold(self, examples: Rows) -> Int[np.ndarray, " examples"]:
+        is_training = examples[:, ID] < len(self.training)
+        return np.where(is_training, np.searchsorted(self._fold_ends, examples[:, TIME]), ALL_FOLDS)
+
+    def _cycle(self) -> int:
+        calendar = self.graph.calendar
+        if not calendar.is_ordered:
+            return 0
+        steps, rest = divmod(_CYCLES.get(calendar.unit, 0), calendar.stride)
+        return steps if steps > 1 and not rest else 0
+
+    @cached_property
+    def _ends(self) -> Int[np.ndarray, "times 2"]:
+        calendar = self.graph.calendar
+        assert not calendar.is_ordered
+        return np.array([calendar.ends_of(time) for time in range(calendar.bucket_times.stop)])
+
+    @cached_property
+    def _askable(self) -> Int[np.ndarray, " facts"]:
+        time = self._own[:, TIME]
+        first = time.min() if self.completes else min(np.quantile(time, _WITHOUT_HISTORY) + 1, time.max())
+        return np.flatnonzero(time >= first)
+
+    @cached_property
+    def _true_answers(self) -> Timeline:
+        rows = with_inverses(self.index.facts, self.index.relations)
+        rows[:, TIME] = np.tile(self.facts[:, TIME], 2)
+        return Timeline(rows[:, :END])

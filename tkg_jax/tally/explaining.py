@@ -6,34 +6,35 @@ import pandas as pd
 from tkg_jax.data.graph import OBJECT, RELATION, Facts, Side
 from tkg_jax.data.index import unpack
 from tkg_jax.predictor import Effects, Explanation
-from tkg_jax.tally.counter import Counter
 from tkg_jax.tally.counting import OWN_FACTS
-from tkg_jax.tally.index import ID, Query, query_rows
+from tkg_jax.tally.evidence import EvidenceCounter
+from tkg_jax.tally.index import ID, TallyQuery, query_rows
 from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
-from tkg_jax.tally.scoring import Ranker
+from tkg_jax.tally.shortlists import ShortLister
 
 _MEETINGS, _OTHERS = 20, 10
-"""The most facts that are tried of each sort: between the two entities, and of the answer with a third."""
+"""So many facts are left out in turn: between the two entities, and between the answer and a third one."""
 _NOTICEABLE = 1e-3
 """A fact with a third entity is listed only if the score falls by more."""
 _FEWEST_HITS = 3
-"""A rule with fewer is not listed as a strong one."""
+"""A rule with fewer hits is not listed as a strong one."""
 
 
-def explain(ranker: Ranker, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
-    """For each answered fact, of which this side was asked. A relation or a time is explained as the object is."""
-    counter = ranker.counter
+def explain(lister: ShortLister, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
+    """Explain each fact as the answer for this side. A relation or a time is explained as the object is."""
+    counter = lister.counter
     subject, relation, answer, time = facts.T
     if side == "subject":
         subject, relation, answer = answer, relation + counter.index.relations, subject
     queries = counter.queries(subject, relation, time, horizon)
     return [
-        _explain(ranker, Query(*row), entity) for row, entity in zip(queries.tolist(), answer.tolist(), strict=True)
+        _explain(lister, TallyQuery(*row), entity)
+        for row, entity in zip(queries.tolist(), answer.tolist(), strict=True)
     ]
 
 
-def _explain(ranker: Ranker, query: Query, answer: int) -> Explanation:
-    counter, subject = ranker.counter, query.subject
+def _explain(lister: ShortLister, query: TallyQuery, answer: int) -> Explanation:
+    counter, subject = lister.counter, query.subject
     own, of_answer = (counter.nearest_facts(entity, query, OWN_FACTS) for entity in (subject, answer))
     meetings = own[own[:, OBJECT] == answer]
     third, group = of_answer[:, OBJECT], counter.index.group
@@ -47,7 +48,7 @@ def _explain(ranker: Ranker, query: Query, answer: int) -> Explanation:
     variants = query_rows(**query._asdict()).repeat(1 + len(changes))
     for row, (field, value) in enumerate(changes, 1):
         variants[field][row] = value
-    lists = ranker(variants)
+    lists = lister(variants)
     scores = lists.at(np.arange(len(variants)), np.full(len(variants), answer))
     of_facts, of_rules, (of_all_meetings,) = np.split(scores[0] - scores[1:], [len(ids), -1])
     by_fall, rules_by_fall = (np.argsort(-falls, kind="stable") for falls in (of_facts, of_rules))
@@ -63,22 +64,22 @@ def _explain(ranker: Ranker, query: Query, answer: int) -> Explanation:
     return Explanation(counter.facts[pd.unique(meetings[:, ID])], copy, effects=effects)
 
 
-def _note(counter: Counter, subject: int, has_history: bool, is_listed: bool) -> str:
+def _note(counter: EvidenceCounter, subject: int, has_history: bool, is_listed: bool) -> str:
     if not has_history:
         name = counter.graph.labels[subject]
         return f"{name} has no history, so this is the tail's ranking: by popularity, and by any group that it has."
     return "" if is_listed else "This answer is outside the short list, and has the tail's ranking: by its activity."
 
 
-def rule_text(counter: Counter, asked: int, seen: int) -> str:
-    """Both relations are directed. The rule is written from the side of the fact that it predicts."""
+def rule_text(counter: EvidenceCounter, asked: int, seen: int) -> str:
+    """Write out the rule of two directed relations, from the side of the fact that it predicts."""
     names, count = counter.graph.relations, counter.index.relations
     first, second = "XY" if (asked < count) == (seen < count) else "YX"
     return f"X | {names[asked % count]} | Y <- {first} | {names[seen % count]} | {second}"
 
 
-def strongest_rules(counter: Counter, relation: int | None) -> pd.DataFrame:
-    """Each rule at the age and for the side at which it is strongest, by the log of its lift times its hits."""
+def strongest_rules(counter: EvidenceCounter, relation: int | None) -> pd.DataFrame:
+    """List the rules by their hits times the log of their lift, each at its strongest age and side."""
     rules = counter.rules
     lift, confidence = rules.lift[ALL_FOLDS, :-1], rules.confidence[ALL_FOLDS, :-1]
     is_wanted = (relation is None) | (unpack(rules.pair)[0] % counter.index.relations == relation)

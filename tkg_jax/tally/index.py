@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
-from tkg_jax.data.index import pack
+from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, with_inverses
+from tkg_jax.data.index import pack, unpack
+from tkg_jax.tally.columns import AGES, SCALES, Ties
 from tkg_jax.tally.compiling import compiled
-from tkg_jax.tally.evidence import AGES, SCALES, Ties
 
 Rows = Int[np.ndarray, "facts 6"]
 """Directed facts: (subject, relation, object, time, end, id). A fact and its inverse share their id."""
@@ -20,10 +20,9 @@ UNKNOWN = -1
 
 _NEGLIGIBLE = 1e-4
 """Squaring a smaller weight would soon reach subnormal floats, which are slow."""
-_LOW_BITS = 0xFFFFFFFF
 
 
-class Timeline(NamedTuple):
+class SortedFacts(NamedTuple):
     """Facts sorted by an owner, such as their subject, and then by time. `first` says where each owner's begin."""
 
     first: Int[np.ndarray, " owners+1"]
@@ -44,16 +43,16 @@ class Totals(NamedTuple):
     """The same for that time and after. It is empty in forecasting."""
 
 
-class Index(NamedTuple):
+class FactIndex(NamedTuple):
     """A graph's facts, in each order that counting reads them in."""
 
     facts: Rows
     """The facts in the order of their ids, without their inverses."""
-    by_subject: Timeline
+    by_subject: SortedFacts
     strength: Float[np.ndarray, " rows"]
     """What each row of `by_subject` adds to the counts between its two entities. See `strengths`."""
-    by_group: Timeline
-    by_relation: Timeline
+    by_group: SortedFacts
+    by_relation: SortedFacts
     activity: Totals
     popularity: Totals
     """Totals by entity and relation. Here and in `activity`, the owner after the last entity stands for all."""
@@ -68,7 +67,7 @@ class Index(NamedTuple):
     """Whether a query also reads the facts at and after its time."""
 
 
-class Query(NamedTuple):
+class TallyQuery(NamedTuple):
     """A query (subject, relation, ?, time). Each of the last three fields is `UNKNOWN` unless it leaves facts out."""
 
     subject: int
@@ -89,12 +88,12 @@ class Query(NamedTuple):
 
 
 QueryRows = Shaped[np.ndarray, " queries"]
-"""A structured array with the fields of `Query`."""
+"""A structured array with the fields of `TallyQuery`."""
 
 
 def query_rows(**fields: Int[np.ndarray, " queries"] | int) -> QueryRows:
     """Return queries with these fields, which broadcast. The other fields are `UNKNOWN`."""
-    rows = np.full(np.broadcast(*fields.values()).size, UNKNOWN, [(name, np.int64) for name in Query._fields])
+    rows = np.full(np.broadcast(*fields.values()).size, UNKNOWN, [(name, np.int64) for name in TallyQuery._fields])
     for name, values in fields.items():
         rows[name] = values
     return rows
@@ -109,17 +108,17 @@ def build_index(
     unit: float,
     cycle: int,
     completes: bool,
-) -> Index:
+) -> FactIndex:
     entities, rows = len(group), with_inverses(facts, relations)
     rows = rows[np.argsort(pack(rows[:, TIME], np.tile(tie_breaker, 2)), kind="stable")]
     in_groups = rows[(np.bincount(group) > 1)[group[rows[:, SUBJECT]]]]
-    by_subject = _timeline(rows, rows[:, SUBJECT], entities)
-    return Index(
+    by_subject = _sorted_by(rows, rows[:, SUBJECT], entities)
+    return FactIndex(
         facts,
         by_subject,
         strength.astype(np.float32)[by_subject.rows[:, ID]],
-        _timeline(in_groups, group[in_groups[:, SUBJECT]], entities),
-        _timeline(rows, rows[:, RELATION], 2 * relations),
+        _sorted_by(in_groups, group[in_groups[:, SUBJECT]], entities),
+        _sorted_by(rows, rows[:, RELATION], 2 * relations),
         _totals(rows, np.zeros(len(rows), np.int32), entities, unit, completes),
         _totals(rows, rows[:, RELATION], entities, unit, completes),
         group,
@@ -130,16 +129,10 @@ def build_index(
     )
 
 
-def with_inverses(facts: Rows, relations: int) -> Rows:
-    inverses = facts[:, [OBJECT, RELATION, SUBJECT, TIME, END, ID]]
-    inverses[:, RELATION] += relations
-    return np.concatenate([facts, inverses])
-
-
 def unit_of_time(facts: Rows) -> float:
     """Return the lower quartile of the waits between an entity's successive times, in steps."""
     moments = np.unique(pack(facts[:, [SUBJECT, OBJECT]], facts[:, [TIME]]))
-    waits = np.diff(moments)[np.diff(moments >> 32) == 0]
+    waits = np.diff(moments)[np.diff(unpack(moments)[0]) == 0]
     return float(np.quantile(waits, 0.25)) if len(waits) else 1.0
 
 
@@ -171,12 +164,11 @@ def tie_breakers(
     for column in subject, relation, object_, time:
         mixed = (mixed + column.astype(np.uint64)) * golden_ratio
         mixed ^= mixed >> np.uint64(32)
-    return (mixed & np.uint64(_LOW_BITS)).astype(np.int64)
+    return mixed.astype(np.uint32).astype(np.int64)
 
 
-def _timeline(rows: Rows, owner: Int[np.ndarray, " facts"], owners: int) -> Timeline:
-    order = np.argsort(pack(owner, np.arange(len(owner))))
-    return Timeline(_first_of_each(owner, owners), rows[order])
+def _sorted_by(rows: Rows, owner: Int[np.ndarray, " facts"], owners: int) -> SortedFacts:
+    return SortedFacts(_first_of_each(owner, owners), rows[np.argsort(pack(owner, np.arange(len(owner))))])
 
 
 def _first_of_each(owner: Int[np.ndarray, " entries"], owners: int) -> Int[np.ndarray, " owners+1"]:
@@ -187,9 +179,11 @@ def _totals(rows: Rows, label: Int[np.ndarray, " facts"], entities: int, unit: f
     """Return the decayed counts of each (object, label), and of each label over all objects."""
     keys, key_of, of_all = np.unique(pack(label, rows[:, TIME]), return_inverse=True, return_counts=True)
     entries, of_one = np.unique(pack(rows[:, OBJECT], key_of), return_counts=True)
-    owner = np.append(entries >> 32, np.full(len(keys), entities))
-    key, count = np.append(keys[entries & _LOW_BITS], keys), np.append(of_one, of_all).astype(np.float32)
-    series, time = pack(owner, key >> 32), key & _LOW_BITS
+    object_, key_of_entry = unpack(entries)
+    owner = np.append(object_, np.full(len(keys), entities))
+    key, count = np.append(keys[key_of_entry], keys), np.append(of_one, of_all).astype(np.float32)
+    label, time = unpack(key)
+    series = pack(owner, label)
     up_to = _running_counts(series, time, count, unit)
     onwards = up_to[:0]
     if completes:
@@ -230,17 +224,19 @@ def _fourth_power(weight: float) -> float:
 
 
 @compiled
-def age_of(time: int, query: Query) -> int:
+def age_of(time: int, query: TallyQuery) -> int:
     return abs(query.cutoff - time)
 
 
 @compiled
-def nearest(timeline: Timeline, owner: int, query: Query, most: int, completes: bool, found: np.ndarray) -> np.ndarray:
+def nearest(
+    by_owner: SortedFacts, owner: int, query: TallyQuery, most: int, completes: bool, found: np.ndarray
+) -> np.ndarray:
     """Return the places of the `most` facts of an owner that are nearest to the cutoff, as a slice of `found`.
 
     The earlier ones come first, the latest leading. In completion, half are those from the cutoff on.
     """
-    rows, first, stop = timeline.rows, timeline.first[owner], timeline.first[owner + 1]
+    rows, first, stop = by_owner.rows, by_owner.first[owner], by_owner.first[owner + 1]
     middle, high = first, stop
     while middle < high:
         probe = (middle + high) // 2
@@ -256,7 +252,9 @@ def nearest(timeline: Timeline, owner: int, query: Query, most: int, completes: 
 
 
 @compiled
-def add_totals(totals: Totals, owner: int, label: int, query: Query, unit: float, out: np.ndarray, column: int) -> None:
+def add_totals(
+    totals: Totals, owner: int, label: int, query: TallyQuery, unit: float, out: np.ndarray, column: int
+) -> None:
     """Add the owner's decayed counts, as the query sees them, to `AGES` columns of `out`."""
     key, first, stop = totals.key, totals.first[owner], totals.first[owner + 1]
     wanted, place, high = np.int64(label) << 32 | query.cutoff, first, stop

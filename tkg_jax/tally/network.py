@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from tkg_jax.tally import evidence as e
+from tkg_jax.tally import columns as col
 from tkg_jax.training.step import on_any_mesh
 
 WIDTH = 64
@@ -18,7 +18,7 @@ ABSENT = -1e9
 _TYPICAL_LOG = 3
 """Logs of counts are divided by their rough size."""
 _FEW = 0.05
-"""Added to a total, so that a share of next to nothing is small."""
+"""This is added to a total, so that a share of a total near 0 is small."""
 _LEAST_PRIOR = 1e-4
 _TAIL_WEIGHT = 0.1
 
@@ -39,14 +39,14 @@ class TallyScorer(nn.Module):
         self, evidence: Float[ArrayLike, "queries 1+candidates columns"]
     ) -> tuple[Float[Array, "queries candidates"], Float[Array, " queries"]]:
         evidence = jnp.asarray(evidence)
-        totals, counts = evidence[:, 0], evidence[:, 1:, : e.COUNTS]
-        is_listed = counts[..., e.IS_LISTED] > 0
-        rates = totals[:, e.REPEAT_RATES : e.REPEAT_RATES + e.RATES]
+        totals, counts = evidence[:, 0], evidence[:, 1:, : col.COUNTS]
+        is_listed = counts[..., col.IS_LISTED] > 0
+        rates = totals[:, col.REPEAT_RATES : col.REPEAT_RATES + col.RATES]
         context = nn.gelu(nn.Dense(WIDTH, name="context")(jnp.hstack([jnp.log1p(totals) / _TYPICAL_LOG, 2 * rates])))
 
         # `log1p` is several times slower on a CPU, and more exact only for counts too small to matter.
         logs = jnp.log(1 + counts) / 2
-        shares = 2 * jnp.sqrt(counts / (totals[:, None, : e.COUNTS] + _FEW))
+        shares = 2 * jnp.sqrt(counts / (totals[:, None, : col.COUNTS] + _FEW))
         hidden = nn.Dense(WIDTH, use_bias=False, name="counts")(logs)
         hidden += nn.Dense(WIDTH, use_bias=False, name="shares")(shares)
         hidden = nn.relu(hidden + nn.Dense(WIDTH, name="shift")(context)[:, None])
@@ -58,15 +58,15 @@ class TallyScorer(nn.Module):
         summary = jnp.hstack([jnp.einsum("qc,qcw->qw", attention, hidden), context])
         mixed = nn.Dense(WIDTH, use_bias=False, name="mix")(hidden) + nn.Dense(WIDTH, name="field")(summary)[:, None]
         logits = nn.Dense(1, use_bias=False, name="logit")(hidden + nn.relu(mixed))[..., 0]
-        logits += jnp.log(counts[..., e.PRIOR] + _LEAST_PRIOR) / 2
+        logits += jnp.log(counts[..., col.PRIOR] + _LEAST_PRIOR) / 2
         return jnp.where(is_listed, logits, ABSENT), nn.Dense(1, name="tail")(summary)[:, 0]
 
 
 class TallyOutput(NamedTuple):
     log_probabilities: Float[Array, "queries candidates"]
-    """That each candidate is the answer."""
+    """The log probability that each candidate is the answer."""
     log_tail: Float[Array, " queries"]
-    """That none of them is."""
+    """The log probability that no candidate is the answer."""
     loss: Float[Array, ""]
 
 
@@ -78,7 +78,7 @@ def tally_step(
     labels: Int[ArrayLike, "queries candidates"] | None = None,
     leniency: float = 0.15,
 ) -> TallyOutput:
-    """Tally's probabilities and its loss, from one dense array of evidence.
+    """Compute Tally's probabilities and its loss, from one dense array of evidence.
 
     Where the answer is listed, with probability p among the candidates that are not other true answers, the loss is the
     generalised cross-entropy (1 - p^q) / q of Zhang and Sabuncu (2018), with q the leniency. It is least at

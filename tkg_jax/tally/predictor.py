@@ -12,11 +12,11 @@ from tkg_jax.data.graph import ENTITY_SIDES, TIME, Facts, Side
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.predictor import Explanation, HasRules, LearnsOnline, ScoresTimes
-from tkg_jax.tally import explaining, meetings
-from tkg_jax.tally.counter import Counter
+from tkg_jax.tally import explaining, voting
 from tkg_jax.tally.epoch import initial_state, update
-from tkg_jax.tally.scoring import Ranker
+from tkg_jax.tally.evidence import EvidenceCounter
 from tkg_jax.tally.settings import TallySettings
+from tkg_jax.tally.shortlists import ShortLister
 from tkg_jax.tasks import Task
 from tkg_jax.training.step import Hyperparameters
 
@@ -29,15 +29,15 @@ class TallyPredictor(HasRules, LearnsOnline):
     gives_log_probabilities = True
     mixes_times = True
 
-    def __init__(self, task: Task, counter: Counter, params: PyTree, settings: TallySettings) -> None:
+    def __init__(self, task: Task, counter: EvidenceCounter, params: PyTree, settings: TallySettings) -> None:
         super().__init__(task)
-        self._counter, self._ranker, self._settings = counter, Ranker(counter, params), settings
+        self._counter, self._lister, self._settings = counter, ShortLister(counter, params), settings
 
     def score(self, queries: Queries) -> Any:
-        return self._ranker.score(queries)
+        return self._lister(self._counter.ask(queries))
 
     def explain(self, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
-        return explaining.explain(self._ranker, facts, side, horizon)
+        return explaining.explain(self._lister, facts, side, horizon)
 
     def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
         options |= {"relations": self._settings.predict_relations and options.get("relations", False)}
@@ -50,9 +50,13 @@ class TallyPredictor(HasRules, LearnsOnline):
     def online_scorer(self, rate: float | None) -> Scorer:
         """Return a scorer that takes a step of Adam, on one device, whenever the history has grown by a batch."""
         rate = self.default_rate_share * self._settings.learning_rate if rate is None else rate
-        counter, ranker, size = self._counter, Ranker(self._counter, self._ranker.params), self._settings.batch_size
+        counter, lister, size = (
+            self._counter,
+            ShortLister(self._counter, self._lister.params),
+            self._settings.batch_size,
+        )
         settings = self._settings.updated(optimizer=lambda _: optax.adam(rate))
-        state, rng = initial_state(ranker.params, settings), np.random.default_rng(settings.seed)
+        state, rng = initial_state(lister.params, settings), np.random.default_rng(settings.seed)
         hyperparameters = Hyperparameters(settings.for_steps(), 1)
         later = np.arange(len(counter.training), len(counter.facts))
         waiting = later[np.argsort(counter.facts[later, TIME], kind="stable")].repeat(2)
@@ -62,8 +66,8 @@ class TallyPredictor(HasRules, LearnsOnline):
             while len(waiting) >= size and counter.facts[waiting[size - 1], TIME] < min(queries.horizon, queries.time):
                 batch = counter.batch_of(waiting[:size], np.arange(size) % 2 == 1, rng)
                 state, _ = _update(state, batch, hyperparameters)
-                ranker.params, waiting = state.params, waiting[size:]
-            return ranker.score(queries)
+                lister.params, waiting = state.params, waiting[size:]
+            return lister(counter.ask(queries))
 
         return score
 
@@ -74,9 +78,7 @@ class TallyCompletionPredictor(TallyPredictor, ScoresTimes):
     sides = *ENTITY_SIDES, "relation"
 
     def score(self, queries: Queries) -> Any:
-        return (
-            meetings.score_relations(self._counter, queries) if queries.side == "relation" else super().score(queries)
-        )
+        return voting.score_relations(self._counter, queries) if queries.side == "relation" else super().score(queries)
 
     def score_times(self, triples: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
-        return meetings.score_times(self._counter, triples)
+        return voting.score_times(self._counter, triples)

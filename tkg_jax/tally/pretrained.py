@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PyTree
 
 from tkg_jax._util.compiler import jit
-from tkg_jax.tally import evidence as e
+from tkg_jax.tally import columns as col
 from tkg_jax.tally.network import TallyScorer
 
 
@@ -30,4 +30,4 @@ def save_weights(params: PyTree, file: Any) -> None:
 
 @jit
 def random_weights(seed: int) -> PyTree:
-    return TallyScorer().init(jax.random.key(seed), jnp.zeros((1, 2, e.COLUMNS)))
+    return TallyScorer().init(jax.random.key(seed), jnp.zeros((1, 2, col.COLUMNS)))

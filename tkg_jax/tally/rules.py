@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
+from tkg_jax.tally.columns import RATES, RULE_AGES
 from tkg_jax.tally.compiling import compiled
-from tkg_jax.tally.evidence import RATES, RULE_AGES
-from tkg_jax.tally.index import END, ID, UNKNOWN, Index, Query, Rows, age_of, nearest
+from tkg_jax.tally.index import END, ID, UNKNOWN, FactIndex, Rows, TallyQuery, age_of, nearest
 
 FOLDS = 5
 """The training period is cut into folds. A query reads the rules of the others, or it would see its answer in them."""
@@ -40,10 +40,10 @@ class Rules(NamedTuple):
     hits: Float[np.ndarray, "rules rule_ages"]
     """The weighted number of such facts whose partner was the answer, over all folds."""
     rates: Float[np.ndarray, "folds+1 relations rates"]
-    """See `REPEAT_RATES`."""
+    """How often each relation's answer had been met before, in each way that `REPEAT_RATES` lists."""
 
 
-def count_rules(index: Index, examples: Rows, fold: Int[np.ndarray, " examples"]) -> Rules:
+def count_rules(index: FactIndex, examples: Rows, fold: Int[np.ndarray, " examples"]) -> Rules:
     """Count the rules on `examples`: directed training facts, sorted by relation, each asked as a query."""
     examples = examples.astype(np.int64)  # As other queries are, so that they share compiled code.
     pair, is_rule = _choose_rules(index, examples, fold)
@@ -61,7 +61,7 @@ def count_rules(index: Index, examples: Rows, fold: Int[np.ndarray, " examples"]
 
 
 def _choose_rules(
-    index: Index, examples: Rows, fold: Int[np.ndarray, " examples"]
+    index: FactIndex, examples: Rows, fold: Int[np.ndarray, " examples"]
 ) -> tuple[Int[np.ndarray, " rules"], Bool[np.ndarray, "folds+1 rules+1 1"]]:
     """Return the sorted pairs that have enough support, and whether each still has it without each fold."""
     pair, support = np.zeros(MAX_RULES, np.int64), np.zeros((MAX_RULES, FOLDS), np.int32)
@@ -101,15 +101,15 @@ def look_up(pair: np.ndarray, asked: int, seen: int, known: Int[np.ndarray, "rel
 
 
 @compiled
-def _as_query(example: np.ndarray) -> Query:
+def _as_query(example: np.ndarray) -> TallyQuery:
     time = example[TIME]
     subject, relation, end, hidden = example[SUBJECT], example[RELATION], example[END], example[ID]
-    return Query(subject, relation, time, end, time, ALL_FOLDS, hidden, UNKNOWN, UNKNOWN)
+    return TallyQuery(subject, relation, time, end, time, ALL_FOLDS, hidden, UNKNOWN, UNKNOWN)
 
 
 @compiled
 def _count_support(
-    index: Index,
+    index: FactIndex,
     examples: Rows,
     fold: Int[np.ndarray, " examples"],
     least: int,
@@ -149,7 +149,7 @@ def _count_support(
 
 @compiled
 def _count(
-    index: Index, examples: Rows, fold: np.ndarray, pair: np.ndarray, counts: np.ndarray, repeats: np.ndarray
+    index: FactIndex, examples: Rows, fold: np.ndarray, pair: np.ndarray, counts: np.ndarray, repeats: np.ndarray
 ) -> None:
     """Add each example's hits, expected hits and facts to `counts`, and how its answer had been met to `repeats`."""
     rows, found = index.by_subject.rows, np.empty(_FACTS_READ + 1, np.int64)

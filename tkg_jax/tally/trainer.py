@@ -15,24 +15,24 @@ from tkg_jax._util.progress import Report
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import Graph
 from tkg_jax.predictor import Predictor
+from tkg_jax.tally.columns import TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
-from tkg_jax.tally.evidence import TallyBatch
+from tkg_jax.tally.guard import overlapping_source, pretraining_sources
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.pretrained import pretrained_weights, random_weights
-from tkg_jax.tally.scoring import in_threads
 from tkg_jax.tally.settings import TallySettings
-from tkg_jax.tally.sources import overlapping_source, pretraining_sources
+from tkg_jax.tally.threads import in_threads
 from tkg_jax.tasks import Completion
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
 if TYPE_CHECKING:
-    from tkg_jax.tally.counter import Counter
+    from tkg_jax.tally.evidence import EvidenceCounter
 
 
 FEWEST_FACTS = 200
-"""With fewer, most rules rest on one or two examples, and training on them would only add noise."""
+"""On fewer facts, most rules rest on one or two examples, and training on them would only add noise."""
 _LARGE_GRAPH, _STEPS_ON_A_LARGE_GRAPH = 250_000, 900
 """Past so many training facts, the validation MRR still rises after the usual number of steps."""
 
@@ -84,11 +84,11 @@ class TallyTrainer(Trainer[TallySettings]):
         devices.require_divisible(self.settings.batch_size)
 
     @cached_property
-    def counter(self) -> "Counter":
-        from tkg_jax.tally.counter import Counter  # Numba is slow to import, and only Tally needs it.
+    def counter(self) -> "EvidenceCounter":
+        from tkg_jax.tally.evidence import EvidenceCounter  # Numba is slow to import, and only Tally needs it.
 
         without, ties = self.settings.without, self.settings.ties
-        return Counter(
+        return EvidenceCounter(
             self.graph, completes=not self.task.forecasts, training=self.task.training_facts, without=without, ties=ties
         )
 
@@ -136,7 +136,7 @@ class TallyCompletionTrainer(TallyTrainer):
 def tally_batches(
     graph: Graph, *, completes: bool = False, batch_size: int = 256, seed: int = 0
 ) -> Iterator[TallyBatch]:
-    """Batches of randomly drawn training queries without end, as `tally_step` takes them. All have one shape.
+    """Count batches of randomly drawn training queries without end, as `tally_step` takes them. All have one shape.
 
     Args:
         graph: the data.
@@ -147,7 +147,7 @@ def tally_batches(
     Returns:
         An iterator over the evidence and the labels.
     """
-    from tkg_jax.tally.counter import Counter
+    from tkg_jax.tally.evidence import EvidenceCounter
 
-    counter = Counter(graph, completes=completes)
+    counter = EvidenceCounter(graph, completes=completes)
     return in_threads(lambda step: counter.training_batch(np.random.default_rng([seed, step]), batch_size), count())

@@ -8,9 +8,9 @@ from tests.tally import formulas
 from tkg_jax import TkgError
 from tkg_jax.data import IntervalCalendar
 from tkg_jax.data.occurrences import Occurrences
-from tkg_jax.tally import evidence as e
+from tkg_jax.tally import columns as col
 from tkg_jax.tally import rules
-from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.columns import EvidenceCounter
 from tkg_jax.tally.counting import _nth_highest
 from tkg_jax.tally.index import strengths, unit_of_time
 
@@ -40,7 +40,7 @@ def test_the_counts_are_those_of_plain_numpy(seed, stride, completes):
     weights = np.random.default_rng(seed).choice([0, 10, 10, 10, 30, 700] if seed else [1], len(graph.facts))
     occurrences = Occurrences(np.pad(graph.facts, [(0, 0), (0, 1)]), weights).merged(np.add)
     strength = (1 + np.log2(1 + weights / 10)) / 2 if seed else weights
-    counter = Counter(replace(graph, occurrences=occurrences), completes=completes)
+    counter = EvidenceCounter(replace(graph, occurrences=occurrences), completes=completes)
     unit, read = counter.index.unit, graph.train if completes else graph.facts
     counted = formulas.rules_of(graph.train, 3, unit, completes, lambda fact: True)
     for s, r, t, staleness in np.random.default_rng(seed).integers([0, 0, 4, 0], [9, 6, 20, 3], (15, 4)) * [
@@ -56,14 +56,14 @@ def test_the_counts_are_those_of_plain_numpy(seed, stride, completes):
         )
         (evidence,), (candidates,), _ = counter.count(counter.queries(s[None], r[None], t, cutoff), 9)
         listed = candidates[candidates >= 0]
-        assert sorted(listed) == np.flatnonzero(rows[:, e.IS_LISTED]).tolist()
+        assert sorted(listed) == np.flatnonzero(rows[:, col.IS_LISTED]).tolist()
         np.testing.assert_allclose(evidence[: 1 + len(listed)], [totals, *rows[listed]], rtol=1e-4, atol=1e-4)
         assert not evidence[1 + len(listed) :].any()
 
 
 def test_a_training_query_reads_rules_of_the_other_folds():
     graph = small_graph(0)
-    counter = Counter(graph)
+    counter = EvidenceCounter(graph)
     last_of_fold = np.quantile(graph.train[:, 3], 0.8)
     lift, confidence, rates = formulas.rules_of(
         graph.train, 3, counter.index.unit, False, lambda f: f[3] <= last_of_fold
@@ -85,9 +85,9 @@ def test_too_many_rules_are_cut_to_those_with_the_most_support_outside_a_querys_
         support[fold(t), r, list({p for a, p, c, k in facts if (a, c) == (s, o) and k < t})] += 1
     least = next(n for n in range(1, 99) if np.sum(support.sum(axis=0) >= n) <= most)
     asked, seen = np.nonzero(support.sum(axis=0) >= least)
-    whole = Counter(graph).rules
+    whole = EvidenceCounter(graph).rules
     monkeypatch.setattr(rules, "MAX_RULES", most)
-    cut = Counter(graph).rules
+    cut = EvidenceCounter(graph).rules
     assert least > 1 and cut.pair.tolist() == (asked << 32 | seen).tolist()
     is_rule = support.sum(axis=0)[asked, seen] - support[:, asked, seen] >= least
     lift = whole.lift[:5, np.searchsorted(whole.pair, cut.pair)]
@@ -96,11 +96,11 @@ def test_too_many_rules_are_cut_to_those_with_the_most_support_outside_a_querys_
 
 def test_a_training_querys_evidence_is_that_of_a_graph_without_its_fact():
     graph = busy_graph(0)
-    counter = Counter(graph, completes=True)
+    counter = EvidenceCounter(graph, completes=True)
     loop = np.flatnonzero(counter.training[:, 0] == counter.training[:, 2])[0]
     for fact, inverted in (loop, False), (5, False), (900, True), (len(counter.training) - 1, True):
         evidence, labels = counter.batch_of(np.array([fact]), np.array([inverted]), np.random.default_rng(0))
-        without = Counter(replace(graph, train=np.delete(counter.training, fact, axis=0)), completes=True)
+        without = EvidenceCounter(replace(graph, train=np.delete(counter.training, fact, axis=0)), completes=True)
         without.rules = counter.rules
         s, r, o, t = counter.training[fact, :, None]
         query = without.queries(*((o, r + 3) if inverted else (s, r)), t)
@@ -128,7 +128,7 @@ def test_held_out_facts_reach_no_count_that_must_not_read_them(completes):
     subject, relation, _, _ = graph.test[:40].T
 
     def evidence(graph, time):
-        counter = Counter(graph, completes=completes)
+        counter = EvidenceCounter(graph, completes=completes)
         return counter.count(counter.queries(subject, relation, time)).evidence
 
     assert np.array_equal(evidence(graph, 27), evidence(changed, 27))
@@ -136,17 +136,17 @@ def test_held_out_facts_reach_no_count_that_must_not_read_them(completes):
 
 
 def test_the_list_holds_the_highest_priors_whatever_else_is_asked():
-    counter = Counter(busy_graph(0))
+    counter = EvidenceCounter(busy_graph(0))
     queries = counter.queries(np.arange(20), np.arange(20) % 6, 25)
     short, whole = counter.count(queries), counter.count(queries, 150)
-    priors = [np.sort(counted.evidence[:, 1:, e.PRIOR])[:, -64:] for counted in (short, whole)]
+    priors = [np.sort(counted.evidence[:, 1:, col.PRIOR])[:, -64:] for counted in (short, whole)]
     assert np.array_equal(*priors) and np.array_equal(short.evidence[::-1], counter.count(queries[::-1]).evidence)
 
 
 def test_a_hub_trains_on_a_sample_of_its_long_list():
     lasting = np.array([[0, 0, entity, time] for entity in range(1, 101) for time in range(5, 24)])
     ended = np.array([[0, 0, entity, 2] for entity in range(101, 150)])
-    counter = Counter(replace(busy_graph(0), train=np.vstack([lasting, ended])))
+    counter = EvidenceCounter(replace(busy_graph(0), train=np.vstack([lasting, ended])))
     latest = np.flatnonzero(counter.training[:, 3] == 12)
     _, labels = counter.batch_of(latest, np.zeros(100, bool), np.random.default_rng(0))
     assert ((labels == 1).sum(axis=1) == 1).all() and 15 < (labels == 0).sum(axis=1).mean() < 27
@@ -162,9 +162,9 @@ def test_intervals_are_compared_by_their_ends():
     ends = (2, 5), (0, 2), (3, 5), (6, -1), (-1, 1)
     calendar = IntervalCalendar((("a", "b"),) * 5, tuple((year, year) for year in range(7)), ends)
     facts = np.array([[0, 0, time, time] for time in range(1, 5)])
-    counter = Counter(replace(graph_of(random_facts(0)), train=facts, calendar=calendar), completes=True)
+    counter = EvidenceCounter(replace(graph_of(random_facts(0)), train=facts, calendar=calendar), completes=True)
     (evidence,), (candidates,), _ = counter.count(counter.queries(np.array([0]), np.array([0]), 0))
-    by_entity = dict(zip(candidates, evidence[1:, e.INTERVALS : e.INTERVALS + 3].tolist(), strict=True))
+    by_entity = dict(zip(candidates, evidence[1:, col.INTERVALS : col.INTERVALS + 3].tolist(), strict=True))
     assert [by_entity[entity] for entity in range(1, 5)] == [[0, 1, 0], [1, 0, 1], [0, 0, 0], [0, 0, 0]]
 
 
@@ -197,13 +197,13 @@ def test_counts_stay_finite_and_in_bounds_for_any_graph_and_weights(seed):
     rng = np.random.default_rng(seed)
     graph, shares = generated_graph(rng), [[0.1, 0.6, 0.1, 0.1, 0.1], [0.2] * 5, [1, 0, 0, 0, 0]][seed % 3]
     weights = rng.choice([0, 5e-324, 1e-310, 0.5, 1e100], len(graph.facts), p=shares)
-    counter = Counter(with_weights(graph, weights), completes=seed % 2 == 1)
+    counter = EvidenceCounter(with_weights(graph, weights), completes=seed % 2 == 1)
     sizes = len(graph.entities), 2 * len(graph.relations), graph.num_times + 9
     queries = counter.queries(*rng.integers(sizes, size=(20, 3)).T)
     for width in 1, 64, 1024:
         evidence, candidates, _ = counter.count(queries, width)
         assert np.isfinite(evidence).all() and evidence.min() >= 0
-        assert np.array_equal(candidates >= 0, evidence[:, 1:, e.IS_LISTED] == 1) and (candidates[:, 0] >= 0).all()
+        assert np.array_equal(candidates >= 0, evidence[:, 1:, col.IS_LISTED] == 1) and (candidates[:, 0] >= 0).all()
     assert np.isfinite(counter.training_batch(rng, 8)[0]).all()
 
 
@@ -213,13 +213,13 @@ def test_a_strength_is_exact_however_far_a_weight_is_from_the_usual():
 
 
 def test_priors_that_are_no_numbers_cannot_overrun_the_list():
-    counter = Counter(busy_graph(0))
+    counter = EvidenceCounter(busy_graph(0))
     counter.index.strength[:] = np.nan
     assert counter.count(counter.queries(np.arange(5), np.arange(5), 25), 8).candidates.min() >= 0
 
 
 @pytest.mark.parametrize(("subject", "relation"), [(-1, 0), (9, 0), (0, -1), (0, 6)])
 def test_an_id_out_of_range_never_reaches_compiled_code(subject, relation):
-    counter = Counter(small_graph(0))
+    counter = EvidenceCounter(small_graph(0))
     with pytest.raises(TkgError, match="ids"):
         counter.count(counter.queries(np.array([subject]), np.array([relation]), 5))

@@ -1,10 +1,4 @@
-"""Scoring with Tally: a short list for each query, and the other entities by their activity."""
-
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+"""From queries to scores: the scorer compares a short list of candidates, and all other entities form the tail."""
 
 import jax
 import numpy as np
@@ -14,43 +8,26 @@ from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import OBJECT, SUBJECT, TIME
 from tkg_jax.data.index import FOREVER, Slices
 from tkg_jax.data.shapes import pad
-from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.evaluation.shortlists import ShortLists, Tail
-from tkg_jax.tally.evidence import CANDIDATES, WIDTHS
+from tkg_jax.tally.columns import CANDIDATES, WIDTHS
+from tkg_jax.tally.evidence import EvidenceCounter
+from tkg_jax.tally.index import QueryRows
 from tkg_jax.tally.network import tally_step
-
-if TYPE_CHECKING:
-    from tkg_jax.tally.counter import Counter
-    from tkg_jax.tally.index import QueryRows
+from tkg_jax.tally.threads import in_threads
 
 _ROWS = 64 * CANDIDATES
-"""Candidates in one call to the device, whatever the width."""
+"""The number of candidates in one call to the device, whatever the length of a list."""
 
 _tally_step = jit(tally_step)
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
-
-def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """The results in order. All cores work a few items ahead of the caller."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ahead: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(cores, "tkg-jax-count") as threads:
-        for item in items:
-            ahead.append(threads.submit(work, item))
-            if len(ahead) > cores:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
-
-
-class Ranker:
-    """A counter with weights. Its scores are log probabilities, which sum to 1 over the entities known at the cutoff.
+class ShortLister:
+    """Scores queries by log probabilities, which sum to 1 over the entities that are known at the cutoff.
 
     So a name that first appears later changes no earlier forecast. In completion all entities are known.
     """
 
-    def __init__(self, counter: "Counter", params: PyTree) -> None:
+    def __init__(self, counter: EvidenceCounter, params: PyTree) -> None:
         self.counter, self.params = counter, params
         facts = np.bincount(counter.training[:, [SUBJECT, OBJECT]].ravel(), minlength=len(counter.graph.entities))
         self._weights = np.sqrt(1 + facts)
@@ -62,12 +39,8 @@ class Ranker:
         order = np.argsort(first, kind="stable")
         self._first_times, self._totals = first[order], np.append(1, np.cumsum(self._weights[order]))
 
-    def score(self, queries: Queries) -> ShortLists:
-        """This method is a `Scorer`."""
-        relation = queries.directed(self.counter.index.relations)
-        return self(self.counter.queries(queries.subject, relation, queries.time, queries.horizon))
-
-    def __call__(self, queries: "QueryRows") -> ShortLists:
+    def __call__(self, queries: QueryRows) -> ShortLists:
+        """Score every entity. A hub, whose list turns out too short, is scored again with a longer one."""
         distinct, row = np.unique(queries, return_inverse=True)
         start, length, offset = np.zeros((3, len(distinct)))
         entities: list[np.ndarray] = []
@@ -94,7 +67,7 @@ class Ranker:
         log_tail: Float[np.ndarray, " queries"],
         cutoffs: Int[np.ndarray, " queries"],
     ) -> tuple[Float[np.ndarray, "queries width"], Float[np.ndarray, " queries"]]:
-        """Spread the tail's probability over the entities. Returns the candidates' scores, and the tail's offset.
+        """Spread the tail's probability over the entities. Return the candidates' scores, and the tail's offset.
 
         A candidate takes a larger share than any unlisted entity. So the tail, which knows nothing of the query, cannot
         overtake the list, even on a graph where the network far overrates it.
@@ -105,7 +78,7 @@ class Ranker:
         return np.logaddexp(log_probabilities, offset[:, None] + np.log(self._listed_weight)), offset
 
     def _score(
-        self, queries: "QueryRows", width: int
+        self, queries: QueryRows, width: int
     ) -> tuple[Int[np.ndarray, "queries width"], Float[np.ndarray, "queries width"], np.ndarray, np.ndarray]:
         size = _ROWS // width
 

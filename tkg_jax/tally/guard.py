@@ -28,7 +28,7 @@ A copy of a part need only have that share of the facts whose pair it knows, if 
 """
 
 
-class Source(NamedTuple):
+class PretrainingGraph(NamedTuple):
     """One graph of the pretraining."""
 
     facts: Facts
@@ -39,31 +39,36 @@ class Source(NamedTuple):
     """When those steps begin and end, in minutes since 1970. Empty for a source without dates."""
 
 
-def source_of(graph: Graph, steps: int | None = None) -> Source:
+def source_of(graph: Graph, steps: int | None = None) -> PretrainingGraph:
     """Return the record of a graph that was seen up to `steps`, by default to the end of its training split."""
     steps = steps or int(graph.train[:, TIME].max()) + 1
     sample = _hashed(graph, np.random.default_rng(0).permutation(graph.train)[:_SAMPLE])
     assert graph.calendar.is_ordered
     dates = graph.calendar.moments(np.array([0, steps])) if graph.calendar.has_dates else np.array([], "datetime64[m]")
-    return Source(sample[np.lexsort(sample.T[::-1])], np.array(steps), dates.astype("datetime64[m]").astype(np.int64))
+    return PretrainingGraph(
+        sample[np.lexsort(sample.T[::-1])], np.array(steps), dates.astype("datetime64[m]").astype(np.int64)
+    )
 
 
 def sources_file(forecasts: bool) -> Traversable:
     return resources.files("tkg_jax.tally") / "weights" / f"{'forecasting' if forecasts else 'completion'}-sources.npz"
 
 
-def save_sources(sources: Mapping[str, Source], file: Any) -> None:
+def save_sources(sources: Mapping[str, PretrainingGraph], file: Any) -> None:
     arrays = {f"{name}.{field}": part for name, source in sources.items() for field, part in source._asdict().items()}
     np.savez_compressed(file, **arrays)
 
 
-def pretraining_sources(forecasts: bool) -> dict[str, Source]:
+def pretraining_sources(forecasts: bool) -> dict[str, PretrainingGraph]:
     with sources_file(forecasts).open("rb") as file, np.load(file) as arrays:
         names = dict.fromkeys(key.rpartition(".")[0] for key in arrays)
-        return {name: Source._make(arrays[f"{name}.{field}"] for field in Source._fields) for name in names}
+        return {
+            name: PretrainingGraph._make(arrays[f"{name}.{field}"] for field in PretrainingGraph._fields)
+            for name in names
+        }
 
 
-def overlapping_source(graph: Graph, sources: Mapping[str, Source]) -> str | None:
+def overlapping_source(graph: Graph, sources: Mapping[str, PretrainingGraph]) -> str | None:
     """Return the name of a source that the graph comes from, and whose seen period has some of its held-out facts."""
     facts, held_out = _hashed(graph, graph.facts), slice(len(graph.train), len(graph.facts) - len(graph.observed))
     spans = spans_of(graph)[facts[held_out, TIME]] if graph.calendar.has_dates else None
@@ -84,13 +89,13 @@ def overlapping_source(graph: Graph, sources: Mapping[str, Source]) -> str | Non
     return None
 
 
-def _has_names_of(source: Source, facts: Facts) -> bool:
+def _has_names_of(source: PretrainingGraph, facts: Facts) -> bool:
     """Return whether many of the facts have a relation of the source, and one of its entities."""
     has_entity = np.isin(facts[:, [SUBJECT, OBJECT]], source.facts[:, [SUBJECT, OBJECT]]).any(axis=1)
     return int(np.sum(has_entity & np.isin(facts[:, RELATION], source.facts[:, RELATION]))) > _FAMILIAR * len(facts)
 
 
-def _shift_of_copy(source: Source, meetings: pd.DataFrame, first: int, last: int) -> int | None:
+def _shift_of_copy(source: PretrainingGraph, meetings: pd.DataFrame, first: int, last: int) -> int | None:
     """Return what a copy of the source adds to its steps, or None if the graph is no copy. This needs no dates.
 
     `meetings` has the graph's distinct pairs and times, which lie from `first` to `last`.

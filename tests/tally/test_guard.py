@@ -8,7 +8,7 @@ from tests.helpers import frame_of, graph_of, random_facts, trainer_of, write_fo
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar
 from tkg_jax.tally import trainer
-from tkg_jax.tally.sources import overlapping_source, pretraining_sources, source_of
+from tkg_jax.tally.guard import overlapping_source, pretraining_sources, source_of
 
 SEEN = graph_of(np.unique(random_facts(0, 3000, entities=60, times=30), axis=0), 60, valid_from=24, test_from=27)
 """Its training split is 1 to 24 January 2020."""

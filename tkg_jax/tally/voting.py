@@ -7,10 +7,10 @@ from tkg_jax.data.graph import OBJECT, RELATION, TIME
 from tkg_jax.data.index import pack, unpack
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.tally.counter import Counter
+from tkg_jax.tally.columns import RULE_AGES
 from tkg_jax.tally.counting import OWN_FACTS
-from tkg_jax.tally.evidence import RULE_AGES
-from tkg_jax.tally.index import Query, Rows
+from tkg_jax.tally.evidence import EvidenceCounter
+from tkg_jax.tally.index import Rows, TallyQuery
 from tkg_jax.tally.rules import ALL_FOLDS, RULE_AGE_LIMITS
 
 _BACKGROUND = 0.01
@@ -18,7 +18,7 @@ _BACKGROUND = 0.01
 _NEAREST_MEETINGS = 32
 
 
-def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "queries relations"]:
+def score_relations(counter: EvidenceCounter, queries: Queries) -> Float[np.ndarray, "queries relations"]:
     """Return each relation's log probability. Each fact between the two entities votes by its rules and nearness."""
     rules, relations, unit = counter.rules, counter.index.relations, counter.index.unit
     asked, seen = unpack(rules.pair)
@@ -28,7 +28,7 @@ def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "qu
     overall = np.bincount(counter.training[:, RELATION], minlength=relations) + 1
     rows = counter.queries(queries.subject, np.zeros_like(queries.subject), queries.time).tolist()
     scores = np.empty((len(rows), relations))
-    for score, query, other in zip(scores, map(Query._make, rows), queries.relation, strict=True):
+    for score, query, other in zip(scores, map(TallyQuery._make, rows), queries.relation, strict=True):
         own = counter.nearest_facts(query.subject, query, OWN_FACTS)
         acts = np.bincount(own[:, RELATION], minlength=relations)[:relations] + overall / overall.sum()
         score[:] = _BACKGROUND * acts / acts.sum()
@@ -39,7 +39,7 @@ def score_relations(counter: Counter, queries: Queries) -> Float[np.ndarray, "qu
     return np.log(scores / scores.sum(axis=1, keepdims=True))
 
 
-def score_times(counter: Counter, facts: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
+def score_times(counter: EvidenceCounter, facts: Int[np.ndarray, "facts 3"]) -> Float[np.ndarray, "facts times"]:
     """Return each time's log probability. Each fact between the two entities votes for the times around it."""
     rules, unit, times = counter.rules, counter.index.unit, TimePoints(counter.graph).times
     distance = np.abs(np.arange(1 - times, times)) / unit

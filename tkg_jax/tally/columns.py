@@ -1,0 +1,103 @@
+"""The columns of Tally's evidence.
+
+The evidence is one array, [queries, 1 + candidates, columns]. A query's first row holds each column's total over all
+entities, and what is known of the query itself. Each further row holds one candidate's counts, or zeros as padding.
+"""
+
+from collections import defaultdict
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float, Int
+
+TallyBatch = tuple[Float[np.ndarray, "queries 1+candidates columns"], Int[np.ndarray, "queries candidates"]]
+"""The evidence and the labels."""
+
+CANDIDATES = 64
+WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
+"""The lengths that a list of candidates can have. Only a hub, with many partners at once, gets a longer one."""
+
+SCALES = 0.5, 2, 8, 32, 128, 2048
+"""A fact of age a counts exp(-(a - 1) / (scale * unit)). The unit of time follows the data."""
+AGES = 1 + len(SCALES)
+"""A count has a column for the facts at the asked time itself, and then one for each scale."""
+SAME_TIME, LATEST, RECENT, WEEK, MONTH, SEASON, EVER = range(AGES)
+"""The offsets of those columns. Their names assume a unit of one day."""
+
+RULE_AGES = 4
+"""A rule has a strength for facts at the asked time, up to one unit old, up to seven, and older."""
+
+Kind = Literal["meetings", "rules", "timing", "hops", "names", "popularity"]
+
+Ties = Literal["names", "ids"]
+"""What is hashed to order the facts of one time. A table's ids follow its sorted names, so a later name moves them."""
+
+COLUMNS_OF: dict[str, list[int]] = defaultdict(list)
+"""The columns of each kind of evidence."""
+
+
+def _take(kind: str, count: int = 1) -> int:
+    """Reserve the next `count` columns for a kind of evidence, and return the first."""
+    first = sum(map(len, COLUMNS_OF.values()))
+    COLUMNS_OF[kind] += range(first, first + count)
+    return first
+
+
+# Facts between the subject and the candidate: under any relation, under the asked one, and under its inverse.
+MET = _take("meetings", AGES)
+MET_AS_ASKED = _take("meetings", AGES)
+MET_INVERSELY = _take("meetings", AGES)
+
+# The same facts, each weighted by its rule: "asked relation <- the fact's relation".
+BY_LIFT = _take("rules", AGES)
+BY_CONFIDENCE = _take("rules", AGES)
+BEST_RULE = _take("rules")
+
+# When those facts were.
+NEARNESS = _take("timing")
+NEARNESS_AS_ASKED = _take("timing")
+OLDEST_AS_ASKED = _take("timing")
+GAP_AS_ASKED = _take("timing")
+"""The wait between the two latest facts under the asked relation."""
+RUN_AS_ASKED = _take("timing")
+"""For how many units of time in a row that fact held, up to its latest time."""
+IN_CYCLE = _take("timing")
+"""The count of facts on the asked weekday, hour of the day or month of the year."""
+LATER = _take("timing", 3)
+"""The counts of facts after the asked time: soon after, within a month, and the latter under the asked relation."""
+INTERVALS = _take("timing", 3)
+"""The counts of intervals that end with the asked one, that meet it end to start, and that overlap it."""
+
+# Facts between the candidate and others who stand close to the subject. Each has the same five columns.
+NOW, LATELY, LONG_AGO, AS_ASKED, UNWEIGHTED = range(5)
+OF_PARTNERS = _take("hops", 5)
+OF_PEERS = _take("hops", 5)
+"""A peer has met one of the subject's partners in the way that the subject has."""
+OF_GROUP = _take("names", 5)
+"""A group shares a qualifier, as India and "Police (India)" do."""
+SAME_GROUP = _take("names")
+GROUP_MET = _take("names", 3)
+"""The subject's facts with the candidate's group: at the latest times, within a week, and ever."""
+
+OF_RELATION = _take("popularity", 5)
+"""The candidate's counts as an answer among the asked relation's nearest facts."""
+ACTIVITY = _take("popularity", AGES)
+"""The candidate's counts over all its facts."""
+POPULARITY = _take("popularity", AGES)
+"""The candidate's counts as an answer under the asked relation."""
+
+IS_SUBJECT = _take("list")
+IS_LISTED = _take("list")
+PRIOR = _take("list")
+"""The fixed score by which the candidates were chosen."""
+
+COUNTS = PRIOR + 1
+"""The columns from here on describe the query, and are zero for the candidates."""
+
+RATES = 3 * RULE_AGES + 1
+REPEAT_RATES = _take("rules", RATES)
+"""How often the relation's answer had been met in each of the three ways, by age; and how often it was the subject."""
+STALENESS = _take("list")
+"""How long before the asked time the history ends."""
+
+COLUMNS = STALENESS + 1
