@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 from jaxtyping import PyTree
 
-from tkg_jax.forecasting.scoring import Reader, start
+from tkg_jax.forecasting.scoring import NetworkScorer, start
 from tkg_jax.training.devices import AXIS, Steps
 from tkg_jax.training.trainer import Trainer
 
@@ -69,7 +69,7 @@ def ranking_program(trainer: Trainer) -> Program:
         return evaluator.rank_batch(trainer.predictor(params).score, "object", number)
 
     # A carried state is replayed once for the whole validation, and so is no part of a step.
-    with mock.patch.object(Reader, "state_at", lambda reader, _: start(reader._params, reader._model)):
+    with mock.patch.object(NetworkScorer, "state_at", lambda reader, _: start(reader._params, reader._model)):
         traced = jax.make_jaxpr(rank)(params)
 
     def step(tables: list[jax.Array], weights: list[jax.Array]) -> Any:

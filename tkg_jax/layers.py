@@ -1,6 +1,6 @@
 """The parts that RE-GCN, TiRGN and CEN are made of, for a forecaster of your own."""
 
-from tkg_jax._util.maths import against, as_pytorch, relu_xavier
+from tkg_jax._util.maths import as_pytorch, relu_xavier, score_entities
 from tkg_jax._util.settings import Count, CountOrZero, Dropout, Positive, Share, Weight
 from tkg_jax.forecasting.baselines.graph_layers import ConvDecoder, GraphLayer
 from tkg_jax.forecasting.baselines.layers import GRU, SequenceModel, SequenceSettings, drop, unit
@@ -27,10 +27,10 @@ __all__ = [
     "SequenceSettings",
     "Share",
     "Weight",
-    "against",
     "as_pytorch",
     "drop",
     "relu_xavier",
     "sample_entities",
+    "score_entities",
     "unit",
 ]

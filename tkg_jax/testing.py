@@ -24,7 +24,7 @@ from tkg_jax.forecasting.batches import batch_of, distinct_queries, shares_of
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.view import Shape
 from tkg_jax.forecasting.registry import FORECASTERS
-from tkg_jax.forecasting.scoring import History, Reader
+from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.forecasting.step import Outcome, forecast_step
 from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.runs.trainers import choose_trainer
@@ -127,19 +127,19 @@ class _Step(NamedTuple):
     model: Forecaster
     params: PyTree
     graph: Graph
-    history: History
+    history: IndexedHistory
     facts: Facts
 
     @classmethod
     def of(cls, model: Forecaster, params: PyTree, graph: Graph, asked: Facts) -> "_Step":
-        history = History(model, _directed(graph.facts, model), graph.entities)
+        history = IndexedHistory(model, _directed(graph.facts, model), graph.entities)
         return cls(model, params, graph, history, _directed(asked, model)[: _QUERIES - 1])
 
     def arguments(self, cutoff: int = FOREVER) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For `forecast_step`, padded."""
         index = self.history.index
         batch = batch_of(self.facts, index, cutoff)
-        room, needs = index.room(_QUERIES), index.needs(batch.queries)
+        room, needs = index.capacity(_QUERIES), index.needs(batch.queries)
         shape = room._make([room.queries, *map(max, (_HEADROOM * size for size in room[1:]), needs[1:])])
         arguments = self.params, self._padded(batch, shape), self.history.tables, None, self._state()
         return arguments, {"model": self.model, "shape": shape}
@@ -171,7 +171,7 @@ class _Step(NamedTuple):
         if not self.model.carries_state():
             return None
         times = self.history.times
-        return Reader(self.model, self.params, self.history).state_at(times[times < self.facts[0, TIME]].max())
+        return NetworkScorer(self.model, self.params, self.history).state_at(times[times < self.facts[0, TIME]].max())
 
 
 @partial(jax.jit, static_argnames=("model", "shape"))

@@ -44,8 +44,8 @@ def test_several_views_share_the_queries_and_add_their_other_sizes():
     parts = dict(answers=Answers(N), own=Episodes(2 * R, 2))
     view = Views(**parts)
     index = view.index(DIRECTED, NAMES)
-    answers, own = (part.index(DIRECTED, NAMES).room(64) for part in parts.values())
-    room, located = index.room(100), index.queries(np.array([0, 3]), np.array([1, 0]), 9, 9)
+    answers, own = (part.index(DIRECTED, NAMES).capacity(64) for part in parts.values())
+    room, located = index.capacity(100), index.queries(np.array([0, 3]), np.array([1, 0]), 9, 9)
     assert tuple(room) == (64, *answers[1:], *own[1:])
     assert view.costs(7) == (*parts["answers"].costs(7), *parts["own"].costs(7)[1:])
     holding = [

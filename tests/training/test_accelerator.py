@@ -113,7 +113,7 @@ def test_batches_for_ranking_grow_with_the_device(monkeypatch):
     for memory in None, 8e9, 80e9:
         for module in "evaluation.batches", "forecasting.echo.index":
             monkeypatch.setattr(f"tkg_jax.{module}.accelerator_bytes", lambda memory=memory: memory and int(memory))
-        sizes.append((default_batch_size(50_000), index.room(100).queries))
+        sizes.append((default_batch_size(50_000), index.capacity(100).queries))
     assert sizes == [(56, 64), (624, 1024), (6248, 1024)]
 
 

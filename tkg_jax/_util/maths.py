@@ -15,7 +15,9 @@ as_pytorch = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axi
 small = nn.initializers.normal(0.01)
 
 
-def against(rows: Float[Array, "rows dim"], table: Float[Array, "entities dim"]) -> Float[Array, "rows entities"]:
+def score_entities(
+    rows: Float[Array, "rows dim"], table: Float[Array, "entities dim"]
+) -> Float[Array, "rows entities"]:
     """The product with all entities, where most of the time goes. It follows the setting `precision`.
 
     On a CPU or GPU, JAX's own setting permits bfloat16 but does not use it, hence the casts. The sums stay in

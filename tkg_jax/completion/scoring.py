@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.hardware import accelerator_bytes
-from tkg_jax._util.maths import against, cubed
+from tkg_jax._util.maths import cubed, score_entities
 from tkg_jax._util.settings import Count, Dropout, is_zero
 from tkg_jax._util.sharding import AXIS, by_entity
 from tkg_jax.data.features import Features
@@ -260,10 +260,12 @@ class ProductModel(ScoringModel):
         return jnp.sum(query * objects, axis=-1)
 
     def score_all(self, subject: Rows, relation: Ids, time: Ids | Int[Array, ""]) -> Scores:
-        return against(self.query(subject, relation, jnp.broadcast_to(time, relation.shape)), self.entity_table())
+        return score_entities(
+            self.query(subject, relation, jnp.broadcast_to(time, relation.shape)), self.entity_table()
+        )
 
     def score_shared(self, subject: Rows, relation: Ids, time: Ids, rows: Float[Array, "candidates width"]) -> Scores:
-        return against(self.query(subject, relation, time), rows)
+        return score_entities(self.query(subject, relation, time), rows)
 
 
 def in_chunks(

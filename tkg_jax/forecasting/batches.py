@@ -13,7 +13,7 @@ from tkg_jax.data.index import FOREVER
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots, deal, pad
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.view import Index, fits
-from tkg_jax.forecasting.step import Schedule, StepShape
+from tkg_jax.forecasting.step import EpochPlan, StepShape
 
 _LOOSENESS = 0.15
 """Under `latest_last`, how far a step strays from its place in time: a standard deviation, as a share of the epoch."""
@@ -50,7 +50,7 @@ class Batches:
         self._sizes = np.array([len(batch.queries.subject) for batch in batches]).reshape(self.steps, devices)
         self._in_order = self._stack(batches, shape_of, np.array(counts, np.float32))
 
-    def epoch(self, seed: int, number: int) -> Schedule:
+    def epoch(self, seed: int, number: int) -> EpochPlan:
         """It depends on its arguments alone, so a resumed run gets the same."""
         plan, rng = self._plan, np.random.default_rng([seed, number])
         order = self._order(rng, number)
@@ -70,7 +70,7 @@ class Batches:
             return np.argsort(rng.normal(np.arange(self.steps), _LOOSENESS * self.steps))
         return rng.permutation(self.steps)
 
-    def _make_stale(self, schedule: Schedule, at: tuple[int, int], size: int, time: int, cutoff: int) -> None:
+    def _make_stale(self, schedule: EpochPlan, at: tuple[int, int], size: int, time: int, cutoff: int) -> None:
         """End one batch's history early, in place. In some views an earlier past may not fit, and is then not used."""
         stacked = schedule.batches.queries
         stale = self.index.queries(stacked.subject[at][:size], stacked.relation[at][:size], time, cutoff)
@@ -109,7 +109,7 @@ class Batches:
         shapes = (StepShape(needs[0]._make(size), most) for size, most in zip(sizes, facts.tolist(), strict=True))
         return tuple(shapes), shape_of
 
-    def _stack(self, batches: tuple[Batch, ...], shape_of: np.ndarray, counts: np.ndarray) -> Schedule:
+    def _stack(self, batches: tuple[Batch, ...], shape_of: np.ndarray, counts: np.ndarray) -> EpochPlan:
         """From the shares in order: those of the first step, then those of the second."""
         largest = self.shapes[0].view
         longest = max(shape.facts for shape in self.shapes)
@@ -120,7 +120,7 @@ class Batches:
         stacked = jax.tree.map(lambda *shares: np.stack(shares), *padded)
         time = stacked.queries.time
         ends_snapshot = time != np.append(time[self._devices :], np.full(self._devices, -1))
-        schedule = Schedule(stacked, shape_of, counts, np.zeros(len(time), np.int32), ends_snapshot)
+        schedule = EpochPlan(stacked, shape_of, counts, np.zeros(len(time), np.int32), ends_snapshot)
         return jax.tree.map(lambda rows: rows.reshape(-1, self._devices, *rows.shape[1:]).swapaxes(0, 1), schedule)
 
 

@@ -23,7 +23,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.maths import against, relu_xavier, uniform
+from tkg_jax._util.maths import relu_xavier, score_entities, uniform
 from tkg_jax._util.settings import Count, Positive, Share, Weight
 from tkg_jax._util.sharding import paired_products
 from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, Side
@@ -158,10 +158,10 @@ class Affine(NamedTuple):
     def matrix(self) -> Logits:
         if len(self.subjects) > FEW_SUBJECTS * len(self.slot):
             return self.rows(slice(None))
-        return against(self.subjects, self.weight)[self.subject_slot] + self.rest[self.slot]
+        return score_entities(self.subjects, self.weight)[self.subject_slot] + self.rest[self.slot]
 
     def rows(self, row: Int[Array, " rows"] | slice) -> Float[Array, "rows answers"]:
-        return against(self.subjects[self.subject_slot[row]], self.weight) + self.rest[self.slot[row]]
+        return score_entities(self.subjects[self.subject_slot[row]], self.weight) + self.rest[self.slot[row]]
 
     def at(self, row: Int[ArrayLike, " n"], column: Int[ArrayLike, " n"]) -> Float[Array, " n"]:
         of_subject = paired_products(self.subjects, self.weight, self.subject_slot[row], column)

@@ -11,12 +11,12 @@ from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import require
 from tkg_jax.data.graph import TIME, Facts, Graph, Side, orient, with_inverses
 from tkg_jax.evaluation.batches import default_batch_size
-from tkg_jax.forecasting.fitting import first_weights
+from tkg_jax.forecasting.checks import initial_variables
 from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.view import Index, Shape, round_up
 from tkg_jax.forecasting.padding import unpadded_shapes
 from tkg_jax.forecasting.registry import FORECASTERS
-from tkg_jax.forecasting.scoring import History
+from tkg_jax.forecasting.scoring import IndexedHistory
 from tkg_jax.forecasting.step import optimizer_of
 from tkg_jax.training import devices
 from tkg_jax.training.step import Hyperparameters, TrainState
@@ -65,16 +65,18 @@ class Networks:
         return orient(facts, side) if side else with_inverses(facts, len(self.graph.relations))
 
     @cached_property
-    def histories(self) -> dict[Side | None, History]:
+    def histories(self) -> dict[Side | None, IndexedHistory]:
         facts, names = self.graph.facts, self.graph.entities + ("",) * self.padding
-        return {side: History(module, self.directed(facts, side), names) for side, module in self.by_side.items()}
+        return {
+            side: IndexedHistory(module, self.directed(facts, side), names) for side, module in self.by_side.items()
+        }
 
     def require_memory_to_score(self, remedy: str) -> None:
         """Refuse a history whose busiest entity or snapshot does not fit the device."""
         largest_snapshot = int(np.unique(self.graph.facts[:, TIME], return_counts=True)[1].max())
         queries, available = min(default_batch_size(len(self.graph.entities)), largest_snapshot), devices.memory_bytes()
         needed = max(
-            step_bytes(self.by_side[side], history.index, history.index.room(queries), self.by_side[side].answers)
+            step_bytes(self.by_side[side], history.index, history.index.capacity(queries), self.by_side[side].answers)
             for side, history in self.histories.items()
         )
         require(
@@ -108,5 +110,5 @@ def step_bytes(model: Forecaster, index: Index, shape: Shape, answers: int) -> i
 
 @partial(jit, static_argnames="model")
 def _init(key: Array, settings: ForecasterSettings, model: Forecaster) -> TrainState:
-    params = first_weights(model, key)
+    params = initial_variables(model, key)
     return TrainState(params, optimizer_of(model, Hyperparameters(settings, 1)).init(params))

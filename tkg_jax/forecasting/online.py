@@ -10,21 +10,21 @@ from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
 from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
-from tkg_jax.forecasting.scoring import History, Reader
+from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
 from tkg_jax.training.step import Hyperparameters, TrainState
 
 _train_steps = jit(train_steps, static_argnames=("model", "shapes"))
 
 
-class OnlineReader(Reader):
+class OnlineScorer(NetworkScorer):
     """It makes one pass over the snapshots after `last_trained`, by the optimizer of `settings`. `params` stay."""
 
     def __init__(
         self,
         model: Forecaster,
         params: PyTree,
-        history: History,
+        history: IndexedHistory,
         facts: Facts,
         last_trained: int,
         settings: ForecasterSettings,

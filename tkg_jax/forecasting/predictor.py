@@ -17,9 +17,9 @@ from tkg_jax.evaluation.batches import scores_of_facts
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.forecaster import Forecaster
 from tkg_jax.forecasting.networks import Networks, of_side
-from tkg_jax.forecasting.online import OnlineReader
+from tkg_jax.forecasting.online import OnlineScorer
 from tkg_jax.forecasting.padding import padded_weights, unpadded_scores
-from tkg_jax.forecasting.scoring import History, Reader
+from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.predictor import Explanation, HasEmbeddings, LearnsOnline
 from tkg_jax.tasks import Task
 
@@ -77,13 +77,13 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
         for side, module in self._networks.by_side.items():
             # Without padded entities, which would take a share of the gradient.
             facts = self._networks.directed(self.graph.facts, side)
-            history = History(module, facts, self.graph.entities)
+            history = IndexedHistory(module, facts, self.graph.entities)
             params, known_since = of_side(self._params, side), self._known_since(module)
-            readers[side] = OnlineReader(module, params, history, facts, last_trained, settings, known_since)
+            readers[side] = OnlineScorer(module, params, history, facts, last_trained, settings, known_since)
         return partial(self._read, readers, "log_probabilities")
 
     def _read(
-        self, readers: Mapping[Side | None, Reader], method: str, queries: Queries
+        self, readers: Mapping[Side | None, NetworkScorer], method: str, queries: Queries
     ) -> Float[Array, "queries answers"]:
         if None in readers:
             reader, relation = readers[None], queries.directed(len(self.graph.relations))
@@ -96,7 +96,7 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
         return scores
 
     @cached_property
-    def _readers(self) -> dict[Side | None, Reader]:
+    def _readers(self) -> dict[Side | None, NetworkScorer]:
         networks, readers = self._networks, {}
         for side, module in networks.by_side.items():
             params = of_side(self._params, side)
@@ -105,7 +105,7 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
                 params = padded_weights(params, of_side(networks.padded_shapes(networks.padding).params, side))
             if module.shards_entities:  # Over this host's devices, since the others may not be scoring.
                 params = shard(params, module.entities, jax.local_devices())
-            readers[side] = Reader(module, params, networks.histories[side], self._known_since(module))
+            readers[side] = NetworkScorer(module, params, networks.histories[side], self._known_since(module))
         return readers
 
     def _known_since(self, module: Forecaster) -> Int[np.ndarray, " answers"] | None:

@@ -18,7 +18,7 @@ from tkg_jax.forecasting.history.view import Located, Shape, fits
 from tkg_jax.forecasting.step import advanced
 
 
-class History:
+class IndexedHistory:
     """All the facts that a model may read, as its view holds them."""
 
     def __init__(self, model: Forecaster, facts: Facts, names: tuple[str, ...]) -> None:
@@ -29,7 +29,7 @@ class History:
         self.times = np.unique(facts[:, TIME])
 
 
-class Reader:
+class NetworkScorer:
     """A model with its weights and history. It keeps the latest cutoff's encoding, as batches come in time order.
 
     An answer takes part in the softmax at the cutoffs after its `known_since`. Without that, all answers always do.
@@ -39,7 +39,7 @@ class Reader:
         self,
         model: Forecaster,
         params: PyTree,
-        history: History,
+        history: IndexedHistory,
         known_since: Int[np.ndarray, " answers"] | None = None,
     ) -> None:
         self._model, self._params, self._history, self._known_since = model, params, history, known_since
@@ -51,7 +51,7 @@ class Reader:
     def read(self, method: str, subject: Ids, relation: Ids, time: int, cutoff: int) -> Float[Array, "queries answers"]:
         """`method` is the model's `log_probabilities` or `explain`."""
         index, cutoff = self._history.index, min(cutoff, time)
-        shape, encoded = index.room(len(subject)), self.encoded(cutoff)
+        shape, encoded = index.capacity(len(subject)), self.encoded(cutoff)
         known = None if self._known_since is None else self._known_since < cutoff
 
         def scores_of(located: Located) -> Float[Array, "queries answers"]:

@@ -89,7 +89,7 @@ def cut_to(shape: StepShape, padded: Batch, model: Forecaster) -> Batch:
     return Batch(model.view().resize(queries, shape.view), *(column[: shape.facts] for column in facts))
 
 
-class Schedule(NamedTuple):
+class EpochPlan(NamedTuple):
     """Each device's share of each step, padded to the largest. On a device, the first axis is gone."""
 
     batches: Batch
@@ -118,7 +118,7 @@ def optimizer_of(model: Forecaster, hyperparameters: Hyperparameters) -> optax.G
 def train_steps(
     carry: Carry,
     tables: PyTree,
-    schedule: Schedule,
+    schedule: EpochPlan,
     hyperparameters: Hyperparameters,
     span: Int[Array, " 2"],
     *,
@@ -132,7 +132,9 @@ def train_steps(
     """
     model = model.clone(axis_name=axis_name)
 
-    def weighted(params: PyTree, state: PyTree, step: Schedule, share: Array, shape: StepShape) -> tuple[Array, PyTree]:
+    def weighted(
+        params: PyTree, state: PyTree, step: EpochPlan, share: Array, shape: StepShape
+    ) -> tuple[Array, PyTree]:
         batch = cut_to(shape, step.batches, model)
         outcome = forecast_step(params, batch, tables, jax.random.key(step.seed), state, model=model, shape=shape.view)
         means = outcome.metrics | {"loss": outcome.loss}, outcome.statistics

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.hardware import accelerator_bytes
-from tkg_jax._util.maths import against, uniform, xavier
+from tkg_jax._util.maths import score_entities, uniform, xavier
 from tkg_jax._util.settings import Share
 from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel
 
@@ -113,7 +113,7 @@ class DiachronicModel(ScoringModel):
 
     def compare_all(self, target: Rows, table: Float[Array, "entities dim"]) -> Scores:
         """Return each target's scores of all entities' embeddings."""
-        return against(target, table)
+        return score_entities(target, table)
 
     def date(self, time: Int[Array, "*n"]) -> Int[Array, "*n 3"]:
         first_year = super().date(jnp.array(0)) * jnp.array([1, 0, 0])

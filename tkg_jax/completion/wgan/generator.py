@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.maths import against
+from tkg_jax._util.maths import score_entities
 from tkg_jax._util.settings import Parts
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.samplers import Examples, Keys, Negatives, SamplerSettings, correction, draw_uniform_share
@@ -45,7 +45,7 @@ class Generator(nn.Module):
     backbone: ScoringModel
 
     def __call__(self, subject: Ids, relation: Ids, time: Ids) -> Float[Array, "batch entities"]:
-        return against(*self.factors(subject, relation, time))
+        return score_entities(*self.factors(subject, relation, time))
 
     @nn.compact
     def factors(
@@ -241,7 +241,7 @@ def generate(
     candidates = CandidateSample.draw(jax.random.fold_in(key, _CANDIDATE_STREAM), size, settings.generator_candidates)
     rows = table.at[candidates.entities].get(mode="fill", fill_value=0)
     rows = rows.at[:, -1].add(jnp.where(candidates.entities < size, 0, _PADDING_LOGIT))
-    logits = known.masked(against(inputs, rows), settings.mask, candidates)
+    logits = known.masked(score_entities(inputs, rows), settings.mask, candidates)
     columns, log_total = draw_from_softmax(draw_keys, logits, settings.negatives)
     log_total += math.log(candidates.stride)  # Each candidate stands for `stride` entities.
     drawn = candidates.entities[columns].clip(max=size - 1)

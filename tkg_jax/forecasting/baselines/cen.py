@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tkg_jax._util.maths import against, as_pytorch, relu_xavier
+from tkg_jax._util.maths import as_pytorch, relu_xavier, score_entities
 from tkg_jax._util.settings import Count, CountOrZero, Dropout, Positive
 from tkg_jax.forecasting.baselines.graph_layers import ConvDecoder, GraphLayer
 from tkg_jax.forecasting.baselines.layers import SequenceModel, SequenceSettings, unit
@@ -81,7 +81,7 @@ class CEN(SequenceModel):
         """Return the logits of each length's decoder (equation 22)."""
         relation = self.relation[asked.relation]
         return [
-            against(decoder(entities[asked.subject], relation, facts, linear=self.linear), entities)
+            score_entities(decoder(entities[asked.subject], relation, facts, linear=self.linear), entities)
             for decoder, entities in zip(self.decoders, jnp.unstack(encoded, axis=1), strict=True)
         ]
 

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from tkg_jax._util.errors import require
-from tkg_jax._util.maths import against, relu_xavier, root, uniform
+from tkg_jax._util.maths import relu_xavier, root, score_entities, uniform
 from tkg_jax._util.settings import Count, Dropout, Positive, Weight
 from tkg_jax.forecasting.forecaster import Candidates, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.episodes import Hop
@@ -170,7 +170,7 @@ class Classifier(nn.Module):
     ) -> Float[Array, "rows candidates"]:
         init = uniform(1 / math.sqrt(inputs.shape[1]))
         weight = self.param("weight", init, (self.classes, inputs.shape[1]))
-        return against(inputs, weight[candidates]) + self.param("bias", init, (self.classes,))[candidates]
+        return score_entities(inputs, weight[candidates]) + self.param("bias", init, (self.classes,))[candidates]
 
 
 class MLPDecoded(SequenceModel):

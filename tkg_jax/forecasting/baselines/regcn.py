@@ -14,7 +14,7 @@ import numpy as np
 from jax.ops import segment_sum
 from jaxtyping import Array, Float, PyTree
 
-from tkg_jax._util.maths import against, relu_xavier
+from tkg_jax._util.maths import relu_xavier, score_entities
 from tkg_jax._util.settings import Count, CountOrZero, Dropout, Positive, Share, Weight
 from tkg_jax.forecasting.baselines.graph_layers import SLOPE, ConvDecoder, GraphLayer
 from tkg_jax.forecasting.baselines.layers import GRU, SequenceModel, SequenceSettings, by_blocks, unit
@@ -155,7 +155,7 @@ class REGCN(SequenceModel):
         return self.entity_decoder(encoded.entities[asked.subject], encoded.relations[asked.relation], facts)
 
     def match(self, encoded: Evolved, query: Array, candidates: Candidates) -> Float[Array, "queries candidates"]:
-        return against(query, encoded.entities[candidates])  # (6)
+        return score_entities(query, encoded.entities[candidates])  # (6)
 
     def loss(self, past: Recent, batch: Batch) -> Loss:
         """Return the loss of equation 8. Each query is decoded once, however many facts answer it."""

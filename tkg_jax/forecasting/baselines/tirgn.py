@@ -13,7 +13,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from tkg_jax._util.maths import against
+from tkg_jax._util.maths import score_entities
 from tkg_jax._util.settings import Count, CountOrZero, Share
 from tkg_jax.forecasting.baselines.graph_layers import ConvDecoder
 from tkg_jax.forecasting.baselines.layers import GRU, unit
@@ -94,7 +94,7 @@ class TiRGN(REGCN):
         """Return the logits of the local mode and of the global mode (equation 19)."""
         inputs = encoded.entities[asked.subject], encoded.relations[asked.relation], facts
         local, global_ = (
-            against(decoder(*inputs, common=self.time_vectors(asked.time)), encoded.entities)
+            score_entities(decoder(*inputs, common=self.time_vectors(asked.time)), encoded.entities)
             for decoder in (self.entity_decoder, self.global_decoder)
         )
         return local, jnp.where(seen, global_, 0)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
-from tkg_jax._util.maths import against
+from tkg_jax._util.maths import score_entities
 from tkg_jax.data.graph import OBJECT, Graph
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.forecasting.echo import network
 from tkg_jax.forecasting.echo.index import FEW_ROLES, Capacity
 from tkg_jax.forecasting.echo.neighbours import PATHS, Neighbourhood, Neighbours, Roles, UnreadRoles
-from tkg_jax.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, EchoSettings, Encodings, Query
+from tkg_jax.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, EchoSettings, EncodedQuery, Encodings
 from tkg_jax.forecasting.forecaster import HELD_COPIES, Batch, Batching, Candidates, Forecaster
 from tkg_jax.forecasting.history.counts import SCALES
 from tkg_jax.training.optimizers import MAX_NORM, muon_and_adam, warm_cosine
@@ -78,10 +78,12 @@ class Echo(Forecaster):
     def encode(self, past: Roles | UnreadRoles) -> Encodings:
         return self.describe(past if isinstance(past, Roles) else past.of_all())
 
-    def query(self, encoded: Encodings, asked: Neighbourhood) -> Query:
+    def query(self, encoded: Encodings, asked: Neighbourhood) -> EncodedQuery:
         return self.ask(encoded, asked)
 
-    def match(self, encoded: Encodings, query: Query, candidates: Candidates) -> Float[Array, "queries candidates"]:
+    def match(
+        self, encoded: Encodings, query: EncodedQuery, candidates: Candidates
+    ) -> Float[Array, "queries candidates"]:
         (uncopied, copy), pairs = self._both_modes(encoded, query), query.asked.pairs
         logits = uncopied.at[pairs.query, encoded.column_of(pairs.entity)].add(copy, mode="drop")  # (16)
         return logits[:, candidates if isinstance(candidates, slice) else encoded.column_of(candidates)]
@@ -92,7 +94,7 @@ class Echo(Forecaster):
         return jnp.zeros_like(uncopied).at[asked.pairs.query, asked.pairs.entity].add(-jnp.expm1(-copy.clip(min=0)))
 
     def _both_modes(
-        self, encodings: Encodings, query: Query
+        self, encodings: Encodings, query: EncodedQuery
     ) -> tuple[Float[Array, "queries columns"], Float[Array, " pairs"]]:
         """The logits of generation with the second hop, and those of the copy mode."""
         pairs, paths, popularity = query.asked.pairs, query.asked.edges.paths, self._popularity(encodings, query)
@@ -115,19 +117,19 @@ class Echo(Forecaster):
         evidence.append(popularity[pairs.query, partner][:, None] / TYPICAL_LOG)
         return generation, self.copy_mode(jnp.hstack(evidence), query)
 
-    def _popularity(self, encodings: Encodings, query: Query) -> Float[Array, "queries columns"]:
+    def _popularity(self, encodings: Encodings, query: EncodedQuery) -> Float[Array, "queries columns"]:
         columns = len(encodings.vectors if encodings.ids is None else encodings.ids)
         if encodings.popularity is None:
             return jnp.zeros((len(query.vector), columns))
         return encodings.popularity.rows(query.asked.relation, self.relations, columns)
 
     def _generation(
-        self, encodings: Encodings, query: Query, popularity: Float[Array, "queries columns"]
+        self, encodings: Encodings, query: EncodedQuery, popularity: Float[Array, "queries columns"]
     ) -> Float[Array, "queries columns"]:
         """Equation 10."""
         weights = jnp.hstack([query.vector, self.activity_weights(query.context)])
         features = jnp.hstack([encodings.candidate_vectors(), encodings.by_column(encodings.activity)])
-        logits = against(weights, features) + popularity
+        logits = score_entities(weights, features) + popularity
         if self.settings.without != "names":
             logits += self.compare_names(encodings, query)
         is_subject = jnp.arange(len(features)) == encodings.column_of(query.asked.subject)[:, None]
@@ -196,7 +198,7 @@ def lenient_loss(
     return jnp.average(-jnp.expm1(leniency * log_p) / leniency, weights=batch.weight)
 
 
-class CandidateSample(NamedTuple):
+class SampledEntities(NamedTuple):
     """The entities of one training step on a large graph: its subjects, its answers, and a sample of the others.
 
     Each is drawn with its own probability, and counts 1 / that probability. Sums over the sample then have no bias.
@@ -221,7 +223,7 @@ class CandidateSample(NamedTuple):
         return asked._replace(edges=asked.edges._replace(paths=paths), pairs=pairs)
 
 
-def sample_candidates(key: Key[Array, ""], batch: Batch, entities: int, candidates: int) -> CandidateSample:
+def sample_candidates(key: Key[Array, ""], batch: Batch, entities: int, candidates: int) -> SampledEntities:
     """Half of the candidates are drawn uniformly, and half by how close they are to the batch's subjects."""
     root = jnp.sqrt(_closeness(batch.queries, entities))  # The root spreads the draws over more of them.
     probability = (candidates / 2 * (1 / entities + root / root.sum().clip(min=1))).clip(max=1)
@@ -234,7 +236,7 @@ def sample_candidates(key: Key[Array, ""], batch: Batch, entities: int, candidat
     place = jnp.where(is_present, jnp.cumsum(is_present) - 1, size)
     ids = jnp.full(size, entities).at[place].set(jnp.arange(entities), mode="drop")
     log_weight = jnp.where(is_needed[ids], 0, -jnp.log(probability[ids]))
-    return CandidateSample(
+    return SampledEntities(
         ids, jnp.where(ids < entities, log_weight, _PADDING_LOGIT), place < size, is_drawn / probability
     )
 

@@ -206,7 +206,7 @@ class NeighbourIndex(Index):
         edges, pairs = (max(int(np.sum(slices.length)), 1) for slices in (located.edges, located.pairs))
         return Capacity(np.size(located.subject), edges, pairs)
 
-    def room(self, queries: int) -> Capacity:
+    def capacity(self, queries: int) -> Capacity:
         """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
         memory = accelerator_bytes()
         at_once, most = (_QUERIES_ON_ACCELERATOR, memory // _BYTES_PER_EDGE) if memory else _SCORED_ON_CPU

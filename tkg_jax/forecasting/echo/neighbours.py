@@ -223,7 +223,7 @@ class Neighbours(View):
     def explanations(self, index: Index, tables: NeighbourTables, facts: Facts) -> dict[str, list[list[Facts]]]:
         if not self.paths:
             return {}
-        shape = index.room(1)
+        shape = index.capacity(1)
 
         @lru_cache(maxsize=1)  # The answers to one query come together.
         def read(subject: int, relation: int, time: int) -> Neighbourhood:

@@ -143,7 +143,7 @@ class Encodings(NamedTuple):
         return jnp.where(self.by_column(self.is_unseen), NO_WORD, self.by_column(self.words))
 
 
-class Query(NamedTuple):
+class EncodedQuery(NamedTuple):
     asked: Neighbourhood
     shares: Float[Array, "pairs 2*scales"]
     """Each partner's part of its subject's counts."""
@@ -153,7 +153,7 @@ class Query(NamedTuple):
     """It steers the gates and the copy mode."""
 
 
-class Table(nn.Module):
+class EmbeddingTable(nn.Module):
     """Rows that start at zero."""
 
     shape: tuple[int, ...]
@@ -190,15 +190,15 @@ class EntityEncoder(nn.Module):
         log_counts = jnp.where(roles.relation[:, None] < self.relations, log_count(roles.counts), 0)
         strengths = log_counts[:, _PROFILE_SCALES]
         scales = strengths.shape[1]
-        role = Table((self.relations, scales, dim), name="role")()
+        role = EmbeddingTable((self.relations, scales, dim), name="role")()
         per_role = sum(strengths[:, k, None] * role[:, k][roles.relation] for k in range(scales))
         profile = segment_sum(per_role, roles.entity, count) + nn.Dense(dim)(activity / TYPICAL_LOG)  # (2)
         if settings.without != "names":
-            word = _drop(self, Table((WORD_IDS, dim), GAIN, name="word")()).at[NO_WORD].set(0)
+            word = _drop(self, EmbeddingTable((WORD_IDS, dim), GAIN, name="word")()).at[NO_WORD].set(0)
             profile += sum(word[ids] for ids in roles.words.T)
         vectors = PROFILE_WEIGHT * nn.Dense(dim, use_bias=False)(nn.gelu(profile))  # (3)
         if settings.without != "embeddings":
-            rows = Table((self.entities, dim), name="entity")()
+            rows = EmbeddingTable((self.entities, dim), name="entity")()
             rows = _drop_rows(self, rows if roles.ids is None else rows[roles.ids])
             # An entity's row waits for its first fact, or it would learn that it is never the answer.
             vectors += jnp.where(is_known, _drop(self, rows), 0)
@@ -206,14 +206,14 @@ class EntityEncoder(nn.Module):
         popularity = None
         if settings.without != "popularity":
             shared = self.param("popularity", nn.initializers.constant(FIRST_POPULARITY), SCALES.shape)
-            weights = shared + Table((self.relations, len(SCALES)), name="own_popularity")()
+            weights = shared + EmbeddingTable((self.relations, len(SCALES)), name="own_popularity")()
             of_role = jnp.sum(weights[roles.relation] * log_counts, axis=1)  # (4)
             popularity = Popularity(roles.relation, roles.entity, of_role)
         tables = [vectors, activity, roles.words, ~is_known]
         if roles.ids is not None:
             empty = (jnp.zeros((self.entities, rows.shape[1]), rows.dtype) for rows in tables)
             tables = [table.at[roles.ids].set(rows, mode="drop") for table, rows in zip(empty, tables, strict=True)]
-        return Encodings._make([*tables, Table((1, dim), name="unseen")(), popularity, roles.ids])
+        return Encodings._make([*tables, EmbeddingTable((1, dim), name="unseen")(), popularity, roles.ids])
 
 
 class QueryEncoder(nn.Module):
@@ -231,12 +231,12 @@ class QueryEncoder(nn.Module):
     settings: EchoSettings
 
     @nn.compact
-    def __call__(self, encodings: Encodings, asked: Neighbourhood) -> Query:
+    def __call__(self, encodings: Encodings, asked: Neighbourhood) -> EncodedQuery:
         dim, pairs = self.settings.dim, asked.pairs
         subject = encodings.vectors[asked.subject]
         totals, shares = pairs.totals(len(subject)), pairs.shares(len(subject))  # (5)
 
-        relation = Table((self.relations, dim), GAIN, name="relation")()[asked.relation]
+        relation = EmbeddingTable((self.relations, dim), GAIN, name="relation")()[asked.relation]
         staleness = jnp.log1p(jnp.subtract(asked.time, asked.cutoff).clip(max=self.settings.max_staleness))
         situation = [relation, jnp.log1p(totals) / TYPICAL_LOG, jnp.full((len(subject), 1), staleness)]  # (6)
         inputs = [subject, *situation]
@@ -248,7 +248,7 @@ class QueryEncoder(nn.Module):
         hidden = _drop(self, nn.gelu(nn.Dense(2 * dim)(jnp.hstack(inputs))))
         vector = subject * relation + nn.Dense(dim)(hidden)  # (7)
         context = jnp.hstack([*situation, vector / TYPICAL_QUERY])  # (8)
-        return Query(asked, shares, vector, context)
+        return EncodedQuery(asked, shares, vector, context)
 
 
 class NameOverlap(nn.Module):
@@ -261,7 +261,7 @@ class NameOverlap(nn.Module):
     """
 
     @nn.compact
-    def __call__(self, encodings: Encodings, query: Query) -> Float[Array, "queries columns"]:
+    def __call__(self, encodings: Encodings, query: EncodedQuery) -> Float[Array, "queries columns"]:
         words, pairs, queries = encodings.words, query.asked.pairs, len(query.context)
         shares = query.shares[:, [ANY_RECENT, ANY_EVER, OWN_MONTH]]
         gates = 1 + nn.Dense(1 + shares.shape[1], kernel_init=nn.initializers.zeros)(query.context)
@@ -270,7 +270,7 @@ class NameOverlap(nn.Module):
         bag = jnp.zeros((WORD_IDS, queries))
         bag = bag.at[words[query.asked.subject], jnp.arange(queries)[:, None]].add(of_subject)
         bag = bag.at[words[pairs.entity], pairs.query[:, None]].add(of_partner[:, None])
-        importance = FIRST_IMPORTANCE + Table((WORD_IDS, 1), GAIN, name="importance")()
+        importance = FIRST_IMPORTANCE + EmbeddingTable((WORD_IDS, 1), GAIN, name="importance")()
         bag *= importance.at[NO_WORD].set(0)
         # Without the barrier, XLA merges the look-ups with the transposition, and reads the bag by columns.
         return jax.lax.optimization_barrier(sum(bag[ids] for ids in encodings.candidate_words().T)).T
@@ -297,14 +297,16 @@ class EdgeEncoder(nn.Module):
     settings: EchoSettings
 
     @nn.compact
-    def __call__(self, query: Query) -> Float[Array, "pairs edge_dim"]:
+    def __call__(self, query: EncodedQuery) -> Float[Array, "pairs edge_dim"]:
         width, edges, relation = self.settings.edge_dim, query.asked.edges, jnp.asarray(query.asked.relation)
-        rules = Table((self.relations, self.relations, _RULE_WIDTH), GAIN, name="rule")().reshape(-1, _RULE_WIDTH)
+        rules = EmbeddingTable((self.relations, self.relations, _RULE_WIDTH), GAIN, name="rule")().reshape(
+            -1, _RULE_WIDTH
+        )
         rule = rules[relation[edges.query] * self.relations + edges.relation]
         features = jnp.hstack([edge_features(edges, relation, self.relations), rule])
 
         of_query = nn.Dense(2 * width)(query.context)
-        of_relation = Table((self.relations, 2 * width), GAIN, name="relation")()
+        of_relation = EmbeddingTable((self.relations, 2 * width), GAIN, name="relation")()
         asked, asked_gate = (half[edges.query] for half in jnp.split(of_query, 2, axis=1))
         met, met_gate = (half[edges.relation] for half in jnp.split(of_relation, 2, axis=1))
         message = nn.relu(nn.Dense(width, use_bias=False)(features) + asked + met) * (1 + asked_gate * met_gate)  # (11)
@@ -339,7 +341,7 @@ class SecondHop(nn.Module):
 
     @nn.compact
     def __call__(
-        self, encodings: Encodings, query: Query, paths: Paths, logits: Float[Array, "queries columns"]
+        self, encodings: Encodings, query: EncodedQuery, paths: Paths, logits: Float[Array, "queries columns"]
     ) -> Reached:
         queries, width, pairs = len(logits), self.settings.path_dim, query.asked.pairs
         valid = paths.valid.at[:, GROUP].set(False) if self.settings.without == "groups" else paths.valid
@@ -363,7 +365,7 @@ class SecondHop(nn.Module):
         )
         return Reached(column, jnp.where(first == position, logit, 0), of_pairs)
 
-    def messages(self, query: Query, paths: Paths) -> Float[Array, "queries sources windows window path_dim"]:
+    def messages(self, query: EncodedQuery, paths: Paths) -> Float[Array, "queries sources windows window path_dim"]:
         width, pairs, met = self.settings.path_dim, query.asked.pairs, paths.fact[..., RELATION]
         first_hop = jnp.dstack([log_count(pairs.counts[paths.via]), jnp.sqrt(query.shares[paths.via])])
         first_hop = jnp.pad(first_hop, ((0, 0), (FIRST_PARTNER, 0), (0, 0)))
@@ -374,7 +376,7 @@ class SecondHop(nn.Module):
         is_same, is_inverse = met == asked, jnp.abs(met - asked) == self.relations // 2
         features = jnp.stack([jnp.log(paths.age) / TYPICAL_LOG, 1 / paths.age, is_same, is_inverse], axis=-1)
         of_fact = nn.Dense(width, use_bias=False, name="fact")(features)
-        of_fact += Table((self.relations, width), GAIN, name="relation")()[met]
+        of_fact += EmbeddingTable((self.relations, width), GAIN, name="relation")()[met]
         return nn.relu(of_source.reshape(-1, SOURCES, WINDOWS, 1, width) + of_fact)  # (18)
 
 
@@ -390,7 +392,7 @@ class CopyMode(nn.Module):
     settings: EchoSettings
 
     @nn.compact
-    def __call__(self, evidence: Float[Array, "pairs features"], query: Query) -> Float[Array, " pairs"]:
+    def __call__(self, evidence: Float[Array, "pairs features"], query: EncodedQuery) -> Float[Array, " pairs"]:
         width, context, pairs = self.settings.copy_dim, query.context, query.asked.pairs
         hidden = nn.relu(nn.Dense(width, use_bias=False)(evidence) + nn.Dense(width)(context)[pairs.query])  # (14)
         mixed = nn.Dense(width, use_bias=False)(hidden)

@@ -139,7 +139,7 @@ class AnswerIndex(Index):
         relations, subjects = np.size(located.relations), np.size(located.subjects)
         return AnswerShape(len(lengths), relations, subjects, np.sum(lengths == 0), max(np.sum(lengths), 1))
 
-    def room(self, queries: int) -> AnswerShape:
+    def capacity(self, queries: int) -> AnswerShape:
         ones = round_up(self._longest_first[:queries].sum())
         return AnswerShape(queries, min(queries, self._relations), queries, queries, ones)
 

@@ -37,9 +37,9 @@ class CombinedIndex(Index):
     def needs(self, located: Located) -> Shape:
         return _joined({name: index.needs(getattr(located, name)) for name, index in self.parts.items()})
 
-    def room(self, queries: int) -> Shape:
-        fewest = min(index.room(queries).queries for index in self.parts.values())
-        return _joined({name: index.room(fewest) for name, index in self.parts.items()})
+    def capacity(self, queries: int) -> Shape:
+        fewest = min(index.capacity(queries).queries for index in self.parts.values())
+        return _joined({name: index.capacity(fewest) for name, index in self.parts.items()})
 
     def rows_read(self, shape: Shape) -> int:
         return sum(index.rows_read(own) for index, own in zip(self.parts.values(), _split(shape), strict=True))

@@ -126,7 +126,7 @@ class EpisodeIndex(Index):
         sizes = [*map(np.size, vectors), np.sum(located.ring_edges.length)]
         return EpisodeShape._make(max(int(size), 1) for size in sizes)
 
-    def room(self, queries: int) -> EpisodeShape:
+    def capacity(self, queries: int) -> EpisodeShape:
         """One query reads no more than the largest snapshots hold."""
         nodes, edges = (
             round_up(np.sort(np.bincount(snapshot))[-self._length :].sum())

@@ -56,7 +56,7 @@ class Rows(NamedTuple):
 class Index:
     """The host's side of a view. As it is, it suits a view in which all queries read the same past.
 
-    To give each query a past of its own, a subclass defines `queries`, `needs` and `room`.
+    To give each query a past of its own, a subclass defines `queries`, `needs` and `capacity`.
 
     Attributes:
         tables: any tree of arrays. They go to the device once.
@@ -80,7 +80,7 @@ class Index:
         """The least shape that holds these queries: a named tuple of sizes, of which the first is `queries`."""
         return Rows(len(located.subject))
 
-    def room(self, queries: int) -> Shape:
+    def capacity(self, queries: int) -> Shape:
         """The shape in which to score about this many queries. Any single query fits it."""
         return Rows(queries)
 

@@ -17,7 +17,7 @@ _ZEROS = np.zeros(2, np.int32)
 _TWO_QUERIES = _ZEROS, _ZEROS, 1, 1
 
 
-def first_weights(model: Forecaster, key: Key[Array, ""]) -> PyTree:
+def initial_variables(model: Forecaster, key: Key[Array, ""]) -> PyTree:
     """The model's variables, after refusing a view or a result that does not fit."""
     view = model.view()
     _require_fitting(view, model, f"{type(model).__name__}.view")
@@ -65,7 +65,7 @@ def _require_fitting(view: object, model: Forecaster, source: str) -> None:
     _require_fields(f"{of_index}.queries", located, Asked._fields)
     shape = index.needs(located)
     _require_fields(f"{of_index}.needs", shape, ("queries",))
-    _require_fields(f"{of_index}.room", index.room(2), shape._fields)
+    _require_fields(f"{of_index}.capacity", index.capacity(2), shape._fields)
     _require_sizes(view, located, shape, model.answers)
     padded = view.resize(located, shape)
     asked = jax.eval_shape(lambda tables, rows: view.read(tables, rows, shape), index.tables, padded)
