@@ -199,7 +199,7 @@ class _Trial(NamedTuple):
     @classmethod
     def of(cls, model: str, graph: Graph | None, settings: dict[str, Any]) -> "_Trial":
         load_installed()
-        require_choice("forecaster", model, FORECASTERS)
+        require_choice("forecaster", model, [*FORECASTERS, "tally"])
         trainer = choose_trainer(model, graph or _made_up_graph(), settings)
         times = np.unique(trainer.graph.facts[:, TIME])
         require(len(times) > 3, f"The checks need facts at 4 times or more, not at {len(times)}. Give a longer graph.")

@@ -30,6 +30,7 @@ SMALL = {
     "know-evolve": _SEQUENCE,
     "dyrep": _SEQUENCE | dict(neighbours=3),
     "recurrency": {},
+    "tally": {},
 }
 
 

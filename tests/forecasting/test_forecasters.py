@@ -23,7 +23,7 @@ from tkg_jax.runs.weights import as_params, carry_over, own_weights
 from tkg_jax.testing import check_forecaster
 
 SAMPLE = sample_graph(days=30, facts_per_day=40)
-COPYING = "echo", "cygnet", "recurrency"
+COPYING = "echo", "cygnet", "recurrency", "tally"
 """These learn the sample at once. The others must learn it by heart, which takes longer and ends lower."""
 BY_HEART = dict(dim=16, learning_rate=0.03, epochs=12, validate_from=12)
 _OF_DECODERS = dict(window=1, layers=1, dim=32, filters=16, dropout=0.0, learning_rate=0.01)
@@ -34,11 +34,12 @@ OWN = {
     "cen": _OF_DECODERS,
     "renet": dict(window=3),
     "rgcrn": dict(window=3),
+    "tally": dict(batch_size=16, steps_per_epoch=6),
 }
 """Less to compile, and quicker to learn."""
 
 
-@pytest.fixture(scope="module", params=FORECASTERS)
+@pytest.fixture(scope="module", params=[*FORECASTERS, "tally"])
 def model(request):
     return request.param
 
@@ -50,7 +51,7 @@ def test_it_passes_the_checks_that_users_get(model):
 def test_its_scores_depend_on_the_last_snapshot(model):
     trainer = small(model)
     scorer = trainer.predictor(weights_of(trainer)).score
-    with_it, without = (scorer(Queries("object", SUBJECTS, RELATIONS, 9, cutoff)) for cutoff in (9, 8))
+    with_it, without = (np.asarray(scorer(Queries("object", SUBJECTS, RELATIONS, 9, cutoff))) for cutoff in (9, 8))
     assert np.isfinite(with_it).all() and np.abs(with_it - without).max() > 1e-3
 
 
@@ -90,7 +91,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
 
     # Another seed, patience, length and test split compile nothing.
     trainer = run.trainer
-    if model in LEARNED:
+    if model != "recurrency":
         other = trainer_of(model, SAMPLE, **vars(trainer.settings) | {"seed": 5, "patience": 9, "epochs": 7})
         with compilations() as compiled:
             other.train_epoch(other.init(), 1, ignore_progress)
@@ -110,7 +111,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     for each in run, tkg_jax.open_run(run.path):
         np.testing.assert_allclose(each.score(earlier)[:, :-1], before, atol=1e-4, rtol=1e-5)
     answers = tkg_jax.predict(run, subject="Elm Bay", relation="admires", top=61, explain=True).set_index("entity")
-    assert answers.loc["Newland", "evidence"] == news.to_dict("records")
+    assert pd.DataFrame(answers.loc["Newland", "evidence"])[news.columns].equals(news)
     assert ("copy" in answers) == (model not in LEARNED or FORECASTERS[model].defines("explain"))
 
 

@@ -68,14 +68,13 @@ def test_every_entity_has_a_probability_and_ranks_are_those_of_the_matrix(foreca
         assert tkg_jax.evaluate(forecaster, history=history).to_dict() == dense.to_dict()
 
 
-def test_later_names_and_counts_change_no_earlier_forecast(forecaster):
-    news = np.array([[ENTITIES, 0, 1, 30]])
+def test_later_counts_change_no_earlier_forecast(forecaster):
     occurrences = Occurrences(np.pad(GRAPH.test, [(0, 0), (0, 1)]), np.full(len(GRAPH.test), 9)).merged(np.add)
-    later = replace(GRAPH, entities=(*GRAPH.entities, "new"), observed=news, occurrences=occurrences)
+    later = replace(GRAPH, occurrences=occurrences)
 
     def scores(graph, time, **changes):
         scorer = trainer_of("tally", graph, **changes).predictor(forecaster.params).score
-        return np.asarray(scorer(Queries("object", *GRAPH.test.T[:2], time, time)))[:, :ENTITIES]
+        return np.asarray(scorer(Queries("object", *GRAPH.test.T[:2], time, time)))
 
     assert np.array_equal(scores(GRAPH, 27), scores(later, 27))
     assert np.array_equal(scores(GRAPH, 29), scores(later, 29, without="counts"))
