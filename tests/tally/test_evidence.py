@@ -10,8 +10,8 @@ from tkg_jax.data import IntervalCalendar
 from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.tally import columns as col
 from tkg_jax.tally import rules
-from tkg_jax.tally.columns import EvidenceCounter
 from tkg_jax.tally.counting import _nth_highest
+from tkg_jax.tally.evidence import EvidenceCounter
 from tkg_jax.tally.index import strengths, unit_of_time
 
 NAMES = "Peru", "Police (Peru)", "Army_(Peru)", "Chad", "Police (Chad)", "Fiji", "Mali", "Oman", "Togo"
