@@ -13,7 +13,7 @@ from tkg_jax.completion.epoch import plan_epoch
 from tkg_jax.completion.samplers import Sampling, Shared, draw_others, query_keys
 from tkg_jax.completion.step import critic_optimizer
 from tkg_jax.completion.wgan.generator import draw_from_softmax, whole_blocks
-from tkg_jax.completion.wgan.reward import _row_of_sample, gumbel_rows, noisy_logits_of_draws, straight_through
+from tkg_jax.completion.wgan.gradients import _row_of_sample, gumbel_rows, noisy_logits_of_draws, straight_through
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, TrainState, sampled_step
 

@@ -14,11 +14,11 @@ from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.data.shapes import cut_snapshots, pad
 
 _GROUP_ON_CPU = 32
-"""Points that are scored in one call. Every call has the same shape, and so compiles once."""
+"""The number of points that a CPU scores in one call. Every call has the same shape, and so compiles once."""
 
 
 def ready_to_rank(variables: PyTree, model: ScoringModel) -> PyTree:
-    """Sharded by entity over this host's devices, however they were trained, and with what `model.encode` gives."""
+    """Shard the variables by entity over this host's devices, and add the arrays of `model.encode`."""
     variables = shard(variables, model.sizes.entities, jax.local_devices())
     return variables | {"encoded": _encode(variables, model)}
 
@@ -37,7 +37,7 @@ def score_points(
     times: Int[np.ndarray, "points queries"],
     model: ScoringModel,
 ) -> Float[Array, "queries entities"]:
-    """Each query's scores, summed over its points in time: one, or the two ends of an interval.
+    """Return each query's scores, summed over its points in time: one, or the two ends of an interval.
 
     An end that stands for both is scored once. A model that needs one time per call gets the points bucket by bucket,
     whichever intervals they belong to.
@@ -53,8 +53,8 @@ def score_points(
     scores = _zeros(variables, (len(subject), model.sizes.entities))
     for group in cut_snapshots(np.zeros_like(time) if mixes_times else time, size):
         padded, weight = pad(group, size, group[0]), pad(repeats[group], size).astype(np.float32)
-        of_group = _score(variables, subject[query[padded]], relation[padded], time[padded], model)
-        scores = _add_rows(scores, query[padded], weight, of_group)
+        group_scores = _score(variables, subject[query[padded]], relation[padded], time[padded], model)
+        scores = _add_rows(scores, query[padded], weight, group_scores)
     return scores
 
 
@@ -75,7 +75,7 @@ def _score(
 @partial(jit, static_argnames="shape", keep_unused=True)
 @partitioned(axis=-1)
 def _zeros(variables: PyTree, shape: tuple[int, int]) -> Float[Array, "queries entities"]:
-    """On the devices that hold the variables."""
+    """Return zeros on the devices that hold the variables."""
     return jnp.zeros(shape)
 
 
@@ -102,7 +102,7 @@ def embed_all(variables: PyTree, time: Int[Array, ""], model: ScoringModel) -> F
 def score_times(
     variables: PyTree, facts: Int[Array, "facts 3"], offsets: Int[Array, " points"], model: ScoringModel
 ) -> Float[Array, "facts times"]:
-    """Each triple's score at each of the model's times, as the mean of its two directions."""
+    """Return each triple's score at each of the model's times, as the mean of its two directions."""
 
     def at(time: Int[Array, ""]) -> Float[Array, " facts"]:
         bound, (subject, relation, answer), times = model.bind(variables), facts.T, jnp.full(len(facts), time)

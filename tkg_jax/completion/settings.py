@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from tkg_jax._util.errors import require
@@ -13,27 +13,14 @@ from tkg_jax.completion.samplers import SAMPLERS
 from tkg_jax.completion.wgan.generator import BACKBONES
 from tkg_jax.training.optimizers import Optimizer, Schedule
 
-_OF_THE_GENERATOR = (
-    *("critic_steps", "backbone", "generator_dim", "generator_optimizer", "generator_learning_rate"),
-    *("generator_gradient", "relaxation", "temperature", "entropy_bonus", "mask"),
-    *("generator_candidates", "standardise"),
-)
 _PLUGIN = "a plug-in"
-_READ_WHEN: tuple[tuple[tuple[str, ...], str, tuple[str, ...]], ...] = (
-    # These settings are read only if that one has one of those values.
-    (_OF_THE_GENERATOR, "sampler", ("wgan",)),
-    (("negatives",), "sampler", ("uniform", "frequency", "shared", "self-adversarial", "wgan", _PLUGIN)),
-    (("adversarial_scale",), "sampler", ("self-adversarial",)),
-    (("uniform_share", "correct_proposal"), "sampler", ("frequency", "shared", "wgan")),
-    (("hard_negatives",), "sampler", ("shared",)),
-    (("correct_proposal",), "loss", ("softmax",)),
-    (("margin",), "loss", ("margin", "logistic", _PLUGIN)),
-    (("bound", "bounds"), "constraint", ("clip", "norm", _PLUGIN)),
-    (("generator_dim",), "backbone", ("ttranse", "ta-distmult", "de-simple", _PLUGIN)),
-    (("relaxation", "temperature", "standardise"), "generator_gradient", ("straight-through",)),
-    (("standardise",), "relaxation", ("drawn",)),
-    (("lipschitz",), "loss", ("wasserstein",)),
-)
+# A field's metadata names the settings on which its effect depends, each with the values under which it has one.
+_SAMPLED = {"sampler": ("uniform", "frequency", "shared", "self-adversarial", "wgan", _PLUGIN)}
+_NOT_UNIFORM = {"sampler": ("frequency", "shared", "wgan")}
+_CONSTRAINED = {"constraint": ("clip", "norm", _PLUGIN)}
+_WGAN = {"sampler": ("wgan",)}
+_OWN_BACKBONE = _WGAN | {"backbone": ("ttranse", "ta-distmult", "de-simple", _PLUGIN)}
+_STRAIGHT_THROUGH = _WGAN | {"generator_gradient": ("straight-through",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,56 +35,56 @@ class CompletionSettings(Settings):
     epochs: Count = 50
     validate_every: Count = 5
     batch_size: Count = 512
-    """Queries per step, over all devices."""
+    """The number of queries in a step, over all devices."""
     both_sides: bool = True
     """Ask for each fact's object and subject in an epoch, and not for one of them at random."""
     batch_by_time: bool = False
     """Fill each batch from one time, which lets a diachronic model score all entities in one product."""
 
     sampler: Annotated[Any, SAMPLERS] = "none"
-    negatives: Count = 64
-    hard_negatives: Count = 4
-    """Of the `negatives` that a batch shares, those that each query draws by their scores, to take the gradient."""
-    adversarial_scale: Weight = 1.0
+    negatives: Count = field(default=64, metadata=_SAMPLED)
+    hard_negatives: Count = field(default=4, metadata={"sampler": ("shared",)})
+    """How many of the batch's shared `negatives` each query draws, by their scores, to take the gradient."""
+    adversarial_scale: Weight = field(default=1.0, metadata={"sampler": ("self-adversarial",)})
     """The self-adversarial sampler weights its negatives by the softmax of their scores times this."""
     loss: Annotated[Any, LOSSES] = "softmax"
-    margin: Weight = 1.0
-    lipschitz: Weight = 0.0
+    margin: Weight = field(default=1.0, metadata={"loss": ("margin", "logistic", _PLUGIN)})
+    lipschitz: Weight = field(default=0.0, metadata={"loss": ("wasserstein",)})
     """Under the Wasserstein loss, a fact that leads a negative by more than this is penalised. 0 sets no limit."""
     n3: Weight = 0.0
     smoothness: Weight = 0.0
     constraint: Annotated[Any, CONSTRAINTS] = "none"
     """After each step, keep every weight (clip) or every row's length (norm) within `bound`."""
-    bound: Positive = 1.0
-    bounds: str = ""
-    """Tables with a bound of their own, as in `time:0.1,relation:2`."""
+    bound: Positive = field(default=1.0, metadata=_CONSTRAINED)
+    bounds: str = field(default="", metadata=_CONSTRAINED)
+    """The tables with a bound of their own, as in `time:0.1,relation:2`."""
     optimizer: Optimizer = "adagrad"
     learning_rate: Positive = 0.1
     schedule: Schedule = "constant"
 
-    critic_steps: Count = 5
-    backbone: Annotated[Any, BACKBONES] = "ttranse"
-    """Whose embeddings of the query the generator reads. With `critic`, it has none of its own."""
-    generator_dim: Count = 100
-    generator_candidates: CountOrZero = 0
+    critic_steps: Count = field(default=5, metadata=_WGAN)
+    backbone: Annotated[Any, BACKBONES] = field(default="ttranse", metadata=_WGAN)
+    """The model whose embeddings of the query the generator reads. Under `critic`, it has none of its own."""
+    generator_dim: Count = field(default=100, metadata=_OWN_BACKBONE)
+    generator_candidates: CountOrZero = field(default=0, metadata=_WGAN)
     """Each batch draws its negatives among at most so many random entities. 0 takes all."""
-    generator_optimizer: Optimizer = "same"
-    generator_learning_rate: Positive = 0.1
-    generator_gradient: Literal["straight-through", "exact"] = "straight-through"
+    generator_optimizer: Optimizer = field(default="same", metadata=_WGAN)
+    generator_learning_rate: Positive = field(default=0.1, metadata=_WGAN)
+    generator_gradient: Literal["straight-through", "exact"] = field(default="straight-through", metadata=_WGAN)
     """`exact` differentiates the expected score, for which the critic must score all entities."""
-    relaxation: Literal["all", "drawn"] = "all"
+    relaxation: Literal["all", "drawn"] = field(default="all", metadata=_STRAIGHT_THROUGH)
     """The entities that the Gumbel-Softmax spans: all, or the `negatives` with the highest noisy logits."""
-    temperature: Positive = 1.0
-    """Of the Gumbel-Softmax."""
-    entropy_bonus: Weight = 0.0
-    standardise: bool = False
+    temperature: Positive = field(default=1.0, metadata=_STRAIGHT_THROUGH)
+    """The temperature of the Gumbel-Softmax."""
+    entropy_bonus: Weight = field(default=0.0, metadata=_WGAN)
+    standardise: bool = field(default=False, metadata=_STRAIGHT_THROUGH | {"relaxation": ("drawn",)})
     """Give the generator the critic's scores, and its query vector, on a scale of 1."""
-    mask: Literal["none", "same-time", "any-time"] = "same-time"
+    mask: Literal["none", "same-time", "any-time"] = field(default="same-time", metadata=_WGAN)
     """The training answers that the generator may not propose."""
-    uniform_share: Share = 0.0
+    uniform_share: Share = field(default=0.0, metadata=_NOT_UNIFORM)
     """The probability that a negative is drawn uniformly, in place of a generated or frequent one."""
-    correct_proposal: bool = False
-    """With the softmax loss, lower each score by the log of its probability of being drawn."""
+    correct_proposal: bool = field(default=False, metadata=_NOT_UNIFORM | {"loss": ("softmax",)})
+    """Lower each score in the softmax loss by the log of its probability of being drawn."""
 
     traced: ClassVar[tuple[str, ...]] = (
         *("learning_rate", "generator_learning_rate", "n3", "smoothness"),
@@ -137,16 +124,16 @@ class CompletionSettings(Settings):
 
 
 def unread(settings: CompletionSettings, given: Iterable[str]) -> dict[str, str]:
-    """Each of the given settings that has no effect, with a message that says why."""
+    """Return each of the given settings that has no effect, with a message that says why."""
+    conditions = {setting.name: setting.metadata for setting in fields(settings)}
     messages: dict[str, str] = {}
     for name in given:
-        for readers, switch, values in _READ_WHEN:
+        for switch, values in conditions.get(name, {}).items():
             value = getattr(settings, switch)
             is_own = value == PASSED or (switch, value) in REGISTERED
-            if name in readers and (_PLUGIN if is_own else value) not in values:
-                message = (
+            if name not in messages and (_PLUGIN if is_own else value) not in values:
+                messages[name] = (
                     f"The setting {name} has no effect while {switch} is {value}. "
                     f"Leave it out, or set {switch} to {' or '.join(values)}."
                 )
-                messages.setdefault(name, message)
     return messages

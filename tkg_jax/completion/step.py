@@ -29,8 +29,8 @@ Sums = dict[str, Float[Array, ""]]
 class StepInfo:
     """A step's diagnostics, as means over the real queries of all devices.
 
-    `info["loss"]` is the sum behind `info.loss`. It is the sums that the record holds, so the records of several
-    steps add up under `jax.tree.map`.
+    `info["loss"]` is the sum behind `info.loss`. The record stores those sums, so the records of several steps add
+    up under `jax.tree.map`.
     """
 
     sums: Sums
@@ -40,12 +40,12 @@ class StepInfo:
 
     @property
     def queries(self) -> Float[Array, ""]:
-        """Their number, by their weights."""
+        """The number of queries, each counted by its weight."""
         return self["queries"]
 
     @property
     def loss(self) -> Float[Array, ""]:
-        """With the regularisers, before the update."""
+        """The loss with its regularisers, before the update."""
         return self["loss"] / self.queries
 
     @property
@@ -55,12 +55,12 @@ class StepInfo:
 
 
 def init_sampled(key: Key[Array, ""], *, model: ScoringModel, settings: CompletionSettings) -> TrainState:
-    """The first state of `sampled_step`.
+    """Return the first state of `sampled_step`.
 
     Args:
         key: seeds the weights.
         model: the scoring model.
-        settings: the step's. They hold the optimizer, and the weights start within their constraint.
+        settings: those of the step. They name the optimizer, and the weights start within their constraint.
 
     Returns:
         The parameters and the optimizer's state.
@@ -84,7 +84,7 @@ def sampled_step(
     optimizer: optax.GradientTransformation | None = None,
     examples: Int[ArrayLike, "examples 4"] | None = None,
 ) -> tuple[TrainState, StepInfo]:
-    """Descend the loss and the regularisers, then apply the constraint.
+    """Take one gradient step on the loss and the regularisers, then apply the constraint.
 
     Args:
         state: the parameters and the optimizer's state, as from `init_sampled`.
@@ -116,8 +116,8 @@ def sampled_step(
     ids = jnp.column_stack([batch.subject, batch.answer, negatives.entities])
     # Only compiled code writes rows in place.
     is_compiled = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((ids, state)))
-    few_rows_are_quicker = is_compiled and 2 * ids.size * sum_over_devices(1, axis_name) <= model.sizes.entities
-    if not (few_rows_are_quicker and suits_sparse_updates(model, state, optimizer, settings.constraint.function)):
+    touches_few_rows = is_compiled and 2 * ids.size * sum_over_devices(1, axis_name) <= model.sizes.entities
+    if not (touches_few_rows and suits_sparse_updates(model, state, optimizer, settings.constraint.function)):
         return update(model, state, batch, negatives)
 
     rows = TouchedRows.of(ids, model.sizes.entities, axis_name)
@@ -131,7 +131,7 @@ def sampled_step(
 def critic_optimizer(
     settings: CompletionSettings, steps: Int[ArrayLike, ""] | None = None
 ) -> optax.GradientTransformation:
-    """`steps` is the length of the whole training."""
+    """Return the scoring model's optimizer. A schedule needs `steps`, the length of the whole training."""
     require(
         steps is not None or settings.schedule.function is constant,
         "A single step does not know the training's length. Leave the setting schedule out, and pass an optimizer.",
@@ -150,11 +150,11 @@ def _update(
     axis_name: str | None,
 ) -> tuple[TrainState, StepInfo]:
     queries = sum_over_devices(batch.weight.sum(), axis_name)
-    of_step = {"step": {"batch": WholeBatch(batch.weight, axis_name)}}
+    step_variables = {"step": {"batch": WholeBatch(batch.weight, axis_name)}}
     rngs = {"dropout": query_keys(key, 1, axis_name)[0]}
 
     def local_loss(params: PyTree) -> tuple[Float[Array, ""], tuple[Sums, PyTree]]:
-        bound = model.bind(params | of_step, rngs=rngs, mutable=_STATISTICS)
+        bound = model.bind(params | step_variables, rngs=rngs, mutable=_STATISTICS)
         losses, gaps = _losses(bound, batch, negatives, settings)
         sums = {"loss": losses @ batch.weight, "wasserstein": gaps @ batch.weight}
         statistics = {name: tree for name, tree in bound.variables.items() if name == _STATISTICS}
@@ -173,7 +173,7 @@ def _update(
 def _losses(
     model: ScoringModel, batch: Examples, negatives: Negatives | None, settings: CompletionSettings
 ) -> tuple[Loss, Float[Array, " batch"]]:
-    """Each fact's loss, and by how much its score exceeds its negatives'. None stands for all other entities."""
+    """Return each fact's loss, and its lead over its negatives. Without `negatives`, all other entities serve."""
     # One look-up for all rows, because each look-up costs a table of gradients.
     ids = [batch.subject, batch.answer] + ([] if negatives is None else [negatives.entities])
     rows = model.lookup(jnp.column_stack(ids))
@@ -211,4 +211,5 @@ def _losses(
 def score_all(
     model: ScoringModel, subject: Float[Array, "batch width"], batch: Examples, settings: CompletionSettings
 ) -> Float[Array, "batch entities"]:
+    """Return the scores of all entities, and tell the model if the whole batch has the same time."""
     return model.score_all(subject, batch.relation, batch.time[0] if settings.batch_by_time else batch.time)

@@ -1,7 +1,8 @@
-"""Training any `ScoringModel` against sampled negatives, or against all entities."""
+"""Training any `ScoringModel` against all entities, sampled negatives or a generator's."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,15 +14,18 @@ from jaxtyping import Array, Int, PyTree
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
+from tkg_jax._util.settings import PASSED
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.completion import recipes
-from tkg_jax.completion.epoch import of_players, plan_epoch, player, train_steps
+from tkg_jax.completion.epoch import join_states, plan_epoch, split_state, train_rounds
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.objective import parse_bounds, share_at_bound
 from tkg_jax.completion.predictor import ScoringPredictor, TemporalScoringPredictor
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
 from tkg_jax.completion.step import critic_optimizer, init_sampled
+from tkg_jax.completion.wgan.generator import TrainingSet, training_set
+from tkg_jax.completion.wgan.round import init_wgan
 from tkg_jax.data.graph import Graph, with_inverses
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.tasks import Completion
@@ -31,12 +35,17 @@ from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
 _SATURATED = 0.9
 """The share of clipped weights above which a model has little left but their signs."""
+_COLLAPSED = 0.2
+"""A generator has collapsed when its entropy is below this share of the uniform distribution's.
+
+One that follows a well-trained critic comes down to about 0.3.
+"""
 _BYTES_PER_VALUE = 3 * 4
 """A step holds about three float32 arrays of each size: the values, their gradient and a temporary."""
 
 
 class CompletionTrainer(Trainer[CompletionSettings]):
-    """Its parameters and optimizer states are dictionaries by player. The scoring model is the `critic`."""
+    """Trains a scoring model. The state holds it as the `critic`, beside a `generator` if the sampler is wgan."""
 
     task_type = Completion
 
@@ -59,9 +68,9 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return recipes.choose_settings(SCORING_MODELS[model], graph.name, changes)
 
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
-        warn_of(self._warnings_about(changes))
+        warn_of(self._warnings_about_settings(changes))
 
-    def _warnings_about(self, changes: Mapping[str, Any]) -> Iterator[str]:
+    def _warnings_about_settings(self, changes: Mapping[str, Any]) -> Iterator[str]:
         model, data = type(self.critic), self.graph.name
         for field, setting in recipes.setting_names(model).items():
             if field in changes and setting not in changes:
@@ -71,6 +80,10 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             yield f"The authors of {self.model} give no settings for {data}, so it gets those for {other}."
 
     def prepare(self) -> None:
+        require(
+            self.settings.sampler != "wgan" or self.settings.backbone != PASSED,
+            "A run cannot open without its backbone's class. Register it with register_backbone, and pass its name.",
+        )
         if not self.shards_entities:
             devices.require_divisible(self.settings.batch_size)
         params = jax.eval_shape(self.init).params["critic"]
@@ -84,25 +97,17 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             require_choice(f"table of {self.model} in bounds:", table, tables)
 
     def init(self) -> TrainState:
-        critic = _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
-        return of_players(critic=critic)
+        return _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
-        logged: tuple[str, ...] = "loss", "queries"
-        if self.settings.sampler != "none":  # Over all entities, it would cost another pass.
-            logged += ("wasserstein",)
-        return [self._epoch(train_steps, state, epoch, logged=logged)]
-
-    def _epoch(
-        self, function: Callable[..., Any], state: TrainState, epoch: int, steps_per_round: int = 1, **static: Any
-    ) -> devices.Steps:
+        settings = self.settings
         if self.critic.restarts_optimizer(epoch):
-            fresh = _fresh_optimizer(player(state, "critic"), self.settings.for_steps())
+            fresh = _fresh_optimizer(split_state(state)["critic"], settings.for_steps())
             state = state._replace(optimizer=state.optimizer | {"critic": fresh})
-        plan = plan_epoch(self._examples, self.settings, epoch, steps_per_round)
-        shares = plan.shared_out(1 if self.shards_entities else jax.device_count())
-        static["critic"], updates = self._static_critic.in_epoch(epoch), int(plan.weight.any(axis=-1).sum())
-        return self._steps(function, static, state, self._placed_data, [shares], len(plan.seed), updates)
+        plan = plan_epoch(self._examples, settings, epoch, settings.critic_steps if settings.sampler == "wgan" else 1)
+        shares = plan.by_device(1 if self.shards_entities else jax.device_count())
+        static, updates = {"critic": self._static_critic.in_epoch(epoch)}, int(plan.weight.any(axis=-1).sum())
+        return [self._steps(train_rounds, static, state, self._placed_data, [shares], len(plan.seed), updates)]
 
     def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
         ((state, sums),), settings = results, self.settings
@@ -111,14 +116,24 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         if settings.constraint != "none":
             share = _share_at_bound(state.params["critic"], settings.constraint, settings.bound, settings.bounds)
             figures["at_bound"] = float(share)
+        for message in self._warnings_about_epoch(figures):
+            warnings.warn(message, TkgWarning, stacklevel=1)
+        return state, figures
+
+    def _warnings_about_epoch(self, figures: Figures) -> Iterator[str]:
+        """Yield messages that quote none of the figures, so that Python shows each only once."""
         # Rows of full length are healthy, since their directions are still free.
-        if settings.constraint == "clip" and figures["at_bound"] > _SATURATED:
-            message = (
+        if self.settings.constraint == "clip" and figures["at_bound"] > _SATURATED:
+            yield (
                 f"Over {_SATURATED:.0%} of the critic's weights sit at the bound, so only their signs can change. "
                 f"Raise bound, or lower learning_rate."
             )
-            warnings.warn(message, TkgWarning, stacklevel=1)
-        return state, figures
+        uniform = math.log(len(self.graph.entities))
+        if figures.get("entropy", uniform) < _COLLAPSED * uniform:
+            yield (
+                f"The generator has collapsed: its entropy is below {_COLLAPSED * uniform:.1f} nats, "
+                f"where uniform is {uniform:.1f}. Raise entropy_bonus, or lower generator_learning_rate."
+            )
 
     def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> ScoringPredictor:
         kind = TemporalScoringPredictor if self.critic.reads_time else ScoringPredictor
@@ -126,20 +141,19 @@ class CompletionTrainer(Trainer[CompletionSettings]):
 
     def batch_bytes(self) -> tuple[int, str]:
         settings, width = self.settings, jax.eval_shape(self.init).params["critic"]["params"].get("entity")
-        against_all = self.critic.sizes.entities * (settings.sampler in ("none", "wgan"))
+        all_scores = self.critic.sizes.entities * (settings.sampler in ("none", "wgan"))
         sampled = (settings.negatives + 2) * (settings.sampler != "none") * (0 if width is None else width.shape[-1])
-        remedy = (
-            "Lower --batch-size, or use --sampler uniform." if against_all else "Lower --batch-size or --negatives."
-        )
-        return _BYTES_PER_VALUE * settings.batch_size // jax.device_count() * (against_all + sampled), remedy
+        remedy = "Lower --batch-size, or use --sampler uniform." if all_scores else "Lower --batch-size or --negatives."
+        return _BYTES_PER_VALUE * settings.batch_size // jax.device_count() * (all_scores + sampled), remedy
 
     @cached_property
     def _examples(self) -> Int[np.ndarray, "examples 4"]:
         return with_inverses(self.points.of_facts(self.task.training_facts), self.points.relations)
 
     @cached_property
-    def _placed_data(self) -> PyTree:
-        return self._on_devices(self._examples)
+    def _placed_data(self) -> TrainingSet:
+        has_generator = self.settings.sampler == "wgan"
+        return self._on_devices(training_set(self._examples) if has_generator else TrainingSet(self._examples, None))
 
 
 _share_at_bound = jit(partitioned(axis=None)(share_at_bound), static_argnames=("constraint", "bounds"))
@@ -159,4 +173,6 @@ def _fresh_optimizer(state: TrainState, settings: CompletionSettings) -> optax.O
 
 @partial(jit, static_argnames="critic")
 def _init(key: Array, settings: CompletionSettings, critic: ScoringModel) -> TrainState:
-    return init_sampled(key, model=critic, settings=settings)
+    if settings.sampler == "wgan":
+        return join_states(init_wgan(key, critic=critic, settings=settings)._asdict())
+    return join_states({"critic": init_sampled(key, model=critic, settings=settings)})

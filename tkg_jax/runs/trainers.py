@@ -9,7 +9,6 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.trainer import CompletionTrainer
-from tkg_jax.completion.wgan.trainer import WganTrainer
 from tkg_jax.data.graph import Graph
 from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.forecasting.forecaster import Forecaster
@@ -32,8 +31,7 @@ def trainer_for(model: str) -> type[Trainer]:
 
 
 def make_trainer(model: str, graph: Graph, settings: Settings) -> Trainer:
-    kind: type[Trainer] = WganTrainer if getattr(settings, "sampler", None) == "wgan" else trainer_for(model)
-    return kind(model, graph, settings)
+    return trainer_for(model)(model, graph, settings)
 
 
 def choose_trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:

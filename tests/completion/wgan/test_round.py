@@ -12,8 +12,8 @@ from tests.completion.formulas import DATES, FORMULAS, R
 from tests.helpers import float64, log_softmax, random_facts, randomised
 from tkg_jax.completion.step import critic_optimizer
 from tkg_jax.completion.wgan.generator import CandidateSample, Follower, generate
-from tkg_jax.completion.wgan.reward import gumbel_rows, standardised
-from tkg_jax.completion.wgan.round import optimizer_of_generator
+from tkg_jax.completion.wgan.gradients import gumbel_rows, standardised
+from tkg_jax.completion.wgan.round import generator_optimizer_of
 from tkg_jax.data import Graph
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.models import SCORING_MODELS, Generator, Sizes
@@ -40,7 +40,7 @@ def initial(settings=SETTINGS):
     generator = randomised(jax.eval_shape(GENERATOR.init, KEY, *query), seed=1)
     return WganState(
         TrainState(critic, critic_optimizer(settings).init(critic)),
-        TrainState(generator, optimizer_of_generator(settings).init(generator)),
+        TrainState(generator, generator_optimizer_of(settings).init(generator)),
     )
 
 
@@ -107,7 +107,7 @@ ONE_BATCH = jax.tree.map(lambda values: values[:1], BATCHES)
 def follow(weight, settings):
     """One round of one batch, from a layer whose last column meets the flag for the side."""
     params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
-    start = WganState(initial(settings).critic, TrainState(params, optimizer_of_generator(settings).init(params)))
+    start = WganState(initial(settings).critic, TrainState(params, generator_optimizer_of(settings).init(params)))
     return start, *compiled(settings, FOLLOWER)(start, KEY, ONE_BATCH, KNOWN.of(np.arange(1)))
 
 
@@ -141,7 +141,7 @@ def test_a_standardised_generator_takes_the_same_step_at_any_scale_of_the_critic
     settings = FOLLOWING.updated(standardise=True, learning_rate=1e-20, generator_learning_rate=1, bound=1e3)
     play, weight = compiled(settings, Follower(CRITIC, normalised=True)), initial().critic.params["params"]["entity"]
     params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
-    generator, critic = TrainState(params, optimizer_of_generator(settings).init(params)), initial(settings).critic
+    generator, critic = TrainState(params, generator_optimizer_of(settings).init(params)), initial(settings).critic
     moved = []
     for scale in 1, 10:
         scaled = critic._replace(params=jax.tree.map(partial(np.multiply, np.float32(scale)), critic.params))

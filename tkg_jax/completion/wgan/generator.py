@@ -162,10 +162,10 @@ class KnownAnswers(NamedTuple):
 
 
 class TrainingSet(NamedTuple):
-    """The training examples, and the known answers to the query of each."""
+    """The training examples, and the known answers to the query of each. Only a generator needs those."""
 
     examples: Int[np.ndarray, "examples 4"]
-    known: KnownAnswers
+    known: KnownAnswers | None
 
 
 def training_set(examples: Facts) -> TrainingSet:

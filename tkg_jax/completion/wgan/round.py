@@ -7,7 +7,7 @@ With f the critic's score, x a fact and x~ the generator's negative for its quer
 
 (1) is `sampled_step` with the Wasserstein loss. Its last term, and the clipping of the weights after it, keep the
 critic Lipschitz. With `standardise`, f in (2) is in units of its spread over a query's negatives, and the bonus grows
-with the generator's divergence from uniform. `reward.py` gives (2) its gradient.
+with the generator's divergence from uniform. `gradients.py` gives (2) its gradient.
 """
 
 import math
@@ -26,11 +26,11 @@ from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step
 from tkg_jax.completion.wgan.generator import Follower, Generator, KnownAnswers, Proposal, generate
-from tkg_jax.completion.wgan.reward import reward_among_all, reward_among_drawn
+from tkg_jax.completion.wgan.gradients import reward_among_all, reward_among_drawn
 from tkg_jax.training.step import TrainState, apply_gradients, on_any_mesh, own_copy, sum_over_devices
 
 _INPUT_LENGTH = 8.0
-"""Of a standardised generator's input. At the recipe's rate, a shorter one leaves it behind the critic."""
+"""The L2 norm of a standardised generator's input. With less, it learns more slowly than the critic."""
 
 
 class WganState(NamedTuple):
@@ -42,11 +42,11 @@ class WganState(NamedTuple):
 
 @struct.dataclass
 class WganInfo(StepInfo):
-    """A round's diagnostics: those of its critic's steps, and the generator's."""
+    """A round's diagnostics: those of the critic's steps, and two of the generator."""
 
     @property
     def entropy(self) -> Float[Array, ""]:
-        """The generator's, in nats."""
+        """The entropy of the generator's distribution, in nats."""
         return self["entropy"] / self.queries
 
     @property
@@ -58,13 +58,13 @@ class WganInfo(StepInfo):
 def init_wgan(
     key: Key[Array, ""], *, critic: ScoringModel, generator: Generator | None = None, settings: CompletionSettings
 ) -> WganState:
-    """The first state of `wgan_round`. Give both the same keywords.
+    """Return the first state of `wgan_round`. Give both the same keywords.
 
     Args:
         key: seeds the weights.
         critic: the scoring model.
         generator: by default, the settings' backbone makes it.
-        settings: the round's. They hold both optimizers, and the critic starts within their constraint.
+        settings: those of the round. They name both optimizers, and the critic starts within their constraint.
 
     Returns:
         The state of both players.
@@ -73,7 +73,7 @@ def init_wgan(
     params = generator.trained_part(generator.init(jax.random.split(key)[1], one, one, one))
     return WganState(
         init_sampled(key, model=critic, settings=settings),
-        TrainState(params, optimizer_of_generator(settings).init(params)),
+        TrainState(params, generator_optimizer_of(settings).init(params)),
     )
 
 
@@ -96,7 +96,7 @@ def wgan_round(
     From "Wasserstein Adversarial Learning based Temporal Knowledge Graph Embedding": https://arxiv.org/abs/2205.01873
 
     Args:
-        state: of both players, as from `init_wgan`.
+        state: the state of both players, as from `init_wgan`.
         key: seeds the negatives and the dropout.
         batches: queries with their answers, in arrays of [critic steps, batch]. A batch that is all padding leaves
             the critic as it is, and gives the generator no gradient.
@@ -113,14 +113,14 @@ def wgan_round(
         The next state, and the diagnostics.
     """
     state, batches = jax.tree.map(jnp.asarray, (state, batches))
-    game = _Game(critic, generator or make_generator(critic, settings), settings, axis_name, batches, known)
+    this = _Round(critic, generator or make_generator(critic, settings), settings, axis_name, batches, known)
     critic_key, generator_key = jax.random.split(key)
     step_keys = jax.vmap(partial(jax.random.fold_in, critic_key))(jnp.arange(len(batches.weight)))
     draw_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(step_keys)
 
-    proposals = game.propose(state, draw_keys)
-    trained_critic, sums = game.train_critic(state.critic, dropout_keys, proposals, optimizer)
-    trained_generator, entropy = game.train_generator(
+    proposals = this.propose(state, draw_keys)
+    trained_critic, sums = this.train_critic(state.critic, dropout_keys, proposals, optimizer)
+    trained_generator, entropy = this.train_generator(
         state.generator, generator_key, trained_critic.params, _at(proposals, 0), generator_optimizer
     )
     return WganState(trained_critic, trained_generator), WganInfo(sums | {"entropy": entropy * sums["queries"]})
@@ -134,13 +134,13 @@ def make_generator(critic: ScoringModel, settings: CompletionSettings) -> Genera
     return Follower(critic, gain=1 / (settings.entropy_bonus or 1))
 
 
-def optimizer_of_generator(settings: CompletionSettings) -> optax.GradientTransformation:
+def generator_optimizer_of(settings: CompletionSettings) -> optax.GradientTransformation:
     make = settings.generator_optimizer.function or settings.optimizer
     return make(settings.generator_learning_rate)
 
 
-class _Game(NamedTuple):
-    """What stays the same throughout a round."""
+class _Round(NamedTuple):
+    """The arguments that stay the same throughout a round."""
 
     critic: ScoringModel
     generator: Generator
@@ -150,7 +150,7 @@ class _Game(NamedTuple):
     known: KnownAnswers
 
     def propose(self, state: WganState, keys: Key[Array, " steps"]) -> Proposal:
-        """For all the batches, since the generator does not change between them."""
+        """Draw the negatives of all batches at once, since the generator does not change between them."""
 
         def draw(step: Int[Array, ""]) -> Proposal:
             generator = self.generator.facing(state.generator.params, state.critic.params)
@@ -166,7 +166,7 @@ class _Game(NamedTuple):
         proposals: Proposal,
         optimizer: optax.GradientTransformation | None,
     ) -> tuple[TrainState, Sums]:
-        """One step on each batch."""
+        """Update the critic once on each batch."""
         update = partial(
             sampled_step, model=self.critic, settings=self.settings, axis_name=self.axis_name, optimizer=optimizer
         )
@@ -188,7 +188,7 @@ class _Game(NamedTuple):
         proposal: Proposal,
         optimizer: optax.GradientTransformation | None,
     ) -> tuple[TrainState, Float[Array, ""]]:
-        """One step on the first batch, against the trained critic. Also returns the mean entropy."""
+        """Update the generator on the first batch, against the trained critic. Also return its mean entropy."""
         batch, settings, axis_name = _at(self.batches, 0), self.settings, self.axis_name
         queries = sum_over_devices(batch.weight.sum(), axis_name)
         share = batch.weight / jnp.where(queries > 0, queries, 1)
@@ -208,7 +208,7 @@ class _Game(NamedTuple):
 
         local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
         gradients, entropy = sum_over_devices(local, axis_name)
-        return apply_gradients(optimizer or optimizer_of_generator(settings), state, gradients), entropy
+        return apply_gradients(optimizer or generator_optimizer_of(settings), state, gradients), entropy
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:

@@ -13,7 +13,7 @@ from tkg_jax._util.progress import ignore_progress
 from tkg_jax.completion.objective import clip_weights, share_at_bound, shorten_rows
 from tkg_jax.completion.recipes import choose_settings
 from tkg_jax.completion.settings import unread
-from tkg_jax.completion.wgan.trainer import WganTrainer
+from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.data import Calendar, orient
 from tkg_jax.evaluation import Evaluator, Protocol
 from tkg_jax.models import SCORING_MODELS, ProductModel
@@ -90,7 +90,7 @@ def test_the_recipe_is_the_papers_objective_and_its_control_differs_only_in_the_
     assert settings.constraint != "none"
     control = choose_settings(SCORING_MODELS[model], "icews14", {"recipe": "wasserstein", "sampler": "uniform"})
     assert asdict(control) == asdict(settings) | {"sampler": "uniform"}
-    WganTrainer(model, GRAPH, settings).prepare()
+    CompletionTrainer(model, GRAPH, settings).prepare()
 
 
 @pytest.mark.parametrize(
@@ -123,13 +123,13 @@ def test_a_new_model_learns_without_settings_of_its_own(tmp_path, monkeypatch):
 
 
 def test_a_run_that_diverges_stops_keeps_its_epochs_and_names_the_setting(tmp_path, monkeypatch):
-    train_epoch = WganTrainer.train_epoch
+    train_epoch = CompletionTrainer.train_epoch
 
     def diverging_in_the_third(trainer, state, epoch, report):
         state, figures = train_epoch(trainer, state, epoch, report)
         return state, figures | ({"loss": np.nan} if epoch == 3 else {})
 
-    monkeypatch.setattr(WganTrainer, "train_epoch", diverging_in_the_third)
+    monkeypatch.setattr(CompletionTrainer, "train_epoch", diverging_in_the_third)
     with pytest.raises(TkgError, match=r"diverged to nan in epoch 3.* lower --learning-rate"):
         train(tmp_path, epochs=12, validate_every=2)
     assert tkg_jax.open_run(tmp_path).best_epoch == 2
