@@ -25,8 +25,8 @@ from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.tally.columns import TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.evidence import EvidenceCounter
-from tkg_jax.tally.guard import PretrainingGraph, save_sources, source_of, sources_file
-from tkg_jax.tally.pretrained import random_weights, save_weights, weights_file
+from tkg_jax.tally.guard import PretrainingGraph, source_of
+from tkg_jax.tally.pretrained import random_weights, save_arrays, shipped_file
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
 from tkg_jax.training.devices import Steps, run_steps
@@ -139,10 +139,10 @@ def main() -> None:
         if name in CORPUS and len(graph.relations) > 1:
             counted.append((name, count_queries(with_one_relation(graph), completes, batches)))
     if arguments.save:
-        file = weights_file(forecasts=not completes) if arguments.save is True else arguments.save
-        save_weights(pretrain([batch for _, batch in counted], arguments.steps), file)
+        file = shipped_file(forecasts=not completes) if arguments.save is True else arguments.save
+        save_arrays(pretrain([batch for _, batch in counted], arguments.steps), file)
     if arguments.save is True:
-        save_sources(seen, sources_file(forecasts=not completes))
+        save_arrays({name: source._asdict() for name, source in seen.items()}, shipped_file(not completes, "-sources"))
     report = Report(arguments.runs / "tally_pretraining.md", __doc__)
     for targets in (names.split(",") for names in arguments.leave_out):
         sources = [batch for name, batch in counted if not any(overlaps(name, target) for target in targets)]

@@ -30,11 +30,8 @@ POOL = 1 + OWN_FACTS + GROUP_FACTS + RELATION_FACTS + 2 * NEIGHBOURS * NEIGHBOUR
 """The most entities that one query's facts can name."""
 
 PRIOR_WEIGHTS = (
-    *(
-        (col.BY_LIFT + age, weight)
-        for age, weight in ((col.SAME_TIME, 1.0), (col.RECENT, 1.0), (col.SEASON, 1.0), (col.EVER, 0.3))
-    ),
-    *((col.MET_AS_ASKED + age, weight) for age, weight in ((col.LATEST, 1.0), (col.EVER, 1.0))),
+    *((col.BY_LIFT + age, 1.0) for age in (col.SAME_TIME, col.RECENT, col.SEASON)),
+    *((col.BY_LIFT + col.EVER, 0.3), (col.MET_AS_ASKED + col.LATEST, 1.0), (col.MET_AS_ASKED + col.EVER, 1.0)),
     *((col.OF_PARTNERS + col.LONG_AGO, 0.2), (col.OF_PEERS + col.AS_ASKED, 0.2), (col.OF_RELATION + col.LONG_AGO, 0.3)),
     *((col.OF_GROUP + col.LONG_AGO, 0.4), (col.OF_GROUP + col.AS_ASKED, 0.2), (col.IS_SUBJECT, 0.01)),
 )
@@ -104,11 +101,9 @@ def count_evidence(
         _count_partners_groups(index, pool, partners)
         _count_neighbours(index, pool, query, _PARTNER)
         _count_neighbours(index, pool, query, _PEER)
-        group = index.group[query.subject]
+        group, relation = index.group[query.subject], query.relation
         _count_others(index, pool, query, index.by_group, group, GROUP_FACTS, col.OF_GROUP, 1.0, UNKNOWN)
-        _count_others(
-            index, pool, query, index.by_relation, query.relation, RELATION_FACTS, col.OF_RELATION, 1.0, UNKNOWN
-        )
+        _count_others(index, pool, query, index.by_relation, relation, RELATION_FACTS, col.OF_RELATION, 1.0, UNKNOWN)
         _describe_query(index, rules, pool, query, evidence[number, 0])
         _list_best(index, pool, query, evidence[number], candidates[number])
         for place in range(pool.size[0]):
@@ -262,9 +257,8 @@ def _count_others(
         counts[place, column + col.AS_ASKED] += weight * season * (rows[fact, RELATION] == query.relation)
         counts[place, column + col.UNWEIGHTED] += weights[col.WEEK]
         if rows[fact, RELATION] == like_subject:
-            pool.closeness[_PEER, place] += (
-                weight * (weights[col.SAME_TIME] + weights[col.WEEK] + 0.1 * ever) / len(facts)
-            )
+            recency = weights[col.SAME_TIME] + weights[col.WEEK] + 0.1 * ever
+            pool.closeness[_PEER, place] += weight * recency / len(facts)
 
 
 @compiled

@@ -18,13 +18,9 @@ _QUERIES_IN_CACHE = 8
 """A CPU takes a gradient about twice as fast in parts of so many queries."""
 
 
-def initial_state(params: PyTree, settings: TallySettings) -> TrainState:
-    return _initial_state(params, Hyperparameters(settings.for_steps(), 1))
-
-
 @jit
-def _initial_state(params: PyTree, hyperparameters: Hyperparameters) -> TrainState:
-    return TrainState(params, _optimizer(hyperparameters).init(params))
+def initial_state(params: PyTree, settings: TallySettings) -> TrainState:
+    return TrainState(params, _optimizer(Hyperparameters(settings, 1)).init(params))
 
 
 def as_plan(batch: TallyBatch, devices: int) -> TallyBatch:

@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from tkg_jax.data.graph import OBJECT, RELATION, Facts, Side
+from tkg_jax.data.graph import OBJECT, RELATION, Facts, Side, orient
 from tkg_jax.data.index import unpack
+from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.predictor import Effects, Explanation
 from tkg_jax.tally.counting import OWN_FACTS
 from tkg_jax.tally.evidence import EvidenceCounter
@@ -22,15 +23,10 @@ _FEWEST_HITS = 3
 
 def explain(lister: ShortLister, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
     """Explain each fact as the answer for this side. A relation or a time is explained as the object is."""
-    counter = lister.counter
-    subject, relation, answer, time = facts.T
-    if side == "subject":
-        subject, relation, answer = answer, relation + counter.index.relations, subject
-    queries = counter.queries(subject, relation, time, horizon)
-    return [
-        _explain(lister, TallyQuery(*row), entity)
-        for row, entity in zip(queries.tolist(), answer.tolist(), strict=True)
-    ]
+    side = "subject" if side == "subject" else "object"
+    subject, relation, answers, time = orient(facts, side).T
+    queries = map(TallyQuery._make, lister.counter.ask(Queries(side, subject, relation, time, horizon)).tolist())
+    return [_explain(lister, query, answer) for query, answer in zip(queries, answers.tolist(), strict=True)]
 
 
 def _explain(lister: ShortLister, query: TallyQuery, answer: int) -> Explanation:

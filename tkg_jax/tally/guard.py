@@ -6,9 +6,7 @@ source's training facts, with hashes in place of the names. `experiments/tally_p
 
 import zlib
 from collections.abc import Mapping, Sequence
-from importlib import resources
-from importlib.resources.abc import Traversable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +15,7 @@ from jaxtyping import Int
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.index import pack
 from tkg_jax.data.spans import spans_of
+from tkg_jax.tally.pretrained import load_pretrained
 
 _SAMPLE = 1024
 _FAMILIAR = 0.25
@@ -29,7 +28,7 @@ A copy of a part need only have that share of the facts whose pair it knows, if 
 
 
 class PretrainingGraph(NamedTuple):
-    """One graph of the pretraining."""
+    """The record of one source: a graph that the weights were pretrained on."""
 
     facts: Facts
     """A sample of its training facts: the hashes of the three names, and the step."""
@@ -45,27 +44,12 @@ def source_of(graph: Graph, steps: int | None = None) -> PretrainingGraph:
     sample = _hashed(graph, np.random.default_rng(0).permutation(graph.train)[:_SAMPLE])
     assert graph.calendar.is_ordered
     dates = graph.calendar.moments(np.array([0, steps])) if graph.calendar.has_dates else np.array([], "datetime64[m]")
-    return PretrainingGraph(
-        sample[np.lexsort(sample.T[::-1])], np.array(steps), dates.astype("datetime64[m]").astype(np.int64)
-    )
-
-
-def sources_file(forecasts: bool) -> Traversable:
-    return resources.files("tkg_jax.tally") / "weights" / f"{'forecasting' if forecasts else 'completion'}-sources.npz"
-
-
-def save_sources(sources: Mapping[str, PretrainingGraph], file: Any) -> None:
-    arrays = {f"{name}.{field}": part for name, source in sources.items() for field, part in source._asdict().items()}
-    np.savez_compressed(file, **arrays)
+    minutes = dates.astype("datetime64[m]").astype(np.int64)
+    return PretrainingGraph(sample[np.lexsort(sample.T[::-1])], np.array(steps), minutes)
 
 
 def pretraining_sources(forecasts: bool) -> dict[str, PretrainingGraph]:
-    with sources_file(forecasts).open("rb") as file, np.load(file) as arrays:
-        names = dict.fromkeys(key.rpartition(".")[0] for key in arrays)
-        return {
-            name: PretrainingGraph._make(arrays[f"{name}.{field}"] for field in PretrainingGraph._fields)
-            for name in names
-        }
+    return {name: PretrainingGraph(**fields) for name, fields in load_pretrained(forecasts, "-sources").items()}
 
 
 def overlapping_source(graph: Graph, sources: Mapping[str, PretrainingGraph]) -> str | None:

@@ -50,14 +50,9 @@ class TallyPredictor(HasRules, LearnsOnline):
     def online_scorer(self, rate: float | None) -> Scorer:
         """Return a scorer that takes a step of Adam, on one device, whenever the history has grown by a batch."""
         rate = self.default_rate_share * self._settings.learning_rate if rate is None else rate
-        counter, lister, size = (
-            self._counter,
-            ShortLister(self._counter, self._lister.params),
-            self._settings.batch_size,
-        )
-        settings = self._settings.updated(optimizer=lambda _: optax.adam(rate))
-        state, rng = initial_state(lister.params, settings), np.random.default_rng(settings.seed)
-        hyperparameters = Hyperparameters(settings.for_steps(), 1)
+        settings = self._settings.updated(optimizer=lambda _: optax.adam(rate)).for_steps()
+        counter, size, rng = self._counter, settings.batch_size, np.random.default_rng(self._settings.seed)
+        lister, state = ShortLister(counter, self._lister.params), initial_state(self._lister.params, settings)
         later = np.arange(len(counter.training), len(counter.facts))
         waiting = later[np.argsort(counter.facts[later, TIME], kind="stable")].repeat(2)
 
@@ -65,7 +60,7 @@ class TallyPredictor(HasRules, LearnsOnline):
             nonlocal state, waiting
             while len(waiting) >= size and counter.facts[waiting[size - 1], TIME] < min(queries.horizon, queries.time):
                 batch = counter.batch_of(waiting[:size], np.arange(size) % 2 == 1, rng)
-                state, _ = _update(state, batch, hyperparameters)
+                state, _ = _update(state, batch, Hyperparameters(settings, 1))
                 lister.params, waiting = state.params, waiting[size:]
             return lister(counter.ask(queries))
 

@@ -15,17 +15,18 @@ from tkg_jax.tally import columns as col
 from tkg_jax.tally.network import TallyScorer
 
 
-def weights_file(forecasts: bool) -> Traversable:
-    return resources.files("tkg_jax.tally") / "weights" / ("forecasting.npz" if forecasts else "completion.npz")
+def shipped_file(forecasts: bool, ending: str = "") -> Traversable:
+    """Return the file of a task's weights, or with the ending `-sources`, the record of what they have seen."""
+    return resources.files("tkg_jax.tally") / "weights" / f"{'forecasting' if forecasts else 'completion'}{ending}.npz"
 
 
-def pretrained_weights(forecasts: bool) -> PyTree:
-    with weights_file(forecasts).open("rb") as file, np.load(file) as arrays:
+def load_pretrained(forecasts: bool, ending: str = "") -> PyTree:
+    with shipped_file(forecasts, ending).open("rb") as file, np.load(file) as arrays:
         return unflatten_dict(dict(arrays), sep=".")
 
 
-def save_weights(params: PyTree, file: Any) -> None:
-    np.savez_compressed(file, **flatten_dict(jax.device_get(params), sep="."))
+def save_arrays(nested: PyTree, file: Any) -> None:
+    np.savez_compressed(file, **flatten_dict(jax.device_get(nested), sep="."))
 
 
 @jit

@@ -19,7 +19,7 @@ from tkg_jax.tally.columns import TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.guard import overlapping_source, pretraining_sources
 from tkg_jax.tally.network import tally_step
-from tkg_jax.tally.pretrained import pretrained_weights, random_weights
+from tkg_jax.tally.pretrained import load_pretrained, random_weights
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
 from tkg_jax.tasks import Completion
@@ -94,8 +94,8 @@ class TallyTrainer(Trainer[TallySettings]):
 
     def init(self) -> TrainState:
         settings = self.settings
-        params = pretrained_weights(self.task.forecasts) if settings.pretrained else random_weights(settings.seed)
-        return initial_state(params, settings)
+        params = load_pretrained(self.task.forecasts) if settings.pretrained else random_weights(settings.seed)
+        return initial_state(params, settings.for_steps())
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings = self.settings
