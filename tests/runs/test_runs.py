@@ -122,7 +122,7 @@ def test_predictions_while_checkpoints_are_committed(runs, tmp_path):
     def commit_again_and_again():
         while not done.wait(0.05):
             log.append(log[-1] | {"epoch": len(log) + 1, "valid": {"mrr": len(log) + 1}})
-            folder.commit(log, state, len(log))
+            folder.commit(log, state)
 
     query = dict(subject="Elm Bay", relation="visits")
     expected = tkg_jax.predict(run, **query)
@@ -134,6 +134,30 @@ def test_predictions_while_checkpoints_are_committed(runs, tmp_path):
         finally:
             done.set()
     writer.result()
+
+
+@pytest.mark.parametrize("moment", [*range(5), None])
+def test_several_epochs_are_committed_at_once_or_not_at_all(runs, tmp_path, moment):
+    run = runs("recurrency")
+    folder = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
+    log = run.log + [run.log[0] | {"epoch": n, "valid": {"mrr": 2 if n == 3 else 0}} for n in (2, 3, 4, 5)]
+    best, last = (jax.tree.map(lambda x, n=n: x + n, run.params) for n in (3, 5))
+    state = TrainState(last, {"count": np.zeros(1)})
+    if moment is not None:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+            kill_at(patch, moment)
+            folder.commit(log, state._replace(params=best), last if moment < 4 else best)
+        found = tkg_jax.open_run(folder.path)
+        chex.assert_trees_all_equal(found.params, {1: run.params, 5: best}[len(found.log)])
+    if folder.read_log() != log:
+        folder.commit(log, state, best)
+    folder.commit([*log, log[-1] | {"epoch": 6}], state)
+    kept = {str(path.relative_to(folder.path / "checkpoints")) for path in folder.path.glob("checkpoints/*/*")}
+    assert kept == {"3/params", "6/params", "6/optimizer"}
+    chex.assert_trees_all_equal(tkg_jax.open_run(folder.path).params, best)
+    (folder.path / "log.jsonl").write_text(json.dumps(log[0]))
+    with pytest.raises(TkgError, match="epochs are missing"):
+        tkg_jax.open_run(folder.path)
 
 
 def test_patience_counts_validations_and_not_epochs(cygnet_run):
@@ -257,7 +281,7 @@ def test_a_full_disk_gets_one_line_and_the_run_goes_on(graph, cygnet_run, tmp_pa
 def test_a_newer_format_asks_for_an_upgrade(copy):
     manifest = copy / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    with pytest.raises(TkgError, match="has format 99, and this version reads 2"):
+    with pytest.raises(TkgError, match="has format 99, and this version reads 3"):
         tkg_jax.open_run(copy)
 
 

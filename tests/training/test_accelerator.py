@@ -1,12 +1,10 @@
 """What keeps a fast device busy: saving in the background, and compiling seldom."""
 
-import threading
 import warnings
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import tkg_jax
@@ -26,27 +24,6 @@ from tkg_jax.runs.folder import RunFolder
 from tkg_jax.steps import Examples, TrainState, sampled_step
 
 GRAPH = graph_of(random_facts(0))
-
-
-def test_an_epoch_trains_while_the_one_before_is_saved(graph, cygnet_run, tmp_path, monkeypatch):
-    trained, commit, train_epoch = [threading.Event() for _ in range(4)], RunFolder.commit, loop.train_epoch
-
-    def late_commit(folder, log, *rest):
-        assert len(log) == 3 or trained[len(log) + 1].wait(100)
-        commit(folder, log, *rest)
-        chex.assert_trees_all_equal(folder.restore(len(log), "params", rest[0].params), seen[len(log)])
-
-    def noted_epoch(trainer, state, epoch, report):
-        state, figures = train_epoch(trainer, state, epoch, report)
-        seen[epoch] = jax.tree.map(np.array, state.params)
-        trained[epoch].set()
-        return state, figures
-
-    seen = {}
-    monkeypatch.setattr(RunFolder, "commit", late_commit)
-    monkeypatch.setattr(loop, "train_epoch", noted_epoch)
-    run = tkg_jax.train(graph, "cygnet", out=tmp_path, progress=False, **SMALL_CYGNET)
-    chex.assert_trees_all_equal(run.params, cygnet_run.params)
 
 
 def test_a_failed_save_stops_the_run_and_no_later_epoch_is_saved(graph, cygnet_run, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+import tensorstore
 
 import tkg_jax
 from tests.forecasting.small import SMALL
@@ -80,9 +82,16 @@ def assert_agree(out, count, runs):
         np.testing.assert_allclose(*([entry["loss"] for entry in run.log] for run in (many, one)), rtol=1e-4)
         chex.assert_trees_all_close(many.params, one.params, atol=1e-4)
         assert many.log[-1]["valid"] == pytest.approx(one.log[-1]["valid"])
-    saved = out / "cygnet/checkpoints/2/params"
-    slices = [checkpoints.load(saved / "slice-0"), *(dict(np.load(path)) for path in sorted(saved.glob("*.npz")))]
-    assert [len(arrays["object.params.copy_mode.subject"]) for arrays in slices] == [3, 3, 3]
+
+
+def assert_damage_to_a_slice_is_found(run):
+    """The last row of a table is changed through TensorStore, which leaves its own files sound."""
+    path = run / "checkpoints/2/params"
+    name = "sharded.tables." + next(name for name, array in checkpoints.load(path).items() if array.shape == (9, 5))
+    store = {"driver": "ocdbt", "base": f"file://{path}/", "path": name}
+    tensorstore.open({"driver": "zarr", "kvstore": store}).result()[8].write(7).result()
+    with pytest.raises(tkg_jax.TkgError, match="checksum is wrong"):
+        checkpoints.load(path)
 
 
 def test_four_devices_agree_with_one(on_one_device, tmp_path):
@@ -92,6 +101,7 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
     command = [sys.executable, *training_each_model(data, tmp_path, predict)]
     output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, text=True)
     assert_agree(tmp_path, 4, runs)
+    assert_damage_to_a_slice_is_found(shutil.copytree(tmp_path / "cygnet", tmp_path / "damaged"))
 
     answers, expected = json.loads(output[output.index("[") :]), tkg_jax.predict(runs["cygnet"], **asked)
     assert [answer["entity"] for answer in answers] == expected["entity"].tolist()
@@ -158,6 +168,7 @@ def test_two_hosts_of_two_devices_agree_with_one_device(on_one_device, tmp_path)
     with two_hosts(arguments, arguments, devices_each=2) as hosts:
         assert [host.wait(400) for host in hosts] == [0, 0], [host.stderr.read() for host in hosts]
     assert_agree(tmp_path, 4, runs)
+    assert len(list(tmp_path.glob("cygnet/checkpoints/2/params/ocdbt.process_*"))) == 2, "each host saves its slices"
 
 
 @pytest.mark.parametrize(

@@ -43,24 +43,13 @@ class Sharded:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.padded, dtype)[(slice(None),) * self.axis + (slice(self.entities),)]
 
-    @property
-    def slices(self) -> int:
-        """How many devices have rows of this table. With very few entities, the last have only padding."""
-        return -(-self.entities // len(self.padded.addressable_data(0)))
-
-    def local_slices(self) -> dict[int, Array]:
-        """Those on this host, by their numbers."""
-        numbered = {part.index[0].start // len(part.data): part.data for part in self.padded.addressable_shards}
-        return {number: rows for number, rows in numbered.items() if number < self.slices}
-
-    def rows_of(self, number: int) -> np.ndarray:
-        """A local slice without its padding. It is read from a copy, as JAX would keep it on the host for good."""
-        rows = self.local_slices()[number]
-        return np.asarray(rows.copy())[: self.entities - number * len(rows)]
-
 
 def is_sharded(leaf: Any) -> bool:
     return isinstance(leaf, Sharded)
+
+
+def holds_sharded(tree: PyTree) -> bool:
+    return _first_sharded(tree) is not None
 
 
 def is_table(leaf: ArrayLike, entities: int, axis: int = 0) -> bool:
@@ -72,7 +61,7 @@ def shard(tree: PyTree, entities: int | None, devices: Sequence[jax.Device]) -> 
     """Spread the tables over the devices, and copy the other arrays to each. A tree that is sharded already stays."""
     if len(devices) == 1:
         return jax.device_put(tree)
-    if _first_sharded(tree):
+    if holds_sharded(tree):
         return tree
     mesh = Mesh(np.array(devices), AXIS)
 

@@ -1,125 +1,137 @@
-"""Saving and loading named arrays with Orbax, and saving an epoch while the next one trains."""
+"""Saving and loading named arrays with Orbax, whole or sharded by entity."""
 
 import asyncio
 import errno
-import itertools
 import logging
 import os
 import re
 import zlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from jaxtyping import ArrayLike, PyTree
-from orbax.checkpoint.multihost import get_barrier_sync_fn
+from jaxtyping import Array, ArrayLike, PyTree, UInt32
 
-from tkg_jax._util.errors import require
-from tkg_jax._util.files import writing_whole
+from tkg_jax._util.errors import is_out_of_memory, require
 from tkg_jax._util.hardware import refuse_forked_process
-from tkg_jax._util.progress import Report
 from tkg_jax._util.sharding import Sharded, is_sharded
 
-_FIRST_SLICE, _LATER_SLICE = "slice-0", "slice-{}.npz"
 _PLAIN_NAME = re.compile(r"(?!.*__lock)[\w .-]+")
-"""TensorStore keeps the ending `.__lock` for itself."""
-_SLOWEST_HOST_MS = 3_600_000
-_meetings = itertools.count()
+"""A folder's name that Orbax takes literally. TensorStore keeps the ending `.__lock` for itself."""
 
 
-def save(path: Path, leaves: dict[str, ArrayLike | Sharded]) -> None:
+def named(tree: PyTree) -> dict[str, Any]:
+    """Return the arrays of a tree by their dotted paths."""
+    paths = jax.tree.leaves_with_path(tree, is_leaf=is_sharded)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
+
+
+def save(path: Path, leaves: Mapping[str, ArrayLike | Sharded]) -> None:
     """Write the arrays and read them back, in a form that any number of devices can read.
 
-    Sharded tables are saved slice by slice, each by the host that has it, so all hosts must then call this.
-    The first host saves the other arrays.
+    If any are sharded, all hosts must call this, and each writes and reads only its own slices. The first host
+    saves the other arrays.
     """
     tables = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Sharded)}
-    others = {name: leaf for name, leaf in leaves.items() if name not in tables}
-    if not tables:
-        return _save_arrays(path, others) if jax.process_index() == 0 else None
-    _wait_for_all_hosts()  # The first may still be clearing the folder.
-    some_table = next(iter(tables.values()))
-    for number in some_table.local_slices():
-        rows: dict[str, Any] = {name: table.rows_of(number) for name, table in tables.items()}
-        if number == 0:
-            _save_arrays(path / _FIRST_SLICE, rows | others | {"slices": np.array(some_table.slices)})
-        else:
-            _save_slice(path / _LATER_SLICE.format(number), rows)
-    _wait_for_all_hosts()
+    if not tables and jax.process_index() != 0:
+        return
+    contents = jax.device_get({name: leaf for name, leaf in leaves.items() if name not in tables})
+    contents["checksum"] = _checksum(contents)
+    if tables:
+        padded = {name: table.padded for name, table in tables.items()}
+        entities = np.array(next(iter(tables.values())).entities)
+        contents["sharded"] = {"tables": padded, "entities": entities, "checksums": _slice_checksums(padded)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _orbax_at(path.parent, all_hosts=bool(tables)) as (checkpointer, parent):
+        with _as_system_error(path):
+            checkpointer.save(parent / path.name, contents, force=True)
+        _read_back(checkpointer, parent / path.name, contents)
+    # Orbax writes the absolute path into this marker, though only its presence matters.
+    (path / "commit_success.txt").write_text("")
 
 
 def load(path: Path) -> dict[str, np.ndarray]:
-    if not (path / _FIRST_SLICE).exists():
-        return _load_arrays(path)
-    arrays = _load_arrays(path / _FIRST_SLICE)
-    others = [_load_slice(path / _LATER_SLICE.format(number)) for number in range(1, arrays.pop("slices"))]
-    for name in list(others[0]) if others else ():
-        arrays[name] = np.concatenate([arrays[name], *(rows.pop(name) for rows in others)])
-    return arrays
+    """Return a checkpoint's arrays on the host, whole, however they were sharded."""
+    with _orbax_at(path, all_hosts=False) as (checkpointer, plain):
+        arrays = checkpointer.restore(plain)
+    sharded = arrays.pop("sharded", {"tables": {}, "checksums": []})
+    require(arrays.pop("checksum") == _checksum(arrays), "its checksum is wrong")
+    tables, checksums = sharded["tables"], sharded["checksums"]
+    for number, checksum in enumerate(checksums):
+        rows = {name: np.split(table, len(checksums))[number] for name, table in tables.items()}
+        require(checksum == _checksum(rows), "its checksum is wrong")
+    return arrays | {name: table[: sharded["entities"]] for name, table in tables.items()}
 
 
-def _save_slice(path: Path, rows: dict[str, Any]) -> None:
-    """Not by Orbax, which silently writes no NumPy array on any host but the first."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with writing_whole(path) as partial, partial.open("wb") as file:
-        np.savez(file, **rows)
-    _read_back(path, _load_slice)
+def _checksum(arrays: Mapping[str, ArrayLike]) -> UInt32[np.ndarray, ""]:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
+    return np.array(checksum, np.uint32)
 
 
-def _load_slice(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file, np.load(file) as rows:  # The archive has checksums of its own.
-        return dict(rows)
+def _slice_checksums(tables: Mapping[str, Array]) -> UInt32[Array, " devices"]:
+    """Return a checksum of each device's rows. The result is sharded like the tables, so each host saves its own."""
+    sharding, checksums = next(iter(tables.values())).sharding, []
+    for slices in zip(*(table.addressable_shards for table in tables.values()), strict=True):
+        rows = {name: part.data for name, part in zip(tables, slices, strict=True)}
+        checksums.append(jax.device_put(_checksum(rows)[None], slices[0].device))
+    by_device = jax.NamedSharding(sharding.mesh, jax.P(sharding.spec[0]))  # type: ignore[attr-defined]
+    return jax.make_array_from_single_device_arrays((sharding.num_devices,), by_device, checksums)
 
 
-def _wait_for_all_hosts() -> None:
-    """Through the coordinator, since the devices are busy with the next epoch."""
-    get_barrier_sync_fn()(key=f"tkg-jax-save-{next(_meetings)}", timeout_ms=_SLOWEST_HOST_MS)
+def _read_back(checkpointer: ocp.Checkpointer, path: Path, contents: PyTree) -> None:
+    """Check a new checkpoint, since the one before it is about to be removed."""
 
+    def checksums(leaf: np.ndarray | Array) -> list[np.ndarray]:
+        parts = [part.data for part in leaf.addressable_shards] if isinstance(leaf, jax.Array) else [leaf]
+        return [_checksum({"part": part}) for part in parts]
 
-def _save_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    leaves = jax.device_get(arrays)
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with _without_orbaxs_log(), _plain_name_for(path.parent) as parent:
-            _checkpointer().save(parent / path.name, leaves | {"checksum": _checksum(leaves)}, force=True)
+        found = checkpointer.restore(path, restore_args=ocp.checkpoint_utils.construct_restore_args(contents))
+        require(jax.tree.map(checksums, found) == jax.tree.map(checksums, contents), "its checksum is wrong")
+    except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
+        if is_out_of_memory(error):
+            raise
+        raise OSError(errno.EIO, "What was saved cannot be read back", str(path.resolve())) from error
+
+
+@contextmanager
+def _as_system_error(path: Path) -> Iterator[None]:
+    """Raise an `OSError` for the system's errors, such as a full disk, which TensorStore reports only as text."""
+    try:
+        yield
     except (ValueError, OSError) as error:
-        # TensorStore reports the system's error, such as a full disk, only in the text of a ValueError.
         found = re.search(r"os_error_code='(\d+)'", str(error))
         if number := int(found[1]) if found else getattr(error, "errno", None):
             raise OSError(number, os.strerror(number), str(path)) from error
         raise
-    # Orbax writes the absolute path into this marker, though only its presence matters.
-    (path / "commit_success.txt").write_text("")
-    _read_back(path, _load_arrays)
 
 
-def _read_back(path: Path, read: Callable[[Path], object]) -> None:
-    """Check a new checkpoint, since the one before it is about to be removed."""
-    try:
-        read(path)
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
-        raise OSError(errno.EIO, "What was saved cannot be read back", str(path)) from error
-
-
-def _load_arrays(path: Path) -> dict[str, np.ndarray]:
-    with _without_orbaxs_log(), _plain_name_for(path) as plain:
-        leaves = _checkpointer().restore(plain)
-    require(leaves.pop("checksum") == _checksum(leaves), "its checksum is wrong")
-    return leaves
+@contextmanager
+def _orbax_at(folder: Path, *, all_hosts: bool) -> Iterator[tuple[ocp.Checkpointer, Path]]:
+    """Yield a checkpointer for this host alone or for all hosts together, and the folder's path to give it."""
+    refuse_forked_process()
+    host = jax.process_index()
+    hosts = ocp.options.MultiprocessingOptions(**{} if all_hosts else dict(primary_host=host, active_processes={host}))
+    arrays = _ArrayHandler()
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, arrays), (jax.Array, arrays))
+    with _without_orbaxs_log(), _plain_name_for(folder) as plain:
+        # Trained weights hardly compress, and trying costs seconds.
+        handler = ocp.PyTreeCheckpointHandler(
+            use_compression=False, multiprocessing_options=hosts, type_handler_registry=registry
+        )
+        yield ocp.Checkpointer(handler, multiprocessing_options=hosts), plain
 
 
 @contextmanager
 def _without_orbaxs_log() -> Iterator[None]:
-    """Each of its threads logs the traceback of an error that it then raises anyway."""
+    """Silence Orbax, each of whose threads logs the traceback of an error that it then raises anyway."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False
@@ -143,22 +155,28 @@ def _plain_name_for(folder: Path) -> Iterator[Path]:
         yield link
 
 
-class _PatientHandler(ocp.type_handlers.NumpyHandler):
-    """Raises one array's error only when the other arrays are done.
+class _ArrayHandler(ocp.type_handlers.NumpyHandler):
+    """Orbax's handlers of whole and of sharded arrays as one, so that both kinds load as NumPy arrays by default.
 
-    Orbax closes its event loop at the first error, and each read or write that ends later would print a traceback.
+    One array's error is raised only when the other arrays are done. Orbax closes its event loop at the first error,
+    and each read or write that ends later would print a traceback.
     """
 
-    async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    def _handler(self, is_sharded: bool) -> Any:
+        return ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False) if is_sharded else super()
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         writes = []
         for value, info, arg in zip(values, infos, args, strict=True):
-            writes += await super().serialize([value], [info], [arg])
+            writes += await self._handler(isinstance(value, jax.Array)).serialize([value], [info], [arg])
         await _finish_all(asyncio.to_thread(write.result) for write in writes)
         return []
 
-    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
-        read = super().deserialize
-        arrays = await _finish_all(read([info], [arg]) for info, arg in zip(infos, args, strict=True))
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        arrays = await _finish_all(
+            self._handler(isinstance(arg, ocp.ArrayRestoreArgs)).deserialize([info], [arg])
+            for info, arg in zip(infos, args, strict=True)
+        )
         return [array for (array,) in arrays]
 
 
@@ -167,70 +185,3 @@ async def _finish_all(work: Iterable[Awaitable[Any]]) -> list[Any]:
     if error := next((result for result in results if isinstance(result, BaseException)), None):
         raise error
     return results
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    refuse_forked_process()
-    # Each checkpoint is one host's alone.
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    # Trained weights hardly compress, and trying costs seconds per epoch.
-    handler = ocp.PyTreeCheckpointHandler(
-        use_compression=False,
-        multiprocessing_options=alone,
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler())),
-    )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def named(tree: PyTree) -> dict[str, Any]:
-    paths = jax.tree.leaves_with_path(tree, is_leaf=is_sharded)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
-
-
-def _checksum(leaves: dict[str, np.ndarray]) -> np.ndarray:
-    checksum = 0
-    for name in sorted(leaves):
-        checksum = zlib.crc32(np.ascontiguousarray(leaves[name]).data, checksum)
-    return np.array(checksum, np.uint32)
-
-
-class Saver:
-    """One save runs at a time, so a kill loses at most the epoch that is being saved.
-
-    However its `with` block ends, the save under way is finished first.
-    """
-
-    def __enter__(self) -> Self:
-        self._thread = ThreadPoolExecutor(1, "tkg-jax-save")
-        self._latest: Future[None] | None = None
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._thread:
-            self._wait()
-
-    def start(self, save: Callable[[PyTree], None], state: PyTree) -> None:
-        """`save` gets a copy, since the next epoch consumes the state."""
-        self._wait()
-        self._latest = self._thread.submit(save, _copy(state))
-
-    def watching(self, report: Report) -> Report:
-        """The report, which also raises the error of a save that has failed, so that no long epoch runs in vain."""
-
-        def check_and_report(share: float) -> None:
-            if self._latest and self._latest.done():
-                self._wait()
-            report(share)
-
-        return check_and_report
-
-    def _wait(self) -> None:
-        latest, self._latest = self._latest, None
-        if latest:
-            latest.result()
-
-
-@jax.jit
-def _copy(state: PyTree) -> PyTree:
-    return jax.tree.map(jnp.copy, state)

@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -17,21 +17,23 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from tkg_jax._util.errors import TkgError, is_out_of_memory, require
+from tkg_jax._util.errors import TkgError, counted, is_out_of_memory, require
 from tkg_jax._util.files import writing_whole
 from tkg_jax._util.plugins import used_by
 from tkg_jax._util.settings import Settings
+from tkg_jax._util.sharding import holds_sharded
 from tkg_jax._util.version import __version__
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.undo import Undo, arrays_of, fields_from
 from tkg_jax.runs import checkpoints, migrate
 from tkg_jax.runs.manifest import Manifest, Start, describe
+from tkg_jax.training import hosts
 from tkg_jax.training.step import TrainState
 
 FORMAT = 3
 """The manifest, the facts and each checkpoint carry this number."""
 _MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
-_START = "start.npz"
+_START, _SAVING = "start.npz", ".saving"
 _LEFTOVER = re.compile(r"facts(-[0-9a-f]{16})?\.npz|((facts.*|start)\.npz|manifest\.json|log\.jsonl)(\.\d+)?\.partial")
 
 Log = list[dict[str, Any]]
@@ -157,7 +159,7 @@ class RunFolder:
         )
         fields = migrate.migrate_manifest(version, fields)
         with self._reading(_MANIFEST):
-            return Manifest(**migrate.with_later_settings(fields))
+            return Manifest(**fields)
 
     def read_with_graph(self) -> tuple[Manifest, Graph]:
         def read() -> tuple[Manifest, Graph]:
@@ -200,7 +202,8 @@ class RunFolder:
             log = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
             epochs = [entry["epoch"] for entry in log]
             in_order = epochs in (list(range(len(log))), list(range(1, len(log) + 1)))
-            require(in_order and max(self._saved_epochs(), default=0) <= last_epoch(log) + 1, "epochs are missing")
+            is_cut_short = max(self._saved_epochs(), default=0) > last_epoch(log) + 1
+            require(in_order and (not is_cut_short or (self.path / _SAVING).exists()), "epochs are missing")
             for entry in log:
                 require(_is_whole(entry), f"line {entry['epoch']} lacks its loss, its fingerprint or its mrr")
         return log
@@ -209,35 +212,66 @@ class RunFolder:
         """A field of an epoch's `TrainState`, as a tree of host arrays with the structure and shapes of `like`."""
         wanted = checkpoints.named(like)
         with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
-            with migrate.readable_checkpoint(path) as readable:
-                arrays = checkpoints.load(readable)
-            if migrate.is_outdated_checkpoint(arrays.pop("format", None)):
-                arrays = migrate.migrate_arrays(self.read_manifest(), part, arrays, wanted)
+            arrays = migrate.load_checkpoint(path, wanted, self.read_manifest)
             if fit:
                 arrays = {name: fit(name, array) for name, array in arrays.items()}
             shapes = jax.tree.map(np.shape, (arrays, wanted))
             require(shapes[0] == shapes[1], "its arrays do not fit the run's settings")
             return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
-    def commit(self, log: Log, state: TrainState, best_epoch: int) -> None:
-        """Save the log's last epoch. Only then drop what is neither the latest nor the best parameters."""
-        latest, root = last_epoch(log), self.path / _CHECKPOINTS
-        shutil.rmtree(root / str(latest), ignore_errors=True)
+    def commit(self, log: Log, last_state: TrainState, best_params: PyTree = None) -> None:
+        """Save the epochs that the log has gained, and only then remove the checkpoints that are no longer needed.
+
+        Every host may call this. A state that is sharded by entity needs them all, and any other only the first.
+
+        Args:
+            log: all epochs so far.
+            last_state: the state after the last of them.
+            best_params: the weights of the best epoch. They are read only if it is neither the last nor saved already.
+        """
+        is_shared = holds_sharded(last_state)
+        if not is_shared and not hosts.is_first_host():
+            return
+        with self._logging_afterwards(log) if hosts.is_first_host() else nullcontext():
+            latest, best = last_epoch(log), best_epoch(log)
+            trees = {(latest, part): tree for part, tree in last_state._asdict().items()}
+            lacks_best = best != latest and best not in self._saved_epochs()
+            if hosts.from_every_host(lacks_best)[0] if is_shared else lacks_best:
+                if best_params is None:
+                    raise ValueError(f"Epoch {best} is the best and has not been saved, so its weights are needed.")
+                trees[best, "params"] = best_params
+            for (epoch, part), tree in trees.items():
+                arrays = checkpoints.named(tree) | {"format": np.array(FORMAT)}
+                checkpoints.save(self.path / _CHECKPOINTS / str(epoch) / part, arrays)
+            if is_shared:
+                hosts.from_every_host(0)  # Every host has read its slices back.
+
+    @contextmanager
+    def _logging_afterwards(self, log: Log) -> Iterator[None]:
+        """Replace the log once the block has saved the checkpoints that it names.
+
+        Until then a marker tells readers that checkpoints beyond the log's end are no sign of a log cut short.
+        """
+        marker = self.path / _SAVING
+        self._keep_only_checkpoints_of(self._read_log())  # A kill may have left others.
         try:
-            self.save_checkpoint(latest, state)
+            marker.touch()
+            yield
             self._write_log(log)
         except OSError as error:
-            shutil.rmtree(root / str(latest), ignore_errors=True)
-            error.add_note(f"The run keeps the epochs before {latest}, and goes on with --resume.")
+            self._keep_only_checkpoints_of(kept := self._read_log())
+            marker.unlink(missing_ok=True)
+            error.add_note(f"The run keeps {counted(last_epoch(kept), 'epoch')}, and goes on with --resume.")
             raise
-        for epoch in self._saved_epochs() - {latest}:
-            shutil.rmtree(root / str(epoch) / ("optimizer" if epoch == best_epoch else ""), ignore_errors=True)
+        self._keep_only_checkpoints_of(log)
+        marker.unlink()
 
-    def save_checkpoint(self, epoch: int, state: TrainState) -> None:
-        """While the first host commits a sharded state, each other host calls this for its own slices."""
-        for part, tree in state._asdict().items():
-            arrays = checkpoints.named(tree) | {"format": np.array(FORMAT)}
-            checkpoints.save(self.path / _CHECKPOINTS / str(epoch) / part, arrays)
+    def _keep_only_checkpoints_of(self, log: Log) -> None:
+        """Remove all but the state of the log's last epoch and the weights of its best."""
+        latest, best = (last_epoch(log), best_epoch(log)) if log else (None, None)
+        for epoch in self._saved_epochs() - {latest}:
+            folder = self.path / _CHECKPOINTS / str(epoch)
+            shutil.rmtree(folder / "optimizer" if epoch == best else folder, ignore_errors=True)
 
     def _saved_epochs(self) -> set[int]:
         return {int(entry.name) for entry in (self.path / _CHECKPOINTS).glob("*") if entry.name.isdecimal()}
@@ -271,6 +305,17 @@ class RunFolder:
 def last_epoch(log: Log) -> int:
     """The number of epochs trained. A model with pretrained weights logs those as epoch 0."""
     return log[-1]["epoch"] if log else 0
+
+
+def best_epoch(log: Log) -> int:
+    """Return the first epoch with the highest validation MRR, or the latest if none has been validated.
+
+    Only epochs that were validated on the latest epoch's data can be compared. See `earlier_best`.
+    """
+    comparable = [entry for entry in log if entry["fingerprint"] == log[-1]["fingerprint"]]
+    validated = [entry["earlier_best"] for entry in comparable if "earlier_best" in entry]
+    validated += [entry for entry in comparable if "valid" in entry]
+    return max(validated, key=lambda entry: entry["valid"]["mrr"], default=log[-1])["epoch"]
 
 
 def _plugins_of(model: str, settings: Settings) -> list[dict[str, str]]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,9 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
-from tkg_jax.runs.checkpoints import Saver
-from tkg_jax.runs.folder import Log, RunFolder, last_epoch
+from tkg_jax.runs.folder import Log, RunFolder, best_epoch, last_epoch
 from tkg_jax.runs.manifest import Start
-from tkg_jax.runs.run import Run, best_epoch, earlier_best, restore
+from tkg_jax.runs.run import Run, earlier_best, restore
 from tkg_jax.runs.setup import FIXED_ON_RESUME, find_start, first_state, new_trainer, resumed_trainer
 from tkg_jax.runs.tensorboard import write_tensorboard
 from tkg_jax.runs.trainers import make_trainer
@@ -146,43 +144,36 @@ def _train_epochs(
     takes_part = leads or trainer.is_sharded
     if takes_part:
         to_beat = earlier_best(folder, trainer, log)
-
-    def save(log: Log, state: TrainState) -> None:
-        if not leads:
-            return folder.save_checkpoint(last_epoch(log), state)
-        folder.commit(log, state, best_epoch(log))
-        if tensorboard:
+    is_stopped = False
+    # The first host decides, since the others may not know the validation results.
+    while not hosts.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
+        epoch, started = last_epoch(log) + 1 if log else first_epoch, time.perf_counter()
+        with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
+            state, figures = train_epoch(trainer, state, epoch, report)
+        entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
+        loss = entry.get("loss", 0)
+        require(
+            abs(loss) < _DIVERGED,
+            f"The loss diverged to {loss:.3g} in epoch {epoch}; {folder.path} keeps the epochs before. "
+            f"Train into a new folder with a lower --learning-rate.",
+        )
+        log.append(entry)
+        if not takes_part:
+            continue
+        if _is_validated(epoch, settings):
+            started = time.perf_counter()
+            with progress_bar("Validating", visible=progress) as report:
+                entry["valid"] = trainer.validate(state.params, report).metrics
+            entry["valid_seconds"] = time.perf_counter() - started
+        entry |= to_beat | {"fingerprint": data}
+        to_beat = {}
+        folder.commit(log, state)
+        if leads and tensorboard:
             write_tensorboard(folder.path / "tensorboard", log[-1:])
         if progress:
-            print(_describe(log[-1]), file=sys.stderr)
-
-    is_stopped = False
-    with Saver() as saver:
-        # The first host decides, since the others may not know the validation results.
-        while not hosts.from_every_host(is_stopped or _is_finished(log, settings, data))[0]:
-            epoch, started = last_epoch(log) + 1 if log else first_epoch, time.perf_counter()
-            with progress_bar(f"Epoch {epoch}/{settings.epochs}", visible=progress) as report:
-                state, figures = train_epoch(trainer, state, epoch, saver.watching(report))
-            entry: dict[str, Any] = {"epoch": epoch, **figures, "train_seconds": time.perf_counter() - started}
-            loss = entry.get("loss", 0)
-            require(
-                abs(loss) < _DIVERGED,
-                f"The loss diverged to {loss:.3g} in epoch {epoch}; {folder.path} keeps the epochs before. "
-                f"Train into a new folder with a lower --learning-rate.",
-            )
-            log.append(entry)
-            if not takes_part:
-                continue
-            if _is_validated(epoch, settings):
-                started = time.perf_counter()
-                with progress_bar("Validating", visible=progress) as report:
-                    entry["valid"] = trainer.validate(state.params, report).metrics
-                entry["valid_seconds"] = time.perf_counter() - started
-            entry |= to_beat | {"fingerprint": data}
-            to_beat = {}
-            saver.start(partial(save, log.copy()), state)
-            answer = on_epoch(deepcopy(entry)) if on_epoch and leads else None
-            is_stopped = answer is True or answer is np.True_
+            print(_describe(entry), file=sys.stderr)
+        answer = on_epoch(deepcopy(entry)) if on_epoch and leads else None
+        is_stopped = answer is True or answer is np.True_
     hosts.from_every_host(0)  # No host opens the run before its last epoch is saved.
     if leads and _is_finished(log, settings, data):
         _warn_if_at_chance(log, trainer)

@@ -1,4 +1,6 @@
-"""Reading runs of format 1, from releases 0.1.0 and 0.2.0, and of format 2, from 0.3.0. No other module knows these.
+"""Reading runs of earlier formats, which no other module knows.
+
+Today's format is 3. Releases 0.1.0 and 0.2.0 wrote format 1, and release 0.3.0 wrote format 2.
 
 Each file is migrated in memory, on its own, whenever it is read. Writing to a run replaces only some of its files, so
 a manifest of today may stand beside facts and checkpoints of format 1. However a write ends, the run therefore opens.
@@ -8,8 +10,7 @@ import dataclasses
 import json
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +24,7 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph
 from tkg_jax.data.undo import Arrays, arrays_of
 from tkg_jax.forecasting.echo.network import PROFILE_WEIGHT
+from tkg_jax.runs import checkpoints
 from tkg_jax.runs.manifest import Manifest
 
 # The settings that 0.1.0 lacked, with the values that give its behaviour.
@@ -62,18 +64,20 @@ _NEARLY_ALL = 0.95
 
 
 def migrate_manifest(version: int, fields: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields of a manifest of any format, as a `Manifest` takes them."""
-    if version > 1:
+    """Return the fields of a manifest of any format, as a `Manifest` takes them. That refuses any that are damaged."""
+    if version == 1:
+        fields = {"version": "0.1.0", "plugins": []} | fields
+        if isinstance(fields.get("graph"), dict):
+            fields["graph"] = fields["graph"] | {"kinds": []}
+    model, settings = fields.get("model"), fields.get("settings")
+    if not isinstance(model, str) or not isinstance(settings, dict):
         return fields
-    fields = {"version": "0.1.0", "plugins": []} | fields
-    if isinstance(fields.get("graph"), dict):
-        fields["graph"] = fields["graph"] | {"kinds": []}
-    if isinstance(fields.get("model"), str) and isinstance(fields.get("settings"), dict):
-        fields["settings"] = _settings(fields["model"], fields["settings"])
-    return fields
+    settings = _settings_of_format_2(model, settings) if version == 1 else settings
+    return fields | {"settings": _with_later_settings(model, settings)}
 
 
-def _settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
+def _settings_of_format_2(model: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a manifest of format 1 as format 2 has them."""
     missing = _OF_ALL | _OF_MODEL.get(model, {})
     if saved.keys() >= _ECHO_SWITCHES:
         gone = _ECHO_SWITCHES if saved["partner_dim"] else {*_ECHO_SWITCHES, "partner_dim"}
@@ -86,14 +90,13 @@ def _settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     return missing | saved
 
 
-def with_later_settings(fields: dict[str, Any]) -> dict[str, Any]:
-    """Add to a manifest the settings that releases up to 0.3.0 lacked, with the values that give their scores."""
-    saved = fields["settings"]
-    if fields["model"] in ("tally", "tally-completion"):
+def _with_later_settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """Add the settings that releases up to 0.3.0 lacked, with the values that give their scores."""
+    if model in ("tally", "tally-completion"):
         saved = {"ties": "ids"} | saved
     if "edges_per_entity" in saved and "copy_dim" in saved:  # Echo, or a subclass.
         saved = {"qualifier": "first"} | saved
-    return fields | {"settings": saved}
+    return saved
 
 
 def _field_names(dataclass: Any) -> set[str]:
@@ -130,10 +133,11 @@ def _count_before_observing(count: int, arrays: Arrays, columns: list[int]) -> i
     return int(np.setdiff1d(np.arange(count), only_observed).max()) + 1
 
 
-def fingerprints_of(graph: Graph) -> set[str]:
-    """Return the fingerprints that a run of this graph may have. One saved without counts has its facts' alone."""
+def is_run_of(manifest: Manifest, graph: Graph) -> bool:
+    """Tell whether a run began with this graph, or has it now. Earlier fingerprints are those of the facts alone."""
     has_features = graph.entity_features or graph.relation_features
-    return {graph.fingerprint} if has_features else {graph.fingerprint, graph.facts_fingerprint}
+    fingerprints = {graph.fingerprint} if has_features else {graph.fingerprint, graph.facts_fingerprint}
+    return bool(fingerprints & {manifest.source, manifest.fingerprint})
 
 
 def migrate_fits(fields: dict[str, Any], fits: np.ndarray, graph: Graph, features: int) -> np.ndarray | None:
@@ -148,25 +152,35 @@ def migrate_fits(fields: dict[str, Any], fits: np.ndarray, graph: Graph, feature
     return np.insert(fits, [-1] * (features + 1 - fits.shape[-1]), 0, axis=-1)
 
 
-def is_outdated_checkpoint(version: np.ndarray | None) -> bool:
-    """Return whether a checkpoint needs `migrate_arrays`. Format 1 saved no number, and format 2 has today's arrays."""
-    return version is None or bool(version < 2)
+def load_checkpoint(path: Path, wanted: dict[str, jax.ShapeDtypeStruct], manifest: Callable[[], Manifest]) -> Arrays:
+    """Return the arrays of a checkpoint of any format. Format 1 saved no number, and format 2 has today's arrays."""
+    arrays = _load_slices(path) if (path / "slice-0").exists() else _load_listed_or_not(path)
+    is_format_1 = arrays.pop("format", 1) < 2
+    return migrate_arrays(manifest(), path.name, arrays, wanted) if is_format_1 else arrays
 
 
-@contextmanager
-def readable_checkpoint(path: Path) -> Iterator[Path]:
-    """Yield the checkpoint, or a mended copy of one that a release up to 0.3.0 saved under a path with `[`.
+def _load_slices(path: Path) -> Arrays:
+    """Join the tables of a sharded run of format 2, which has a NumPy archive for each device but the first."""
+    arrays, later_rows = _load_listed_or_not(path / "slice-0"), []
+    for number in range(1, arrays.pop("slices")):
+        with (path / f"slice-{number}.npz").open("rb") as file, np.load(file) as rows:
+            later_rows.append(dict(rows))
+    for name in list(later_rows[0]) if later_rows else ():
+        arrays[name] = np.concatenate([arrays[name], *(rows.pop(name) for rows in later_rows)])
+    return arrays
+
+
+def _load_listed_or_not(path: Path) -> Arrays:
+    """Load a checkpoint, or a mended copy of one that a release up to 0.3.0 saved under a path with `[`.
 
     There Orbax wrote all the arrays, but then did not find them to list them at the checkpoint's top.
     """
-    part = "slice-0" if (path / "slice-0").exists() else ""
-    if (path / part / "manifest.ocdbt").exists():
-        yield path
-        return
+    if (path / "manifest.ocdbt").exists():
+        return checkpoints.load(path)
     with TemporaryDirectory(prefix="tkg-jax-") as scratch:
         copy = shutil.copytree(path, Path(scratch) / "checkpoint")
-        shutil.copytree(path / part / "ocdbt.process_0", copy / part, dirs_exist_ok=True)
-        yield copy
+        shutil.copytree(path / "ocdbt.process_0", copy, dirs_exist_ok=True)
+        return checkpoints.load(copy)
 
 
 def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:

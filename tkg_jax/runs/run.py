@@ -20,7 +20,7 @@ from tkg_jax.data.undo import undone
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.predictor import Predictor
 from tkg_jax.runs.checkpoints import named
-from tkg_jax.runs.folder import Log, RunFolder, last_epoch
+from tkg_jax.runs.folder import Log, RunFolder, best_epoch, last_epoch
 from tkg_jax.runs.trainers import choose_trainer, make_trainer
 from tkg_jax.tasks import Task
 from tkg_jax.training.trainer import Newcomers, Trainer
@@ -150,17 +150,6 @@ def _score_time_by_time(scorer: Scorer, queries: Queries) -> Float[Array, "queri
 def _as_array(scores: Any) -> Float[Array, "queries answers"]:
     """A scorer may also return short lists, or sharded scores."""
     return scores if isinstance(scores, jax.Array) else jnp.asarray(np.asarray(scores))
-
-
-def best_epoch(log: Log) -> int:
-    """The first epoch with the highest validation MRR; before any validation, the latest.
-
-    Only epochs that were validated on the latest epoch's data can be compared. See `earlier_best`.
-    """
-    comparable = [entry for entry in log if entry["fingerprint"] == log[-1]["fingerprint"]]
-    validated = [entry["earlier_best"] for entry in comparable if "earlier_best" in entry]
-    validated += [entry for entry in comparable if "valid" in entry]
-    return max(validated, key=lambda entry: entry["valid"]["mrr"], default=log[-1])["epoch"]
 
 
 def earlier_best(folder: RunFolder, trainer: Trainer, log: Log) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What happens before the first epoch: finding the trainer, and refusing what cannot work."""
+"""Setting a run up before its first epoch: finding the trainer, and refusing what cannot work."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.manifest import Start
-from tkg_jax.runs.migrate import fingerprints_of
+from tkg_jax.runs.migrate import is_run_of
 from tkg_jax.runs.trainers import choose_trainer, make_trainer, trainer_for
 from tkg_jax.runs.weights import (
     Weights,
@@ -29,7 +29,7 @@ from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Trainer
 
 _MAY_CHANGE_ON_RESUME = "epochs", "patience", "batch_size", "max_edges"
-"""The last two, because a run may resume on other devices, or with more facts."""
+"""The last two may change because a run may resume on other devices, or with more facts."""
 FIXED_ON_RESUME = (
     f" Resuming can change only {', '.join(_MAY_CHANGE_ON_RESUME)}: for the rest, train into a new folder."
 )
@@ -42,7 +42,7 @@ def new_trainer(
     changes: Mapping[str, Any],
     weights: Weights | None = None,
 ) -> Trainer:
-    """Starting weights bring their model, their changes to its settings, and their features."""
+    """Return the trainer of a new run. Starting weights bring their model, its changed settings and features."""
     changes, inherited = with_objects_as_parts(changes), {}
     if weights:
         require(
@@ -65,6 +65,7 @@ def resumed_trainer(
     changes: Mapping[str, Any],
     weights: Weights | None = None,
 ) -> Trainer:
+    """Return the trainer of a run that goes on, or refuse data, weights and settings that are not the run's."""
     saved, remedy = folder.read_manifest(), "or train into a new folder"
     require_loaded(saved.used_plugins(), folder.path)
     require_objects_again(saved.settings, changes)
@@ -82,7 +83,7 @@ def resumed_trainer(
         # A benchmark, which has no account of rows, is split anew only by options that are given.
         graph = _load(data, reading if saved.graph["rows"] else own | dict(reading), own, weights)
         require(
-            fingerprints_of(graph) & {saved.source, saved.fingerprint},
+            is_run_of(saved, graph),
             f"The run was trained on other facts, counts or features than these of {graph.name}. "
             f"Leave the data out, add new events with `observe`, {remedy}.",
         )
@@ -103,14 +104,14 @@ def resumed_trainer(
 
 
 def trainer_on(data: Data, reading: Mapping[str, Any], weights: Weights) -> Trainer:
-    """The weights' model with all their settings, to score other data."""
+    """Return a trainer of the weights' model with all their settings, to score other data."""
     graph = _load(data, reading, _default_split(weights.model, reading), weights)
     _require_order(weights.model, graph)
     return make_trainer(weights.model, graph, settings_for_scoring(weights, graph))
 
 
 def find_start(folder: RunFolder, trainer: Trainer, weights: Weights | None, allow_overlap: bool) -> Start | None:
-    """What a run without an epoch starts from, if not from the model's own initial weights."""
+    """Return the weights that a run without an epoch starts from, or None for the model's own initial weights."""
     if folder.is_started and (saved := folder.read_start()):
         # Its settings may still change, so the weights are checked again.
         checked = start_from(weights_in(saved, trainer), trainer, allow_overlap=bool(saved.account["overlap"]))
