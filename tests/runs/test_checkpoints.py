@@ -1,12 +1,16 @@
 import os
 import shutil
+import sys
 
 import chex
+import jax
 import numpy as np
 import pytest
+import tensorstore
 
 import tkg_jax
 from tests.helpers import files_in
+from tkg_jax._util.sharding import AXIS, Sharded
 from tkg_jax.runs import checkpoints
 
 ARRAYS = {"table": np.arange(6.0).reshape(2, 3), "count": np.array(7)}
@@ -35,6 +39,27 @@ def test_a_run_resumes_and_opens_in_a_folder_of_any_name(cygnet_run, tmp_path, n
         resumed = tkg_jax.train(None, out=copy, resume=True, epochs=epochs, progress=False)
     best = max(entry["valid"]["mrr"] for entry in resumed.log)
     assert len(resumed.log) == 5 and tkg_jax.evaluate(copy, split="valid").metrics["mrr"] == best
+
+
+@pytest.fixture
+def restless_threads():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(before)
+
+
+def test_sharded_tables_load_without_their_padding_and_a_changed_row_is_noticed(tmp_path, restless_threads):
+    by_entity = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), AXIS), jax.P(AXIS))
+    padded = {f"table{n}": np.arange(n, n + 24, dtype=np.float32).reshape(12, 2) for n in range(12)}
+    tables = {name: Sharded(jax.device_put(rows, by_entity), 0, 9) for name, rows in padded.items()}
+    checkpoints.save(path := tmp_path / "params", tables | {"count": np.array(7)})
+    expected = {name: rows[:9] for name, rows in padded.items()} | {"count": np.array(7)}
+    chex.assert_trees_all_equal(checkpoints.load(path), expected)
+    store = {"driver": "ocdbt", "base": f"file://{path}/", "path": "sharded.tables.table3"}
+    tensorstore.open({"driver": "zarr", "kvstore": store}).result()[8].write(7).result()
+    with pytest.raises(tkg_jax.TkgError, match="checksum is wrong"):
+        checkpoints.load(path)
 
 
 def test_no_checkpoint_goes_before_its_successor_has_been_read_back(cygnet_run, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,12 +13,10 @@ import chex
 import jax
 import numpy as np
 import pytest
-import tensorstore
 
 import tkg_jax
 from tests.forecasting.small import SMALL
 from tests.helpers import graph_of, random_facts, write_folder
-from tkg_jax.runs import checkpoints
 from tkg_jax.training.hosts import among_hosts
 
 # An adaptive optimizer would hide a gradient that is too large by the number of devices.
@@ -84,16 +81,6 @@ def assert_agree(out, count, runs):
         assert many.log[-1]["valid"] == pytest.approx(one.log[-1]["valid"])
 
 
-def assert_damage_to_a_slice_is_found(run):
-    """The last row of a table is changed through TensorStore, which leaves its own files sound."""
-    path = run / "checkpoints/2/params"
-    name = "sharded.tables." + next(name for name, array in checkpoints.load(path).items() if array.shape == (9, 5))
-    store = {"driver": "ocdbt", "base": f"file://{path}/", "path": name}
-    tensorstore.open({"driver": "zarr", "kvstore": store}).result()[8].write(7).result()
-    with pytest.raises(tkg_jax.TkgError, match="checksum is wrong"):
-        checkpoints.load(path)
-
-
 def test_four_devices_agree_with_one(on_one_device, tmp_path):
     data, runs = on_one_device
     asked = {"subject": "e0", "relation": "r0"}
@@ -101,7 +88,6 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
     command = [sys.executable, *training_each_model(data, tmp_path, predict)]
     output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, text=True)
     assert_agree(tmp_path, 4, runs)
-    assert_damage_to_a_slice_is_found(shutil.copytree(tmp_path / "cygnet", tmp_path / "damaged"))
 
     answers, expected = json.loads(output[output.index("[") :]), tkg_jax.predict(runs["cygnet"], **asked)
     assert [answer["entity"] for answer in answers] == expected["entity"].tolist()

@@ -168,7 +168,11 @@ class _ArrayHandler(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         writes = []
         for value, info, arg in zip(values, infos, args, strict=True):
-            writes += await self._handler(isinstance(value, jax.Array)).serialize([value], [info], [arg])
+            is_sharded = isinstance(value, jax.Array)
+            writes += await self._handler(is_sharded).serialize([value], [info], [arg])
+            if is_sharded:  # Each write has a thread, and these share a lock that is not safe across threads.
+                await _finish_all(asyncio.to_thread(write.result) for write in writes)
+                writes = []
         await _finish_all(asyncio.to_thread(write.result) for write in writes)
         return []
 
