@@ -21,11 +21,11 @@ from tkg_jax.data.sample import sample_graph
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.forecasting.batches import batch_of, distinct_queries, shares_of
-from tkg_jax.forecasting.forecaster import Batch, Forecaster
+from tkg_jax.forecasting.forecaster import Batch, Forecaster, Outcome
 from tkg_jax.forecasting.history.view import Shape
 from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
-from tkg_jax.forecasting.step import Outcome, forecast_step
+from tkg_jax.forecasting.step import forecast_step
 from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.training.devices import AXIS
@@ -34,11 +34,11 @@ from tkg_jax.training.trainer import Trainer
 __all__ = ["check_devices", "check_forecaster", "check_future", "check_padding", "check_queries"]
 
 _QUERIES, _FACTS, _HEADROOM = 36, 40, 4
-"""The checks pad their batches alike, so that they share compiled code."""
+"""The sizes that all checks pad their batches to, so that they share compiled code."""
 _DEVICES = 3
 _FEATURES = 4
 _TOLERANCE = 1e-4
-"""Of a value's size, or of 1 if it is smaller."""
+"""The largest difference that passes, relative to the value or to 1 if the value is smaller."""
 
 
 def check_forecaster(model: str, graph: Graph | None = None, **settings: Any) -> None:
@@ -54,59 +54,59 @@ def check_forecaster(model: str, graph: Graph | None = None, **settings: Any) ->
 
 
 def check_future(model: str, graph: Graph | None = None, **settings: Any) -> None:
-    """Neither the scores nor the training loss change when the facts at the history cutoff and later do.
+    """Check that neither the scores nor the training loss change when the facts from the history cutoff on do.
 
     Args:
         model: the name under which the forecaster is registered.
         graph: a small one. By default it is made up, with features of its entities and relations.
         **settings: changes to the model's settings.
     """
-    trial = _Trial.of(model, graph, settings)
-    cutoff, fault = trial.time, f"{model} reads the future"
-    rewritten = trial._replace(trainer=choose_trainer(model, _rewritten(trial.trainer.graph, cutoff), settings))
+    probe = _Probe.of(model, graph, settings)
+    cutoff, fault = probe.time, f"{model} reads the future"
+    rewritten = probe._replace(trainer=choose_trainer(model, _rewritten(probe.trainer.graph, cutoff), settings))
     for side in ENTITY_SIDES:
         for time, given in (cutoff, cutoff), (cutoff + 2, cutoff), (cutoff, cutoff + 2):
-            scores = trial.scores(side, time, min(time, given)), rewritten.scores(side, time, given)
+            scores = probe.scores(side, time, min(time, given)), rewritten.scores(side, time, given)
             _assert_close(*scores, f"{fault}: when the facts from time {cutoff} on change, a score at time {time}")
-    for step, other in zip(trial.steps(), rewritten.steps(trial.asked), strict=True):
+    for step, other in zip(probe.steps(), rewritten.steps(probe.asked), strict=True):
         _assert_alike(step.outcome(), other.outcome(), f"{fault}: when the facts from time {cutoff} on change")
 
 
 def check_queries(model: str, graph: Graph | None = None, **settings: Any) -> None:
-    """A query's scores depend neither on the other queries of its batch, nor on those that were scored before.
+    """Check that a query's scores depend neither on the rest of its batch, nor on what was scored before.
 
     Args:
         model: the name under which the forecaster is registered.
         graph: a small one. By default it is made up, with features of its entities and relations.
         **settings: changes to the model's settings.
     """
-    trial = _Trial.of(model, graph, settings)
-    time, fault = trial.time, f"{model} depends on other queries"
+    probe = _Probe.of(model, graph, settings)
+    time, fault = probe.time, f"{model} depends on other queries"
     for side in ENTITY_SIDES:
-        together = trial.scores(side, time, time)
+        together = probe.scores(side, time, time)
         rows = np.resize(np.random.default_rng(0).integers(len(together), size=5), len(together))
-        _assert_close(together[rows], trial.scores(side, time, time, rows), f"{fault}: in another batch, a score")
-        scorer = trial.trainer.predictor(trial.params).score
+        _assert_close(together[rows], probe.scores(side, time, time, rows), f"{fault}: in another batch, a score")
+        scorer = probe.trainer.predictor(probe.params).score
         for other in time // 2, time + 2, 0:
-            if np.isnan(scorer(trial.queries(side, other, other))).any():
+            if np.isnan(scorer(probe.queries(side, other, other))).any():
                 raise AssertionError(f"{model} gives a score of NaN at time {other}.")
-            _assert_close(together, scorer(trial.queries(side, time, time)), f"{fault}: after those, a score")
+            _assert_close(together, scorer(probe.queries(side, time, time)), f"{fault}: after those, a score")
 
 
 def check_padding(model: str, graph: Graph | None = None, **settings: Any) -> None:
-    """The loss, its metrics and the batch statistics are the same with and without padded queries, facts and tables.
+    """Check that padded queries, facts and tables change neither the loss, its metrics nor the batch statistics.
 
     Args:
         model: the name under which the forecaster is registered.
         graph: a small one. By default it is made up, with features of its entities and relations.
         **settings: changes to the model's settings.
     """
-    for step in _Trial.of(model, graph, settings).steps():
+    for step in _Probe.of(model, graph, settings).steps():
         _assert_alike(step.unpadded_outcome(), step.outcome(), f"{model} depends on padding: with more of it")
 
 
 def check_devices(model: str, graph: Graph | None = None, **settings: Any) -> None:
-    """The loss, its metrics and the batch statistics are the same when several devices share a batch.
+    """Check that the loss, its metrics and the batch statistics are the same when several devices share a batch.
 
     The devices are simulated, so one is enough. Dropout is off, since each device draws its own.
 
@@ -115,7 +115,7 @@ def check_devices(model: str, graph: Graph | None = None, **settings: Any) -> No
         graph: a small one. By default it is made up, with features of its entities and relations.
         **settings: changes to the model's settings.
     """
-    for step in _Trial.of(model, graph, settings).steps():
+    for step in _Probe.of(model, graph, settings).steps():
         for facts in step.facts, step.facts[: _DEVICES - 1]:  # The second leaves a device without a query.
             some = step._replace(facts=facts)
             _assert_alike(some.outcome(), some.shared_outcome(), f"{model} depends on the devices: on {_DEVICES}")
@@ -136,11 +136,11 @@ class _Step(NamedTuple):
         return cls(model, params, graph, history, _directed(asked, model)[: _QUERIES - 1])
 
     def arguments(self, cutoff: int = FOREVER) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For `forecast_step`, padded."""
+        """Return the padded arguments of `forecast_step`, and its static ones."""
         index = self.history.index
         batch = batch_of(self.facts, index, cutoff)
-        room, needs = index.capacity(_QUERIES), index.needs(batch.queries)
-        shape = room._make([room.queries, *map(max, (_HEADROOM * size for size in room[1:]), needs[1:])])
+        capacity, needs = index.capacity(_QUERIES), index.needs(batch.queries)
+        shape = capacity._make([capacity.queries, *map(max, (_HEADROOM * size for size in capacity[1:]), needs[1:])])
         arguments = self.params, self._padded(batch, shape), self.history.tables, None, self._state()
         return arguments, {"model": self.model, "shape": shape}
 
@@ -189,7 +189,7 @@ def _on_devices(
     return jax.tree.map(partial(jnp.tensordot, shares, axes=1), outcomes._replace(state=None))
 
 
-class _Trial(NamedTuple):
+class _Probe(NamedTuple):
     """A model with random weights, and a late time to ask it about."""
 
     trainer: Trainer
@@ -197,7 +197,7 @@ class _Trial(NamedTuple):
     time: int
 
     @classmethod
-    def of(cls, model: str, graph: Graph | None, settings: dict[str, Any]) -> "_Trial":
+    def of(cls, model: str, graph: Graph | None, settings: dict[str, Any]) -> "_Probe":
         load_installed()
         require_choice("forecaster", model, [*FORECASTERS, "tally"])
         trainer = choose_trainer(model, graph or _made_up_graph(), settings)
@@ -213,7 +213,7 @@ class _Trial(NamedTuple):
     def queries(
         self, side: Side, time: int, cutoff: int, rows: Int[np.ndarray, " rows"] | slice = slice(None)
     ) -> Queries:
-        """Those of the latest facts before its time, so that they have a history."""
+        """Return the queries of the latest earlier facts, so that they have a history."""
         facts = self.trainer.graph.facts
         earlier = facts[facts[:, TIME] < self.time]
         latest = orient(earlier[np.argsort(-earlier[:, TIME], kind="stable")], side)
@@ -224,7 +224,7 @@ class _Trial(NamedTuple):
         return np.asarray(self.trainer.predictor(self.params).score(self.queries(*queries)))
 
     def steps(self, asked: Facts | None = None) -> list[_Step]:
-        """One for each side that has weights of its own. A model without a gradient has none."""
+        """Return a step for each side that has its own weights. A model without a gradient has none."""
         asked = self.asked if asked is None else asked
         by_side = self.trainer.networks.by_side if isinstance(self.trainer, ForecasterTrainer) else {}
         return [
@@ -242,7 +242,7 @@ def _made_up_graph() -> Graph:
 
 
 def _rewritten(graph: Graph, cutoff: int) -> Graph:
-    """With other facts from the cutoff on, and one more."""
+    """Return the graph with random facts from the cutoff on, and with one fact more."""
     rng, sizes = np.random.default_rng(0), (len(graph.entities), len(graph.relations), len(graph.entities))
 
     def rewritten(facts: Facts) -> Facts:
@@ -260,7 +260,7 @@ def _directed(facts: Facts, model: Forecaster) -> Facts:
 
 
 def _random_like(shapes: PyTree) -> PyTree:
-    """A model's first weights may hold zeros, which would hide a fault. Variances must be positive."""
+    """Draw random weights with positive variances. A model's own first weights may hold zeros, which hide faults."""
     rng = np.random.default_rng(0)
 
     def draw(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> np.ndarray:

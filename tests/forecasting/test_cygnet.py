@@ -21,8 +21,7 @@ from tkg_jax._util.progress import ignore_progress
 from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting import cygnet
 from tkg_jax.forecasting.batches import Batches
-from tkg_jax.forecasting.cygnet import SnapshotQueries
-from tkg_jax.forecasting.history.answers import AnswerIndex
+from tkg_jax.forecasting.history.answers import SnapshotQueries
 from tkg_jax.forecasting.step import Carry, forecast_step, train_steps
 from tkg_jax.models import CyGNet, CyGNetSettings
 from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
@@ -53,7 +52,7 @@ def initial_params(entities=N, dim=3):
 
 def batches_of(facts, entities=N, **changes):
     model = cygnet.CyGNetForecaster(entities, R, CyGNetSettings(dim=3, **changes), "object")
-    return model, Batches(facts, model, AnswerIndex(facts))
+    return model, Batches(facts, model, model.view().index(facts, ()))
 
 
 @pytest.fixture(scope="module")

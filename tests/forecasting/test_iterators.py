@@ -20,6 +20,8 @@ def shapes_of(inputs):
 def test_snapshot_batches_give_each_snapshots_loss_in_a_few_shapes():
     epoch = list(snapshot_batches(FACTS, N))
     assert len(epoch) == TIMES
+    by_hand = SnapshotBatch.from_facts(FACTS[:1])
+    assert {(type(batch), type(batch.queries)) for batch, _ in epoch} == {(SnapshotBatch, type(by_hand.queries))}
     assert len({shapes_of(inputs) for inputs in epoch}) <= 6 < len(set(np.bincount(FACTS[:, 3])))
 
     settings = CyGNetSettings(dim=4)

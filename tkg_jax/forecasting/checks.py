@@ -1,4 +1,4 @@
-"""Trying a forecaster on a tiny history, which shows its weights to Flax, and any fault of its view to the user."""
+"""Checking a forecaster and its view on a history of one fact, which also lets Flax create its weights."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from tkg_jax._util.errors import require
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.combined import Views
 from tkg_jax.forecasting.history.view import Asked, Index, Located, Shape, View
-from tkg_jax.forecasting.step import advanced
 
 _ONE_FACT = np.zeros((1, 4), np.int32)
 _ZEROS = np.zeros(2, np.int32)
@@ -18,33 +17,34 @@ _TWO_QUERIES = _ZEROS, _ZEROS, 1, 1
 
 
 def initial_variables(model: Forecaster, key: Key[Array, ""]) -> PyTree:
-    """The model's variables, after refusing a view or a result that does not fit."""
+    """Create the model's variables, and refuse a view or a result that does not fit."""
     view = model.view()
-    _require_fitting(view, model, f"{type(model).__name__}.view")
+    _check_view(view, model, f"{type(model).__name__}.view")
     index = view.index(_ONE_FACT, [""] * model.entities)
     located = index.queries(*_TWO_QUERIES)
     batch = Batch(view.read(index.tables, located, index.needs(located)), _ZEROS, _ZEROS, np.ones(2, np.float32))
 
-    def meet_weights(model: Forecaster, past: PyTree) -> None:
+    def call_methods(model: Forecaster, past: PyTree) -> None:
         if model.carries_state():
-            past = advanced(model, model.start(), past)
-        model.match_all(model.encode(past), batch.queries)
+            past = model.checked_advance(model.start(), past)
+        scores = model.match_all if model.defines("match") else model.log_probabilities
+        scores(model.encode(past), batch.queries)
         if model.defines("loss"):
             model.loss_and_metrics(past, batch)
 
-    return model.init(key, view.read_shared(index.tables, 1), method=meet_weights)
+    return model.init(key, view.read_shared(index.tables, 1), method=call_methods)
 
 
-def _require_fitting(view: object, model: Forecaster, source: str) -> None:
+def _check_view(view: object, model: Forecaster, source: str) -> None:
     require(
         isinstance(view, View),
-        f"{source} must be a View, not {_kind(view)}. Give one such as Answers(self.entities), "
+        f"{source} must be a View, not {_described(view)}. Give one such as Answers(self.entities), "
         f"or several as Views(recent=..., answers=...).",
     )
     assert isinstance(view, View)
     if isinstance(view, Views):
         for name, part in view.parts:
-            _require_fitting(part, model, f"The view {name} of {type(model).__name__}")
+            _check_view(part, model, f"The view {name} of {type(model).__name__}")
         return
     name = type(view).__name__
     for size in "entities", "relations", "answers":
@@ -57,9 +57,13 @@ def _require_fitting(view: object, model: Forecaster, source: str) -> None:
     length = getattr(view, "length", 1)
     require(length >= 1, f"The view {name} must have a length of at least 1, not {length}.")
     index = view.index(_ONE_FACT, [""] * model.entities)
-    require(isinstance(index, Index), f"{name}.index must return an Index, not {_kind(index)}. Return Index(tables).")
+    require(
+        isinstance(index, Index), f"{name}.index must return an Index, not {_described(index)}. Return Index(tables)."
+    )
     for table in jax.tree.leaves(index.tables):
-        require(np.asarray(table).dtype.kind in "biuf", f"The tables of {name} must hold numbers, not {_kind(table)}.")
+        require(
+            np.asarray(table).dtype.kind in "biuf", f"The tables of {name} must hold numbers, not {_described(table)}."
+        )
 
     located, of_index = index.queries(*_TWO_QUERIES), type(index).__name__
     _require_fields(f"{of_index}.queries", located, Asked._fields)
@@ -70,15 +74,15 @@ def _require_fitting(view: object, model: Forecaster, source: str) -> None:
     padded = view.resize(located, shape)
     asked = jax.eval_shape(lambda tables, rows: view.read(tables, rows, shape), index.tables, padded)
     require(
-        hasattr(asked, "subject") and hasattr(asked, "relation"),
-        f"{name}.read must return a named tuple with the fields subject and relation, not {_kind(asked)}.",
+        {"subject", "relation"} <= set(dir(asked)),
+        f"{name}.read must return a named tuple with the fields subject and relation, not {_described(asked)}.",
     )
 
 
 def _require_fields(method: str, result: object, first: tuple[str, ...]) -> None:
     require(
         getattr(result, "_fields", ())[: len(first)] == first,
-        f"{method} must return a named tuple that begins with ({', '.join(first)}), not {_kind(result)}.",
+        f"{method} must return a named tuple that begins with ({', '.join(first)}), not {_described(result)}.",
     )
 
 
@@ -88,15 +92,17 @@ def _require_sizes(view: View, located: Located, shape: Shape, answers: int) -> 
         for field, size in getattr(view, table).items():
             require(
                 field in located._fields and size in shape._fields,
-                f"{name}.{table} must lead from a field of {_kind(located)} to one of {_kind(shape)}, "
+                f"{name}.{table} must lead from a field of {_described(located)} to one of {_described(shape)}, "
                 f"not from {field} to {size}.",
             )
     costs = len(view.costs(answers))
-    require(costs == len(shape), f"{name}.costs must return a number for each size of {_kind(shape)}, not {costs}.")
+    require(
+        costs == len(shape), f"{name}.costs must return a number for each size of {_described(shape)}, not {costs}."
+    )
 
 
-def _kind(value: Any) -> str:
-    """As a message names what it found."""
+def _described(value: Any) -> str:
+    """Describe a value for an error message."""
     if isinstance(value, type):
         return f"the class {value.__name__}"
     if isinstance(value, np.ndarray):

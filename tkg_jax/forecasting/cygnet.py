@@ -15,21 +15,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
-from tkg_jax._util.errors import require
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.maths import relu_xavier, score_entities, uniform
 from tkg_jax._util.settings import Count, Positive, Share, Weight
 from tkg_jax._util.sharding import paired_products
 from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, Side
 from tkg_jax.data.shapes import COMPILING_A_STEP
-from tkg_jax.forecasting.forecaster import Batch, Batching, Candidates, Forecaster, ForecasterSettings
-from tkg_jax.forecasting.history.answers import Answers, EarlierAnswers, HistoryColumns
+from tkg_jax.forecasting.forecaster import Batch, Batching, Forecaster, ForecasterSettings, Outcome
+from tkg_jax.forecasting.history.answers import HistoryColumns, SnapshotQueries, Vocabulary
 from tkg_jax.training.optimizers import amsgrad
 from tkg_jax.training.step import on_any_mesh
 
@@ -40,15 +41,13 @@ _PAPER_ALPHA = {"icews14s": 0.8, "icews14-renet": 0.8, "icews18": 0.8, "gdelt": 
 
 FEW_SUBJECTS = 0.9
 """Above this many distinct subjects per query, sharing out their products costs more than it saves."""
-_SOFTMAX_COST = 0.2
-"""Of a logit, over that of its matrix product."""
 
 Logits = Float[Array, "queries answers"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CyGNetSettings(ForecasterSettings):
-    """The defaults are the paper's."""
+    """CyGNet's settings, whose defaults are the paper's."""
 
     alpha: Share = 0.5
     """The weight of the copy mode. 1 is the ablation Copy-only and 0 is Generation-only."""
@@ -62,34 +61,19 @@ class CyGNetSettings(ForecasterSettings):
     """Train on the history matrix itself, and not on the list of its ones. The loss is the same, and slower."""
     dim: Count = 200
     batch_size: Count = 1024
-    """In facts."""
+    """The most facts in a step."""
     learning_rate: Positive = 1e-3
     regularisation: Weight = 0.01
-    """Times the summed mean squares of the three embedding tables."""
+    """The weight in the loss of the summed mean squares of the three embedding tables."""
     validate_from: Count = 6
 
 
-class SnapshotQueries(NamedTuple):
-    """Queries (subject, `relations[slot]`, ?, time). A relation that many share is multiplied out once."""
-
-    subject: Int[ArrayLike, " queries"]
-    slot: Int[ArrayLike, " queries"]
-    relations: Int[ArrayLike, " relations"]
-    time: Int[ArrayLike, ""]
-    columns: HistoryColumns | None = None
-    """The history again, as a list of its ones. With it the loss skips most of the copy logits."""
-    subjects: Int[ArrayLike, " subjects"] | None = None
-    """The distinct subjects. With them, one that many queries share is multiplied out once too."""
-    subject_slot: Int[ArrayLike, " queries"] | None = None
-    """Each query's place in `subjects`."""
-
-
-class SnapshotBatch(Batch):
-    """A `Batch` whose queries are `SnapshotQueries`. The view `Answers` reads queries with the same fields."""
+class SnapshotBatch(Batch[SnapshotQueries]):
+    """The batch that `snapshot_step` takes: facts of one snapshot, and the `SnapshotQueries` that they answer."""
 
     @classmethod
     def from_facts(cls, facts: Facts) -> "SnapshotBatch":
-        """A batch with one query, and so one row of history, per fact."""
+        """Make a batch with one query, and so one row of history, per fact."""
         require(len(set(facts[:, TIME])) == 1, "A batch holds one snapshot. Give facts that share their time.")
         relations, slot = np.unique(facts[:, RELATION], return_inverse=True)
         queries = SnapshotQueries(facts[:, SUBJECT], slot, relations, facts[0, TIME])
@@ -129,19 +113,17 @@ class CyGNet(nn.Module):
             "generation_mode": LinearWeights(answers, dim, name="generation_mode")(),
         }
 
-    def __call__(
-        self, queries: SnapshotQueries | EarlierAnswers, history: Bool[ArrayLike, "queries answers"]
-    ) -> tuple[Logits, Logits]:
-        """The copy logits and the generation logits."""
+    def __call__(self, queries: SnapshotQueries, history: Bool[ArrayLike, "queries answers"]) -> tuple[Logits, Logits]:
+        """Return the copy logits and the generation logits."""
         return _logits(*_affine_maps(self.weights, queries, self.settings), history, self.settings)
 
     def scores(
         self,
-        queries: SnapshotQueries | EarlierAnswers,
+        queries: SnapshotQueries,
         history: Bool[ArrayLike, "queries answers"],
         log_softmax: Callable[[Logits], Logits] = nn.log_softmax,
     ) -> Logits:
-        """The log probability of every answer."""
+        """Return the log probability of every answer."""
         log_copy, log_generation = map(log_softmax, self(queries, history))
         return _mix(log_copy, log_generation, self.settings.alpha)
 
@@ -168,10 +150,8 @@ class Affine(NamedTuple):
         return of_subject + self.rest[self.slot[row], column]
 
 
-def _affine_maps(
-    weights: PyTree, queries: SnapshotQueries | EarlierAnswers, settings: CyGNetSettings
-) -> tuple[Affine, Affine]:
-    """Of the copy mode, and of the generation mode."""
+def _affine_maps(weights: PyTree, queries: SnapshotQueries, settings: CyGNetSettings) -> tuple[Affine, Affine]:
+    """Return W x + b for the copy mode, and for the generation mode."""
     unit = weights["time_unit"][0]
     time = (jnp.asarray(queries.time) + 1) * (unit if settings.train_time else jax.lax.stop_gradient(unit))  # (2)
     if queries.subjects is None:
@@ -189,20 +169,24 @@ def _logits(
     copy: Affine, generation: Affine, history: Bool[ArrayLike, "queries answers"], settings: CyGNetSettings
 ) -> tuple[Logits, Logits]:
     expected = len(copy.slot), len(copy.weight)
-    require(jnp.shape(history) == expected, f"The history must be {expected}, not {jnp.shape(history)}.")
+    _require_shape(history, expected, f"The history must be {expected}: a row per query, and a column per answer.")
     generation_logits = generation.matrix()  # (6)
     if settings.generation_new:
         generation_logits += jnp.where(history, OUTSIDE, 0.0)
     return _copy_logit(copy.matrix(), history), generation_logits
 
 
+def _require_shape(arrays: PyTree, shape: tuple[int, ...], remedy: str) -> None:
+    chex.assert_shape(arrays, shape, custom_message=remedy, exception_type=TkgError)
+
+
 def _copy_logit(affine: Float[Array, "*n"], in_history: Bool[ArrayLike, "*#n"]) -> Float[Array, "*n"]:
-    """Equations 3 and 4, for any entries of the history matrix."""
+    """Apply equations 3 and 4 to any entries of the history matrix."""
     return jnp.tanh(affine) + jnp.where(in_history, 0.0, OUTSIDE)
 
 
 def _mix(log_copy: Float[Array, "*n"], log_generation: Float[Array, "*n"], alpha: float) -> Float[Array, "*n"]:
-    """Equation 9, in log space."""
+    """Mix the two modes by equation 9, in log space."""
     if alpha in (0, 1):
         return log_copy if alpha else log_generation
     return jnp.logaddexp(math.log(alpha) + log_copy, math.log1p(-alpha) + log_generation)
@@ -221,12 +205,12 @@ class SnapshotOutput(NamedTuple):
 @on_any_mesh
 def snapshot_step(
     params: PyTree,
-    batch: Batch,
+    batch: SnapshotBatch,
     history: Bool[ArrayLike, "queries answers"],
     *,
     settings: CyGNetSettings = CyGNetSettings(),
 ) -> SnapshotOutput:
-    """CyGNet on a batch from one snapshot. The trainer differentiates this function.
+    """Run CyGNet on a batch from one snapshot. The trainer differentiates this function.
 
     A caller that uses only the loss, under `jit`, pays only for what the loss needs.
 
@@ -239,6 +223,7 @@ def snapshot_step(
     Returns:
         Both modes' logits, and the mean of -log p over the batch's facts plus the regulariser.
     """
+    _require_shape([batch.answer, batch.weight], jnp.shape(batch.row), "Give a row, an answer and a weight per fact.")
     weights, columns = params["params"], batch.queries.columns
     copy, generation = _affine_maps(weights, batch.queries, settings)
     copy_logits, generation_logits = _logits(copy, generation, history, settings)
@@ -253,9 +238,9 @@ def snapshot_step(
 
 
 def _sparse_log_copy(
-    copy: Affine, batch: Batch, history: Bool[ArrayLike, "queries answers"], columns: HistoryColumns
+    copy: Affine, batch: SnapshotBatch, history: Bool[ArrayLike, "queries answers"], columns: HistoryColumns
 ) -> Float[Array, " facts"]:
-    """The copy softmax over the history alone: each term left out is below e^-98 of one kept.
+    """Take the copy softmax over the history alone. Each term that is left out is below e^-98 of one that is kept.
 
     An empty history lowers all logits alike, which is the same as a full one.
     The logits are a tanh, so `exp` cannot overflow.
@@ -273,16 +258,8 @@ def _sparse_log_copy(
 # The forecaster.
 
 
-class _FactorisedAnswers(Answers):
-    """The same view, with the costs of CyGNet's step, by which its batches are padded."""
-
-    def costs(self, answers: int) -> tuple[float, ...]:
-        *_, of_empty_row, of_one = super().costs(answers)
-        return _SOFTMAX_COST * answers, 2 * answers, answers, of_empty_row, of_one
-
-
 class CyGNetForecaster(Forecaster):
-    """A network per side, trained as the authors' code trains it."""
+    """CyGNet as a forecaster: a network for each side, trained as the authors' code trains it."""
 
     settings: CyGNetSettings = CyGNetSettings()
 
@@ -296,7 +273,7 @@ class CyGNetForecaster(Forecaster):
 
     @classmethod
     def with_later_origin(cls, arrays: PyTree, settings: CyGNetSettings, *, periods: int, years: int) -> PyTree:
-        """Time counts from the data's beginning, so for data that begins later the biases take up the difference."""
+        """Return biases that keep each date's logits the same, for data that begins `periods` steps later."""
         biases = {}
         for name in (name for name in arrays if name.endswith("_mode.bias")):
             network, mode, _ = name.rsplit(".", 2)
@@ -306,29 +283,26 @@ class CyGNetForecaster(Forecaster):
     def sides(self) -> tuple[Side, ...]:
         return (*ENTITY_SIDES, "relation") if self.settings.predict_relations else ENTITY_SIDES
 
-    def view(self) -> Answers:
-        return _FactorisedAnswers(self.answers)
+    def view(self) -> Vocabulary:
+        return Vocabulary(self.answers)
 
-    def encode(self, past: None) -> None:
-        """Queries share nothing."""
+    @nn.nowrap
+    def pure_step(
+        self, params: PyTree, past: None, batch: Batch[SnapshotQueries], dropout_key: Key[Array, ""] | None, state: None
+    ) -> Outcome:
+        if self.defines("loss"):  # A subclass has a loss of its own.
+            return super().pure_step(params, past, batch, dropout_key, state)
+        history = batch.queries.history(self.answers)
+        output = snapshot_step(params, SnapshotBatch(*batch), history, settings=self.settings)
+        return Outcome(output.loss, statistics={}, state=None, metrics={})
 
-    def query(self, encoded: None, asked: EarlierAnswers) -> EarlierAnswers:
-        """The mixture normalises over all answers, so no part of it is free of the candidates."""
-        return asked
+    def log_probabilities(self, encoded: None, asked: SnapshotQueries) -> Logits:
+        return self.network.scores(asked, asked.history(self.answers), self.log_softmax)
 
-    def match(self, encoded: None, query: EarlierAnswers, candidates: Candidates) -> Float[Array, "queries candidates"]:
-        return self.log_probabilities(encoded, query)[:, candidates]
-
-    def log_probabilities(self, encoded: None, asked: EarlierAnswers) -> Logits:
-        return self.network.scores(asked, asked.seen, self.log_softmax)
-
-    def explain(self, encoded: None, asked: EarlierAnswers) -> Float[Array, "queries answers"]:
-        """The copy mode's part of each probability."""
-        log_copy = self.log_softmax(self.network(asked, asked.seen)[0])
+    def explain(self, encoded: None, asked: SnapshotQueries) -> Float[Array, "queries answers"]:
+        """Return the copy mode's share of each probability."""
+        log_copy = self.log_softmax(self.network(asked, asked.history(self.answers))[0])
         return jnp.exp(jnp.log(self.settings.alpha) + log_copy - self.log_probabilities(encoded, asked))
-
-    def loss(self, past: None, batch: Batch) -> Float[Array, ""]:
-        return snapshot_step(self.variables, batch, batch.queries.seen, settings=self.settings).loss
 
     def optimizer(self, steps: Int[ArrayLike, ""]) -> optax.GradientTransformation:
         return amsgrad(self.settings.learning_rate)

@@ -4,15 +4,16 @@ The library does the rest: batches, shapes, devices, the cutoff, precision, memo
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.hardware import accelerator_bytes
@@ -20,10 +21,10 @@ from tkg_jax._util.settings import Count, Positive, Settings
 from tkg_jax.data.features import Features
 from tkg_jax.data.graph import Graph, Side
 from tkg_jax.data.shapes import COMPILING_A_STEP
-from tkg_jax.forecasting.history.view import Shape, View
+from tkg_jax.forecasting.history.view import Asked, Index, Shape, View
 from tkg_jax.training.optimizers import Optimizer, Schedule
 
-REQUIRED = "view", "encode", "query", "match"
+QueriesT = TypeVar("QueriesT")
 
 Candidates = Int[Array, " candidates"] | slice
 ALL = slice(None)
@@ -42,22 +43,22 @@ HELD_COPIES = 8
 
 @dataclass(frozen=True, kw_only=True)
 class ForecasterSettings(Settings):
-    """Subclass it to add settings, or to change the defaults."""
+    """The settings that all forecasters have. Subclass it to add settings, or to change the defaults."""
 
     dim: Count = 64
     batch_size: Count = 1024
     """The most distinct queries in a step."""
     learning_rate: Positive = 1e-3
     optimizer: Optimizer = "own"
-    """The model's own, or a registered one in its place."""
+    """Either the model's own optimizer, or the name of a registered one."""
     schedule: Schedule = "constant"
-    """Of the learning rate, under an optimizer that is not the model's own."""
+    """The course of the learning rate. It applies only if the optimizer is not the model's own."""
 
     traced: ClassVar[tuple[str, ...]] = ("learning_rate",)
     """Only a forecaster's `optimizer` may read these: its other methods are compiled without them."""
 
 
-class Batch(NamedTuple):
+class Batch(NamedTuple, Generic[QueriesT]):
     """Queries from one snapshot, with the facts that answer them.
 
     Attributes:
@@ -67,50 +68,77 @@ class Batch(NamedTuple):
         weight: `[facts]`, 1 for a fact and 0 for padding.
     """
 
-    queries: Any
+    queries: QueriesT
     row: Int[ArrayLike, " facts"]
     answer: Int[ArrayLike, " facts"]
     weight: Float[ArrayLike, " facts"]
 
     def log_likelihood(self, logits: Float[Array, "queries answers"]) -> Float[Array, " facts"]:
-        """The log probability of each fact under the softmax of its query's logits."""
+        """Return the log probability of each fact under the softmax of its query's logits."""
         return logits[self.row, self.answer] - jax.nn.logsumexp(logits, axis=1)[self.row]
 
     def cross_entropy(self, logits: Float[Array, "queries answers"]) -> Float[Array, ""]:
-        """The weighted mean of the facts' negative log-likelihood."""
+        """Return the weighted mean of the facts' negative log-likelihood."""
         return -jnp.average(self.log_likelihood(logits), weights=self.weight)
 
     def facts_per_query(self) -> Float[Array, " queries"]:
-        """The summed weight of each query's facts. A query that is padding has none."""
-        return jax.ops.segment_sum(jnp.asarray(self.weight), self.row, len(self.queries.subject))
+        """Return the summed weight of each query's facts, which is 0 for a query that is padding."""
+        return jax.ops.segment_sum(jnp.asarray(self.weight), self.row, len(self.queries.subject))  # type: ignore[attr-defined]
+
+
+class Outcome(NamedTuple):
+    """The result of a forecaster's step on one batch.
+
+    Attributes:
+        loss: the mean over the batch's facts.
+        statistics: the collection "batch_stats" after this batch, to merge into the parameters. It may be empty.
+        state: the carried state at the batch's cutoff, or None if the model carries none.
+        metrics: the further scalars that the model's `loss` returned, by name.
+    """
+
+    loss: Float[Array, ""]
+    statistics: PyTree
+    state: PyTree
+    metrics: Metrics
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    """How snapshots become steps."""
+    """How snapshots become training steps. A subclass may divide, order or cut off their history in its own way."""
 
     cut: Literal["queries", "facts"] = "queries"
     """What `batch_size` counts. Distinct queries are dealt out evenly. Facts are cut in their given order."""
     shuffle: bool = True
-    latest_last: bool = False
-    """Shuffle epochs after the first only loosely, so that training ends on the times nearest to the future."""
     skip_first: bool = True
     """Leave out the first snapshot, which has no history to learn from."""
-    max_edges: float = math.inf
-    """The most edges that a step's queries read on their own, unless one query alone reads more."""
     answers: int | None = None
     """About how many logits a query has in training, if that is not all of them."""
-    stale_share: float = 0
-    """The share of steps whose history ends early, by up to `max_staleness` times."""
-    max_staleness: int = 0
     max_shapes: int = field(default_factory=lambda: 1 if accelerator_bytes() else 3)
-    """On an accelerator, choosing between steps that hold a loop would make the host wait."""
+    """The most shapes that batches are padded to. On an accelerator, a choice between loops makes the host wait."""
     compiling: float = 5 * COMPILING_A_STEP
     """The work of compiling the step for one more shape, in logits."""
+
+    def divide(
+        self, snapshots: Sequence[Asked], index: Index, batch_size: int
+    ) -> Iterator[tuple[int, Int[np.ndarray, " queries"]]]:
+        """Yield each snapshot's number of steps, and the position at which each of its queries is dealt to them."""
+        for asked in snapshots:
+            yield math.ceil(np.size(asked.subject) / batch_size), np.arange(np.size(asked.subject))
+
+    def order(self, steps: int, epoch: int, rng: np.random.Generator) -> Int[np.ndarray, " steps"]:
+        """Return the order in which a shuffled epoch takes its steps, which are numbered by time."""
+        return rng.permutation(steps)
+
+    def cutoff(self, time: int, rng: np.random.Generator) -> int:
+        """Return the time at which the history ends for a step on the snapshot of this time."""
+        rng.random()  # The dropout keys of a seed, and so the published results, depend on this draw.
+        return time
 
 
 class Forecaster(nn.Module):
     """A subclass makes its weights in `setup`, and defines `view`, `encode`, `query` and `match`.
+
+    A model whose scores do not split in that way defines `view`, `log_probabilities` and `loss` instead.
 
     It answers only (subject, relation, ?, time). A query for the subject comes under the inverse relation, whose id is
     `relation + relations // 2`. Dropout gets its key under the name "dropout", in training only, and the collection
@@ -119,14 +147,14 @@ class Forecaster(nn.Module):
 
     entities: int
     relations: int
-    """With their inverses, unless the model has a `side`."""
+    """The number of relations. It counts their inverses too, unless the model has a `side`."""
     settings: ForecasterSettings = ForecasterSettings()
     side: Side | None = None
-    """Set by the library for a model that asks for `sides`."""
+    """The side that this module answers for. The library sets it if the model has `sides`."""
     features: Features = Features()
-    """Set by the library. Read them as `entity_features` and `relation_features`."""
+    """The graph's feature tables, which the library sets. Read them as `entity_features` and `relation_features`."""
     axis_name: str | None = None
-    """Set by the library while several devices share a batch. Statistics of the batch are sums over this axis."""
+    """The axis of the devices, while several share a batch. Statistics of the batch must be summed over it."""
 
     by_data: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Changes to the default settings, by the name of a benchmark."""
@@ -146,57 +174,75 @@ class Forecaster(nn.Module):
 
     @classmethod
     def defaults_for(cls, graph: Graph) -> Mapping[str, Any]:
-        """Changes to the default settings for a new run on this graph."""
+        """Return the changes to the default settings for a new run on this graph."""
         return cls.by_data.get(graph.name.lower(), {})
 
     def view(self) -> View:
-        """The part of the history that the model reads. `Views` combines several."""
+        """Return the part of the history that the model reads. `Views` combines several."""
         raise NotImplementedError
 
     def encode(self, past: PyTree) -> PyTree:
-        """What all queries with one cutoff share. In scoring it runs once per cutoff."""
-        raise NotImplementedError
+        """Compute what all queries with one cutoff share. In scoring it runs once per cutoff."""
+        return None
 
     def query(self, encoded: PyTree, asked: PyTree) -> PyTree:
-        """Everything about each query that does not depend on the candidate."""
+        """Compute everything about each query that does not depend on the candidate."""
         raise NotImplementedError
 
     def match(self, encoded: PyTree, query: PyTree, candidates: Candidates) -> Float[Array, "queries candidates"]:
-        """Logits. `candidates` indexes the entities: their ids in the graph, or a slice of all."""
+        """Return the logits. `candidates` indexes the entities: their ids in the graph, or a slice of all."""
         raise NotImplementedError
 
     # Training.
 
     def loss(self, past: PyTree, batch: Batch) -> Loss:
-        """The mean over the batch's facts. `batch.queries` is what `query` gets.
+        """Return the mean loss over the batch's facts. `batch.queries` is what `query` gets.
 
         It may also return `(loss, metrics)`, with further scalars by name. The log gets their means over the facts.
         """
         return batch.cross_entropy(self.match_all(self.encode(past), batch.queries))
 
+    @nn.nowrap
+    def pure_step(
+        self, params: PyTree, past: PyTree, batch: Batch, dropout_key: Key[Array, ""] | None, state: PyTree
+    ) -> Outcome:
+        """Return the loss that training differentiates, as a function of the variables. By default, apply `loss`."""
+
+        def advance_and_score(model: Forecaster) -> tuple[Float[Array, ""], Metrics, PyTree]:
+            if not model.carries_state():
+                return *model.loss_and_metrics(past, batch), None
+            later = model.checked_advance(state, past)
+            return *model.loss_and_metrics(later, batch), later
+
+        rngs = {} if dropout_key is None else {"dropout": dropout_key}
+        (loss, metrics, later), statistics = self.apply(
+            params, method=advance_and_score, rngs=rngs, mutable="batch_stats"
+        )
+        return Outcome(loss, statistics, later, metrics)
+
     def optimizer(self, steps: Int[ArrayLike, ""]) -> optax.GradientTransformation:
-        """`steps` is the length of the whole training. It is traced, so that any length shares compiled code."""
+        """Return the optimizer. `steps`, the length of the whole training, is traced so that runs share their code."""
         return optax.adam(self.settings.learning_rate)
 
     def batching(self) -> Batching:
         return Batching()
 
     def sides(self) -> tuple[Side, ...]:
-        """Sides that each get weights of their own, and facts by `orient`. By default one model serves both."""
+        """Return the sides that each get their own weights and oriented facts. By default one model serves both."""
         return ()
 
     def held_floats(self, shape: Shape, rows: int) -> int:
-        """Roughly what a step holds beside its logits, when its view reads this many rows."""
+        """Estimate the floats that a step holds beside its logits, when its view reads this many rows."""
         return HELD_COPIES * self.settings.dim * rows
 
     # State that is carried through time.
 
     def start(self) -> PyTree:
-        """The state before the first snapshot."""
+        """Return the state before the first snapshot."""
         return None
 
     def advance(self, state: PyTree, past: PyTree) -> PyTree:
-        """The state after one more snapshot, which is the last in `past`. `encode` then gets it in place of `past`."""
+        """Return the state after one more snapshot, the last in `past`. `encode` then gets it in place of `past`."""
         raise NotImplementedError
 
     @classmethod
@@ -209,17 +255,17 @@ class Forecaster(nn.Module):
         return self.log_softmax(self.match_all(encoded, asked))
 
     def explain(self, encoded: PyTree, asked: PyTree) -> Float[Array, "queries answers"]:
-        """For a model with a copy mode: how much of each answer's score is copied, from 0 to 1."""
+        """Return the share of each answer's score that a copy mode gives it, from 0 to 1."""
         raise NotImplementedError
 
     def entity_vectors(self, encoded: PyTree) -> Float[Array, "entities features"]:
-        """For `embeddings` and plots."""
+        """Return the entities' vectors, which `embeddings` exports and the plots show."""
         raise NotImplementedError
 
     def relation_vectors(self) -> Float[Array, "relations features"]:
         raise NotImplementedError
 
-    # Provided.
+    # Helpers for subclasses, and for the library.
 
     @property
     def answers(self) -> int:
@@ -232,12 +278,20 @@ class Forecaster(nn.Module):
 
     @property
     def relation_features(self) -> Float[Array, "relations width"]:
-        """The same for each relation. An inverse has its relation's row."""
+        """The graph's features, a row for each relation. An inverse has its relation's row."""
         return jnp.asarray(self.features.of_relations(self.relations))
 
     @classmethod
     def defines(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Forecaster, method)
+
+    @classmethod
+    def missing_methods(cls) -> list[str]:
+        """Return the names of the required methods that this class does not define."""
+        scores_whole_rows = cls.defines("log_probabilities") and (cls.defines("loss") or cls.defines("pure_step"))
+        required = ["view"] if scores_whole_rows else ["view", "encode", "query", "match"]
+        for_state = ["encode", "start"] if cls.carries_state() else []
+        return [name for name in dict.fromkeys(required + for_state) if not cls.defines(name)]
 
     def log_softmax(self, logits: Float[Array, "queries answers"]) -> Float[Array, "queries answers"]:
         """Normalise over the answers, less any newcomers that have had no fact before the cutoff.
@@ -253,7 +307,7 @@ class Forecaster(nn.Module):
         return self.checked("match", logits, (len(asked.subject), self.answers))
 
     def loss_and_metrics(self, past: PyTree, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
-        """The result of `loss`, checked, in one form."""
+        """Call `loss`, check its result, and return the loss and the metrics, of which there may be none."""
         result, method = self.loss(past, batch), f"{type(self).__name__}.loss"
         has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         loss, metrics = result if has_metrics else (result, {})
@@ -267,6 +321,9 @@ class Forecaster(nn.Module):
                 found == () and value is not None, f"The metric {name} of {method} must have shape (), not {found}."
             )
         return self.checked("loss", loss, ()), {name: jnp.asarray(value, float) for name, value in metrics.items()}
+
+    def checked_advance(self, state: PyTree, past: PyTree) -> PyTree:
+        return self.checked("advance", self.advance(state, past), jax.tree.map(jnp.shape, state))
 
     def checked(self, method: str, result: PyTree, expected: PyTree) -> PyTree:
         """Refuse a method's result unless it has the expected shape, or tree of shapes."""

@@ -1,6 +1,7 @@
 """The trainer's batches, one at a time, for a training loop of the user's own."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 from jaxtyping import Array, Bool
@@ -8,8 +9,9 @@ from jaxtyping import Array, Bool
 from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import Facts
 from tkg_jax.forecasting.batches import Batches
-from tkg_jax.forecasting.cygnet import CyGNetForecaster, CyGNetSettings
+from tkg_jax.forecasting.cygnet import CyGNetForecaster, CyGNetSettings, SnapshotBatch
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
+from tkg_jax.forecasting.history.answers import AnswerQueries, AnswerShape, AnswerTables, Vocabulary
 from tkg_jax.forecasting.history.view import Index, Shape
 from tkg_jax.forecasting.step import cut_to
 
@@ -17,30 +19,30 @@ from tkg_jax.forecasting.step import cut_to
 def forecast_batches(
     model: Forecaster, index: Index, facts: Facts, *, seed: int = 0, epoch: int = 1
 ) -> Iterator[tuple[Batch, Shape]]:
-    """An epoch's batches as `forecast_step` takes them, padded to a few shapes so that a loop seldom compiles.
+    """Yield an epoch's batches as `forecast_step` takes them, in a few padded shapes so that a loop seldom compiles.
 
     Args:
         model: any forecaster. Its `batching` sets the order, the sizes and the largest number of shapes.
-        index: that of the model's view. Each batch reads from it only what came before its snapshot.
+        index: the index of the model's view. Each batch reads from it only what came before its snapshot.
         facts: the directed facts to train on.
-        seed: of the order, for a model that shuffles.
-        epoch: its number. Each epoch of a seed has another order, and the same shapes.
+        seed: decides the order, if the model shuffles.
+        epoch: the epoch's number. Each epoch of a seed has another order, and the same shapes.
 
     Returns:
         An iterator over each batch and its shape. A fact that is padding has a weight of 0.
     """
     batches = Batches(facts, model, index)
-    schedule = batches.epoch(seed, epoch)
+    plan = batches.epoch(seed, epoch)
     for number in range(batches.steps):
-        step = jax.tree.map(lambda stacked, number=number: stacked[0, number], schedule)
+        step = jax.tree.map(lambda stacked, number=number: stacked[0, number], plan)
         shape = batches.shapes[step.shape_of]
         yield cut_to(shape, step.batches, model), shape.view
 
 
 def snapshot_batches(
     facts: Facts, answers: int, *, batch_size: int = CyGNetSettings.batch_size
-) -> Iterator[tuple[Batch, Bool[Array, "queries answers"]]]:
-    """An epoch's batches as `snapshot_step` takes them, in the order of time and in at most six shapes.
+) -> Iterator[tuple[SnapshotBatch, Bool[Array, "queries answers"]]]:
+    """Yield an epoch's batches as `snapshot_step` takes them, in the order of time and in at most six shapes.
 
     Args:
         facts: the oriented or directed facts to train on. They are also each other's history.
@@ -53,7 +55,14 @@ def snapshot_batches(
     model = CyGNetForecaster(answers, 1, CyGNetSettings(batch_size=batch_size))  # Its view counts no relations.
     view = model.view()
     index = view.index(facts, [""] * answers)
-    tables, read = jax.device_put(index.tables), jit(type(view).read, static_argnums=(0, 3))
+    tables = jax.device_put(index.tables)
     for batch, shape in forecast_batches(model, index, facts):
-        queries = read(view, tables, batch.queries, shape)
-        yield batch._replace(queries=queries), queries.seen
+        yield _read(tables, batch, view, shape)
+
+
+@partial(jit, static_argnames=("view", "shape"))
+def _read(
+    tables: AnswerTables, batch: Batch[AnswerQueries], view: Vocabulary, shape: AnswerShape
+) -> tuple[SnapshotBatch, Bool[Array, "queries answers"]]:
+    queries = view.read(tables, batch.queries, shape)
+    return SnapshotBatch(queries, batch.row, batch.answer, batch.weight), queries.history(view.answers)

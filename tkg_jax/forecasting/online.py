@@ -18,7 +18,7 @@ _train_steps = jit(train_steps, static_argnames=("model", "shapes"))
 
 
 class OnlineScorer(NetworkScorer):
-    """It makes one pass over the snapshots after `last_trained`, by the optimizer of `settings`. `params` stay."""
+    """A scorer that trains a copy of the weights on each snapshot after `last_trained`, once it is past."""
 
     def __init__(
         self,
@@ -33,8 +33,8 @@ class OnlineScorer(NetworkScorer):
         super().__init__(model, params, history, known_since)
         batches = Batches(facts[facts[:, TIME] > last_trained], model, history.index, online=True)
         self._shapes, self._hyperparameters = batches.shapes, Hyperparameters(settings, np.int32(batches.steps))
-        schedule = jax.tree.map(lambda stacked: stacked[0], batches.epoch(seed=0, number=0))
-        self._times, self._schedule = schedule.batches.queries.time, jax.device_put(schedule)
+        plan = jax.tree.map(lambda stacked: stacked[0], batches.epoch(seed=0, number=0))
+        self._times, self._plan = plan.batches.queries.time, jax.device_put(plan)
 
         state = self.state_at(last_trained) if model.carries_state() else None
         trained = TrainState(params, optimizer_of(model, self._hyperparameters).init(params))
@@ -47,7 +47,7 @@ class OnlineScorer(NetworkScorer):
         assert due >= self._steps_taken, "an earlier query would be scored by weights that know its answer"
         if due > self._steps_taken:
             span = np.array([self._steps_taken, due], np.int32)
-            arguments = self._history.tables, self._schedule, self._hyperparameters, span
+            arguments = self._history.tables, self._plan, self._hyperparameters, span
             self._carry, _ = _train_steps(self._carry, *arguments, model=self._model, shapes=self._shapes)
             self._params, self._steps_taken = self._carry.trained.params, due
         return super().read(method, subject, relation, time, cutoff)

@@ -15,7 +15,6 @@ from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
 from tkg_jax.forecasting.forecaster import KNOWN_ANSWERS, Forecaster
 from tkg_jax.forecasting.history.view import Located, Shape, fits
-from tkg_jax.forecasting.step import advanced
 
 
 class IndexedHistory:
@@ -23,9 +22,7 @@ class IndexedHistory:
 
     def __init__(self, model: Forecaster, facts: Facts, names: tuple[str, ...]) -> None:
         self.index = model.view().index(facts, names)
-        padded = self.index.padded_tables()
-        self.index.release_tables()
-        self.tables = jax.device_put(padded)
+        self.tables = jax.device_put(self.index.padded_tables())
         self.times = np.unique(facts[:, TIME])
 
 
@@ -49,7 +46,7 @@ class NetworkScorer:
         self._snapshots_in_state = 0
 
     def read(self, method: str, subject: Ids, relation: Ids, time: int, cutoff: int) -> Float[Array, "queries answers"]:
-        """`method` is the model's `log_probabilities` or `explain`."""
+        """Apply the model's `log_probabilities` or `explain` to queries that share their time."""
         index, cutoff = self._history.index, min(cutoff, time)
         shape, encoded = index.capacity(len(subject)), self.encoded(cutoff)
         known = None if self._known_since is None else self._known_since < cutoff
@@ -71,7 +68,7 @@ class NetworkScorer:
     def _parts(
         self, queries: Int[np.ndarray, "queries 2"], time: int, cutoff: int, shape: Shape
     ) -> Iterator[tuple[int, Located]]:
-        """Consecutive queries, as many at a time as fit; each part with the position of its first."""
+        """Yield as many consecutive queries at a time as fit the shape, with the position of the first of them."""
         index, first = self._history.index, 0
 
         def up_to(stop: int) -> Located:
@@ -88,14 +85,15 @@ class NetworkScorer:
             first = stop
 
     def encoded(self, cutoff: int) -> PyTree:
-        if cutoff != self._cutoff:
+        """Return what the model's `encode` makes of the history before the cutoff."""
+        if cutoff != self._cutoff and self._model.defines("encode"):
             state = self.state_at(cutoff) if self._model.carries_state() else None
             self._encoded = _encode(self._params, self._history.tables, np.int32(cutoff), state, self._model)
             self._cutoff = cutoff
         return self._encoded
 
     def state_at(self, cutoff: int) -> PyTree:
-        """Replay the snapshots: from the last state if it is no later, or else from the start."""
+        """Return the carried state, replayed from the last one if that is no later, or else from the start."""
         times = self._history.times[self._history.times < cutoff]
         if self._state is None or self._snapshots_in_state > len(times):
             self._state, self._snapshots_in_state = start(self._params, self._model), 0
@@ -115,7 +113,7 @@ def start(params: PyTree, model: Forecaster) -> PyTree:
 @partitioned(axis=0)
 def _advance(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
     with jax.default_matmul_precision("highest"):
-        return advanced(model.bind(params), state, model.view().read_shared(tables, cutoff))
+        return model.bind(params).checked_advance(state, model.view().read_shared(tables, cutoff))
 
 
 @partial(jit, static_argnames="model")
@@ -151,5 +149,5 @@ def _read(
 def _fill(
     scores: Float[Array, "queries answers"], part: Float[Array, "part answers"], row: Int[np.ndarray, " queries"]
 ) -> Float[Array, "queries answers"]:
-    """Rows of later parts get padding here, which their own part then overwrites."""
+    """Copy a part's scores to its queries' rows. Later rows get padding, which their own part then overwrites."""
     return jnp.where((row >= 0)[:, None], part[row.clip(0, len(part) - 1)], scores)

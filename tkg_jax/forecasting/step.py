@@ -9,25 +9,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
-from tkg_jax.forecasting.forecaster import Batch, Forecaster, Metrics
+from tkg_jax.forecasting.forecaster import Batch, Forecaster, Metrics, Outcome
 from tkg_jax.forecasting.history.view import Shape
 from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients, on_any_mesh, sum_over_devices
-
-
-class Outcome(NamedTuple):
-    """What `forecast_step` returns.
-
-    Attributes:
-        loss: the mean over the batch's facts.
-        statistics: the collection "batch_stats" after this batch, to merge into the parameters. It may be empty.
-        state: of a model that carries one: the state at the batch's cutoff.
-        metrics: those that the model's `loss` returned, by name.
-    """
-
-    loss: Float[Array, ""]
-    statistics: PyTree
-    state: PyTree
-    metrics: Metrics
 
 
 @partial(jax.jit, static_argnames=("model", "shape"))
@@ -42,48 +26,38 @@ def forecast_step(
     model: Forecaster,
     shape: Shape,
 ) -> Outcome:
-    """A forecaster's loss on a batch from one snapshot.
+    """Compute a forecaster's loss on a batch from one snapshot.
 
     Args:
         params: the model's variables, as `init` returns them.
         batch: queries of one time from the index of the model's view, resized to `shape`, with their answers.
         tables: that index's `tables`.
         dropout_key: turns dropout on.
-        state: of a model that carries one: the state before the last snapshot of the batch's history.
+        state: the carried state before the last snapshot of the batch's history, if the model carries one.
         model: any forecaster.
         shape: the padded sizes: at least `index.needs(batch.queries)`.
 
     Returns:
-        The loss, its metrics, and the model's statistics and state after the batch. The loss is NaN if `shape` has no
-        room for the queries' past.
+        The loss, its metrics, and the model's statistics and state after the batch. The loss is NaN if `shape` is too
+        small for the queries' past.
     """
     view = model.view()
     past = view.read_shared(tables, batch.queries.cutoff)
-    has_room = view.holds(batch.queries, shape)
+    fits = view.holds(batch.queries, shape)
     batch = batch._replace(queries=view.read(tables, batch.queries, shape))
-    rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    results, statistics = model.apply(params, past, batch, state, method=_loss, rngs=rngs, mutable="batch_stats")
-    loss, metrics, state = results
-    return Outcome(loss * jnp.where(has_room, 1, jnp.nan), statistics, state, metrics)
-
-
-def _loss(model: Forecaster, past: PyTree, batch: Batch, state: PyTree) -> tuple[Float[Array, ""], Metrics, PyTree]:
-    if model.carries_state():
-        past = state = advanced(model, state, past)
-    return *model.loss_and_metrics(past, batch), state
-
-
-def advanced(model: Forecaster, state: PyTree, past: PyTree) -> PyTree:
-    return model.checked("advance", model.advance(state, past), jax.tree.map(jnp.shape, state))
+    outcome = model.pure_step(params, past, batch, dropout_key, state)
+    return outcome._replace(loss=outcome.loss * jnp.where(fits, 1, jnp.nan))
 
 
 class StepShape(NamedTuple):
+    """The padded sizes of a step: those that its view needs, and the number of facts."""
+
     view: Shape
     facts: int
 
 
 def cut_to(shape: StepShape, padded: Batch, model: Forecaster) -> Batch:
-    """A batch that is padded to the largest shape of its epoch, with only the padding of its own."""
+    """Cut a batch, which is padded to the largest shape of its epoch, down to this shape."""
     facts: list[Any]
     queries, *facts = padded
     return Batch(model.view().resize(queries, shape.view), *(column[: shape.facts] for column in facts))
@@ -97,12 +71,14 @@ class EpochPlan(NamedTuple):
     """Which shape the padded batch is cut to."""
     facts: Float[ArrayLike, "devices steps"]
     seed: Int[ArrayLike, "devices steps"]
-    """For dropout."""
+    """The seed of the step's dropout key."""
     ends_snapshot: Bool[ArrayLike, "devices steps"]
     """A carried state moves on only after the last of a snapshot's steps."""
 
 
 class Carry(NamedTuple):
+    """What one step hands to the next."""
+
     trained: TrainState
     state: PyTree
     """What the model carries through time. No gradient flows from one step to the next."""
@@ -118,7 +94,7 @@ def optimizer_of(model: Forecaster, hyperparameters: Hyperparameters) -> optax.G
 def train_steps(
     carry: Carry,
     tables: PyTree,
-    schedule: EpochPlan,
+    plan: EpochPlan,
     hyperparameters: Hyperparameters,
     span: Int[Array, " 2"],
     *,
@@ -126,7 +102,7 @@ def train_steps(
     shapes: Sequence[StepShape],
     axis_name: str | None = None,
 ) -> tuple[Carry, Metrics]:
-    """Descend on the steps from `span[0]` to `span[1]`, on one device. Also sums loss and metrics over the facts.
+    """Take the steps from `span[0]` to `span[1]` on one device, and sum the loss and the metrics over their facts.
 
     The update stays outside the switch, so that the weights are changed in place.
     """
@@ -146,7 +122,7 @@ def train_steps(
 
     def update(i: Int[Array, ""], so_far: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
         (trained, state), sums = so_far
-        step = jax.tree.map(lambda stacked: stacked[i], schedule)
+        step = jax.tree.map(lambda stacked: stacked[i], plan)
         facts = sum_over_devices(step.facts, axis_name)
         arguments = trained.params, state, step, step.facts / facts
         gradients, (figures, statistics, later) = jax.lax.switch(step.shape_of, by_shape, *arguments)
@@ -157,6 +133,6 @@ def train_steps(
         return Carry(trained, state), {name: sums[name] + mean * facts for name, mean in figures.items()}
 
     # The step is traced once: this finds the names of its metrics, and the loop finds that trace in JAX's cache.
-    first = jax.tree.map(lambda stacked: stacked[0], schedule)
+    first = jax.tree.map(lambda stacked: stacked[0], plan)
     _, (figures, *_) = jax.eval_shape(partial(weighted, shape=shapes[0]), carry.trained.params, carry.state, first, 1.0)
     return jax.lax.fori_loop(span[0], span[1], update, (carry, {name: jnp.zeros(()) for name in figures}))

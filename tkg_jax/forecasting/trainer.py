@@ -95,5 +95,4 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
             index = module.view().index(facts, self.graph.entities)
             shares = 1 if self.shards_entities else jax.device_count()
             training[side] = Batches(facts, module, index, shares), self._on_devices(index.tables)
-            index.release_tables()
         return training

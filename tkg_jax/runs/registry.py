@@ -4,7 +4,7 @@ from tkg_jax._util.errors import require
 from tkg_jax._util.plugins import defining_file, remember
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.forecasting.forecaster import REQUIRED, Forecaster, ForecasterSettings
+from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
 from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.runs.trainers import TALLIES
 
@@ -46,7 +46,6 @@ def _missing_parts(model: type[ScoringModel] | type[Forecaster]) -> list[str]:
         scores_its_own_way = model.score is not ScoringModel.score
         required: tuple[str, ...] = () if scores_its_own_way else ("query", "match")
         return [part for part in required if getattr(model, part) is getattr(ScoringModel, part)]
-    required = (*REQUIRED, "start") if model.carries_state() else REQUIRED
-    missing = [part for part in required if not model.defines(part)]
+    missing = model.missing_methods()
     has_settings = isinstance(getattr(model, "settings", None), ForecasterSettings)
     return missing if has_settings else [*missing, "settings that default to a ForecasterSettings"]

@@ -14,6 +14,7 @@ from tkg_jax._util.maths import score_entities
 from tkg_jax.data.graph import OBJECT, Graph
 from tkg_jax.data.shapes import COMPILING_A_STEP
 from tkg_jax.forecasting.echo import network
+from tkg_jax.forecasting.echo.batching import EchoBatching
 from tkg_jax.forecasting.echo.index import FEW_ROLES, Capacity
 from tkg_jax.forecasting.echo.neighbours import PATHS, Neighbourhood, Neighbours, Roles, UnreadRoles
 from tkg_jax.forecasting.echo.network import GAIN, TYPICAL_LOG, TYPICAL_LOGIT, EchoSettings, EncodedQuery, Encodings
@@ -135,7 +136,7 @@ class Echo(Forecaster):
         is_subject = jnp.arange(len(features)) == encodings.column_of(query.asked.subject)[:, None]
         return logits + jnp.where(is_subject, GAIN * self.own_logit(query.context), 0)
 
-    def loss(self, past: Roles | UnreadRoles, batch: Batch) -> Float[Array, ""]:
+    def loss(self, past: Roles | UnreadRoles, batch: Batch[Neighbourhood]) -> Float[Array, ""]:
         """`lenient_loss`. With the setting `candidates`, a training step takes it over a sample of the entities."""
         if isinstance(past, Roles) or not self.has_rng("dropout"):
             return lenient_loss(self.match_all(self.encode(past), batch.queries), 0, batch, self.settings.leniency)
@@ -151,9 +152,8 @@ class Echo(Forecaster):
         return optax.chain(optax.clip_by_global_norm(MAX_NORM), muon_and_adam(rate, self.settings.weight_decay))
 
     def batching(self) -> Batching:
-        return Batching(
+        return EchoBatching(
             shuffle=self.settings.shuffle,
-            latest_last=True,
             max_edges=self.settings.max_edges,
             answers=self._answers_in_training(),
             stale_share=self.settings.stale_share,
@@ -223,7 +223,9 @@ class SampledEntities(NamedTuple):
         return asked._replace(edges=asked.edges._replace(paths=paths), pairs=pairs)
 
 
-def sample_candidates(key: Key[Array, ""], batch: Batch, entities: int, candidates: int) -> SampledEntities:
+def sample_candidates(
+    key: Key[Array, ""], batch: Batch[Neighbourhood], entities: int, candidates: int
+) -> SampledEntities:
     """Half of the candidates are drawn uniformly, and half by how close they are to the batch's subjects."""
     root = jnp.sqrt(_closeness(batch.queries, entities))  # The root spreads the draws over more of them.
     probability = (candidates / 2 * (1 / entities + root / root.sum().clip(min=1))).clip(max=1)

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
@@ -189,12 +190,11 @@ class NeighbourIndex(Index):
         self.tables = NeighbourTables._make([*listed, pair_of, pairs[:, OBJECT].copy(), counts, roles, second_hop])
 
     def padded_tables(self) -> NeighbourTables:
+        """Pad the tables, and move them to the device. They are too large to keep a copy on the host."""
         *columns, counts, roles, paths = self.tables
         parts = counts.padded(), roles.padded(), paths and paths.padded()
-        return NeighbourTables._make([*map(lengthened, columns), *parts])
-
-    def release_tables(self) -> None:
-        del self.tables
+        self.tables = jax.device_put(NeighbourTables._make([*map(lengthened, columns), *parts]))
+        return self.tables
 
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> NeighbourQueries:
         asked = super().queries(subject, relation, time, cutoff)
@@ -217,9 +217,6 @@ class NeighbourIndex(Index):
             return round_up(max(lengths.max(), min(typical, most)))
 
         return Capacity(at_once, size(self._edges.lengths()), size(self._pairs.lengths()))
-
-    def edges_read(self, located: NeighbourQueries) -> Int[np.ndarray, " queries"]:
-        return np.asarray(located.edges.length)
 
 
 class _EdgeList(NamedTuple):

@@ -25,11 +25,6 @@ class CombinedIndex(Index):
     def padded_tables(self) -> PyTree:
         return {name: index.padded_tables() for name, index in self.parts.items()}
 
-    def release_tables(self) -> None:
-        del self.tables
-        for index in self.parts.values():
-            index.release_tables()
-
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> Located:
         located = {name: index.queries(subject, relation, time, cutoff) for name, index in self.parts.items()}
         return _record(**super().queries(subject, relation, time, cutoff)._asdict(), **located)
@@ -43,9 +38,6 @@ class CombinedIndex(Index):
 
     def rows_read(self, shape: Shape) -> int:
         return sum(index.rows_read(own) for index, own in zip(self.parts.values(), _split(shape), strict=True))
-
-    def edges_read(self, located: Located) -> Int[np.ndarray, " queries"]:
-        return np.sum([index.edges_read(getattr(located, name)) for name, index in self.parts.items()], axis=0)
 
 
 @dataclass(frozen=True, init=False)

@@ -69,9 +69,6 @@ class Index:
         """The tables for scoring. At sizes that seldom change, `observe` seldom makes the model compile again."""
         return self.tables
 
-    def release_tables(self) -> None:
-        """The device has its own copy. An index that never reads `tables` itself may now free them."""
-
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> Located:
         """These queries as `Asked`. A subclass appends to those fields where the queries' past lies in the tables."""
         return Asked(subject, relation, np.int32(time), np.int32(min(cutoff, time)))
@@ -87,10 +84,6 @@ class Index:
     def rows_read(self, shape: Shape) -> int:
         """How many edges, entities and the like a batch of this shape reads. A model holds vectors for each."""
         return sum(shape)
-
-    def edges_read(self, located: Located) -> Int[np.ndarray, " queries"]:
-        """What each query counts towards a batch's `max_edges`."""
-        return np.zeros(len(located.subject), int)
 
 
 @dataclass(frozen=True)
