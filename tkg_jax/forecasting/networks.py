@@ -27,7 +27,7 @@ _FLOAT_BYTES = 4
 
 
 class Networks:
-    """One module under the key None or, if the model has `sides`, a module for each.
+    """A forecaster's Flax modules: one under the key None or, if the model has `sides`, one for each.
 
     With sides, the parameters and the optimizer's state are dictionaries by side too.
     """

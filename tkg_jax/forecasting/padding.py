@@ -5,11 +5,11 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 _FEW_SCORES = 1_000_000
-"""NumPy deals with these sooner than a program for each new number of entities would compile."""
+"""NumPy cuts up to this many scores in less time than JAX needs to compile for a new number of entities."""
 
 
 def padded_weights(params: PyTree, wanted: PyTree) -> PyTree:
-    """Pad the weights with zeros to the wanted shapes. On the host, since each old shape would compile."""
+    """Pad the weights with zeros to the wanted shapes. NumPy does it, since JAX would compile for each old shape."""
 
     def padded(leaf: Array, like: jax.ShapeDtypeStruct) -> np.ndarray:
         return np.pad(leaf, [(0, size - old) for old, size in zip(leaf.shape, like.shape, strict=True)])
@@ -18,7 +18,7 @@ def padded_weights(params: PyTree, wanted: PyTree) -> PyTree:
 
 
 def unpadded_shapes(padded: PyTree, with_one_more: PyTree, padding: int) -> PyTree:
-    """How much one more entity adds to each axis tells how much the padding does."""
+    """Return the shapes without the padded entities, from how much one more entity adds to each axis."""
 
     def narrowed(leaf: jax.ShapeDtypeStruct, larger: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         shape = (size - padding * (more - size) for size, more in zip(leaf.shape, larger.shape, strict=True))

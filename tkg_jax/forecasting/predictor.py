@@ -25,7 +25,7 @@ from tkg_jax.tasks import Task
 
 
 class ForecasterPredictor(HasEmbeddings, LearnsOnline):
-    """`is_newcomer` marks the `entities` and `relations` that the weights were not trained with."""
+    """A forecaster with its weights. `is_newcomer` marks the `entities` and `relations` that they never saw."""
 
     gives_log_probabilities = True
 
@@ -38,13 +38,13 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
         self.sides = networks.model.sides() or self.sides
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
-        return self._read(self._readers, "log_probabilities", queries)
+        return self._read(self._scorers, "log_probabilities", queries)
 
     def explain(self, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
         view, times = self._networks.model.view(), np.unique(self.graph.facts[:, TIME])
         copy_shares = [None] * len(facts)
         if self._networks.model.defines("explain") and side in self.sides:
-            copied = partial(self._read, self._readers, "explain")
+            copied = partial(self._read, self._scorers, "explain")
             copy_shares = scores_of_facts(copied, facts, side, horizon, len(self.graph.entities)).tolist()
         chains, explanations = self._chains(facts, side), []
         for number, fact in enumerate(facts):
@@ -60,7 +60,7 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
         if not module.defines("entity_vectors"):
             raise self._lacks("entities")
         cutoff = self.graph.num_times if time is None else min(time + 1, self.graph.num_times)
-        encoded = self._readers[side].encoded(cutoff)
+        encoded = self._scorers[side].encoded(cutoff)
         return module.bind(of_side(self._params, side)).entity_vectors(encoded)[: module.entities]
 
     def relation_vectors(self) -> Float[Array, "rows features"]:
@@ -73,31 +73,31 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
         settings = self._networks.settings
         rate = self.default_rate_share * settings.learning_rate if rate is None else rate
         settings = settings.updated(optimizer="adam", schedule="constant").for_steps().with_rates(learning_rate=rate)
-        last_trained, readers = int(self.graph.train[:, TIME].max()), {}
+        last_trained, scorers = int(self.graph.train[:, TIME].max()), {}
         for side, module in self._networks.by_side.items():
             # Without padded entities, which would take a share of the gradient.
             facts = self._networks.directed(self.graph.facts, side)
             history = IndexedHistory(module, facts, self.graph.entities)
             params, known_since = of_side(self._params, side), self._known_since(module)
-            readers[side] = OnlineScorer(module, params, history, facts, last_trained, settings, known_since)
-        return partial(self._read, readers, "log_probabilities")
+            scorers[side] = OnlineScorer(module, params, history, facts, last_trained, settings, known_since)
+        return partial(self._read, scorers, "log_probabilities")
 
     def _read(
-        self, readers: Mapping[Side | None, NetworkScorer], method: str, queries: Queries
+        self, scorers: Mapping[Side | None, NetworkScorer], method: str, queries: Queries
     ) -> Float[Array, "queries answers"]:
-        if None in readers:
-            reader, relation = readers[None], queries.directed(len(self.graph.relations))
+        if None in scorers:
+            scorer, relation = scorers[None], queries.directed(len(self.graph.relations))
         else:
             require_choice("side", queries.side, self.sides)
-            reader, relation = readers[queries.side], queries.relation
-        scores = reader.read(method, queries.subject, relation, queries.time, queries.horizon)
+            scorer, relation = scorers[queries.side], queries.relation
+        scores = scorer.read(method, queries.subject, relation, queries.time, queries.horizon)
         if scores.shape[1] > self.graph.sizes(queries.side)[2]:
             return cast(Array, unpadded_scores(scores, len(self.graph.entities)))
         return scores
 
     @cached_property
-    def _readers(self) -> dict[Side | None, NetworkScorer]:
-        networks, readers = self._networks, {}
+    def _scorers(self) -> dict[Side | None, NetworkScorer]:
+        networks, scorers = self._networks, {}
         for side, module in networks.by_side.items():
             params = of_side(self._params, side)
             if networks.padding:
@@ -105,8 +105,8 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
                 params = padded_weights(params, of_side(networks.padded_shapes(networks.padding).params, side))
             if module.shards_entities:  # Over this host's devices, since the others may not be scoring.
                 params = shard(params, module.entities, jax.local_devices())
-            readers[side] = NetworkScorer(module, params, networks.histories[side], self._known_since(module))
-        return readers
+            scorers[side] = NetworkScorer(module, params, networks.histories[side], self._known_since(module))
+        return scorers
 
     def _known_since(self, module: Forecaster) -> Int[np.ndarray, " answers"] | None:
         """Return the time of each newcomer's first fact, and -1 for the other answers. None if there are only those."""

@@ -21,7 +21,7 @@ class Sample(NamedTuple):
 
     Attributes:
         past: the window, over the sampled entities alone.
-        batch: with its subjects and answers numbered anew.
+        batch: the batch, with its subjects and answers numbered anew.
         log_weight: `[sample]`, the logarithm of how many entities each stands for. Add it to the logits.
     """
 

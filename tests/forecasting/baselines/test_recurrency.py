@@ -47,6 +47,17 @@ def test_the_search_ranks_as_the_evaluator_does(filter, history, exclude_self):
         assert found.tolist() == [*ranks["object"], *ranks["subject"]]
 
 
+def test_old_answers_keep_their_order():
+    """Entity 1 came once, and 2 earlier but three times. Their weights are near 2^-500, which no float32 holds."""
+    past = [[0, 0, 1, 4], [0, 0, 2, 1], [0, 0, 2, 2], [0, 0, 2, 3], [0, 0, 3, 0]]
+    asked = [[0, 0, answer, 1000] for answer in (1, 2, 3)]
+    graph = graph_of(np.array([*past, *asked, [0, 0, 1, 1001]]), valid_from=1000, test_from=1001)
+    params, protocol = Recurrency(np.full(6, 0.5, np.float32), np.ones(6, np.float32)), Protocol("valid", "raw")
+    scorer = RecurrencyTrainer("recurrency", graph, Settings()).predictor(params).score
+    assert Evaluator(graph, protocol)(scorer).ranks["object"].tolist() == [2, 1, 3]
+    assert rank_validation(graph, protocol, [params])[0, :3].tolist() == [2, 1, 3]
+
+
 def test_the_grids_rise_from_zero_to_one():
     """From no decay to halving at each step, and from popularity alone to recurrence alone."""
     for grid in DECAYS, ALPHAS:

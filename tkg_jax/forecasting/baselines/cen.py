@@ -92,7 +92,7 @@ class CEN(SequenceModel):
     def match(self, encoded: States, query: Logits, candidates: Candidates) -> Float[Array, "queries candidates"]:
         return query[:, candidates]
 
-    def loss(self, past: Recent, batch: Batch) -> Loss:
+    def loss(self, past: Recent, batch: Batch[Asked]) -> Loss:
         past, batch, log_weight = sample_entities(self, past, batch, self.settings.candidates)
         by_length = self.by_length(self.encode(past), batch.queries, batch.facts_per_query())
         losses = jnp.stack([batch.cross_entropy(logits + log_weight) for logits in by_length])

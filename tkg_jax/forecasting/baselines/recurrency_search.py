@@ -14,7 +14,7 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, wi
 from tkg_jax.data.index import HistoryIndex, pack, unpack
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.evaluation.protocol import Protocol
-from tkg_jax.forecasting.baselines.recurrency import Recurrency, recency_weights
+from tkg_jax.forecasting.baselines.recurrency import Recurrency, recency
 
 
 class _Levels(NamedTuple):
@@ -49,8 +49,11 @@ class _ValidationSnapshot(NamedTuple):
 
     def psi(self, decay: Float[np.ndarray, " relations"]) -> Float[np.ndarray, " cells"]:
         """Return each cell's recency score psi under these decays."""
-        weights = recency_weights(decay[self.cells.relation[self.cell_of_past]], self.time_of_past, self.cutoff, np)
-        return np.bincount(self.cell_of_past, weights, len(self.cells.query)).astype(np.float32)
+        cell, time, decay = self.cell_of_past, self.time_of_past, decay[self.cells.relation]
+        latest = np.full(len(decay), -1)
+        np.maximum.at(latest, cell, time)
+        counts = np.bincount(cell, np.exp2(decay[cell] * (time - latest[cell]).astype(np.float32)), len(decay))
+        return np.where(counts, recency(counts.clip(min=1).astype(np.float32), latest, decay, self.cutoff, np), 0)
 
     def ranks(
         self, psi: Float[np.ndarray, " cells"], alpha: Float[np.ndarray, " relations"]

@@ -5,20 +5,26 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.settings import Settings
-from tkg_jax.data.graph import RELATION, TIME, Facts, Graph, Side, with_inverses
-from tkg_jax.data.index import HistoryIndex, repeats
+from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Graph, Side, distinct_rows, with_inverses
+from tkg_jax.data.index import Timeline, in_time_order, repeats
 from tkg_jax.data.meetings import Meetings
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.batches import scores_of_facts
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.forecasting.baselines.recurrency import ALPHAS, DECAYS, Recurrency, object_shares, recurrency_scores
+from tkg_jax.forecasting.baselines.recurrency import (
+    ALPHAS,
+    DECAYS,
+    Recurrency,
+    object_shares,
+    recurrency_scores,
+    running_counts,
+)
 from tkg_jax.forecasting.baselines.recurrency_search import rank_validation
 from tkg_jax.predictor import Explanation, Predictor
 from tkg_jax.slices import room_for
@@ -48,7 +54,9 @@ class RecurrencyTrainer(Trainer[Settings]):
 
     def init(self) -> TrainState:
         relations = 2 * len(self.graph.relations)
-        return TrainState(Recurrency(jnp.zeros(relations), jnp.ones(relations)), {})
+        return TrainState(
+            jax.device_put(Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))), {}
+        )
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
@@ -74,8 +82,10 @@ class RecurrencyPredictor(Predictor):
     def __init__(self, task: Task, params: Recurrency) -> None:
         super().__init__(task)
         facts = with_inverses(self.graph.facts, len(self.graph.relations))
-        self._params, self._timeline = params, HistoryIndex(facts).occurrences
-        self._facts, self._occurrences = jax.device_put((facts, (self._timeline.answers, self._timeline.times)))
+        distinct = in_time_order(facts, [SUBJECT, RELATION])  # The order of a timeline.
+        self._params, self._timeline = params, Timeline(distinct)
+        counts = running_counts(params.decay, distinct, distinct_rows(distinct))
+        self._facts, self._occurrences = jax.device_put((facts, (self._timeline.answers, self._timeline.times, counts)))
         self._table_at = lru_cache(maxsize=2)(partial(self._shares, np.arange(2 * len(self.graph.relations))))
 
     def score(self, queries: Queries, *, with_popularity: bool = True) -> Float[Array, "queries entities"]:

@@ -141,15 +141,15 @@ class REGCN(SequenceModel):
         members = entities[snapshot.entity][snapshot.source] * snapshot.member_weight[:, None]
         means = jnp.tile(segment_sum(members, snapshot.relation % forward, forward), (2, 1))
         relations = unit(self.relation_gru.step(jnp.hstack([self.relation, means]), relations))  # (2)
-        heard = entities
+        aggregated = entities
         for layer in self.layers:
-            heard = layer(heard, relations, snapshot)
-        return self.next_states(entities, unit(heard)), relations
+            aggregated = layer(aggregated, relations, snapshot)
+        return self.next_states(entities, unit(aggregated)), relations
 
-    def next_states(self, states: States, heard: States) -> States:
-        """Return equation 4: a gated mixture of the states before a snapshot and `heard`, the graph layers' output."""
+    def next_states(self, states: States, aggregated: States) -> States:
+        """Return equation 4: a gated mixture of the states before a snapshot and the graph layers' output."""
         gate = nn.sigmoid(self.time_gate(states))
-        return gate * heard + (1 - gate) * states
+        return gate * aggregated + (1 - gate) * states
 
     def query(self, encoded: Evolved, asked: Asked, facts: Float[Array, " queries"] | None = None) -> Array:
         return self.entity_decoder(encoded.entities[asked.subject], encoded.relations[asked.relation], facts)
@@ -157,7 +157,7 @@ class REGCN(SequenceModel):
     def match(self, encoded: Evolved, query: Array, candidates: Candidates) -> Float[Array, "queries candidates"]:
         return score_entities(query, encoded.entities[candidates])  # (6)
 
-    def loss(self, past: Recent, batch: Batch) -> Loss:
+    def loss(self, past: Recent, batch: Batch[Asked]) -> Loss:
         """Return the loss of equation 8. Each query is decoded once, however many facts answer it."""
         past, batch, log_weight = sample = sample_entities(self, past, batch, self.settings.candidates)
         encoded = self.encode(past)

@@ -55,7 +55,7 @@ class RENet(MLPDecoded):
         state = self.entity_gru(self._drop(sequence), asked.exists.T, self._drop(steady))  # (10)
         return self.decoder_input(asked.subject, state, asked.relation)
 
-    def loss(self, past: None, batch: Batch) -> Float[Array, ""]:
+    def loss(self, past: None, batch: Batch[OwnPast]) -> Float[Array, ""]:
         asked, sequence = batch.queries, self._neighbourhoods(batch.queries)
         of_entities = batch.cross_entropy(self.match(None, self._query(sequence, asked), ALL))
 

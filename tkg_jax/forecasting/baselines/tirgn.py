@@ -73,9 +73,9 @@ class TiRGN(REGCN):
         return super().encode(past.recent)
 
     def next_states(
-        self, states: Float[Array, "entities dim"], heard: Float[Array, "entities dim"]
+        self, states: Float[Array, "entities dim"], aggregated: Float[Array, "entities dim"]
     ) -> Float[Array, "entities dim"]:
-        return unit(self.entity_gru.step(heard, states))  # (17)
+        return unit(self.entity_gru.step(aggregated, states))  # (17)
 
     def time_vectors(self, time: Int[ArrayLike, ""]) -> Float[Array, "2 dim"]:
         """Return the two time channels of equation 18: one linear in the time, and one periodic."""

@@ -25,10 +25,10 @@ from tkg_jax.training.optimizers import MAX_NORM, muon_and_adam, warm_cosine
 _LARGE_GRAPH, _CANDIDATES = 30_000, 2048
 """Past this many entities, training samples candidates by default."""
 _COMPILING = 20 * COMPILING_A_STEP
-"""On a CPU, compiling its step for one more shape takes over half a minute."""
+"""The work of compiling Echo's step for one more shape, in logits."""
 _HEADROOM = 4 / 3
-"""The peak of memory has been seen to lie up to 30% over the arrays that are counted."""
-_ROOM_IN_DEVIATIONS = 7
+"""A factor on the estimate of memory, whose peak lies up to 30% above the arrays that are counted."""
+_SPARE_DEVIATIONS = 7
 """The number of drawn entities varies. It passes its mean by this many deviations less than once in a billion steps."""
 _PADDING_LOGIT = -1e9
 
@@ -90,14 +90,14 @@ class Echo(Forecaster):
         return logits[:, candidates if isinstance(candidates, slice) else encoded.column_of(candidates)]
 
     def explain(self, encoded: Encodings, asked: Neighbourhood) -> Float[Array, "queries entities"]:
-        """The part of each answer's weight, exp(logit), that it would lose without the copy mode."""
+        """Return the part of each answer's weight, exp(logit), that it would lose without the copy mode."""
         uncopied, copy = self._both_modes(encoded, self.query(encoded, asked))
         return jnp.zeros_like(uncopied).at[asked.pairs.query, asked.pairs.entity].add(-jnp.expm1(-copy.clip(min=0)))
 
     def _both_modes(
         self, encodings: Encodings, query: EncodedQuery
     ) -> tuple[Float[Array, "queries columns"], Float[Array, " pairs"]]:
-        """The logits of generation with the second hop, and those of the copy mode."""
+        """Return the logits of generation with the second hop, and those of the copy mode."""
         pairs, paths, popularity = query.asked.pairs, query.asked.edges.paths, self._popularity(encodings, query)
         generation, partner = self._generation(encodings, query, popularity), encodings.column_of(pairs.entity)
         evidence = [  # (13)
@@ -127,7 +127,7 @@ class Echo(Forecaster):
     def _generation(
         self, encodings: Encodings, query: EncodedQuery, popularity: Float[Array, "queries columns"]
     ) -> Float[Array, "queries columns"]:
-        """Equation 10."""
+        """Return the generation logits of equation 10."""
         weights = jnp.hstack([query.vector, self.activity_weights(query.context)])
         features = jnp.hstack([encodings.candidate_vectors(), encodings.by_column(encodings.activity)])
         logits = score_entities(weights, features) + popularity
@@ -137,7 +137,7 @@ class Echo(Forecaster):
         return logits + jnp.where(is_subject, GAIN * self.own_logit(query.context), 0)
 
     def loss(self, past: Roles | UnreadRoles, batch: Batch[Neighbourhood]) -> Float[Array, ""]:
-        """`lenient_loss`. With the setting `candidates`, a training step takes it over a sample of the entities."""
+        """Return `lenient_loss`. With the setting `candidates`, training takes it over a sample of the entities."""
         if isinstance(past, Roles) or not self.has_rng("dropout"):
             return lenient_loss(self.match_all(self.encode(past), batch.queries), 0, batch, self.settings.leniency)
         sample = sample_candidates(self.make_rng("dropout"), batch, self.entities, self.settings.candidates)
@@ -170,7 +170,7 @@ class Echo(Forecaster):
         return int(_HEADROOM * (of_roles + popularity_names_and_paths + HELD_COPIES * (of_history + of_paths)))
 
     def _answers_in_training(self) -> int:
-        """Roughly: a sample is joined by the batch's subjects and answers."""
+        """Estimate a query's number of logits in training, where the batch's subjects and answers join a sample."""
         sampled = self.settings.candidates + 2 * self.settings.batch_size
         return min(sampled, self.entities) if self.settings.candidates else self.entities
 
@@ -184,7 +184,7 @@ class Echo(Forecaster):
 def lenient_loss(
     logits: Float[Array, "queries answers"], log_weight: Float[ArrayLike, " *answers"], batch: Batch, leniency: float
 ) -> Float[Array, ""]:
-    """The generalised cross-entropy of Zhang and Sabuncu (2018), with k = `leniency`. At 0 it is the cross-entropy.
+    """Return Zhang and Sabuncu's (2018) generalised cross-entropy, with k = `leniency`. At 0 it is the usual one.
 
         (21) loss = (1 - p^k) / k,  where p is the answer's entry in softmax(logits / (1 - k))
 
@@ -205,15 +205,15 @@ class SampledEntities(NamedTuple):
     """
 
     ids: Int[Array, " sample"]
-    """Sorted. Padding lies past the last entity."""
+    """The sorted ids of the sample. Padding lies past the last entity."""
     log_weight: Float[Array, " sample"]
-    """Added to the logits. Subjects and answers are always there, and count once."""
+    """The log of how many entities each stands for. Subjects and answers are always there, and count once."""
     is_present: Bool[Array, " entities"]
     drawn_weight: Float[Array, " entities"]
-    """0 unless it was drawn. Being an answer must not make a partner count in the query."""
+    """1 / probability for a drawn entity, and else 0. Being an answer must not make a partner count in the query."""
 
     def restricted(self, asked: Neighbourhood) -> Neighbourhood:
-        """Without the partners and the paths that lead out of the sample."""
+        """Remove the partners and the paths that lead out of the sample."""
         partner, paths = asked.pairs.entity, asked.edges.paths
         pairs = asked.pairs._replace(
             valid=asked.pairs.valid & self.is_present[partner], weight=self.drawn_weight[partner]
@@ -226,14 +226,14 @@ class SampledEntities(NamedTuple):
 def sample_candidates(
     key: Key[Array, ""], batch: Batch[Neighbourhood], entities: int, candidates: int
 ) -> SampledEntities:
-    """Half of the candidates are drawn uniformly, and half by how close they are to the batch's subjects."""
+    """Draw half of the candidates uniformly, and half by how close they are to the batch's subjects."""
     root = jnp.sqrt(_closeness(batch.queries, entities))  # The root spreads the draws over more of them.
     probability = (candidates / 2 * (1 / entities + root / root.sum().clip(min=1))).clip(max=1)
     is_drawn = jax.random.uniform(key, (entities,)) < probability
     needed = jnp.concatenate([batch.queries.subject, batch.answer])
     is_needed = jnp.zeros(entities, bool).at[needed].set(True)
 
-    size = min(len(needed) + candidates + _ROOM_IN_DEVIATIONS * math.isqrt(candidates + 1), entities)
+    size = min(len(needed) + candidates + _SPARE_DEVIATIONS * math.isqrt(candidates + 1), entities)
     is_present = is_drawn | is_needed
     place = jnp.where(is_present, jnp.cumsum(is_present) - 1, size)
     ids = jnp.full(size, entities).at[place].set(jnp.arange(entities), mode="drop")
@@ -244,7 +244,7 @@ def sample_candidates(
 
 
 def _closeness(asked: Neighbourhood, entities: int) -> Float[Array, " entities"]:
-    """Each query spreads about 1 over its partners, and at most 1 over the ends of its paths."""
+    """Sum each entity's closeness to the queries, which each give about 1 to partners and up to 1 to paths' ends."""
     shares = asked.pairs.shares(jnp.size(asked.subject)).mean(axis=1)
     closeness = jax.ops.segment_sum(shares, asked.pairs.entity, entities)
     if (paths := asked.edges.paths) is not None:

@@ -21,7 +21,7 @@ from tkg_jax.forecasting.history.qualifiers import Qualifier, groups_by_name
 from tkg_jax.forecasting.history.view import Index, lengthened, round_up
 
 FEW_ROLES = 8
-"""On a large graph, an entity has at most this many: its first ones, and one for all the later."""
+"""On a large graph, an entity has at most this many roles: its first ones, and one for all the later."""
 OTHER_RELATIONS = 2 * MAX_IDS
 """The relation of that last role. It lies past every table's rows."""
 WORD_IDS = 4096
@@ -33,19 +33,19 @@ _WORD = re.compile(r"[^\W\d_]+")
 _PAST_ENTITIES = 2 * MAX_IDS
 """The id of the first list that is no subject's first. Padded entities stay below it too."""
 _KEPT_SHARE = 0.75
-"""Of the limit. The rest is room for new edges, until the next list."""
+"""The share of the limit that a new list begins with. The rest is left for the edges that come later."""
 
 _SCORED_ON_CPU = 64, 250_000
 """The queries and the edges that are scored at once, unless one entity has more edges."""
 _QUERIES_ON_ACCELERATOR = 1024
 _BYTES_PER_EDGE = 16_000
-"""Of an accelerator's memory, most of which is left to training."""
+"""The accelerator's memory per edge that is scored at once. It is generous, to leave most of it to training."""
 _SCORING_BYTES_ON_CPU, _BYTES_PER_LOGIT = 2**30, 64
-"""Among very many entities, fewer queries are scored at once."""
+"""The memory for scoring on a CPU, and its use per logit. Among very many entities it limits the queries."""
 
 
 class RoleTables(NamedTuple):
-    """Sorted by entity."""
+    """The roles, sorted by entity, and the words of the entities' names."""
 
     relation: Int[ArrayLike, " roles"]
     entity: Int[ArrayLike, " roles"]
@@ -76,7 +76,7 @@ class RoleTables(NamedTuple):
 def name_words(
     names: Sequence[str], first_time: Int[np.ndarray, " names"]
 ) -> tuple[Int[np.ndarray, "names words"], Int[np.ndarray, "names words"]]:
-    """The last few words of each name, as qualifiers tend to come last: India in "Police (India)".
+    """Hash the last few words of each name, as qualifiers tend to come last: India in "Police (India)".
 
     Returns:
         Their ids; and for each, the time at which a second name that has it first occurs, if one ever does.
@@ -97,7 +97,7 @@ def name_words(
 
 
 class PathTables(NamedTuple):
-    """A node is an entity, or a group of several."""
+    """The facts that a second hop can follow, listed by node. A node is an entity, or a group of several."""
 
     facts: Int[ArrayLike, "facts 4"]
     listed: Int[ArrayLike, "entries windows"]
@@ -106,11 +106,11 @@ class PathTables(NamedTuple):
     group: Int[ArrayLike, " entities"]
     """The node of each entity's group. One that is alone in it is its own."""
     strides: Int[ArrayLike, " halvings"]
-    """They span the longest node."""
+    """The strides of a binary search over the longest node's facts."""
 
     @classmethod
     def build(cls, facts: Facts, names: Sequence[str], qualifier: Qualifier) -> "PathTables":
-        """The facts are distinct, and include their inverses."""
+        """List the facts by node. They must be distinct, and include their inverses."""
         facts = facts[np.lexsort(facts.T[[SUBJECT, RELATION, OBJECT, TIME]])].astype(np.int32)
         _, label, members = np.unique(groups_by_name(names, qualifier), return_inverse=True, return_counts=True)
         group = np.where(members[label] > 1, len(names) + label, np.arange(len(names))).astype(np.int32)
@@ -160,7 +160,7 @@ class Capacity(NamedTuple):
 
 
 class NeighbourIndex(Index):
-    """Edges and pairs stand in lists by first time, so a subject's before any cutoff are a slice."""
+    """The index of `Neighbours`. It lists edges and pairs by first time, so those before any cutoff are a slice."""
 
     def __init__(
         self,
@@ -207,7 +207,7 @@ class NeighbourIndex(Index):
         return Capacity(np.size(located.subject), edges, pairs)
 
     def capacity(self, queries: int) -> Capacity:
-        """One shape for all scoring: room for typical queries, and for the busiest entity alone."""
+        """Return one shape for all scoring, which holds typical queries, or the busiest entity alone."""
         memory = accelerator_bytes()
         at_once, most = (_QUERIES_ON_ACCELERATOR, memory // _BYTES_PER_EDGE) if memory else _SCORED_ON_CPU
         at_once = min(at_once, round_up((memory or _SCORING_BYTES_ON_CPU) // (_BYTES_PER_LOGIT * self._entities)))
@@ -223,7 +223,7 @@ class _EdgeList(NamedTuple):
     since: int
     edge: Int[np.ndarray, " entries"]
     time: Int[np.ndarray, " entries"]
-    """When each edge joined it."""
+    """The time at which each edge joined the list."""
 
 
 class EdgeLists:
@@ -259,7 +259,7 @@ class EdgeLists:
         self._later = Timeline(np.array(later, np.int32)) if later else None
 
     def current(self, subject: Ids, cutoff: int) -> Ids:
-        """Each subject's last list that began before the cutoff."""
+        """Return each subject's last list that began before the cutoff."""
         if self._later is None:
             return subject
         start, length = self._later.before(subject, np.zeros_like(subject), cutoff)
@@ -267,14 +267,14 @@ class EdgeLists:
 
 
 class _Strengths:
-    """An edge is strong if it is frequent or recent: its log counts, summed over the scales."""
+    """Ranks edges by their log counts, summed over the scales. An edge is strong if it is frequent or recent."""
 
     def __init__(self, counts: DecayedCounts) -> None:
         start, self._times, self._running = map(np.asarray, counts[:3])
         self._events = pack(np.repeat(np.arange(len(start) - 1), np.diff(start)), self._times)
 
     def strongest(self, edges: Int[np.ndarray, " edges"], time: int, count: int) -> Int[np.ndarray, " count"]:
-        """Just after the snapshot of this time."""
+        """Return the edges that are strongest just after the snapshot of this time."""
         last = np.searchsorted(self._events, pack(edges, time), side="right") - 1
         decayed = self._running[last] * np.exp((self._times[last] - time)[:, None] / SCALES)
         return edges[np.argsort(-np.log1p(decayed).sum(axis=1), kind="stable")[:count]]
@@ -283,12 +283,12 @@ class _Strengths:
 def _lists_of(
     edge: Int[np.ndarray, " facts"], time: Int[np.ndarray, " facts"], strengths: _Strengths, limit: int
 ) -> Iterator[_EdgeList]:
-    """The lists of one subject, from its facts in time order."""
+    """Yield the lists of one subject, from its facts in time order."""
     kept, since, first = edge[:0], 0, 0
     while True:
-        room = limit - len(kept)
-        arrivals = first + _first_arrivals(edge[first:], kept, room + 1)
-        overflows_at = time[arrivals[room]] if len(arrivals) > room else np.inf
+        free = limit - len(kept)
+        arrivals = first + _first_arrivals(edge[first:], kept, free + 1)
+        overflows_at = time[arrivals[free]] if len(arrivals) > free else np.inf
         arrivals = arrivals[time[arrivals] < overflows_at]
         yield _EdgeList(since, np.append(kept, edge[arrivals]), np.append(np.full(len(kept), since), time[arrivals]))
         if overflows_at == np.inf:
@@ -299,7 +299,7 @@ def _lists_of(
 
 
 def _first_arrivals(edge: Int[np.ndarray, " facts"], kept: Int[np.ndarray, " kept"], wanted: int) -> Ids:
-    """Where edges that are not kept first occur: at least `wanted` of them, or all. It reads little further."""
+    """Find where edges that are not kept first occur: at least `wanted` of them, or all that there are."""
     reach = wanted
     while True:
         reach *= 4

@@ -41,12 +41,12 @@ PARTNERS = 4
 SOURCES = FIRST_PARTNER + PARTNERS
 WINDOWS, WINDOW = 2, 16
 PATHS = SOURCES * WINDOWS * WINDOW
-"""Per query."""
+"""The number of paths that each query reads."""
 _LISTED_PATHS = 3
-"""An explanation has at most this many."""
+"""The most paths in an explanation."""
 
 _EDGE_COST, _PAIR_COST, _PATH_COST = 40, 100, 30
-"""In logits."""
+"""The work for one edge, one pair and one path, in logits."""
 
 
 class Roles(NamedTuple):
@@ -73,7 +73,7 @@ class UnreadRoles(NamedTuple):
     """The roles of a large graph, of which a training step reads only some.
 
     Attributes:
-        tables: for its methods to read. They reach past the cutoff.
+        tables: the roles of all times, which reach past the cutoff.
         cutoff: its methods read only facts before this step.
     """
 
@@ -81,13 +81,13 @@ class UnreadRoles(NamedTuple):
     cutoff: Int[ArrayLike, ""]
 
     def of_all(self) -> Roles:
-        """The roles of every entity."""
+        """Read the roles of every entity."""
         past = self.tables.counts.before(jnp.arange(jnp.size(self.tables.entity)), self.cutoff)
         relation, entity = jnp.asarray(self.tables.relation), jnp.asarray(self.tables.entity)
         return Roles(relation, entity, past.counts, past.seen, self._words(slice(None)))
 
     def of_some(self, ids: Int[Array, " some"]) -> Roles:
-        """For tables that were built with few roles. The work does not depend on the size of the graph."""
+        """Read some entities' roles, at a cost that ignores the graph's size. The view must have `few_roles`."""
         start, entity = jnp.asarray(self.tables.start), jnp.repeat(jnp.arange(len(ids)), FEW_ROLES)
         role = (start[ids, None] + jnp.arange(FEW_ROLES)).ravel()
         past = self.tables.counts.before(role, self.cutoff)
@@ -156,7 +156,7 @@ class Pairs(NamedTuple):
     weight: Float[ArrayLike, "*#pairs"] = 1.0
 
     def shares(self, queries: int) -> Float[Array, "pairs 2*scales"]:
-        """Each partner's part of its subject's counts."""
+        """Return each partner's part of its subject's counts."""
         return self.counts / (self.totals(queries)[self.query] + _NO_COUNT)
 
     def totals(self, queries: int) -> Float[Array, "queries 2*scales"]:
@@ -262,7 +262,7 @@ def _read_edges(tables: NeighbourTables, queries: NeighbourQueries, capacity: Ca
 def _closest(
     closeness: Float[Array, " pairs"], query: Int[Array, " pairs"], queries: int
 ) -> Int[Array, "queries partners"]:
-    """Each query's pairs with the highest closeness above 0; the first of equals. Past the pairs if there is none."""
+    """Return each query's pairs of highest positive closeness, the first of equals. A missing one is out of range."""
     position = jnp.arange(len(query))
 
     def take_best(left: Float[Array, " pairs"], _: None) -> tuple[Float[Array, " pairs"], Int[Array, " queries"]]:
@@ -281,14 +281,14 @@ def _read_paths(
     via: Int[Array, "queries partners"],
     pair_entity: Int[Array, " pairs"],
 ) -> Paths:
-    """`via` points past the pairs where a subject has too few partners."""
+    """Read the latest facts of each query's sources. `via` is out of range where a subject has too few partners."""
     facts, listed, start, group, strides = map(jnp.asarray, tables)
     node = jnp.column_stack([subject, group[subject], pair_entity[via]])[:, :, None, None]
     exists = jnp.pad(via < len(pair_entity), ((0, 0), (FIRST_PARTNER, 0)), constant_values=True)[:, :, None, None]
     first, end, window = start[node], start[node + 1], jnp.arange(WINDOWS)[:, None]
 
     def fact_at(entry: Int[Array, "*n"]) -> tuple[Int[Array, "*n 4"], Int[Array, "*n"]]:
-        """Also how far its relation lies past the query's; 0 in the window that takes any."""
+        """Return an entry's fact, and its relation minus the query's, or 0 in the window for any relation."""
         fact = facts[listed[entry, window]]
         return fact, window * (fact[..., RELATION] - relation[:, None, None, None])
 
@@ -304,7 +304,7 @@ def _read_paths(
 
 
 def _paths_to(asked: Neighbourhood, answer: int) -> list[Facts]:
-    """For one query, on the host: a path through each third entity. Partners come first, and the latest first."""
+    """List one query's paths to an answer, one through each third entity. Partners come first, the latest first."""
     subject, paths = np.asarray(asked.subject)[0], jax.tree.map(lambda rows: rows[0], asked.edges.paths)
     by_a_third = ~np.isin(paths.fact[..., SUBJECT], (subject, answer))
     leads_there = paths.valid & by_a_third & (paths.fact[..., OBJECT] == answer) & (answer != subject)

@@ -39,11 +39,11 @@ from tkg_jax.forecasting.history.counts import SCALES
 from tkg_jax.forecasting.history.qualifiers import Qualifier
 
 GAIN = 3
-"""Adam moves all weights at one pace. A table's row is seldom read, so a gain lets it learn faster."""
+"""A factor on a table's rows. Adam moves all weights alike, and a row that is seldom read must learn faster."""
 TYPICAL_LOG, TYPICAL_LOGIT, TYPICAL_QUERY = 3, 5, 10
 """Inputs are divided by their rough size: that of a log count or log age, of a logit, and of a query's entry."""
 PROFILE_WEIGHT, FIRST_POPULARITY, FIRST_IMPORTANCE = 0.3, 0.2, 0.3
-"""Small, so that the first logits are mild."""
+"""Factors and first values that are small, so that the first logits are near zero."""
 
 _PROFILE_SCALES = slice(1, None, 2)
 _RULE_WIDTH = 4
@@ -51,7 +51,7 @@ _RULE_WIDTH = 4
 
 @dataclass(frozen=True, kw_only=True)
 class EchoSettings(ForecasterSettings):
-    """`dim`, `edge_dim`, `copy_dim` and `path_dim` are the widths of equations 3, 12, 14 and 18."""
+    """Echo's settings. `dim`, `edge_dim`, `copy_dim` and `path_dim` are the widths of equations 3, 12, 14 and 18."""
 
     epochs: Count = 2
     dim: Count = 64
@@ -88,7 +88,7 @@ class EchoSettings(ForecasterSettings):
 
 
 def log_count(counts: Float[Array, "*n"]) -> Float[Array, "*n"]:
-    """`log1p` is more exact for tiny counts, which do not matter, and several times slower on a CPU."""
+    """Return log(1 + counts). `log1p` is several times slower on a CPU, and tiny counts do not matter."""
     return jnp.log(1 + counts)
 
 
@@ -100,7 +100,7 @@ class Popularity(NamedTuple):
     logit: Float[Array, " roles"]
 
     def rows(self, asked: Int[ArrayLike, " queries"], relations: int, columns: int) -> Float[Array, "queries columns"]:
-        """Only the relations that are asked get a row."""
+        """Return each query's logits, from a table that has rows only for the relations that are asked."""
         count = min(jnp.size(asked), relations)
         is_asked = jnp.zeros(relations, bool).at[asked].set(True)
         row_of = jnp.where(is_asked, jnp.cumsum(is_asked) - 1, count)
@@ -119,18 +119,18 @@ class Encodings(NamedTuple):
     """The log counts of each entity's facts."""
     words: Int[Array, "entities words"]
     is_unseen: Bool[Array, "entities 1"]
-    """It has no fact yet, so only a query that names it may read its name."""
+    """Whether an entity has no fact yet. Only a query that names such an entity may read its name."""
     unseen: Float[Array, "1 dim"]
     """The vector of such an entity as a candidate."""
     popularity: Popularity | None
     ids: Int[Array, " columns"] | None
-    """Of the sample, if there is one. The other entities' rows are zero."""
+    """The ids of the sampled entities, or None without a sample. The other entities' rows are zero."""
 
     def by_column(self, table: Shaped[Array, "entities ..."]) -> Shaped[Array, "columns ..."]:
         return table if self.ids is None else table[self.ids]
 
     def column_of(self, entity: Int[ArrayLike, "*n"]) -> Int[Array, "*n"]:
-        """Past the last column, for an entity outside the sample."""
+        """Return each entity's column of the logits. It is out of range for an entity outside the sample."""
         if self.ids is None:
             return jnp.asarray(entity)
         columns = len(self.ids)
@@ -148,13 +148,13 @@ class EncodedQuery(NamedTuple):
     shares: Float[Array, "pairs 2*scales"]
     """Each partner's part of its subject's counts."""
     vector: Float[Array, "queries dim"]
-    """It meets the entities' vectors."""
+    """q of equation 7, which is multiplied with the entities' vectors."""
     context: Float[Array, "queries context"]
-    """It steers the gates and the copy mode."""
+    """The context of equation 8, which the gates and the copy mode read."""
 
 
 class EmbeddingTable(nn.Module):
-    """Rows that start at zero."""
+    """A learned table that starts at zero, times a constant gain."""
 
     shape: tuple[int, ...]
     gain: float = 1
@@ -165,7 +165,7 @@ class EmbeddingTable(nn.Module):
 
 
 class EntityEncoder(nn.Module):
-    """Each entity c, by how busy it is, which roles it has played, and its name.
+    """Encodes each entity c by how busy it is, which roles it has played, and its name.
 
         (1)  activity_c    = L(n(., ., c))
         (2)  profile_c     = lin(activity_c / 3) + sum over r of role[r] L(n(., r, c)) + 3 sum over words j of word[j]
@@ -217,7 +217,7 @@ class EntityEncoder(nn.Module):
 
 
 class QueryEncoder(nn.Module):
-    """The subject, by its partners c, whose counts are m_c = [n(s, ., c); n(s, r, c)].
+    """Encodes the subject by its partners c, whose counts are m_c = [n(s, ., c); n(s, r, c)].
 
         (5)  shares_c  = m_c / sum of m
         (6)  situation = [3 relation[r]; L(sum of m) / 3; log(1 + t - h)]
@@ -277,7 +277,7 @@ class NameOverlap(nn.Module):
 
 
 def edge_features(edges: Edges, relation: Int[ArrayLike, " queries"], relations: int) -> Float[Array, "edges features"]:
-    """Log counts; the last age, the first age and the last gap; and whether the relation is r, or its inverse."""
+    """Return each edge's log counts, last age, first age and last gap, and whether its relation is r or r's inverse."""
     past, asked = edges.past, jnp.asarray(relation)[edges.query]
     is_same = edges.relation == asked
     is_inverse = jnp.abs(edges.relation - asked) == relations // 2
@@ -287,7 +287,7 @@ def edge_features(edges: Edges, relation: Int[ArrayLike, " queries"], relations:
 
 
 class EdgeEncoder(nn.Module):
-    """How s and a partner c met. Each past triple (s, r', c) has x: its `edge_features`, and 3 rule[r, r'].
+    """Encodes how s and a partner c met. Each past triple (s, r', c) has x: its `edge_features`, and 3 rule[r, r'].
 
     (11) y_c     = sum over r' of relu(lin(x) + lin(context) + 3 met[r']) * (1 + lin(context) * 3 met_gate[r'])
     (12) edges_c = y_c / sqrt(1 + |y_c|)
@@ -319,13 +319,13 @@ class Reached(NamedTuple):
 
     column: Int[Array, "queries paths"]
     logit: Float[Array, "queries paths"]
-    """0 at all other paths."""
+    """The logit of each end at the first path that reaches it, and 0 at all other paths."""
     of_pairs: Float[Array, "pairs path_dim"]
     """The sums that end at partners, for the copy mode."""
 
 
 class SecondHop(nn.Module):
-    """It reaches entities that s never met. A path is a source v and a fact (v, r', c) of its window w: see `Paths`.
+    """Scores entities that s never met. A path is a source v and a fact (v, r', c) of its window w: see `Paths`.
 
         (17) source_vw = lin_w([L(m_v); sqrt(shares_v)]) + lin_vw(context)
         (18) message   = relu(source_vw + lin(z) + 3 path[r'])
@@ -407,6 +407,6 @@ def _drop(module: nn.Module, values: Float[Array, "*n"]) -> Float[Array, "*n"]:
 
 
 def _drop_rows(module: nn.Module, rows: Float[Array, "rows dim"]) -> Float[Array, "rows dim"]:
-    """Whole rows, so that the model cannot lean on an entity's row, which has seen the step's own facts."""
+    """Drop whole rows, so that the model cannot lean on an entity's row, which has seen the step's own facts."""
     is_off = not module.has_rng("dropout")
     return nn.Dropout(module.settings.entity_dropout, broadcast_dims=(1,), deterministic=is_off, name="rows")(rows)

@@ -84,7 +84,7 @@ class Views(View):
         return located._make([*asked, *(view.resize(*own) for _, view, own in self._each(located, shape))])
 
     def costs(self, answers: int) -> tuple[float, ...]:
-        """The views share the axis of the queries, and so its logits."""
+        """Join the views' costs. They share the axis of the queries, so its logits count only once."""
         costs = [view.costs(answers) for _, view in self.parts]
         return answers + sum(first - answers for first, *_ in costs), *(cost for _, *rest in costs for cost in rest)
 
@@ -109,12 +109,12 @@ def _record(**fields: PyTree) -> Any:
 
 @cache
 def _record_type(names: tuple[str, ...]) -> Any:
-    """One type for the same names, so that compiled code is found again."""
+    """Return the same named tuple type for the same names, so that compiled code is found again."""
     return namedtuple("Combined", names)
 
 
 def _joined(shapes: Mapping[str, Shape]) -> Shape:
-    """One flat shape: `queries`, and then the other axes of each view."""
+    """Join shapes into a flat one: `queries`, and then the other axes of each view."""
     parts: tuple[tuple[str, Any], ...] = tuple((name, type(shape)) for name, shape in shapes.items())
     joined = _shape_type(parts)
     queries = min(shape.queries for shape in shapes.values())

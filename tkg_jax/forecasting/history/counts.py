@@ -41,11 +41,11 @@ class DecayedCounts(NamedTuple):
     times: Int[ArrayLike, " events"]
     running: Float[ArrayLike, "events scales"]
     strides: Int[ArrayLike, " halvings"]
-    """They span the longest key."""
+    """The strides of a binary search over the longest key's events."""
 
     @classmethod
     def build(cls, key: Int[np.ndarray, " events"], time: Int[np.ndarray, " events"]) -> "DecayedCounts":
-        """The keys must be 0, 1, 2 and so on, without a gap."""
+        """Count the events of each key. The keys must be 0, 1, 2 and so on, without a gap."""
         packed, repeats = np.unique(key.astype(np.int64) << 32 | time, return_counts=True)
         key, time = packed >> 32, packed & 0xFFFFFFFF
         start = np.searchsorted(key, np.arange(key[-1] + 2))
@@ -60,7 +60,7 @@ class DecayedCounts(NamedTuple):
         return cls(start.astype(np.int32), time.astype(np.int32), running.astype(np.float32), strides)
 
     def padded(self) -> "DecayedCounts":
-        """The added keys have no events."""
+        """Pad the tables to rounded sizes, with keys that have no events."""
         start = lengthened(self.start, fill=np.size(self.times))
         return DecayedCounts(start, lengthened(self.times), lengthened(self.running), self.strides)
 
@@ -75,7 +75,7 @@ class DecayedCounts(NamedTuple):
 
 
 def strides_over(longest: int) -> Int[np.ndarray, " halvings"]:
-    """Falling powers of two that together span this many entries."""
+    """Return falling powers of two that together span this many entries."""
     return 2 ** np.arange(int(longest).bit_length(), dtype=np.int32)[::-1]
 
 
@@ -85,7 +85,7 @@ def end_of_run(
     end: Int[Array, "*#n"],
     strides: Int[ArrayLike, " halvings"],
 ) -> Int[Array, "*n"]:
-    """A binary search in each slice, for the first entry that `holds` is false of, or else the slice's end."""
+    """Find by binary search each slice's first entry for which `holds` is false, or else the slice's end."""
 
     def halve(stop: Int[Array, "*n"], stride: Int[Array, ""]) -> tuple[Int[Array, "*n"], None]:
         further = stop + stride

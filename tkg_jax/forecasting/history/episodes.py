@@ -16,18 +16,18 @@ from tkg_jax.forecasting.history.view import WHOLE_SNAPSHOTS, Index, View, lengt
 from tkg_jax.slices import expand
 
 _NODE_COST, _EDGE_COST = 100, 20
-"""In logits."""
+"""The work for one node and for one edge, in logits."""
 _SCORED_AT_ONCE = 64
 
 
 class EpisodeTables(NamedTuple):
     source: Int[ArrayLike, " edges"]
-    """An entity."""
+    """The entity at which each edge starts."""
     relation: Int[ArrayLike, " edges"]
 
 
 class EpisodeQueries(NamedTuple):
-    """A centre is a subject in one of its snapshots. The ring holds the centres and their neighbours, each once."""
+    """Queries with the place of their two hops in the tables. `OwnPast` says what centres and the ring are."""
 
     subject: Int[ArrayLike, " queries"]
     relation: Int[ArrayLike, " queries"]
@@ -40,7 +40,7 @@ class EpisodeQueries(NamedTuple):
     centre_in_ring: Int[ArrayLike, " centres"]
     centre_edges: Slices
     source_in_ring: Int[ArrayLike, " inner_edges"]
-    """Of each edge into a centre."""
+    """The place in the ring of the source of each edge into a centre."""
 
 
 class EpisodeShape(NamedTuple):
@@ -127,7 +127,7 @@ class EpisodeIndex(Index):
         return EpisodeShape._make(max(int(size), 1) for size in sizes)
 
     def capacity(self, queries: int) -> EpisodeShape:
-        """One query reads no more than the largest snapshots hold."""
+        """Return a shape that holds the largest snapshots whole, since no single query reads more."""
         nodes, edges = (
             round_up(np.sort(np.bincount(snapshot))[-self._length :].sum())
             for snapshot in (self._graphs.node_snapshot, self._graphs.edge_snapshot)

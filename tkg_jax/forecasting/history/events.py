@@ -29,7 +29,7 @@ class Waves(NamedTuple):
         subject: `[waves, 16]`, a place in `entity`, or past its end in padding.
         relation: `[waves, 16]`, never an inverse.
         object: `[waves, 16]`, as `subject`.
-        time: the snapshot's.
+        time: the snapshot's time.
     """
 
     entity: Int[Array, " nodes"]
@@ -42,9 +42,9 @@ class Waves(NamedTuple):
 class EventTables(NamedTuple):
     nodes: BySnapshot
     events: BySnapshot
-    """The four columns of the facts, and each one's seat: its place in its snapshot's waves, flattened."""
+    """The four columns of the facts, and each fact's slot: its place in its snapshot's flattened waves."""
     waves: Int[ArrayLike, " waves"]
-    """Its length tells compiled code how many waves to read."""
+    """An array whose length tells compiled code how many waves to read."""
 
 
 class EventIndex(Index):
@@ -52,10 +52,10 @@ class EventIndex(Index):
         graphs = SnapshotGraphs(facts)
         events = in_time_order(facts[facts[:, RELATION] < relations // 2], [])
         snapshots = np.split(events, np.searchsorted(events[:, TIME], graphs.times[1:]))
-        seat = np.concatenate([_seats(snapshot) for snapshot in snapshots])
+        slot = np.concatenate([_slots(snapshot) for snapshot in snapshots])
         nodes = BySnapshot.of(graphs.times, graphs.node_snapshot, graphs.entity)
-        seated = BySnapshot.of(graphs.times, np.searchsorted(graphs.times, events[:, TIME]), *events.T, seat)
-        self.tables = EventTables(nodes, seated, np.arange(seat.max() // WAVE_WIDTH + 1))
+        placed = BySnapshot.of(graphs.times, np.searchsorted(graphs.times, events[:, TIME]), *events.T, slot)
+        self.tables = EventTables(nodes, placed, np.arange(slot.max() // WAVE_WIDTH + 1))
 
     def padded_tables(self) -> EventTables:
         nodes, events, waves = self.tables
@@ -65,19 +65,19 @@ class EventIndex(Index):
         return shape.queries + 2 * WAVE_WIDTH * len(self.tables.waves)
 
 
-def _seats(events: Facts) -> list[int]:
-    """Each event joins the first wave that has room, after those of its entities' earlier events."""
+def _slots(events: Facts) -> list[int]:
+    """Place each event in the first wave that is not full, after the waves of its entities' earlier events."""
     next_wave: Counter[int] = Counter()
     taken: Counter[int] = Counter()
-    seats = []
+    slots = []
     for subject, _, object_, _ in events.tolist():
         wave = max(next_wave[subject], next_wave[object_])
         while taken[wave] == WAVE_WIDTH:
             wave += 1
-        seats.append(wave * WAVE_WIDTH + taken[wave])
+        slots.append(wave * WAVE_WIDTH + taken[wave])
         taken[wave] += 1
         next_wave[subject] = next_wave[object_] = wave + 1
-    return seats
+    return slots
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ class Events(View):
     def read_shared(self, tables: EventTables, cutoff: Int[ArrayLike, ""]) -> Waves:
         size = jnp.size(tables.waves) * WAVE_WIDTH
         ((entity,),) = tables.nodes.last(1, cutoff, padding=NOBODY)
-        subject, relation, object_, time, seat = (column[0] for column in tables.events.last(1, cutoff, padding=size))
+        subject, relation, object_, time, slot = (column[0] for column in tables.events.last(1, cutoff, padding=size))
 
-        def seated(values: Int[Array, " events"], padding: int) -> Int[Array, "waves width"]:
-            return jnp.full(size, padding).at[seat].set(values, mode="drop").reshape(-1, WAVE_WIDTH)
+        def in_waves(values: Int[Array, " events"], padding: int) -> Int[Array, "waves width"]:
+            return jnp.full(size, padding).at[slot].set(values, mode="drop").reshape(-1, WAVE_WIDTH)
 
-        subject, object_ = (seated(jnp.searchsorted(entity, end), len(entity)) for end in (subject, object_))
-        return Waves(entity, subject, seated(relation, 0), object_, time[0])
+        subject, object_ = (in_waves(jnp.searchsorted(entity, end), len(entity)) for end in (subject, object_))
+        return Waves(entity, subject, in_waves(relation, 0), object_, time[0])

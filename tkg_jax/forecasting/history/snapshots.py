@@ -41,7 +41,7 @@ class BySnapshot(NamedTuple):
     times: Int[ArrayLike, " snapshots"]
     start: Int[ArrayLike, " snapshots+1"]
     slots: Int[ArrayLike, " widest"]
-    """0, 1, 2 and so on. Its length tells compiled code how many rows to read."""
+    """The numbers 0, 1, 2 and so on. This array's length tells compiled code how many rows to read."""
     columns: tuple[Shaped[ArrayLike, " rows"], ...]
 
     @classmethod
@@ -58,7 +58,7 @@ class BySnapshot(NamedTuple):
         return jnp.arange(jnp.size(self.columns[0])) < jnp.asarray(self.start)[snapshots]
 
     def last(self, count: int, cutoff: Int[ArrayLike, ""], padding: int) -> list[Shaped[Array, "count widest"]]:
-        """Each column in the last snapshots before the cutoff, oldest first."""
+        """Read each column for the last snapshots before the cutoff, oldest first."""
         times, start, slots, columns = jax.tree.map(jnp.asarray, self)
         snapshot = jnp.sum(times < cutoff) - count + jnp.arange(count)[:, None]
         rows = start[snapshot.clip(min=0)] + slots

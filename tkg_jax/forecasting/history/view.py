@@ -66,23 +66,23 @@ class Index:
         self.tables = tables
 
     def padded_tables(self) -> PyTree:
-        """The tables for scoring. At sizes that seldom change, `observe` seldom makes the model compile again."""
+        """Return the tables for scoring. With sizes that are rounded up, `observe` seldom needs to compile again."""
         return self.tables
 
     def queries(self, subject: Ids, relation: Ids, time: int, cutoff: int) -> Located:
-        """These queries as `Asked`. A subclass appends to those fields where the queries' past lies in the tables."""
+        """Return the queries as `Asked`. A subclass adds fields that say where their past lies in the tables."""
         return Asked(subject, relation, np.int32(time), np.int32(min(cutoff, time)))
 
     def needs(self, located: Located) -> Shape:
-        """The least shape that holds these queries: a named tuple of sizes, of which the first is `queries`."""
+        """Return the least shape that holds these queries: a named tuple of sizes, of which the first is `queries`."""
         return Rows(len(located.subject))
 
     def capacity(self, queries: int) -> Shape:
-        """The shape in which to score about this many queries. Any single query fits it."""
+        """Return the shape in which to score about this many queries. Any single query fits it."""
         return Rows(queries)
 
     def rows_read(self, shape: Shape) -> int:
-        """How many edges, entities and the like a batch of this shape reads. A model holds vectors for each."""
+        """Count the edges, entities and the like that a batch of this shape reads. A model holds vectors for each."""
         return sum(shape)
 
 
@@ -95,11 +95,11 @@ class View(ABC):
     """
 
     axis_of: ClassVar[Mapping[str, str]] = {}
-    """For each vector of the located queries that has no entry per query, its padded size's name in the shape."""
+    """Maps each field of the located queries that lacks a row per query to the size in the shape that pads it."""
     entries_of: ClassVar[Mapping[str, str]] = {}
-    """For each `Slices` of the located queries, the size in the shape that must hold all its entries."""
+    """Maps each `Slices` field of the located queries to the size in the shape that must hold all its entries."""
     remedy: ClassVar[str] = "Lower --dim and --batch-size."
-    """For a step that needs too much memory."""
+    """What to tell the user if a step needs too much memory."""
 
     @abstractmethod
     def index(self, facts: Facts, names: Sequence[str]) -> Index:
@@ -107,37 +107,37 @@ class View(ABC):
 
         Args:
             facts: `[facts, 4]`, with their inverses. They reach past any cutoff: the view must leave those out.
-            names: of the entities.
+            names: the entities' names.
         """
 
     def read_shared(self, tables: PyTree, cutoff: Int[ArrayLike, ""]) -> PyTree:
-        """What all queries with this cutoff read: the argument of a forecaster's `encode`."""
+        """Read the past that all queries with this cutoff share: the argument of a forecaster's `encode`."""
         return None
 
     def read(self, tables: PyTree, located: Located, shape: Shape) -> PyTree:
-        """The queries with their own past: the argument of a forecaster's `query`."""
+        """Read each query's own past: the argument of a forecaster's `query`."""
         return located
 
     def costs(self, answers: int) -> tuple[float, ...]:
-        """The work per unit of each size in the shape, in logits. It decides which shapes are worth compiling."""
+        """Return the work per unit of each size in the shape, in logits. It decides which shapes are compiled."""
         return (answers,)
 
     def evidence(
         self, fact: Int[np.ndarray, " 4"], meetings: Facts, times: Int[np.ndarray, " snapshots"]
     ) -> Bool[np.ndarray, " facts"]:
-        """Which of the earlier facts between a forecast's two entities stand behind it."""
+        """Mark those of the earlier facts between a forecast's two entities that this view reads."""
         return np.ones(len(meetings), bool)
 
     def explanations(self, index: Index, tables: PyTree, facts: Facts) -> dict[str, list[list[Facts]]]:
-        """Further support for each forecast fact, by its kind: chains of earlier facts, which may be inverses."""
+        """Return further support for each forecast fact, by kind: chains of earlier facts, which may be inverses."""
         return {}
 
     def holds(self, located: Located, shape: Shape) -> Bool[Array, ""]:
-        """Whether `read` has room for all the past of these queries."""
-        has_room = [
+        """Tell whether the shape is large enough for all the past of these queries."""
+        is_held = [
             getattr(located, name).length.sum() <= getattr(shape, axis) for name, axis in self.entries_of.items()
         ]
-        return jnp.array(has_room, bool).all()
+        return jnp.array(is_held, bool).all()
 
     def resize(self, located: Located, shape: Shape) -> Located:
         """Cut each vector to its length in the shape, or pad it with zeros."""
@@ -166,11 +166,12 @@ def fits(needed: Shape, shape: Shape) -> bool:
 
 
 def round_up(size: int) -> int:
-    """The next of 2, 3, 4, 6, 8, 12 and so on: a size that doubles passes through only two of them."""
+    """Round up to one of 2, 3, 4, 6, 8, 12 and so on. A size that doubles passes through only two of them."""
     power = 1 << (max(int(size), 2) - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 and power > 2 else power
 
 
 def lengthened(table: ArrayLike, fill: float = 0) -> np.ndarray:
+    """Pad a table to a rounded number of rows."""
     table = np.asarray(table)
     return pad(table, round_up(len(table)), fill)

@@ -37,7 +37,7 @@ class Snapshots(NamedTuple):
     exists: Bool[Array, " length"]
 
     def each(self) -> list["Snapshots"]:
-        """One snapshot at a time, without the first axis."""
+        """Return the snapshots one by one, without the first axis."""
         return [Snapshots(*(field[number] for field in self)) for number in range(len(self.exists))]
 
 
@@ -58,7 +58,7 @@ class Recent(NamedTuple):
 
 
 class WindowTables(NamedTuple):
-    """The columns are the fields of `Snapshots`."""
+    """The nodes and the edges of all snapshots. Their columns are the fields of `Snapshots`."""
 
     nodes: BySnapshot
     edges: BySnapshot
@@ -84,7 +84,7 @@ class WindowIndex(Index):
 
 
 def _member_weights(graphs: SnapshotGraphs, relations: int) -> Float[np.ndarray, " edges"]:
-    """Each entity at either end of a relation's facts is the source of some edge. One of those stands for it."""
+    """Return `Snapshots.member_weight`. Only one edge of each entity under each relation gets a weight above 0."""
     undirected = graphs.relation % relations
     standing = distinct_rows(np.column_stack([graphs.source, undirected]))
     groups = graphs.edge_snapshot[standing] * relations + undirected[standing]
