@@ -11,16 +11,13 @@ if TYPE_CHECKING:
     from tkg_jax._util.plugins import load_plugin
     from tkg_jax.data import Graph, inspect, load
     from tkg_jax.evaluation.exchange import evaluate_scores
-    from tkg_jax.prediction.answers import predict
-    from tkg_jax.prediction.backtesting import backtest, evaluate_forecasts, surprises
-    from tkg_jax.prediction.events import forecast
-    from tkg_jax.prediction.evidence import rules
-    from tkg_jax.prediction.finishing import finish
-    from tkg_jax.prediction.vectors import embeddings
     from tkg_jax.runs.evaluating import evaluate
+    from tkg_jax.runs.finishing import finish
+    from tkg_jax.runs.forecasts import backtest, evaluate_forecasts, forecast, surprises
     from tkg_jax.runs.importing import save_run
     from tkg_jax.runs.loop import train
     from tkg_jax.runs.observing import observe
+    from tkg_jax.runs.predicting import embeddings, predict, rules
     from tkg_jax.runs.run import Run, open_run
     from tkg_jax.studies.comparing import compare
     from tkg_jax.studies.tuning import tune
@@ -56,23 +53,23 @@ __all__ = [
 _HOMES = {
     "Graph": "data",
     "Run": "runs.run",
-    "backtest": "prediction.backtesting",
+    "backtest": "runs.forecasts",
     "compare": "studies.comparing",
-    "embeddings": "prediction.vectors",
+    "embeddings": "runs.predicting",
     "evaluate": "runs.evaluating",
-    "evaluate_forecasts": "prediction.backtesting",
+    "evaluate_forecasts": "runs.forecasts",
     "evaluate_scores": "evaluation.exchange",
-    "finish": "prediction.finishing",
-    "forecast": "prediction.events",
+    "finish": "runs.finishing",
+    "forecast": "runs.forecasts",
     "inspect": "data",
     "load": "data",
     "load_plugin": "_util.plugins",
     "observe": "runs.observing",
     "open_run": "runs.run",
-    "predict": "prediction.answers",
-    "rules": "prediction.evidence",
+    "predict": "runs.predicting",
+    "rules": "runs.predicting",
     "save_run": "runs.importing",
-    "surprises": "prediction.backtesting",
+    "surprises": "runs.forecasts",
     "train": "runs.loop",
     "tune": "studies.tuning",
     "use_compilation_cache": "_util.compiler",

@@ -9,24 +9,25 @@ from matplotlib.ticker import MaxNLocator
 
 from tkg_jax._util.errors import counted, require
 from tkg_jax._util.fonts import font_families, shortened, wrapped
+from tkg_jax.answers.queries import QueryTexts, entity_ids, time_id, triple_ids
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME
 from tkg_jax.data.loading import Data, load
 from tkg_jax.data.time_points import TimePoints
-from tkg_jax.prediction.pictures import label_times
-from tkg_jax.prediction.queries import BLANK, QueryTexts, entity_ids, flag_in_sample, time_id, triple_ids
-from tkg_jax.predictor import HasEmbeddings
-from tkg_jax.runs.run import Run, RunOrPath, as_run, ready_to_answer
+from tkg_jax.events.pictures import label_times
+from tkg_jax.predictor import HasEmbeddings, Predictor
+from tkg_jax.runs.run import Run, RunOrPath, as_run
+from tkg_jax.tasks import BLANK
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
 
 _BINS, _ROWS, _STOPS = 400, 15, 12
 _SIZE, _LINE_INCHES = (9, 4.5), 0.2
 _TITLE_WIDTH, _LABEL_WIDTH = 70, 36
-"""In letters, with room for names in capitals."""
+"""The widths at which texts wrap, in letters, with room for names in capitals."""
 
 
 def learning_curves(run: RunOrPath) -> Figure:
-    """The loss and the validation MRR by epoch, with the best epoch marked.
+    """Draw the loss and the validation MRR by epoch, with the best epoch marked.
 
     Args:
         run: a run, or its folder.
@@ -45,7 +46,7 @@ def learning_curves(run: RunOrPath) -> Figure:
 
 
 def activity(data: Run | Data, **reading: Any) -> Figure:
-    """Facts over time, by split.
+    """Draw the number of facts over time, by split.
 
     Args:
         data: a run, or anything that `load` takes.
@@ -66,7 +67,7 @@ def activity(data: Run | Data, **reading: Any) -> Figure:
 
 
 def evidence_timeline(
-    run: RunOrPath,
+    run: RunOrPath | Predictor,
     *,
     subject: Any,
     relation: Any = None,
@@ -74,27 +75,27 @@ def evidence_timeline(
     time: Any = None,
     in_sample: bool = False,
 ) -> Figure:
-    """When the facts behind one forecast happened.
+    """Draw when the facts behind one forecast happened.
 
     Args:
-        run: a forecaster's run, or its folder.
+        run: a forecaster's run, its folder or its predictor.
         subject: the forecast fact's subject, by name.
         relation: its relation. A graph with one relation needs none.
         object: its object.
         time: its date. By default, the next period.
         in_sample: accept a time that the run was fitted on. The title then says so.
     """
-    run = as_run(run)
-    require(run.forecasts, f"{run.model} is a completion model, and has no evidence to show. Use a forecaster.")
-    graph = run.graph
+    predictor = _predictor_of(run)
+    predictor.task.require_forecaster("has no evidence to show")
+    graph = predictor.graph
     step = time_id(graph, time)
     fact = np.append(triple_ids(graph, subject, relation, object), graph.next_time if step == BLANK else step)
-    (is_in_sample,) = flag_in_sample(QueryTexts.of(time=time), run, fact[TIME:], allow=in_sample)
-    support = run.predictor.explain(fact[None], "object", graph.num_times)[0].meetings
+    marks = predictor.task.mark_in_sample(fact[TIME:], QueryTexts.of(time=time).refuse, allow=in_sample)
+    support = predictor.explain(fact[None], "object", graph.num_times)[0].meetings
     triples = list(dict.fromkeys([tuple(fact[:TIME]), *map(tuple, support[:, :TIME])]))[:_ROWS]
 
     names = graph.labels[fact[SUBJECT]], graph.relations[fact[RELATION]], graph.labels[fact[OBJECT]]
-    answer = "in-sample answer" if is_in_sample else "answer"
+    answer = "in-sample answer" if np.any(marks.get("in_sample")) else "answer"
     count = f"{counted(len(support), 'fact')} behind the {answer} for {graph.calendar.label(fact[TIME])}"
     figure = _figure(count, " → ".join(map(shortened, names)))
     # Every row is between the same two entities, so the title names them and an arrow says who acted.
@@ -114,22 +115,22 @@ def evidence_timeline(
     return figure
 
 
-def entity_path(run: RunOrPath, *entities: Any) -> Figure:
-    """How entities' embeddings move through time, on their first two principal components.
+def entity_path(run: RunOrPath | Predictor, *entities: Any) -> Figure:
+    """Draw how entities' embeddings move through time, on their first two principal components.
 
     Args:
-        run: a run, or its folder.
+        run: a run, its folder or its predictor.
         entities: one or more names.
     """
-    run = ready_to_answer(run)
-    graph, askable = run.graph, TimePoints(run.graph).askable
+    predictor = _predictor_of(run)
+    model, graph, askable = predictor.model, predictor.graph, TimePoints(predictor.graph).askable
     require(entities, "A path follows an entity. Name one or more.")
     ids = entity_ids(graph, entities)
     times = np.unique(np.linspace(askable[0], askable[-1], _STOPS).round().astype(int)).tolist()
-    predictor = HasEmbeddings.of(run.predictor)
+    predictor = HasEmbeddings.of(predictor)
     paths = np.stack([np.asarray(predictor.entity_vectors(time))[ids] for time in times], axis=1)
-    require(np.ptp(paths, axis=1).any(), f"{run.model} keeps these embeddings fixed in time. Use echo or de-simple.")
-    figure = _figure(f"{run.model}: entities through time")
+    require(np.ptp(paths, axis=1).any(), f"{model} keeps these embeddings fixed in time. Use echo or de-simple.")
+    figure = _figure(f"{model}: entities through time")
     axes = figure.subplots()
     for path in principal_components(paths, 2):
         axes.plot(*path.T, marker="o")
@@ -148,6 +149,10 @@ def principal_components(vectors: Float[np.ndarray, "*n features"], count: int) 
     centred = np.pad(rows - rows.mean(axis=0), ((0, 0), (0, count)))
     directions = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :count]
     return (centred @ directions).reshape(*vectors.shape[:-1], count)
+
+
+def _predictor_of(run: RunOrPath | Predictor) -> Predictor:
+    return run if isinstance(run, Predictor) else as_run(run).predictor
 
 
 def _figure(*title: str) -> Figure:

@@ -1,7 +1,7 @@
 """A model with its weights, which scores queries and explains its answers. Further abilities are subclasses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from tkg_jax._util.errors import TkgError
 from tkg_jax.data.graph import ENTITY_SIDES, Facts, Side
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
+from tkg_jax.evaluation.scores import as_array
 from tkg_jax.tasks import Task
 
 if TYPE_CHECKING:
@@ -45,9 +46,6 @@ class Explanation:
 class Predictor(ABC):
     """Answers queries on one graph. It needs no trainer, and changes no weights."""
 
-    gives_log_probabilities: ClassVar[bool] = False
-    mixes_times: ClassVar[bool] = False
-    """Whether `score` takes a time for each query, and not only one for all."""
     sides: tuple[Side, ...] = ENTITY_SIDES
     """The parts of a fact that `score` can be asked for."""
 
@@ -56,7 +54,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def score(self, queries: Queries) -> Any:
-        """Score every answer to each query. This method is a `Scorer`."""
+        """Score every answer to each of some queries that share their time. This method is a `Scorer`."""
 
     @abstractmethod
     def explain(self, facts: Facts, side: Side, horizon: int) -> list[Explanation]:
@@ -64,7 +62,44 @@ class Predictor(ABC):
 
     def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
         """Return an evaluator whose batches suit `score`. The options are those of `Evaluator`."""
-        return Evaluator(self.graph, protocol, mixed_times=self.mixes_times, **options)
+        return Evaluator(self.graph, protocol, **options)
+
+    def score_at_own_times(self, queries: Queries) -> Float[Array, "queries answers"]:
+        """Score queries that may each have their own time, and return one matrix."""
+        if not np.ndim(queries.time):
+            return as_array(self.score(queries))
+        moments, scores = np.column_stack(np.broadcast_arrays(queries.time, queries.horizon)), np.zeros((), np.float32)
+        for time, cutoff in np.unique(moments, axis=0).tolist():
+            # Each call gets all the queries, so that one compiled shape serves every time.
+            is_own = (moments == (time, cutoff)).all(axis=1, keepdims=True)
+            scores = np.where(is_own, self.score(queries._replace(time=time, horizon=cutoff)), scores)
+        return as_array(scores)
+
+    def score_columns(
+        self, best: Float[np.ndarray, "queries top"], log_total: Callable[[], Float[np.ndarray, " queries"]]
+    ) -> dict[str, Float[np.ndarray, "queries top"]]:
+        """Return the columns that show the scores of the best answers. `log_total` is over all possible answers."""
+        return {"score": best}
+
+
+class MixesTimes(Predictor):
+    """A predictor whose `score` takes a time for each query, and not only one for all."""
+
+    def evaluator(self, protocol: Protocol, **options: Any) -> Evaluator:
+        return Evaluator(self.graph, protocol, mixed_times=True, **options)
+
+    def score_at_own_times(self, queries: Queries) -> Float[Array, "queries answers"]:
+        return as_array(self.score(queries))
+
+
+class GivesProbabilities(Predictor):
+    """A predictor whose scores are the log probabilities of a query's answers."""
+
+    def score_columns(
+        self, best: Float[np.ndarray, "queries top"], log_total: Callable[[], Float[np.ndarray, " queries"]]
+    ) -> dict[str, Float[np.ndarray, "queries top"]]:
+        score = best - log_total()[:, None]
+        return {"score": score, "probability": np.exp(score)}
 
 
 class Ability(Predictor):

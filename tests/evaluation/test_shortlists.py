@@ -40,17 +40,13 @@ def test_a_batch_that_lists_nothing_is_ranked_by_the_tail():
 
     evaluator = Evaluator(GRAPH, mixed_times=True)
     assert evaluator(only_tail).to_dict() == evaluator(lambda q: np.asarray(only_tail(q), np.float32)).to_dict()
-    columns, is_first = only_tail(evaluator.batches["object"][0].queries).columns(np.array([2]), np.array([5, 2]))
-    assert (columns[is_first].tolist(), is_first.sum(axis=1).tolist()) == ([2, 5, 2], [2, 1])
 
 
-def test_a_short_list_gives_its_matrix_and_columns_and_its_tail_gives_groups():
+def test_a_short_list_gives_its_matrix_and_its_tail_gives_groups():
     tail = Tail(np.array([0.0, 3, 1, 2]))
     lists = ShortLists(np.array([0, 0]), np.array([3, 1]), np.array([7.0, 8]), np.array([10.0, 20]), tail)
     matrix = lists.__array__(np.float32)
     assert (matrix.tolist(), matrix.dtype) == ([[10, 8, 11, 7], [20, 23, 21, 22]], np.float32)
-    columns, is_first = lists.columns(shared=np.array([1]), own=np.array([0, 2]))
-    assert (columns.tolist(), is_first.tolist()) == ([[0, 1, 1, 3], [1, 2, 2, 2]], [[1, 1, 0, 1], [1, 1, 0, 0]])
     members, totals = zip(*tail.by_group(np.array([1, 0, 1, 0])), strict=True)
     assert np.array(members).tolist() == [[1, 3], [2, 0]]
     assert totals == pytest.approx((np.e**3 + np.e**2, np.e + 1))

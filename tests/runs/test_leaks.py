@@ -7,6 +7,7 @@ from tests.helpers import graph_of, random_facts
 from tkg_jax.data import Calendar
 from tkg_jax.data.calendar import IntervalCalendar
 from tkg_jax.runs.leaks import find_leak, seen_in
+from tkg_jax.tasks import Completion
 
 FACTS = np.unique(random_facts(0, count=120, entities=30), axis=0)
 OLD = graph_of(FACTS, entities=30)
@@ -16,7 +17,7 @@ BOTH = "valid", "test"
 
 
 def leak(old, new, held_out=BOTH, holds_out=True):
-    return find_leak([seen_in(old, holds_out=holds_out)], new, held_out)
+    return find_leak([seen_in(Completion("transe", old, holds_out))], new, held_out)
 
 
 def shuffled(facts, seed, calendar=OLD.calendar):

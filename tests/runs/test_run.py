@@ -82,16 +82,12 @@ def test_a_forecaster_scores_each_query_at_its_own_time(cygnet_run):
     assert not np.allclose(apart[0], apart[1])
 
 
-def test_what_is_cached_is_built_anew_after_an_observe(graph, runs, tmp_path):
-    run, built = tkg_jax.open_run(shutil.copytree(runs("recurrency").path, tmp_path / "run")), []
-
-    def note_times(run):
-        built.append(run.graph.num_times)
-
-    run.cached(note_times), run.cached(note_times)
+def test_a_runs_parts_are_kept_until_an_observe(graph, runs, tmp_path):
+    run = tkg_jax.open_run(shutil.copytree(runs("recurrency").path, tmp_path / "run"))
+    predictor, answerer = run.predictor, run.answerer
+    assert run.predictor is predictor and run.answerer is answerer
     tkg_jax.observe(run, frame_of(graph)[:1].assign(time="2024-01-21"))
-    run.cached(note_times)
-    assert built == [20, 21]
+    assert (predictor.graph.num_times, run.predictor.graph.num_times) == (20, 21) and run.answerer is not answerer
 
 
 def test_a_run_resumes_with_data_whose_names_differ_only_in_typography(cygnet_run, tmp_path):

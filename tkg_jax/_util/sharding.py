@@ -82,6 +82,8 @@ def shard(tree: PyTree, entities: int | None, devices: Sequence[jax.Device]) -> 
 
 def made_in_shards(make: Callable[[], PyTree], entities: int, devices: Sequence[jax.Device]) -> PyTree:
     """What `shard` gives for `make()`, though no device or host ever holds a whole table."""
+    if len(devices) == 1:
+        return make()
     mesh = Mesh(np.array(devices), AXIS)
     return jit(lambda: jax.tree.map(partial(_padded, mesh=mesh, entities=entities, axis=0), make()))()
 

@@ -124,7 +124,7 @@ def facts(
     import numpy as np
     import pandas as pd
 
-    from tkg_jax.prediction.queries import named
+    from tkg_jax.answers.queries import named
     from tkg_jax.runs.folder import RunFolder
 
     require_new_file(out, (".npz", *TABLE_SUFFIXES))

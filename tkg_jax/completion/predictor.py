@@ -7,27 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.errors import TkgWarning, require
 from tkg_jax.completion import ranking
 from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.data.graph import TIME, Facts, Side
+from tkg_jax.data.graph import Facts, Side
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries
-from tkg_jax.predictor import Explanation, HasEmbeddings, ScoresTimes
+from tkg_jax.predictor import Explanation, HasEmbeddings, MixesTimes, ScoresTimes
 from tkg_jax.tasks import Task
 
 _LARGER_FOR_INTERVALS = 8
 """A model that embeds all entities for each bucket of a batch gets batches this many times the usual size."""
 
 
-class ScoringPredictor(HasEmbeddings):
+class ScoringPredictor(MixesTimes, HasEmbeddings):
     """Answers with a model that may ignore time. `variables` are those of the model, without a generator's."""
-
-    mixes_times = True
 
     def __init__(self, task: Task, points: TimePoints, model: ScoringModel, variables: PyTree) -> None:
         super().__init__(task)
@@ -52,7 +50,7 @@ class ScoringPredictor(HasEmbeddings):
         return super().evaluator(protocol, **{"batch_size": size, **options})
 
     def entity_vectors(self, time: int | None) -> Float[Array, "entities features"]:
-        point = np.flatnonzero(self._is_trained)[-1] if time is None else self._points_of(time)[0][1]
+        point = np.flatnonzero(self.task.is_trained_time)[-1] if time is None else self._points_of(time)[0][1]
         return ranking.embed_all(self._variables, point, self._module)
 
     def relation_vectors(self) -> Float[Array, "rows features"]:
@@ -67,11 +65,6 @@ class ScoringPredictor(HasEmbeddings):
     @cached_property
     def _variables(self) -> PyTree:
         return ranking.ready_to_rank(self._params, self._module)
-
-    @cached_property
-    def _is_trained(self) -> Bool[np.ndarray, " times"]:
-        """Which of the model's times have a training fact."""
-        return np.bincount(self._points.of_facts(self.task.training_facts)[:, TIME], minlength=self._points.times) > 0
 
 
 class TemporalScoringPredictor(ScoringPredictor, ScoresTimes):
@@ -89,9 +82,9 @@ class TemporalScoringPredictor(ScoringPredictor, ScoresTimes):
             f"Ask within those, or use a forecaster.",
         )
         points = self._points.of_time(time)
-        if not all(self._is_trained[point] for _, point in points):
+        if not all(self.task.is_trained_time[point] for _, point in points):
             message = (
-                f"{self.model} is asked about times that it never saw: {np.sum(~self._is_trained)} of the "
+                f"{self.model} is asked about times that it never saw: {np.sum(~self.task.is_trained_time)} of the "
                 f"{self._points.times} have no training fact. Scores there rest on untrained weights; "
                 f"to predict the future, use a forecaster."
             )

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,7 +27,7 @@ from tkg_jax.completion.wgan.generator import TrainingSet, training_set
 from tkg_jax.completion.wgan.round import init_wgan
 from tkg_jax.data.graph import Graph, with_inverses
 from tkg_jax.data.time_points import TimePoints
-from tkg_jax.tasks import Completion
+from tkg_jax.tasks import Completion, EmbeddingCompletion, StaticCompletion
 from tkg_jax.training import devices
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
@@ -52,7 +51,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
     def __init__(self, model: str, graph: Graph, settings: CompletionSettings) -> None:
         super().__init__(model, graph, settings)
         critic = SCORING_MODELS[model]
-        self.task = replace(self.task, reads_time=critic.reads_time, reads_facts=False)
+        self.task = (EmbeddingCompletion if critic.reads_time else StaticCompletion)(model, graph, self.task.holds_out)
         self.points = TimePoints(graph)
         dates = self.points.dates()
         calendar = None if dates is None else tuple(map(tuple, dates.tolist()))

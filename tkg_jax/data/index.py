@@ -102,6 +102,14 @@ def first_occurrences(facts: Facts, columns: list[int]) -> tuple[Facts, Int[np.n
     return facts[np.sort(first)], np.argsort(np.argsort(first))[group].astype(np.int32)
 
 
+def first_times(facts: Facts, columns: list[int], ids: int) -> Int[np.ndarray, " ids"]:
+    """Return the time at which each id first stands in one of these columns, or `FOREVER` if it never does."""
+    first, times = np.full(ids, FOREVER, np.int32), facts[:, TIME].astype(np.int32)
+    for column in columns:
+        np.minimum.at(first, facts[:, column], times)
+    return first
+
+
 def pack(high: Ids, low: Ids | int) -> Ids:
     """One sortable key from two ids. It needs 64 bits, so it never goes to the device."""
     return np.asarray(high, np.int64) << 32 | low

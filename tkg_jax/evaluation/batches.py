@@ -9,6 +9,7 @@ from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Side, orient
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots
 from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.evaluation.scores import Scores
 
 _MAX_SHAPES = 3
 _FACTS_PER_ROW = 16
@@ -19,22 +20,22 @@ _RANKING_COST = 0.05
 _SCORES_IN_CACHE = 3_000_000
 """A CPU is fastest while a batch's scores stay in its cache, unless the table is then read too often."""
 _BYTES_PER_SCORE = 256
-"""Of an accelerator's memory. A model holds several floats per score, and most of the memory is left to training."""
+"""The accelerator's memory to allow for one score. A model holds several floats for it, and training needs most."""
 _LEAST, _MOST_ON_CPU, _MOST_ON_ACCELERATOR = 32, 2048, 8192
 
 
-class Batch(NamedTuple):
-    """Padded by repeating the last query and the last fact, so padding only ranks a fact twice."""
+class QueryBatch(NamedTuple):
+    """Queries, and the facts that answer them. Padding repeats the last of each, so it only ranks a fact twice."""
 
     queries: Queries
     facts: Int[np.ndarray, " facts"]
-    """Positions in the split."""
+    """The position of each fact in its split."""
     row: Int[np.ndarray, " facts"]
     """The query that each fact answers."""
 
 
 def default_batch_size(answers: int) -> int:
-    """In queries."""
+    """Return how many queries to score at once on this device, if each has so many possible answers."""
     memory = accelerator_bytes()
     scores, most = (memory // _BYTES_PER_SCORE, _MOST_ON_ACCELERATOR) if memory else (_SCORES_IN_CACHE, _MOST_ON_CPU)
     return int(np.clip(scores // answers // 8 * 8, _LEAST, most))
@@ -47,8 +48,8 @@ def make_batches(
     batch_size: int,
     mixed_times: bool = False,
     facts_per_row: int = _FACTS_PER_ROW,
-) -> list[Batch]:
-    """`facts` are oriented. A batch keeps to one time, unless `mixed_times`."""
+) -> list[QueryBatch]:
+    """Cut oriented facts into batches of a few shapes. A batch keeps to one time, unless `mixed_times`."""
     order = np.lexsort(facts[:, [RELATION, SUBJECT, TIME]].T)
     new_query = (np.diff(facts[order][:, [RELATION, SUBJECT, TIME]], axis=0, prepend=-1) != 0).any(axis=1)
     position = np.arange(len(order))
@@ -69,7 +70,7 @@ def make_batches(
         when = (time, cutoff) if mixed_times else (int(time[0]), int(cutoff[0]))
         queries = Queries(side, subject, relation, *when)
         row = _repeat_last(row_of[span] - rows[0], length)
-        batches.append(Batch(queries, _repeat_last(order[span], length), row))
+        batches.append(QueryBatch(queries, _repeat_last(order[span], length), row))
     return batches
 
 
@@ -79,7 +80,7 @@ def scores_of_facts(
     """Return the score that each fact's answer gets when this side is asked for, by the history before the horizon."""
     oriented, scores = orient(facts, side).astype(np.int32), np.empty(len(facts), np.float32)
     for batch in make_batches(side, oriented, facts[:, TIME].clip(max=horizon), default_batch_size(answers)):
-        scores[batch.facts] = np.asarray(scorer(batch.queries))[batch.row, oriented[batch.facts, OBJECT]]
+        scores[batch.facts] = Scores.of(scorer(batch.queries)).at(batch.row, oriented[batch.facts, OBJECT])
     return scores
 
 

@@ -10,11 +10,11 @@ from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Gr
 from tkg_jax.evaluation.protocol import Protocol
 
 Candidates = Mapping[Side, Int[ArrayLike, "facts listed"]]
-"""For each side, a row of entities' ids per fact of the split. `PADDING` fills the shorter rows."""
+"""A matrix for each side, with a row of entities' ids per fact of the split. `PADDING` fills the shorter rows."""
 PADDING = -1
 
 
-class Lists:
+class CandidateLists:
     """The candidates of one side, and which of them compete with the answer."""
 
     def __init__(self, graph: Graph, protocol: Protocol, side: Side, listed: Int[ArrayLike, "facts listed"]) -> None:
@@ -32,7 +32,7 @@ class Lists:
     def of(
         self, facts: Int[np.ndarray, " facts"]
     ) -> tuple[Int[np.ndarray, "facts width"], Bool[np.ndarray, "facts width"]]:
-        """For these positions in the split: the answer and then the candidates, and which of them compete."""
+        """Return the answer and then the candidates of the facts at these positions, and which of them compete."""
         subject, answer = self._facts[facts, SUBJECT, None], self._facts[facts, OBJECT, None]
         columns = np.hstack([answer, self._listed[facts]])
         competes = (columns != PADDING) & (columns != answer)
@@ -59,7 +59,7 @@ class Lists:
 
 
 def as_matrix(values: ArrayLike, what: str) -> np.ndarray:
-    """A memory-mapped array stays on its disk."""
+    """Return the values as a matrix of numbers, or refuse them. A memory-mapped array stays on its disk."""
     is_ragged = isinstance(values, list | tuple) and len({np.shape(row) for row in values}) > 1
     require(not is_ragged, f"The rows of the {what} differ in length. Fill the shorter ones; for ids, with {PADDING}.")
     matrix = np.asarray(values)

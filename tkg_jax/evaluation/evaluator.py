@@ -11,14 +11,14 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from tkg_jax._util.compiler import one_ahead
 from tkg_jax._util.errors import require
 from tkg_jax._util.progress import Report, ignore_progress
-from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, SUBJECT, TIME, Facts, Graph, Side, orient
-from tkg_jax.data.index import FOREVER, HistoryIndex
-from tkg_jax.evaluation.batches import Batch, default_batch_size, make_batches
-from tkg_jax.evaluation.candidates import Candidates, Lists, as_matrix
+from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, SUBJECT, Facts, Graph, Side, orient
+from tkg_jax.data.index import FOREVER, HistoryIndex, first_times
+from tkg_jax.evaluation.batches import QueryBatch, default_batch_size, make_batches
+from tkg_jax.evaluation.candidates import CandidateLists, Candidates, as_matrix
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
-from tkg_jax.evaluation.ranks import Outcome, Question, rank_batch, rank_listed, top_of_batch, top_of_listed, unrounded
-from tkg_jax.evaluation.shortlists import ShortLists
+from tkg_jax.evaluation.ranks import Question, RankCounts, mean_rank
+from tkg_jax.evaluation.scores import NO_ANSWER, DenseScores, Eligible, Scores
 from tkg_jax.slices import room_for
 
 
@@ -26,9 +26,11 @@ class _Filter(NamedTuple):
     """What ranking among all entities needs for the batches of one side."""
 
     true_answers: jax.Array
+    one_group: Int[np.ndarray, " answers"]
+    """The group of each answer, for `Eligible`."""
     questions: list[Question]
     rooms: dict[tuple[int, int], int]
-    """By a batch's shape: how many filtered answers it may have. So the filter adds no compilation."""
+    """How many filtered answers a batch of each shape may have, so that the filter adds no compilation."""
 
 
 class Evaluator:
@@ -63,7 +65,9 @@ class Evaluator:
         top_answers: bool = False,
     ) -> None:
         require(not (sample and candidates), "Candidates are given for a whole split. Leave the sample out.")
-        self._lists = {side: Lists(graph, protocol, side, listed) for side, listed in (candidates or {}).items()}
+        self._lists = {
+            side: CandidateLists(graph, protocol, side, listed) for side, listed in (candidates or {}).items()
+        }
         self.graph, self.protocol = graph, replace(protocol, rivals="listed" if candidates else "all")
         entity_sides = tuple(sides or self._lists or ENTITY_SIDES)
         self.sides: tuple[Side, ...] = (*entity_sides, "relation") if relations else entity_sides
@@ -87,15 +91,14 @@ class Evaluator:
             self._unseen = _has_unseen_entity(self._facts, graph.facts, self._cutoffs, len(graph.entities))
 
     def __call__(self, scorer: Scorer, report: Report = ignore_progress) -> Evaluation:
-        outcomes = _run(self.batches, lambda side, number: self.rank_batch(scorer, side, number), report)
-        for side, outcome in outcomes.items():
-            failed = np.isnan(outcome.rank).sum()
+        counts = _rank_all(self.batches, lambda side, number: self.rank_batch(scorer, side, number), report)
+        for side, of_side in counts.items():
             require(
-                not failed,
-                f"The model gave NaN or infinite scores to {failed} {side} queries. "
+                of_side.is_finite.all(),
+                f"The model gave NaN or infinite scores to {np.sum(~of_side.is_finite)} {side} queries. "
                 f"If it diverged, train it with a lower learning rate.",
             )
-        return self._evaluation(outcomes)
+        return self._evaluation(counts)
 
     def of_scores(self, scores: Mapping[Side, Float[ArrayLike, "facts columns"]]) -> Evaluation:
         """Rank by given scores, with a row per fact. `tkg_jax.evaluate_scores` describes them."""
@@ -107,65 +110,62 @@ class Evaluator:
         }
         filters = {side: self._filter(side, batches[side]) for side in self.sides}
 
-        def rank(side: Side, number: int) -> Outcome:
+        def rank(side: Side, number: int) -> RankCounts:
             facts = batches[side][number].facts
-            rows = matrices[side][facts]
+            rows = DenseScores(matrices[side][facts])
             if side not in self._lists:
                 return self._rank_among_all(rows, filters[side], number)
-            return self._rank_columns(rows, *self._lists[side].of(facts))
+            answers, competes = self._lists[side].of(facts)
+            places = np.broadcast_to(np.arange(answers.shape[1]), answers.shape)
+            return self._rank_among_listed(rows, np.arange(len(facts)), places, answers, competes)
 
-        outcomes = _run(batches, rank, ignore_progress)
-        for side, outcome in outcomes.items():
-            failed = np.flatnonzero(np.isnan(outcome.rank))
+        counts = _rank_all(batches, rank, ignore_progress)
+        for side, of_side in counts.items():
+            failed = np.flatnonzero(~of_side.is_finite)
             require(
                 not len(failed),
                 f"The {side} scores have NaN or an infinity in {len(failed):,} rows, such as {failed[:3].tolist()}. "
                 f"Give finite numbers; a very low one rules a candidate out.",
             )
-        return self._evaluation(outcomes)
+        return self._evaluation(counts)
 
-    def rank_batch(self, scorer: Scorer, side: Side, number: int) -> Outcome:
-        """One step: score and rank `batches[side][number]`, without waiting for the device."""
+    def rank_batch(self, scorer: Scorer, side: Side, number: int) -> RankCounts:
+        """Score and rank `batches[side][number]`, without waiting for the device."""
         queries, facts, row = self.batches[side][number]
-        scores, expected = scorer(queries), (len(queries.subject), self.graph.sizes(side)[2])
-        require(np.shape(scores) == expected, f"The scorer must return {expected}, not {np.shape(scores)}.")
-        if isinstance(scores, ShortLists):
-            return self._rank_short_lists(scores, side, number)
+        scores, expected = Scores.of(scorer(queries)), (len(queries.subject), self.graph.sizes(side)[2])
+        require(scores.shape == expected, f"The scorer must return {expected}, not {scores.shape}.")
         if side not in self._lists:
             return self._rank_among_all(scores, self._filters[side], number)
-        columns, competes = self._lists[side].of(facts)
-        with unrounded(scores) as scores:
-            outcome = rank_listed(scores, row, columns, competes)
-        if not self._finds_top:
-            return outcome
-        return outcome._replace(top=top_of_listed(np.asarray(scores)[row[:, None], columns], columns, competes))
+        answers, competes = self._lists[side].of(facts)
+        return self._rank_among_listed(scores, row, answers, answers, competes)
 
-    def _rank_short_lists(self, scores: ShortLists, side: Side, number: int) -> Outcome:
-        if side not in self._lists:
-            true_answers = self.protocol.true_answers(self._indexes[side]).answers
-            asked = self._filters[side].questions[number], true_answers, self.protocol.exclude_self
-            return scores.rank(*asked)._replace(top=scores.top(*asked) if self._finds_top else None)
-        _, facts, row = self.batches[side][number]
-        columns, competes = self._lists[side].of(facts)
-        return self._rank_columns(scores.at(row[:, None], columns.clip(min=0)), columns, competes)
-
-    def _rank_among_all(self, scores: Float[ArrayLike, "queries answers"], filter_: _Filter, number: int) -> Outcome:
+    def _rank_among_all(self, scores: Scores, filter_: _Filter, number: int) -> RankCounts:
         question = filter_.questions[number]
-        asked = question, filter_.true_answers, self.protocol.exclude_self, filter_.rooms[_shape(question)]
-        with unrounded(scores) as scores:
-            return rank_batch(scores, *asked)._replace(top=top_of_batch(scores, *asked) if self._finds_top else None)
+        counts = scores.rank(question, filter_.true_answers, filter_.rooms[_shape(question)])
+        if not self._finds_top:
+            return counts
+        row, answer, own, removed, exclude_self = question
+        query, position = removed.entries()
+        barred = own if exclude_self else np.full_like(own, NO_ANSWER)
+        eligible = Eligible(filter_.one_group, np.ones((len(own), 1), bool), barred)
+        best, of_best = scores.without((query, np.asarray(filter_.true_answers)[position])).top(1, eligible)
+        return counts._replace(top=np.where(scores.at(row, answer) >= of_best[row, 0], answer, best[row, 0]))
 
-    def _rank_columns(
+    def _rank_among_listed(
         self,
-        scores: Float[np.ndarray, "facts listed"],
+        scores: Scores,
+        row: Int[np.ndarray, " facts"],
         columns: Int[np.ndarray, "facts listed"],
+        answers: Int[np.ndarray, "facts listed"],
         competes: Bool[np.ndarray, "facts listed"],
-    ) -> Outcome:
-        """Each row holds its answer's score, and then its candidates'."""
-        places = np.broadcast_to(np.arange(scores.shape[1]), scores.shape)
-        with unrounded(scores) as exact:
-            outcome = rank_listed(exact, np.arange(len(scores)), places, competes)
-        return outcome._replace(top=top_of_listed(scores, columns, competes) if self._finds_top else None)
+    ) -> RankCounts:
+        """Rank the first of each fact's `answers`, whose scores are in these columns. The earlier one wins the top."""
+        counts = scores.rank_among(row, columns, competes)
+        if not self._finds_top:
+            return counts
+        takes_part = competes | (np.arange(columns.shape[1]) == 0)
+        best = np.where(takes_part, scores.at(row[:, None], columns.clip(min=0)), -np.inf).argmax(axis=1)
+        return counts._replace(top=answers[np.arange(len(row)), best])
 
     def _checked_scores(self, side: Side, scores: ArrayLike) -> Float[np.ndarray, "facts columns"]:
         matrix = as_matrix(scores, f"{side} scores")
@@ -180,56 +180,54 @@ class Evaluator:
         )
         return matrix
 
-    def _evaluation(self, outcomes: Mapping[Side, Outcome]) -> Evaluation:
-        ranks = {side: np.asarray(outcome.rank) for side, outcome in outcomes.items()}
-        of_entities = [outcome for side, outcome in outcomes.items() if side in ENTITY_SIDES]
-        self_first = float(np.mean([outcome.self_first for outcome in of_entities]))
-        tied = float(np.mean([outcome.is_tied for outcome in of_entities]))
-        top = {side: np.asarray(outcome.top, np.int32) for side, outcome in outcomes.items() if self._finds_top}
+    def _evaluation(self, counts: Mapping[Side, RankCounts]) -> Evaluation:
+        ranks = {side: mean_rank(of_side.higher, of_side.tied) for side, of_side in counts.items()}
+        of_entities = [of_side for side, of_side in counts.items() if side in ENTITY_SIDES]
+        self_first = float(np.mean([of_side.self_first for of_side in of_entities]))
+        tied = float(np.mean([of_side.tied > 0 for of_side in of_entities]))
+        top = {side: np.asarray(of_side.top, np.int32) for side, of_side in counts.items() if self._finds_top}
         figures: dict[str, Any] = dict(self_first=self_first, tied=tied, unseen=self._unseen, top=top, graph=self.graph)
         return Evaluation(self.protocol, self.graph.facts_fingerprint, self._facts, ranks, self._repeated, **figures)
 
-    def _filter(self, side: Side, batches: list[Batch]) -> _Filter:
+    def _filter(self, side: Side, batches: list[QueryBatch]) -> _Filter:
         true_answers = self.protocol.true_answers(self._indexes[side])
         answer, questions = orient(self._facts, side)[:, OBJECT], []
         rooms: dict[tuple[int, int], int] = {}
         for queries, facts, row in batches:
             span = self.protocol.filtered_span(queries.time)
             removed = true_answers.between(queries.subject, queries.relation, *span)
-            question = Question(row, answer[facts], _own_columns(queries), removed)
+            question = Question(row, answer[facts], _own_columns(queries), removed, self.protocol.exclude_self)
             rooms[_shape(question)] = max(rooms.get(_shape(question), 0), room_for(removed))
             questions.append(question)
-        return _Filter(jax.device_put(true_answers.answers), questions, rooms)
+        one_group = np.zeros(self.graph.sizes(side)[2], np.int8)
+        return _Filter(jax.device_put(true_answers.answers), one_group, questions, rooms)
 
 
 def _has_unseen_entity(
     facts: Facts, known: Facts, cutoffs: Int[np.ndarray, " facts"] | int, entities: int
 ) -> Bool[np.ndarray, " facts"]:
-    """Whether the subject or the object is in none of the `known` facts before the cutoff."""
-    first_seen = np.full(entities, FOREVER, known.dtype)
-    for column in SUBJECT, OBJECT:
-        np.minimum.at(first_seen, known[:, column], known[:, TIME])
-    return first_seen[facts[:, [SUBJECT, OBJECT]]].max(axis=1) >= cutoffs
+    """Return whether each fact's subject or object is in none of the `known` facts before its cutoff."""
+    return first_times(known, [SUBJECT, OBJECT], entities)[facts[:, [SUBJECT, OBJECT]]].max(axis=1) >= cutoffs
 
 
-def _run(
-    batches: Mapping[Side, list[Batch]], rank: Callable[[Side, int], Outcome], report: Report
-) -> dict[Side, Outcome]:
-    """All sides of a time before the next time, so that a forecaster encodes each history once."""
+def _rank_all(
+    batches: Mapping[Side, list[QueryBatch]], rank: Callable[[Side, int], RankCounts], report: Report
+) -> dict[Side, RankCounts]:
+    """Rank all sides of a time before the next time, so that a forecaster encodes each history once."""
     order = [(side, number) for side in batches for number in range(len(batches[side]))]
     order.sort(key=lambda step: np.min(batches[step[0]][step[1]].queries.time))
-    pending: dict[Side, list[Outcome]] = {side: [] for side in batches}
-    outcomes = one_ahead(rank(side, number) for side, number in order)
-    for done, ((side, _), outcome) in enumerate(zip(order, outcomes, strict=True), 1):
-        pending[side].append(outcome)
+    pending: dict[Side, list[RankCounts]] = {side: [] for side in batches}
+    results = one_ahead(rank(side, number) for side, number in order)
+    for done, ((side, _), counts) in enumerate(zip(order, results, strict=True), 1):
+        pending[side].append(counts)
         report(done / len(order))
     return {side: _by_fact(batches[side], pending[side]) for side in batches}
 
 
-def _by_fact(batches: list[Batch], outcomes: list[Outcome]) -> Outcome:
-    """Padding repeats facts, so take each fact's first place in the batches."""
+def _by_fact(batches: list[QueryBatch], counts: list[RankCounts]) -> RankCounts:
+    """Join the batches' counts in the order of the split, without the facts that padding repeats."""
     _, place = np.unique(np.concatenate([batch.facts for batch in batches]), return_index=True)
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[place], *jax.device_get(outcomes))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[place], *jax.device_get(counts))
 
 
 def _own_columns(queries: Queries) -> np.ndarray:

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from scipy import stats
 
 Interval = list[float] | None
-"""Its two ends. None where there is too little to estimate it from."""
+"""The two ends of an interval, or None where there is too little data to estimate it."""
 
 _LEVEL = 0.95
 _RESAMPLES = 2000
@@ -40,7 +40,7 @@ def over_snapshots(values: Float[np.ndarray, " facts"], times: Int[np.ndarray, "
 
 
 def estimate_over_snapshots(values: Float[np.ndarray, " facts"], times: Int[np.ndarray, " facts"]) -> Estimate | None:
-    """Of the values' mean. Whole snapshots are resampled, since the facts of one time are easy or hard together.
+    """Estimate the values' mean by resampling whole snapshots, since the facts of one time are hard together.
 
     The bootstrap gives the standard error, and Student's t the width: its own percentiles are too narrow for the
     handful of snapshots that a yearly set has.
@@ -70,7 +70,7 @@ def over_seeds(scores: Sequence[float], baseline: Sequence[float] | None = None)
 
 
 def estimate_over_seeds(scores: Sequence[float], baseline: Sequence[float] | None = None) -> Estimate | None:
-    """Of the scores' mean, or by Welch's method of its lead over the baseline's mean. A lone score counts as exact."""
+    """Estimate the scores' mean, or by Welch's method its lead over the baseline's. A lone score counts as exact."""
     groups = [group for group in (scores, baseline) if group is not None and len(group) > 1]
     if not groups:
         return None
@@ -82,7 +82,7 @@ def estimate_over_seeds(scores: Sequence[float], baseline: Sequence[float] | Non
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's (1979) correction: calling those below a level significant makes any error at most that often."""
+    """Apply Holm's (1979) correction, so that a level bounds the chance of any false finding among all the tests."""
     order = np.argsort(p_values)
     stepped = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
     return np.minimum(stepped, 1)[np.argsort(order)].tolist()

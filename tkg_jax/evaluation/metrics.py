@@ -1,4 +1,4 @@
-"""From ranks to figures."""
+"""The metrics of ranks, such as MRR, and the result of an evaluation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from tkg_jax.evaluation.protocol import Protocol
 
 
 def metrics_of(ranks: Float[np.ndarray, " queries"]) -> dict[str, float]:
-    """The query count, MRR, MR and Hits@1/3/10. Shares are fractions.
+    """Return the query count, MRR, MR and Hits@1/3/10. Shares are fractions.
 
     Args:
         ranks: each query's rank of its answer, where 1 is best.
@@ -32,7 +32,7 @@ class Evaluation:
     fingerprint: str
     facts: Facts = field(repr=False)
     ranks: Mapping[Side, Float[np.ndarray, " facts"]] = field(repr=False)
-    """Per side, the rank of each fact, in the split's order."""
+    """The rank of each fact's answer on each side, in the split's order."""
     repeated: Bool[np.ndarray, " facts"] = field(repr=False)
     """Whether the fact's triple was known: in its history, or without a history, in the training split."""
     self_first: float = math.nan
@@ -42,13 +42,13 @@ class Evaluation:
     unseen: Bool[np.ndarray, " facts"] | None = field(default=None, repr=False)
     """Whether the fact's subject or object had no fact at all: in its history, or else in the training split."""
     top: Mapping[Side, Int[np.ndarray, " facts"]] = field(default_factory=dict, repr=False)
-    """Per side, the best-scored of the answer and the candidates that are not filtered out, if that was asked for."""
+    """The best-scored of each answer and its unfiltered candidates on each side, if that was asked for."""
     graph: Graph | None = field(default=None, repr=False)
-    """It names the ids."""
+    """The graph that was ranked, which gives the ids their names."""
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Over object and subject queries together."""
+        """The metrics of object and subject queries together."""
         return metrics_of(self.entity_ranks().ravel())
 
     @property
@@ -57,17 +57,17 @@ class Evaluation:
 
     @property
     def by_answer(self) -> dict[str, dict[str, float]]:
-        """Repeated and new answers apart. A kind without queries is left out."""
+        """The metrics of repeated answers, and of new ones. A kind without queries is left out."""
         return self._by_group({"repeated": self.repeated, "new": ~self.repeated})
 
     @property
     def by_entity(self) -> dict[str, dict[str, float]]:
-        """Facts between seen entities, and facts with an unseen one. A kind without queries is left out."""
+        """The metrics of facts between seen entities, and of the others. A kind without queries is left out."""
         return {} if self.unseen is None else self._by_group({"seen": ~self.unseen, "unseen": self.unseen})
 
     @property
     def by_relation(self) -> dict[str, dict[str, float]]:
-        """By the relation's name, the most frequent first."""
+        """The metrics of each relation by its name, the most frequent first."""
         relations, counts = np.unique(self.facts[:, RELATION], return_counts=True)
         in_order = relations[np.argsort(-counts, kind="stable")]
         names = map(str, self._names("relation", in_order))
@@ -87,7 +87,7 @@ class Evaluation:
         return {name: metrics_of(ranks[:, rows].ravel()) for name, rows in groups.items() if rows.any()}
 
     def to_dict(self) -> dict[str, Any]:
-        """What `tkg-jax evaluate --json` prints."""
+        """Return the protocol and all metrics, as `tkg-jax evaluate --json` prints them."""
         protocol = asdict(self.protocol) | {"ties": "mean"}
         for name in "exclude_self", "rivals":
             if protocol[name] == getattr(Protocol, name):
@@ -105,7 +105,7 @@ class Evaluation:
         }
 
     def to_frame(self, names: bool = False) -> pd.DataFrame:
-        """A row per query: the fact, the side asked for, whether it is repeated, its rank, and any top answer.
+        """Return a row per query: the fact, the side asked for, whether it is repeated, its rank and any top answer.
 
         Args:
             names: give names and dates in place of ids, and the column `unseen`.
@@ -123,5 +123,5 @@ class Evaluation:
         return pd.concat(sides, ignore_index=True)
 
     def entity_ranks(self) -> Float[np.ndarray, "sides facts"]:
-        """Those of objects and subjects, which are all that the totals count."""
+        """Return the ranks of objects and subjects. The overall metrics count no others."""
         return np.stack([self.ranks[side] for side in ENTITY_SIDES if side in self.ranks])

@@ -28,7 +28,7 @@ class Queries(NamedTuple):
     """The history cutoff: a forecaster may use the facts before this time, and no others. An array if `time` is."""
 
     def directed(self, relations: int) -> Int[np.ndarray, " queries"]:
-        """The relations for a model that asks for a subject by the inverse relation, as in `with_inverses`."""
+        """Return the queries' relations, or for subject queries their inverses, as `with_inverses` numbers them."""
         require_choice("side", self.side, ENTITY_SIDES)
         return self.relation + relations * (self.side == "subject")
 
@@ -39,7 +39,7 @@ Scorer = Callable[[Queries], Any]
 
 @dataclass(frozen=True)
 class Protocol:
-    """`docs/evaluation.md` explains the choices. `history` is None for a model that reads no history."""
+    """The rules of an evaluation, which `docs/evaluation.md` explains. `history` is None if a model reads none."""
 
     split: str = "test"
     filter: Filter = "time-aware"
@@ -47,7 +47,7 @@ class Protocol:
     exclude_self: bool = False
     """Filter out the query's own entity, unless it is the answer."""
     rivals: Literal["all", "listed"] = "all"
-    """Set by the evaluator: whether it was given candidates."""
+    """Whether answers are ranked among all entities or among given candidates. The evaluator sets this."""
 
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("valid", "test"))
@@ -56,7 +56,7 @@ class Protocol:
             require_choice("history", self.history, get_args(AnyHistory))
 
     def cutoffs(self, graph: Graph) -> Int[np.ndarray, " facts"]:
-        """For each fact of the split, the time at which its history ends."""
+        """Return the time at which the history of each fact of the split ends."""
         times = graph.split(self.split)[:, TIME]
         if self.history in (None, "single-step", "online"):
             return times
@@ -65,7 +65,7 @@ class Protocol:
         return np.full_like(times, first_hidden.min())
 
     def true_answers(self, index: HistoryIndex) -> Timeline:
-        """The filter removes those of a query's entries that lie in its `filtered_span`."""
+        """Return each query's true answers. The filter removes the ones whose times lie in the `filtered_span`."""
         return index.occurrences if self.filter == "time-aware" else index.vocabulary
 
     def filtered_span(self, time: Ids | int) -> tuple[Ids | int, Ids | int]:

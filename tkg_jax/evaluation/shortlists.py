@@ -1,14 +1,15 @@
-"""Scores as a short list per query, and a tail for all other entities. Their cost does not follow the entities."""
+"""Scores as a short list per query, and a tail for all other entities. They cost no more with more entities."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tkg_jax.data.index import pack, unpack
-from tkg_jax.evaluation.ranks import Outcome, Question, top_of_listed
+from tkg_jax.evaluation.ranks import Question, RankCounts, count_in_groups
+from tkg_jax.evaluation.scores import NO_ANSWER, Columns, Eligible, Entries, Scores
 
 
 class Tail:
@@ -19,20 +20,23 @@ class Tail:
         self.is_finite = np.isfinite(self.scores).all()
         self.best_first = np.argsort(-self.scores, kind="stable")
         self._ascending = self.scores[self.best_first[::-1]]
+        self._grouped: tuple[np.ndarray, list[tuple[np.ndarray, float]]] | None = None
 
     def by_group(self, group: Int[np.ndarray, " entities"]) -> list[tuple[Int[np.ndarray, " members"], float]]:
-        """Each group's entities, the best first, and the sum of their exponentiated scores."""
-        members = [self.best_first[group[self.best_first] == each] for each in range(group.max() + 1)]
-        return [(entities, np.exp(self.scores[entities]).sum()) for entities in members]
+        """Return each group's entities, the best first, and the sum of their exponentiated scores."""
+        if self._grouped is None or self._grouped[0] is not group:  # Many batches in a row pass the same array.
+            members = [self.best_first[group[self.best_first] == each] for each in range(max(group.max(), 0) + 1)]
+            self._grouped = group, [(entities, np.exp(self.scores[entities]).sum()) for entities in members]
+        return self._grouped[1]
 
     def count(self, scores: Float[np.ndarray, " n"]) -> Int[np.ndarray, "2 n"]:
-        """How many entities score higher than each, and how many the same."""
+        """Count the entities that score higher than each of these scores, and those that score the same."""
         below, up_to = (np.searchsorted(self._ascending, scores, side) for side in ("left", "right"))
         return np.stack([len(self.scores) - up_to, up_to - below])
 
 
 @dataclass(frozen=True, eq=False)
-class ShortLists:
+class ShortLists(Scores):
     """What a scorer may return in place of a matrix of scores, which `np.asarray` makes of it.
 
     Attributes:
@@ -58,63 +62,74 @@ class ShortLists:
         scores[self.query, self.entity] = self.score
         return scores.astype(dtype or scores.dtype, copy=False)
 
-    def at(self, query: Int[np.ndarray, "*#n"], entity: Int[np.ndarray, "*#n"]) -> Float[np.ndarray, "*n"]:
-        """Some entries of the matrix."""
-        return self._above_offset(query, entity) + self.offset[query]
+    def at(self, query: Int[np.ndarray, "*#n"], answer: Int[np.ndarray, "*#n"]) -> Float[np.ndarray, "*n"]:
+        return self._above_offset(query, answer) + self.offset[query]
 
-    def columns(
-        self, shared: Int[np.ndarray, " shared"], own: Int[np.ndarray, " queries"]
-    ) -> tuple[Int[np.ndarray, "queries columns"], Bool[np.ndarray, "queries columns"]]:
-        """Each query's listed entities, the shared ones and its own, sorted; and which of them are no repeats."""
-        query, entity = unpack(self._keys[0])
-        place = np.arange(len(query)) - np.searchsorted(query, query)
-        listed = np.repeat(own[:, None], place.max(initial=-1) + 2, axis=1)
-        listed[query, place] = entity
-        columns = np.sort(np.hstack([listed, np.tile(shared, (len(own), 1))]))
-        return columns, np.diff(columns, prepend=-1) != 0
+    def without(self, entries: Entries) -> Scores:
+        keys, first = np.unique(np.append(pack(*entries), pack(self.query, self.entity)), return_index=True)
+        query, entity = unpack(keys)
+        return replace(
+            self, query=query, entity=entity, score=np.append(np.full(len(entries[0]), -np.inf), self.score)[first]
+        )
 
-    def rank(self, question: Question, true_answers: Int[np.ndarray, " index"], exclude_self: bool) -> Outcome:
-        """As `rank_batch` ranks in the matrix: by a count over the tail, corrected where a query differs."""
-        row, answer, own = (np.asarray(ids) for ids in question[:3])
+    def rank(self, question: Question, true_answers: Int[Array, " index"], room: int) -> RankCounts:
+        """Count over the tail, and correct the counts for the entities that a query lists or filters out."""
+        row, answer, own, removed, exclude_self = question
         queries, of_answer = np.arange(len(own)), self._above_offset(row, answer)
-        removed_query, position = question.removed.entries()
-        filtered, own_key = pack(removed_query, true_answers[position]), pack(queries, own)
+        removed_query, position = removed.entries()
+        filtered, own_key = pack(removed_query, np.asarray(true_answers)[position]), pack(queries, own)
         keys = np.unique(np.concatenate([self._keys[0], filtered, own_key, pack(row, answer)]))
         query, entity = unpack(keys)
         scores, competes = self._above_offset(query, entity), ~np.isin(keys, filtered)
 
-        def count(values: Float[np.ndarray, " keys"], among: Bool[np.ndarray, " keys"] | slice) -> np.ndarray:
-            return count_ahead(query[among], values[among], row, of_answer)
-
         of_own, own_competes = self._above_offset(queries, own), competes[np.searchsorted(keys, own_key)]
-        self_first = own_competes[row] & (
-            of_own[row] > np.maximum(of_answer, self._best_other(keys, competes, own)[row])
-        )
+        of_others = np.maximum(of_answer, self._best_other(keys, competes, own)[row])
+        self_first = own_competes[row] & (of_own[row] > of_others)
         if exclude_self:
             competes[np.searchsorted(keys, own_key)] = False
-        higher, same = (
-            self.tail.count(of_answer) - count(self.tail.scores[entity], slice(None)) + count(scores, competes)
-        )
+
+        steps = np.unique(of_answer)
+
+        def levelled(query: np.ndarray, score: np.ndarray) -> Int[np.ndarray, " keys"]:
+            # A level is odd where the score equals one of the answers', and even between them.
+            return pack(query, np.searchsorted(steps, score) + np.searchsorted(steps, score, "right"))
+
+        items = np.append(levelled(query, self.tail.scores[entity]), levelled(query[competes], scores[competes]))
+        signs = np.repeat([-1, 1], [len(keys), competes.sum()])
+        higher, same = self.tail.count(of_answer) + count_in_groups(items, signs, levelled(row, of_answer))
         tied = same - competes[np.searchsorted(keys, pack(row, answer))]
         is_finite = np.isfinite(self.offset) & (np.bincount(self.query, ~np.isfinite(self.score), len(own)) == 0)
-        rank = np.where(is_finite[row] & self.tail.is_finite, 1 + higher + tied / 2, np.nan)
-        return Outcome(rank.astype(np.float32), tied > 0, self_first)
+        return RankCounts(higher, tied, is_finite[row] & self.tail.is_finite, self_first)
 
-    def top(
-        self, question: Question, true_answers: Int[np.ndarray, " index"], exclude_self: bool
-    ) -> Int[np.ndarray, " facts"]:
-        """As `top_of_batch` finds it in the matrix. Only the first entities of the tail can be the best."""
-        row, answer, own = (np.asarray(ids) for ids in question[:3])
-        removed_query, position = question.removed.entries()
-        displaced = np.bincount(np.concatenate([self.query, removed_query, np.arange(len(own))])).max()
-        by_id = np.sort(self.columns(self.tail.best_first[: displaced + 1], own)[0], axis=1)
-        columns = np.column_stack([answer, by_id[row]])
-        competes = ~np.isin(pack(row[:, None], columns), pack(removed_query, true_answers[position]))
-        competes &= (columns != own[row, None]) | (not exclude_self)
-        return top_of_listed(self._above_offset(row[:, None], columns), columns, competes)
+    def _contenders(self, count: int, eligible: Eligible) -> tuple[Columns, Float[np.ndarray, "queries columns"]]:
+        """Return each query's listed entities, and enough of the tail's first in each group. Repeats are no answer."""
+        query, entity = unpack(self._keys[0])
+        place = np.arange(len(query)) - np.searchsorted(query, query)
+        listed = np.full((len(self.offset), place.max(initial=0) + 1), NO_ANSWER)
+        scores = np.zeros(listed.shape)
+        listed[query, place], scores[query, place] = entity, self._keys[1]
+        if not count:
+            return listed, scores + self.offset[:, None]
+        enough = count + listed.shape[1] + 1  # The listed entities and the barred one may be among the first.
+        heads = np.concatenate([members[:enough] for members, _ in self.tail.by_group(eligible.group)])
+        answers = np.hstack([listed, np.tile(heads, (len(listed), 1))])
+        scores = np.hstack([scores, np.tile(self.tail.scores[heads], (len(listed), 1))]) + self.offset[:, None]
+        order = np.argsort(answers, kind="stable")
+        answers, scores = np.take_along_axis(answers, order, axis=1), np.take_along_axis(scores, order, axis=1)
+        return np.where(np.diff(answers, prepend=NO_ANSWER) == 0, NO_ANSWER, answers), scores
+
+    def _log_others(
+        self, contenders: Columns, is_eligible: Bool[np.ndarray, "queries columns"], eligible: Eligible
+    ) -> Float[np.ndarray, " queries"]:
+        of_groups = np.array([total for _, total in self.tail.by_group(eligible.group)])
+        barred, none = eligible.barred[:, None], np.full_like(eligible.barred, NO_ANSWER)
+        counted = np.hstack([is_eligible, eligible._replace(barred=none).mask(barred)])
+        of_counted = np.sum(np.exp(self.tail.scores[np.hstack([contenders, barred])]), axis=1, where=counted)
+        with np.errstate(divide="ignore"):
+            return self.offset + np.log((eligible.allows[:, : len(of_groups)] @ of_groups - of_counted).clip(min=0))
 
     def _best_other(self, keys: np.ndarray, competes: np.ndarray, own: Int[np.ndarray, " queries"]) -> np.ndarray:
-        """Each query's best score above its offset, among the competing entities other than its own."""
+        """Return each query's best score above its offset, among the competing entities other than its own."""
         query, entity = unpack(keys)
         best, among = np.full(len(own), -np.inf), competes & (entity != own[query])
         np.fmax.at(best, query[among], self._above_offset(query, entity)[among])
@@ -128,7 +143,7 @@ class ShortLists:
         return best
 
     def _above_offset(self, query: Int[np.ndarray, "*#n"], entity: Int[np.ndarray, "*#n"]) -> Float[np.ndarray, "*n"]:
-        """Compared so, the tail's scores keep their ties exactly."""
+        """Return entries less their query's offset. Adding it would round some of the tail's scores into ties."""
         (keys, scores), wanted = self._keys, pack(query, entity)
         if not len(keys):
             return np.broadcast_to(self.tail.scores[entity], wanted.shape)
@@ -140,18 +155,3 @@ class ShortLists:
         keys = pack(self.query, self.entity)
         order = np.argsort(keys)
         return keys[order], (self.score - self.offset[self.query].astype(np.float64))[order]
-
-
-def count_ahead(
-    group: Int[np.ndarray, " items"],
-    score: Float[np.ndarray, " items"],
-    own_group: Int[np.ndarray, " facts"],
-    own_score: Float[np.ndarray, " facts"],
-) -> Int[np.ndarray, "2 facts"]:
-    """How many items of each fact's group score higher than it, and how many the same."""
-    levels = np.unique(own_score)
-    # An item's level is odd where it equals one of the facts' scores, and even between them.
-    keys = np.sort(pack(group, np.searchsorted(levels, score) + np.searchsorted(levels, score, "right")))
-    own = pack(own_group, 2 * np.searchsorted(levels, own_score) + 1)
-    below, up_to = np.searchsorted(keys, own), np.searchsorted(keys, own, "right")
-    return np.stack([np.searchsorted(keys, pack(own_group + 1, 0)) - up_to, up_to - below])

@@ -24,7 +24,7 @@ def time_batch_size(facts: int, times: int) -> int:
 
 
 def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np.ndarray, " facts"]:
-    """Unless the filter is raw, the other times at which a triple holds do not compete."""
+    """Rank each fact's time. Unless the filter is raw, the other times at which its triple holds do not compete."""
     require(
         graph.calendar.is_ordered,
         f"The times of {graph.name} are intervals, and only points in time can be ranked. Leave --times out.",
@@ -39,5 +39,5 @@ def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np
         rows = pad(np.arange(first, min(first + size, len(facts))), size)
         ranks.append(rank_answers(scorer(facts[rows, :TIME]), facts[rows, TIME], holds[triple[rows]].toarray()))
     all_ranks = np.concatenate(ranks)[: len(facts)]
-    require(np.isfinite(all_ranks).all(), "The model gave NaN or infinite scores to times. Train it more slowly.")
+    require(np.isfinite(all_ranks).all(), "The model gave NaN or infinite scores to times. Lower its learning rate.")
     return all_ranks

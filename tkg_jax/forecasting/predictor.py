@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tkg_jax._util.errors import require_choice
 from tkg_jax._util.sharding import shard
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Side, with_inverses
-from tkg_jax.data.index import FOREVER
+from tkg_jax.data.index import first_times
 from tkg_jax.data.meetings import Meetings
 from tkg_jax.evaluation.batches import scores_of_facts
 from tkg_jax.evaluation.protocol import Queries, Scorer
@@ -20,14 +20,12 @@ from tkg_jax.forecasting.networks import Networks, of_side
 from tkg_jax.forecasting.online import OnlineScorer
 from tkg_jax.forecasting.padding import padded_weights, unpadded_scores
 from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
-from tkg_jax.predictor import Explanation, HasEmbeddings, LearnsOnline
+from tkg_jax.predictor import Explanation, GivesProbabilities, HasEmbeddings, LearnsOnline
 from tkg_jax.tasks import Task
 
 
-class ForecasterPredictor(HasEmbeddings, LearnsOnline):
+class ForecasterPredictor(GivesProbabilities, HasEmbeddings, LearnsOnline):
     """A forecaster with its weights. `is_newcomer` marks the `entities` and `relations` that they never saw."""
-
-    gives_log_probabilities = True
 
     def __init__(
         self, task: Task, networks: Networks, params: PyTree, is_newcomer: Mapping[str, Bool[np.ndarray, " ids"]]
@@ -114,8 +112,7 @@ class ForecasterPredictor(HasEmbeddings, LearnsOnline):
         is_newcomer = self._is_newcomer.get(kind, np.zeros(len(getattr(self.graph, kind)), bool))
         if len(is_newcomer) == module.answers and not is_newcomer.any():
             return None
-        facts, first = self.graph.facts, np.full(module.answers, FOREVER, np.int32)  # Padding never has a fact.
-        np.minimum.at(first, facts[:, columns], facts[:, [TIME]])
+        first = first_times(self.graph.facts, columns, module.answers)  # Padding never has a fact.
         first[np.flatnonzero(~is_newcomer)] = -1
         return first
 

@@ -7,8 +7,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax._util.hardware import warn_of_idle_gpu
 from tkg_jax._util.progress import progress_bar
@@ -21,7 +19,7 @@ from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory, Protocol
 from tkg_jax.evaluation.times import rank_times
 from tkg_jax.predictor import LearnsOnline, Predictor, ScoresTimes
-from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
+from tkg_jax.runs.run import Run, RunOrPath, on_device, ready_to_answer
 from tkg_jax.runs.setup import trainer_on
 from tkg_jax.runs.weights import as_params, carry_over, describe_taken, require_no_leak, weights_of
 
@@ -104,7 +102,7 @@ def _on_other_data(
     if any(known < count for known, count in taken.values()):
         warn_of([f"{run.path} has rows for {describe_taken(taken)} of {trainer.graph.name}. The rest are untrained."])
     params = as_params(arrays, trainer.shapes().params)
-    return trainer.predictor(params if trainer.is_sharded else jax.device_put(params), is_newcomer)
+    return trainer.predictor(on_device(trainer, params), is_newcomer)
 
 
 def _warn_of_leak(leak: str | None, weights: str) -> None:
@@ -113,7 +111,7 @@ def _warn_of_leak(leak: str | None, weights: str) -> None:
 
 
 def _official(graph: Graph, protocol: Protocol, folder: Path) -> dict[str, Any]:
-    """The evaluator's options for TGB's protocol."""
+    """Return the evaluator's options for TGB's protocol."""
     require(
         protocol.filter == "time-aware" and protocol.history in (None, "single-step") and not protocol.exclude_self,
         "TGB fixes the protocol. Leave --filter, --history and --exclude-self out.",

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 from tkg_jax._util.errors import counted
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.spans import spans_of
+from tkg_jax.tasks import Task
 
 Records = Int[np.ndarray, "facts 5"]
 """For each fact, a hash of each of its three names, and its span."""
@@ -37,13 +38,10 @@ class Seen(NamedTuple):
     records: Records
 
 
-def seen_in(graph: Graph, *, holds_out: bool, forecasts: bool = False) -> Seen:
-    facts = np.vstack([graph.train, graph.valid]) if holds_out else graph.facts
-    if forecasts and graph.calendar.has_dates:  # All its later data is split in time, so only the last date counts.
-        facts = facts[[facts[:, TIME].argmax()]]
-    return Seen(
-        graph.name, graph.facts_fingerprint if holds_out else None, graph.calendar.has_dates, _records(graph, facts)
-    )
+def seen_in(task: Task) -> Seen:
+    graph = task.graph
+    fingerprint = graph.facts_fingerprint if task.holds_out else None
+    return Seen(graph.name, fingerprint, graph.calendar.has_dates, _records(graph, task.seen_facts))
 
 
 def find_leak(seen: Sequence[Seen], graph: Graph, held_out: Sequence[str]) -> str | None:

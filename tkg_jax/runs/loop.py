@@ -85,9 +85,10 @@ def train(
     else:
         trainer = resumed_trainer(folder, model, data, reading or {}, settings, weights)
     log, opened = folder.read_log() if folder.is_started else [], trainer.graph
-    if trainer.fits_at_once and log:
-        has_news = len(opened.observed) or log[-1]["fingerprint"] != opened.fingerprint
-        epochs = last_epoch(log) + 1 if has_news else 1
+    has_news = bool(log) and (len(opened.observed) > 0 or log[-1]["fingerprint"] != opened.fingerprint)
+    if (
+        epochs := trainer.task.epochs_to_reach(trainer.settings.epochs, last_epoch(log), has_news)
+    ) != trainer.settings.epochs:
         trainer = make_trainer(trainer.model, opened, trainer.settings.updated(epochs=epochs))
     if last_epoch(log) < trainer.settings.epochs and len(opened.observed):
         trainer = make_trainer(trainer.model, with_observed_in_splits(opened), trainer.settings)
@@ -141,7 +142,7 @@ def _train_epochs(
         folder.replace_settings(settings)
         if data != folder.read_manifest().fingerprint or folder.read_undoable():
             folder.replace_graph(trainer.graph)
-    takes_part = leads or trainer.is_sharded
+    takes_part = leads or any(device.process_index == jax.process_index() for device in trainer.table_devices)
     if takes_part:
         to_beat = earlier_best(folder, trainer, log)
     is_stopped = False
@@ -241,13 +242,11 @@ def _is_at_chance(valid: Mapping[str, float], entities: int) -> bool:
 
 
 def _how_to_go_on(log: Log, trainer: Trainer) -> str:
-    if trainer.fits_at_once:
-        return f"{trainer.model} needs no more epochs. It is fitted anew if you resume after an observe."
     settings, in_vain = trainer.settings, _validations_in_vain(log, trainer.graph.fingerprint)
     flags = [f"--epochs {last_epoch(log) + 1}"] if last_epoch(log) >= settings.epochs else []
     if in_vain >= settings.patience:
         flags.append(f"--set patience={in_vain + 1}")
-    return f"To go on, resume with {' '.join(flags)} or more."
+    return trainer.task.how_to_go_on(" ".join(flags))
 
 
 def _describe(entry: Mapping[str, Any]) -> str:

@@ -89,8 +89,8 @@ def observe(
         graph = with_more_features(graph, features, replace)
         if graph is not run.graph:
             _save_if_it_can_answer(run, graph)
-    if data is not None and not run.task.reads_facts:
-        warn_of([f"{run.model} reads no history. It learns the new facts when training resumes with more --epochs."])
+    if data is not None:
+        run.task.warn_of_unread_facts()
     return counts | (_coverage(graph) if counts else {}) | summarise_features(graph)
 
 
@@ -107,7 +107,7 @@ def _coverage(graph: Graph) -> dict[str, Any]:
 
 
 def _observed_through(graph: Graph, before: Graph, date: str, force: bool) -> Graph:
-    """Only the period of the latest facts may lie after the date. It has then only begun."""
+    """Record that all events up to a date are known. Only the latest facts' period may end later, having begun."""
     calendar = _calendar_of(graph)
     until = moment_after("through", date, calendar)
     period, last = period_and_offset(until - 1)[0], graph.num_times - 1
@@ -183,7 +183,7 @@ def _refuse_far_dates(events: TableFacts, graph: Graph) -> None:
 
 
 def _save_if_it_can_answer(run: Run, grown: Graph) -> None:
-    """Whatever the model cannot hold is refused first, while the run is as it was."""
+    """Save the grown graph, unless the model cannot hold it. The run then stays as it was."""
     folder, trainer = run.folder, type(run.trainer)(run.model, grown, run.settings)
     if (needed := state_bytes(trainer)) >= devices.memory_bytes():
         raise TkgError(f"{shortage(trainer, needed)} Nothing was added. Check the new events' dates and names.")

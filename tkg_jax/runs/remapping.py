@@ -1,7 +1,6 @@
 """Matching the rows of weights to another graph's ids: entities and relations by name, and times by date."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -75,24 +74,11 @@ def axes_of(trainer: Trainer) -> dict[str, list[Axis]]:
     """For each array of the weights, the axes that grow with the graph. A graph with one more of a kind shows them."""
     shapes = named(trainer.shapes().params)
     axes: dict[str, list[Axis]] = {name: [] for name in shapes}
-    for kind, graph in _larger_graphs(trainer).items():
+    for kind, graph in trainer.task.larger_graphs().items():
         for name, larger in named(make_trainer(trainer.model, graph, trainer.settings).shapes().params).items():
             growth = np.subtract(larger.shape, shapes[name].shape)
             axes[name] += [Axis(int(number), kind, int(growth[number])) for number in np.flatnonzero(growth)]
     return axes
-
-
-def _larger_graphs(trainer: Trainer) -> dict[str, Graph]:
-    graph, calendar = trainer.graph, trainer.graph.calendar
-    larger = {
-        "entities": replace(graph, entities=(*graph.entities, ""), kinds=graph.kinds and (*graph.kinds, "")),
-        "relations": replace(graph, relations=(*graph.relations, "")),
-    }
-    if not calendar.is_ordered:
-        larger["times"] = replace(graph, calendar=replace(calendar, buckets=(*calendar.buckets, calendar.buckets[-1])))
-    elif not trainer.task.forecasts:
-        larger["times"] = replace(graph, observed=np.vstack([graph.observed, [0, 0, 0, graph.num_times]]))
-    return larger
 
 
 def old_shape(name: str, shape: tuple[int, ...], axes: list[Axis], matches: Mapping[str, Match]) -> tuple[int, ...]:

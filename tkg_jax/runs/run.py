@@ -1,13 +1,13 @@
 """A trained model with its data, opened from its folder."""
 
+import json
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
@@ -15,21 +15,25 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.hardware import refuse_forked_process
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import Settings
+from tkg_jax.answers.answerer import Answerer
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.undo import undone
-from tkg_jax.evaluation.protocol import Queries, Scorer
+from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.events.examples import ExampleCache
+from tkg_jax.events.forecaster import EventForecaster, can_forecast_events
 from tkg_jax.predictor import Predictor
 from tkg_jax.runs.checkpoints import named
+from tkg_jax.runs.fits import read_fits
 from tkg_jax.runs.folder import Log, RunFolder, best_epoch, last_epoch
 from tkg_jax.runs.trainers import choose_trainer, make_trainer
 from tkg_jax.tasks import Task
 from tkg_jax.training.trainer import Newcomers, Trainer
 
-_Built = TypeVar("_Built")
+_BUILT_ON_FIRST_USE = "predictor", "answerer", "event_forecaster", "_as_trained"
 
 
 class Run:
-    """What `train` and `open_run` return. It answers with the parameters of its best epoch."""
+    """A trained model with its data, as `train` and `open_run` return it. It answers with its best epoch."""
 
     def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
         self.folder = folder
@@ -46,7 +50,8 @@ class Run:
         self.settings: Settings = self.trainer.settings
         self.log: Log = self.folder.read_log()
         self._params = params
-        self._built: dict[Callable[[Run], Any], Any] = {}
+        for name in _BUILT_ON_FIRST_USE:
+            vars(self).pop(name, None)
 
     def __repr__(self) -> str:
         return f"<Run of {self.model} on {self.graph.name}, {last_epoch(self.log)} epochs, in {self.path}>"
@@ -71,22 +76,51 @@ class Run:
             self.reload()
         return restore(self.folder, self.trainer, self.best_epoch, "params")
 
-    def cached(self, build: Callable[["Run"], _Built]) -> _Built:
-        """`build(self)`, kept until the run's graph or weights change."""
-        if build not in self._built:
-            self._built[build] = build(self)
-        return self._built[build]
-
     def before_observing(self) -> "Run":
-        """The run as training left it, without whatever was observed or replaced since."""
+        """Return the run as training left it, without whatever was observed or replaced since."""
         if not len(self.graph.observed) and (not self.log or self.log[-1]["fingerprint"] == self.graph.fingerprint):
             return self
-        return self.folder.steadily(lambda: self.cached(_before_observing))
+        return self.folder.steadily(lambda: self._as_trained)
 
-    @property
+    @cached_property
+    def _as_trained(self) -> "Run":
+        trainer = _saved_trainer(self.folder)
+        if undoable := self.folder.read_undoable():
+            trainer = make_trainer(trainer.model, undone(trainer.graph, undoable), trainer.settings)
+        earlier = Run(self.folder, trainer)
+        earlier.reload(trainer, restore(self.folder, trainer, earlier.best_epoch, "params"))
+        return earlier
+
+    @cached_property
     def predictor(self) -> Predictor:
         """The model with the weights of the best epoch."""
-        return self.cached(_predictor)
+        params = self.params  # First, as reading them may bring the trainer up to date.
+        trained = (self.folder.read_manifest().trained_names or {}) if len(self.graph.observed) else {}
+        is_newcomer = {kind: np.arange(len(getattr(self.graph, kind))) >= count for kind, count in trained.items()}
+        return self.trainer.predictor(params, is_newcomer)
+
+    @cached_property
+    def answerer(self) -> Answerer:
+        """The part that answers queries by name."""
+        # The event forecaster takes time to build, and only a query for a relation needs it.
+        of_events = (lambda queries: self.event_forecaster.score_relations(queries)) if self.forecasts_events else None
+        return Answerer(self.predictor, of_events)
+
+    @property
+    def forecasts_events(self) -> bool:
+        return can_forecast_events(self.predictor)
+
+    @cached_property
+    def event_forecaster(self) -> EventForecaster:
+        """The part that gives the probabilities of events."""
+        require(
+            self.forecasts_events,
+            f"{self.model} cannot give the probability that an event happens. "
+            f"Train a forecaster that can, such as echo.",
+        )
+        model = self.model, asdict(self.settings), self.log, self.folder.read_manifest().plugins
+        cache = ExampleCache(self.path / "scored.npz", json.dumps(model, default=str))
+        return EventForecaster(self.predictor, cache, partial(read_fits, self.path, self.task))
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
         """Score every answer to each query. This method is a `Scorer`.
@@ -100,28 +134,10 @@ class Run:
         predictor = self.predictor
         queries = queries._replace(subject=np.asarray(queries.subject), relation=np.asarray(queries.relation))
         _require_known(queries, self.graph)
-        if np.ndim(queries.time) and not predictor.mixes_times:
-            return _score_time_by_time(predictor.score, queries)
-        return _as_array(predictor.score(queries))
+        return predictor.score_at_own_times(queries)
 
 
 RunOrPath = Run | str | os.PathLike[str]
-
-
-def _predictor(run: Run) -> Predictor:
-    params = run.params  # First, as reading them may bring the trainer up to date.
-    trained = (run.folder.read_manifest().trained_names or {}) if len(run.graph.observed) else {}
-    is_newcomer = {kind: np.arange(len(getattr(run.graph, kind))) >= count for kind, count in trained.items()}
-    return run.trainer.predictor(params, is_newcomer)
-
-
-def _before_observing(run: Run) -> Run:
-    trainer = _saved_trainer(run.folder)
-    if undoable := run.folder.read_undoable():
-        trainer = make_trainer(trainer.model, undone(trainer.graph, undoable), trainer.settings)
-    earlier = Run(run.folder, trainer)
-    earlier.reload(trainer, restore(run.folder, trainer, earlier.best_epoch, "params"))
-    return earlier
 
 
 def _require_known(queries: Queries, graph: Graph) -> None:
@@ -138,22 +154,8 @@ def _require_known(queries: Queries, graph: Graph) -> None:
     require(np.min(queries.time) >= 0, f"The time {np.min(queries.time)} lies before the data. Use steps from 0.")
 
 
-def _score_time_by_time(scorer: Scorer, queries: Queries) -> Float[Array, "queries answers"]:
-    """Each call gets all the queries, so that one compiled shape serves every time."""
-    moments, scores = np.column_stack(np.broadcast_arrays(queries.time, queries.horizon)), jnp.zeros(())
-    for time, cutoff in np.unique(moments, axis=0).tolist():
-        is_own = (moments == (time, cutoff)).all(axis=1, keepdims=True)
-        scores = jnp.where(is_own, _as_array(scorer(queries._replace(time=time, horizon=cutoff))), scores)
-    return scores
-
-
-def _as_array(scores: Any) -> Float[Array, "queries answers"]:
-    """A scorer may also return short lists, or sharded scores."""
-    return scores if isinstance(scores, jax.Array) else jnp.asarray(np.asarray(scores))
-
-
 def earlier_best(folder: RunFolder, trainer: Trainer, log: Log) -> dict[str, Any]:
-    """For the log of the first epoch on new data: how the weights that the run has answered with validate there.
+    """Validate the best weights so far on new data, and return that for the log of the first epoch there.
 
     A run that began with trained weights, as its epoch 0, then keeps these unless training beats them.
     """
@@ -166,12 +168,13 @@ def earlier_best(folder: RunFolder, trainer: Trainer, log: Log) -> dict[str, Any
 
 
 def restore(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTree:
-    """A part of an epoch's `TrainState`, with new rows for whatever has been observed since.
+    """Read a part of an epoch's `TrainState`, with new rows for whatever has been observed since."""
+    return on_device(trainer, _restore_on_host(folder, trainer, epoch, part))
 
-    What will be sharded stays on the host, since it may be too large for one device.
-    """
-    arrays = _restore_on_host(folder, trainer, epoch, part)
-    return arrays if trainer.is_sharded else jax.device_put(arrays)
+
+def on_device(trainer: Trainer, arrays: PyTree) -> PyTree:
+    """Move a model's arrays to the device. Those that will be sharded stay on the host, as they may not fit on one."""
+    return arrays if len(trainer.table_devices) > 1 else jax.device_put(arrays)
 
 
 def _restore_on_host(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTree:
@@ -215,7 +218,7 @@ def as_run(run: RunOrPath) -> Run:
 
 
 def ready_to_answer(run: RunOrPath) -> Run:
-    """With its parameters read. From then on its graph is the one that they fit, whatever happens to its folder."""
+    """Return the run with its parameters read. Its graph then fits them, whatever happens to its folder."""
     run = as_run(run)
     _ = run.params
     return run

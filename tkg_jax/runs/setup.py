@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import PASSED
@@ -106,7 +104,7 @@ def resumed_trainer(
 def trainer_on(data: Data, reading: Mapping[str, Any], weights: Weights) -> Trainer:
     """Return a trainer of the weights' model with all their settings, to score other data."""
     graph = _load(data, reading, _default_split(weights.model, reading), weights)
-    _require_order(weights.model, graph)
+    trainer_for(weights.model).task_type.require_suitable(graph)
     return make_trainer(weights.model, graph, settings_for_scoring(weights, graph))
 
 
@@ -121,17 +119,18 @@ def find_start(folder: RunFolder, trainer: Trainer, weights: Weights | None, all
 
 
 def first_state(trainer: Trainer, start: Start | None) -> TrainState:
-    entities, devices = len(trainer.graph.entities), jax.devices()
-    state = made_in_shards(trainer.init, entities, devices) if trainer.is_sharded else trainer.init()
+    entities, devices = len(trainer.graph.entities), trainer.table_devices
+    state = made_in_shards(trainer.init, entities, devices)
     if start is None:
         return state
     params = starting_params(start, trainer.shapes().params)
-    return state._replace(params=shard(params, entities, devices) if trainer.is_sharded else jax.device_put(params))
+    return state._replace(params=shard(params, entities, devices))
 
 
 def _default_split(model: str | None, reading: Mapping[str, Any]) -> dict[str, str]:
-    in_time = model is None or trainer_for(model).task_type.forecasts or reading.keys() & {"valid_from", "test_from"}
-    return {"split": "time" if in_time else "random"}
+    if model is None or reading.keys() & {"valid_from", "test_from"}:
+        return {"split": "time"}
+    return {"split": trainer_for(model).task_type.default_split}
 
 
 def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, Any], weights: Weights | None) -> Graph:
@@ -142,14 +141,5 @@ def _load(data: Data | None, reading: Mapping[str, Any], defaults: Mapping[str, 
 
 
 def _trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
-    _require_order(model, graph)
+    trainer_for(model).task_type.require_suitable(graph)
     return choose_trainer(model, graph, changes)
-
-
-def _require_order(model: str, graph: Graph) -> None:
-    can_be_split = graph.calendar.is_ordered
-    require(
-        graph.is_chronological or not trainer_for(model).task_type.forecasts,
-        f"The splits of {graph.name} overlap in time, so a forecaster would learn from the future. "
-        f"Use {'--split time' if can_be_split else 'data with points in time'}, or a completion model.",
-    )

@@ -73,7 +73,7 @@ def weights_of(init: Init) -> Weights:
     )
     run = ready_to_answer(init).before_observing()
     graph, settings, earlier = run.graph, run.settings, starting_weights(run)
-    own = _seen_by(run.trainer)
+    own = seen_in(run.trainer.task)
     others = [part for part in earlier.seen if not _is_same(part, own)] if earlier else []
     recipe = run.model, asdict(settings) | {"seed": 0}, graph.fingerprint, earlier and earlier.lineage
     is_known = PASSED not in vars(settings).values() and (earlier is None or earlier.lineage)
@@ -88,10 +88,6 @@ def weights_of(init: Init) -> Weights:
         is_pretrained=earlier.is_pretrained if earlier else getattr(settings, "pretrained", False),
         lineage=hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:16] if is_known else None,
     )
-
-
-def _seen_by(trainer: Trainer) -> Seen:
-    return seen_in(trainer.graph, holds_out=trainer.settings.train_on == "train", forecasts=trainer.task.forecasts)
 
 
 def _is_same(one: Seen, other: Seen) -> bool:
@@ -123,7 +119,8 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
     """From a tree like a run's `params`, or from the variables of one network, which then plays every part."""
     given, wanted = named(jax.device_get(params)), named(trainer.shapes().params)
     is_one_network = not given.keys() & wanted.keys()
-    axes = remapping.axes_of(trainer) if is_one_network and trainer.task.forecasts else {}
+    has_sides = any(name.partition(".")[0] in ENTITY_SIDES for name in wanted)
+    axes = remapping.axes_of(trainer) if is_one_network and has_sides else {}
     arrays, unused = {}, set(given)
     for name, like in wanted.items():
         part, _, inner = name.partition(".")
@@ -143,7 +140,7 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
         unused.discard(own_name)
     require(not unused, f"{trainer.model} has no place for {_listed(unused)}. Give the settings that made the weights.")
     graph, settings = trainer.graph, trainer.settings
-    seen = [_seen_by(trainer)]
+    seen = [seen_in(trainer.task)]
     is_pretrained = getattr(settings, "pretrained", False)
     counts = remapping.counts_of(graph)
     return Weights("your own loop", trainer.model, settings, graph, counts, arrays, seen, is_pretrained, None)

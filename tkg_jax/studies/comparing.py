@@ -58,7 +58,7 @@ def compare(
         if isinstance(run, Evaluation):
             return run
         options: dict[str, Any] = dict(split=split, filter=filter or "time-aware", exclude_self=bool(exclude_self))
-        own_history = history if run.forecasts or history != "train-only" else None
+        own_history = run.task.closest_history(history) if history == "train-only" else history
         return evaluate(run, history=own_history, progress=progress, **options)
 
     data_sets, titles = [], [run.graph.name for run in first_runs.values()]
@@ -147,10 +147,10 @@ def _name(identity: _Identity, everyone: list[_Identity]) -> str:
 
 def _require_alike(first: Run, run: Run, **given: Any) -> None:
     """Before the ranking, which takes long."""
-    forecaster, other = (first, run) if first.forecasts else (run, first)
+    paths = {each.forecasts: each.path for each in (first, run)}
     require(
-        first.forecasts == run.forecasts or given["history"] == "train-only",
-        f"The runs have different protocols: {forecaster.path} reads a history, and {other.path} reads none. "
+        len(paths) == 1 or given["history"] == "train-only",
+        f"The runs have different protocols: {paths.get(True)} reads a history, and {paths.get(False)} reads none. "
         f"Use --history train-only, under which both know the same facts.",
     )
     for option in (option for option, value in given.items() if value is None):

@@ -11,7 +11,7 @@ from tkg_jax._util.compiler import jit
 from tkg_jax.data.graph import ENTITY_SIDES, TIME, Facts, Side
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
-from tkg_jax.predictor import Explanation, HasRules, LearnsOnline, ScoresTimes
+from tkg_jax.predictor import Explanation, GivesProbabilities, HasRules, LearnsOnline, MixesTimes, ScoresTimes
 from tkg_jax.tally import explaining, voting
 from tkg_jax.tally.epoch import initial_state, update
 from tkg_jax.tally.evidence import EvidenceCounter
@@ -25,10 +25,7 @@ _RANKED_AT_ONCE = 2048
 _update = jit(update)
 
 
-class TallyPredictor(HasRules, LearnsOnline):
-    gives_log_probabilities = True
-    mixes_times = True
-
+class TallyPredictor(GivesProbabilities, MixesTimes, HasRules, LearnsOnline):
     def __init__(self, task: Task, counter: EvidenceCounter, params: PyTree, settings: TallySettings) -> None:
         super().__init__(task)
         self._counter, self._lister, self._settings = counter, ShortLister(counter, params), settings

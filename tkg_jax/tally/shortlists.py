@@ -5,8 +5,8 @@ import numpy as np
 from jaxtyping import Float, Int, PyTree
 
 from tkg_jax._util.compiler import jit
-from tkg_jax.data.graph import OBJECT, SUBJECT, TIME
-from tkg_jax.data.index import FOREVER, Slices
+from tkg_jax.data.graph import OBJECT, SUBJECT
+from tkg_jax.data.index import Slices, first_times
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.shortlists import ShortLists, Tail
 from tkg_jax.tally.columns import CANDIDATES, WIDTHS
@@ -33,9 +33,7 @@ class ShortLister:
         self._weights = np.sqrt(1 + facts)
         self._listed_weight = 1 + self._weights.max()
         self._tail = Tail(np.log(self._weights))
-        first = np.full(len(self._weights), -1 if counter.completes else FOREVER)
-        for end in SUBJECT, OBJECT:
-            np.minimum.at(first, counter.facts[:, end], counter.facts[:, TIME].astype(first.dtype))
+        first = np.where(counter.completes, -1, first_times(counter.facts, [SUBJECT, OBJECT], len(self._weights)))
         order = np.argsort(first, kind="stable")
         self._first_times, self._totals = first[order], np.append(1, np.cumsum(self._weights[order]))
 

@@ -36,8 +36,7 @@ def require_memory(trainer: Trainer, fixed: str = "") -> None:
 def state_bytes(trainer: Trainer) -> int:
     """A floor for one device: the weights and the optimizer's state, their copy that is being saved, the gradients."""
     per_entity, others = _state_bytes_by_kind(trainer)
-    sharing = jax.device_count() if trainer.shards_entities else 1
-    return per_entity * math.ceil(len(trainer.graph.entities) / sharing) + others
+    return per_entity * math.ceil(len(trainer.graph.entities) / len(trainer.table_devices)) + others
 
 
 def _state_bytes_by_kind(trainer: Trainer) -> tuple[int, int]:

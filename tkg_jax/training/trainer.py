@@ -13,7 +13,6 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import Graph
 from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.metrics import Evaluation
-from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.predictor import Predictor
 from tkg_jax.tasks import Forecasting, Task
 from tkg_jax.training.devices import Steps, copy_to_devices, run_steps
@@ -36,8 +35,6 @@ class Trainer(ABC, Generic[SettingsT]):
     """
 
     task_type: ClassVar[type[Task]] = Forecasting
-    fits_at_once: ClassVar[bool] = False
-    """Whether one epoch learns all that it can from a set of facts."""
     first_epoch: ClassVar[int] = 1
     """With 0, the starting weights are validated and kept as an epoch, so the best epoch is never worse than they."""
     newcomers: Newcomers = "mean"
@@ -77,9 +74,9 @@ class Trainer(ABC, Generic[SettingsT]):
         return jax.eval_shape(self.init)
 
     @property
-    def is_sharded(self) -> bool:
-        """Whether the state has `Sharded` tables, so that all hosts take part in validating and saving."""
-        return self.shards_entities and jax.device_count() > 1
+    def table_devices(self) -> list[jax.Device]:
+        """The devices over which the entities' tables are spread. Their hosts take part in validating and saving."""
+        return jax.devices()[: None if self.shards_entities else 1]
 
     # An epoch.
 
@@ -108,15 +105,10 @@ class Trainer(ABC, Generic[SettingsT]):
         predictor = self.predictor(params)
         if self._validator is None:
             sample = getattr(self.settings, "validation_facts", None)
-            self._validator = predictor.evaluator(self._validation_protocol(), sample=sample)
+            self._validator = predictor.evaluator(self.task.validation_protocol(self.settings), sample=sample)
         return self._validator(predictor.score, report)
 
     # For subclasses.
-
-    def _validation_protocol(self) -> Protocol:
-        settings = self.settings
-        history = settings.validation_history if self.task.forecasts else None
-        return self.task.protocol("valid", settings.validation_filter, history, settings.validation_exclude_self)
 
     def _steps(
         self,

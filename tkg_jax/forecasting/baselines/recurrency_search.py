@@ -14,6 +14,7 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, wi
 from tkg_jax.data.index import HistoryIndex, pack, unpack
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.evaluation.protocol import Protocol
+from tkg_jax.evaluation.ranks import count_in_groups, mean_rank
 from tkg_jax.forecasting.baselines.recurrency import Recurrency, recency
 
 
@@ -66,9 +67,12 @@ class _ValidationSnapshot(NamedTuple):
 
         query, relation, score = cells.query[answer], cells.relation[answer], scores[answer]
         ahead = _count_ahead(levels.relation, of_level, levels.entities, relation, score)
-        ahead -= _count_ahead(cells.query, by_popularity, np.ones(len(scores)), query, score)
+        ahead = ahead - _count_ahead(cells.query, by_popularity, np.ones(len(scores)), query, score)
         ahead += _count_ahead(cells.query, scores, cells.is_candidate, query, score)
-        return 1 + ahead - cells.is_candidate[answer] / 2  # An answer that is not filtered has tied with itself.
+        higher, same = ahead
+        return mean_rank(
+            higher, same - cells.is_candidate[answer]
+        )  # An answer that is not filtered has tied with itself.
 
 
 def rank_validation(graph: Graph, protocol: Protocol, trials: list[Recurrency]) -> Float[np.ndarray, "trials facts"]:
@@ -147,11 +151,7 @@ def _count_ahead(
     weight: np.ndarray,
     own_group: Int[np.ndarray, " facts"],
     own_score: Float[np.ndarray, " facts"],
-) -> Float[np.ndarray, " facts"]:
-    """Return for each fact the weight of the items in its group that outscore it, plus half of those that tie."""
+) -> Float[np.ndarray, "2 facts"]:
+    """Return for each fact the weight of the items in its group that outscore it, and of those that tie."""
     # Non-negative float32 values sort in the same order as their bits do as integers.
-    keys, own = pack(group, score.view(np.int32)), pack(own_group, own_score.view(np.int32))
-    order = np.argsort(keys)
-    keys, running = keys[order], np.append(0, np.cumsum(weight[order]))
-    below, up_to = (running[np.searchsorted(keys, own, side)] for side in ("left", "right"))
-    return running[np.searchsorted(keys, pack(own_group + 1, 0))] - (below + up_to) / 2
+    return count_in_groups(pack(group, score.view(np.int32)), weight, pack(own_group, own_score.view(np.int32)))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from tkg_jax._util.errors import require
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Graph, Side, distinct_rows, with_inverses
@@ -38,6 +38,17 @@ _BYTES_PER_TABLE_ENTRY = 32
 
 
 class _FittedOnValidation(Forecasting):
+    """One search on the validation split learns all that can be learned from a set of facts."""
+
+    def epochs_to_reach(self, asked: int, done: int, has_new_facts: bool) -> int:
+        return done + 1 if has_new_facts else 1
+
+    def how_to_go_on(self, flags: str) -> str:
+        return f"{self.model} needs no more epochs. It is fitted anew if you resume after an observe."
+
+    def require_finishable(self) -> None:
+        raise TkgError(f"{self.model} reads all facts as it is, and has nothing to finish.")
+
     @property
     def last_fitted_time(self) -> int:
         return int(self.graph.valid[:, TIME].max())
@@ -45,7 +56,6 @@ class _FittedOnValidation(Forecasting):
 
 class RecurrencyTrainer(Trainer[Settings]):
     task_type = _FittedOnValidation
-    fits_at_once = True
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> Settings:
@@ -60,7 +70,7 @@ class RecurrencyTrainer(Trainer[Settings]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
-        protocol, relations = self._validation_protocol(), 2 * len(self.graph.relations)
+        protocol, relations = self.task.validation_protocol(self.settings), 2 * len(self.graph.relations)
         relation = with_inverses(self.graph.valid, len(self.graph.relations))[:, RELATION]
         params = Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))
         for (name, grid), report_grid in divide(report, [("decay", DECAYS), ("alpha", ALPHAS)]):

@@ -15,7 +15,7 @@ from jaxtyping import ArrayLike, Int
 
 from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts
-from tkg_jax.data.index import FOREVER, Ids, Slices, Timeline, first_occurrences, in_time_order, pack
+from tkg_jax.data.index import FOREVER, Ids, Slices, Timeline, first_occurrences, first_times, in_time_order, pack
 from tkg_jax.forecasting.history.counts import SCALES, DecayedCounts, strides_over
 from tkg_jax.forecasting.history.qualifiers import Qualifier, groups_by_name
 from tkg_jax.forecasting.history.view import Index, lengthened, round_up
@@ -62,8 +62,7 @@ class RoleTables(NamedTuple):
             place = np.arange(len(roles)) - np.searchsorted(roles[:, OBJECT], roles[:, OBJECT])
             roles[place >= FEW_ROLES - 1, RELATION] = OTHER_RELATIONS
             roles, role_of = roles[place < FEW_ROLES], np.cumsum(place < FEW_ROLES)[role_of] - 1
-        first_time = np.full(len(names), FOREVER)
-        np.minimum.at(first_time, roles[:, OBJECT], roles[:, TIME])
+        first_time = first_times(roles, [OBJECT], len(names))
         start = np.searchsorted(roles[:, OBJECT], np.arange(len(names) + 1)).astype(np.int32)
         counts = DecayedCounts.build(role_of, facts[:, TIME])
         return cls(roles[:, RELATION], roles[:, OBJECT], counts, start, *name_words(names, first_time))

@@ -1,4 +1,4 @@
-"""From names and dates to ids and back, refusing what the model cannot answer."""
+"""From the names and dates of queries to ids, and back."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
@@ -19,13 +19,10 @@ from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
 from tkg_jax.data.tables.formats import TableData, TableReader
 from tkg_jax.data.tables.periods import parse_for, steps_of
-from tkg_jax.data.time_points import TimePoints
-from tkg_jax.runs.run import Run
+from tkg_jax.tasks import BLANK
 
 PARTS = "subject", "relation", "object", "time"
 SIDES: dict[int, Side] = {SUBJECT: "subject", RELATION: "relation", OBJECT: "object"}
-BLANK = NOT_FOUND
-"""The id of a part that is left out."""
 _BLANK_TEXTS = "", "?"
 
 
@@ -35,7 +32,9 @@ class QueryTexts:
 
     texts: pd.DataFrame
     """A column for each of the `PARTS`, indexed by line."""
+    is_table: bool = False
     place: Callable[[Any], str] = lambda line: ""
+    """Says where a line is, at the start of an error message."""
     date_format: str | None = None
 
     @classmethod
@@ -54,15 +53,16 @@ class QueryTexts:
         texts = _with_kinds(cells.frame)
         texts = texts[(texts != "").any(axis=1)]
         require(len(texts), f"{cells.path} holds no query. Add rows below its header.")
-        return cls(texts, lambda line: f"{cells.place(line)}: ", reading.date_format)
+        return cls(texts, True, lambda line: f"{cells.place(line)}: ", reading.date_format)
 
     def refuse(self, wrong: Bool[np.ndarray, " queries"], message: str | Callable[[pd.Series], str]) -> None:
+        """Raise an error at the first wrong query. The message may be made from its texts."""
         for position in np.flatnonzero(wrong)[:1]:
             row = self.texts.iloc[position]
             raise TkgError(self.place(row.name) + (message if isinstance(message, str) else message(row)))
 
     def ids(self, graph: Graph) -> Facts:
-        """If the graph has one relation, a blank stands for it."""
+        """Return the queries as facts, with `BLANK` for what they leave out. A graph's only relation needs no name."""
         relation = _look_up(self.texts["relation"], partial(find_names, graph.relations))
         self._refuse_unknown(relation, "relation", graph.relations)
         if len(graph.relations) == 1:
@@ -71,7 +71,7 @@ class QueryTexts:
         return np.column_stack([subject, relation, object_, self._times(graph)])
 
     def entities(self, graph: Graph, side: Side, relation: Int[np.ndarray, " queries"]) -> Int[np.ndarray, " queries"]:
-        """A name that several kinds share means the kind that the relation has had on that side."""
+        """Look up one side's names. One that several kinds share means the kind that the relation has had there."""
         kinds_by_relation = [*map(frozenset, relation_kinds(graph, side)), frozenset[str]()]  # The last is BLANK's.
         group_of_relation, groups = pd.factorize(pd.Series(kinds_by_relation))
         ids, group = np.empty(len(relation), int), group_of_relation[relation]
@@ -81,6 +81,12 @@ class QueryTexts:
         self._refuse_unknown(ids, side, graph.labels)
         self.refuse(ids == AMBIGUOUS, lambda row: _which_kind(graph, row[side]))
         return ids
+
+    def blank_question_marks(self, facts: Facts, askable: tuple[int, ...]) -> None:
+        """Where `?` is also a name in the graph, take it for the question in each query that has no blank."""
+        asks = (self.texts[list(PARTS[:TIME])] == "?").to_numpy() & (facts[:, askable] != BLANK).all(axis=1)[:, None]
+        self.refuse(asks.sum(axis=1) > 1, "'?' is also a name here. Leave the part that is asked for blank.")
+        facts[:, :TIME][asks] = BLANK
 
     def _refuse_unknown(self, ids: Int[np.ndarray, " queries"], part: str, known: tuple[str, ...]) -> None:
         what = "relation" if part == "relation" else "entity"
@@ -104,7 +110,7 @@ class QueryTexts:
 
 
 def _with_kinds(frame: pd.DataFrame) -> pd.DataFrame:
-    """The `PARTS`, with each name whose kind is given as `kind:name`."""
+    """Return the `PARTS`, with each name whose kind is given as `kind:name`."""
     texts = frame.astype(object).reindex(columns=[*PARTS, *KIND_ROLES], fill_value="")
     for side in "subject", "object":
         name, kind = texts[side], texts.pop(f"{side}_kind")
@@ -151,7 +157,7 @@ def relation_id(graph: Graph, name: Any) -> int:
 
 
 def time_id(graph: Graph, time: Any) -> int:
-    """`BLANK` for None."""
+    """Return the time step of a date, or `BLANK` for None."""
     return int(QueryTexts.of(time=time).ids(graph)[0, TIME])
 
 
@@ -162,7 +168,7 @@ def triple_ids(graph: Graph, subject: Any, relation: Any, object: Any) -> Int[np
 
 
 def names_of(graph: Graph, column: int, ids: Int[np.ndarray, " rows"]) -> np.ndarray:
-    """As they are shown, and None for `BLANK`."""
+    """Return the names or dates of a column's ids, with None for `BLANK`."""
     distinct, which = np.unique(ids, return_inverse=True)
     names = graph.relations if column == RELATION else graph.labels
     name = graph.calendar.label if column == TIME else names.__getitem__
@@ -170,84 +176,5 @@ def names_of(graph: Graph, column: int, ids: Int[np.ndarray, " rows"]) -> np.nda
 
 
 def named(graph: Graph, facts: Int[np.ndarray, "facts columns"]) -> dict[str, np.ndarray]:
-    """A column of names for each of the `PARTS` that the facts have."""
+    """Return a column of names for each of the `PARTS` that the facts have."""
     return {PARTS[column]: names_of(graph, column, ids) for column, ids in enumerate(facts.T)}
-
-
-def resolve(queries: QueryTexts, run: Run) -> tuple[Facts, Int[np.ndarray, " queries"]]:
-    """The queries as facts with one `BLANK`, and the column of that."""
-    facts, model = queries.ids(run.graph), run.model
-    can_say_when = not run.forecasts and run.task.reads_time
-    _ask_by_question_marks(queries, facts, can_say_when)
-    blank = facts == BLANK
-    queries.refuse(blank[:, :TIME].sum(axis=1) > 1, "A query needs a relation, and a subject or an object. Add one.")
-    queries.refuse(
-        ~blank[:, :TIME].any(axis=1) & run.forecasts & run.predictor.gives_log_probabilities,
-        f"The query is a whole fact, and {model} cannot say when. For its probability, use `tkg-jax forecast`.",
-    )
-    queries.refuse(~blank.any(axis=1), "The query asks for nothing. Leave out its subject, its object or its time.")
-    asked = blank.argmax(axis=1)
-    queries.refuse(
-        (asked == RELATION) & (not run.predictor.gives_log_probabilities),
-        f"This run of {model} does not predict relations. Give one, or train a forecaster such as echo.",
-    )
-    task = "forecasts who" if run.forecasts else "ignores time"
-    queries.refuse(
-        (asked == TIME) & (not can_say_when),
-        f"{model} {task}, and cannot say when. Leave the subject or the object out, or train a model such as tcomplex.",
-    )
-    untimed = blank[:, TIME] & (asked != TIME)
-    if not run.task.reads_facts:
-        _refuse_untrained(queries, facts, run)
-    if not run.forecasts:
-        queries.refuse(untimed & can_say_when, f"{model} completes facts at a time. Give one.")
-    facts[untimed, TIME] = run.graph.next_time if run.forecasts else TimePoints(run.graph).askable.start
-    return facts, asked
-
-
-def flag_in_sample(
-    queries: QueryTexts, run: Run, time: Int[np.ndarray, " queries"], *, allow: bool
-) -> Bool[np.ndarray, " queries"]:
-    """Which queries ask a forecaster about a time that it was fitted on. They are refused unless allowed."""
-    if not run.forecasts:
-        return np.zeros(len(time), bool)
-    label, last_fitted = run.graph.calendar.label, run.task.last_fitted_time
-    in_sample = time <= last_fitted
-    first = in_sample.argmax()
-    queries.refuse(
-        in_sample & (not allow),
-        f"{run.model} was fitted on facts up to {label(last_fitted)}, so an answer for {label(time[first])} "
-        f"is no forecast. Ask for {label(last_fitted + 1)} or later, or add --in-sample.",
-    )
-    return in_sample
-
-
-def trained_points(run: Run) -> Bool[np.ndarray, " times"]:
-    """Which of a completion model's times have a training fact."""
-    points = TimePoints(run.graph)
-    return np.bincount(points.of_facts(run.task.training_facts)[:, TIME], minlength=points.times) > 0
-
-
-def _ask_by_question_marks(queries: QueryTexts, facts: Facts, can_say_when: bool) -> None:
-    """Where `?` is also a name in the graph, a blank asks. In a query without one, `?` does."""
-    is_open = (facts[:, : TIME + 1 if can_say_when else TIME] == BLANK).any(axis=1)
-    asks = (queries.texts[list(PARTS[:TIME])] == "?").to_numpy() & ~is_open[:, None]
-    queries.refuse(asks.sum(axis=1) > 1, "'?' is also a name here. Leave the part that is asked for blank.")
-    facts[:, :TIME][asks] = BLANK
-
-
-def _refuse_untrained(queries: QueryTexts, facts: Facts, run: Run) -> None:
-    for column, trained in (SUBJECT, [SUBJECT, OBJECT]), (RELATION, [RELATION]), (OBJECT, [SUBJECT, OBJECT]):
-        wrong = (facts[:, column] != BLANK) & ~np.isin(facts[:, column], run.task.training_facts[:, trained])
-        name = queries.texts[PARTS[column]].iloc[wrong.argmax()]
-        queries.refuse(wrong, f"{run.model} has trained on no fact with {name!r}. Train on some, or use a forecaster.")
-    if run.task.reads_time:
-        first, last = TimePoints(run.graph).askable.start + np.flatnonzero(run.cached(trained_points))[[0, -1]]
-        time, label = facts[:, TIME], run.graph.calendar.label
-        queries.refuse(
-            (time != BLANK) & ((time < first) | (time > last)),
-            lambda row: (
-                f"{run.model} never saw {row['time']}: it trained on {label(first)} to {label(last)}. "
-                f"Ask within those, or use a forecaster such as echo."
-            ),
-        )

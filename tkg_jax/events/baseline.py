@@ -5,10 +5,11 @@ from collections import deque
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from tkg_jax.prediction.activity import WHOLE, Snapshots, Triples, largest
+from tkg_jax.evaluation.scores import largest
+from tkg_jax.events.activity import WHOLE, GroupedHistory, Triples
 
 HALF_LIVES = np.array([np.inf, 90, 30, 14, 7, 3, 1])
-"""In snapshots. Of equally good ones, the first is taken."""
+"""The half-lives to choose from, in snapshots. Among equally good ones, the first is taken."""
 _JUDGED = 100
 """A half-life is chosen on so many of the latest snapshots."""
 
@@ -25,7 +26,7 @@ class Frequency:
         cutoff: the first period to be forecast.
     """
 
-    def __init__(self, history: Snapshots, is_wanted: Bool[np.ndarray, " triples"], top: int, cutoff: int) -> None:
+    def __init__(self, history: GroupedHistory, is_wanted: Bool[np.ndarray, " triples"], top: int, cutoff: int) -> None:
         self._history, self._groups, self._top = history, history.groups[WHOLE], top
         self._is_wanted = np.append(is_wanted, False)
         self._snapshots = max(history.count_before(cutoff) - _JUDGED, 0)

@@ -1,26 +1,27 @@
 """How much busier than usual a fact and its parts have been at the same hour, weekday, day of the month and month."""
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import SUBJECT
-from tkg_jax.prediction.activity import WHOLE, Snapshots, Triples
-from tkg_jax.runs.run import Run
+from tkg_jax.events.activity import WHOLE, GroupedHistory, Triples
 
 _MINUTES_IN_A_DAY = 24 * 60
 _PARTS = WHOLE, (SUBJECT,)
 
 
 class Cycle(NamedTuple):
+    """A period after which habits may repeat, such as the week."""
+
     days: float
     rounds: int
-    """How many of them are read."""
+    """How many of the latest rounds of the cycle are read."""
     phase: Callable[[np.ndarray], np.ndarray]
-    """Of moments, as `datetime64`."""
+    """Gives the place in the cycle of each moment, which is a `datetime64`."""
 
 
 def _since(unit: str, start: str) -> Callable[[np.ndarray], np.ndarray]:
@@ -37,19 +38,18 @@ SEASONAL_FEATURES = len(CYCLES) * (len(_PARTS) + 1)
 
 
 class Seasons:
-    """Steps without dates are taken for days. Where a cycle says nothing, the fit gives it no weight."""
+    """The seasonal features of events. Steps without dates are taken for days."""
 
-    def __init__(self, run: Run) -> None:
-        calendar = cast(Calendar, run.graph.calendar)
+    def __init__(self, history: GroupedHistory, calendar: Calendar) -> None:
         self._calendar = Calendar("1970-01-01", "day", 1) if calendar.unit == "step" else calendar
-        self._history = run.cached(Snapshots)
+        self._history = history
         moments = self._calendar.moments(self._history.times)
         self._days, self._phases = _in_days(moments), [cycle.phase(moments) for cycle in CYCLES]
 
     def features(
         self, triples: Triples, snapshots: int, periods: Int[np.ndarray, " periods"]
     ) -> Float[np.ndarray, "facts cycles*3"]:
-        """For each cycle, log((facts at the periods' phases + 1) / (their even share of all facts + 1)).
+        """Return log((facts at the periods' phases + 1) / (their even share of all facts + 1)) for each cycle.
 
         It is counted for the whole fact, for its subject and for all facts, within the first `snapshots`. The latest
         half round is left out, or the current month would stand for its season.

@@ -1,30 +1,74 @@
 """The probabilities of the events of a span, by id. `forecast` and `backtest` both ask this."""
 
+from collections.abc import Callable
+from functools import lru_cache
+
 import numpy as np
 from jaxtyping import Float
 
+from tkg_jax._util.errors import require
+from tkg_jax.answers.allowed import AllowedAnswers
 from tkg_jax.data.coverage import share_observed
 from tkg_jax.data.graph import OBJECT, SUBJECT, TIME, Graph, distinct_rows
-from tkg_jax.prediction.activity import WHOLE, Groups, Snapshots, Triples, among, largest
-from tkg_jax.prediction.calibration import Calibration
-from tkg_jax.prediction.candidates import Events, Selection
-from tkg_jax.prediction.schedule import Schedule, Span
-from tkg_jax.runs.run import Run
+from tkg_jax.evaluation.protocol import Queries
+from tkg_jax.evaluation.scores import largest
+from tkg_jax.events.activity import WHOLE, GroupedHistory, Groups, Triples, among
+from tkg_jax.events.calibration import Calibration, Fits
+from tkg_jax.events.candidates import DescribedEvents, EventCandidates, Selection
+from tkg_jax.events.examples import CalibrationExamples, ExampleCache
+from tkg_jax.events.schedule import SnapshotSchedule, Span
+from tkg_jax.predictor import GivesProbabilities, Predictor
 
 _CONTENDERS = 4
 """Where several probabilities are mixed, each nominates this many times the events that are wanted."""
 
 
+def can_forecast_events(predictor: Predictor) -> bool:
+    return predictor.task.forecasts and isinstance(predictor, GivesProbabilities)
+
+
+class EventForecaster:
+    """A forecaster's predictor, with all that is built once to give the probabilities of events.
+
+    Args:
+        predictor: one that `can_forecast_events`.
+        cache: where to keep the examples that the calibration has scored, for later processes.
+        inherit: returns the fits that were made before the predictor trained on all facts, if it did.
+    """
+
+    def __init__(
+        self, predictor: Predictor, cache: ExampleCache | None = None, inherit: Callable[[], Fits | None] = lambda: None
+    ) -> None:
+        self.predictor, self.task, self.graph = predictor, predictor.task, predictor.graph
+        self.history, self.schedule = GroupedHistory(self.graph.facts), SnapshotSchedule(self.task)
+        allowed = AllowedAnswers(self.task, seen_only=True)
+        self.candidates = lru_cache(maxsize=1)(
+            lambda cutoff: EventCandidates(predictor, allowed, self.history.activity(cutoff), cutoff)
+        )
+        self.examples = CalibrationExamples(self.task, self.history, self.candidates, cache)
+        self.calibration = Calibration(self.task, self.history, self.examples, inherit)
+        self.just_ended, self.renewal = _just_ended(self.graph)
+
+    def score_relations(self, queries: Queries) -> Float[np.ndarray, "queries relations"]:
+        """Score each relation between two entities by the logarithm of that event's probability."""
+        time, relations = queries.time, len(self.graph.relations)
+        require(time > self.history.times[0], "A relation is forecast from earlier facts. Ask for a later time.")
+        span = self.schedule.expect(min(time, self.graph.next_time), time, time)._replace(has_snapshot=1)
+        columns = np.broadcast_arrays(queries.subject[:, None], np.arange(relations), queries.relation[:, None])
+        probability = Forecast(self, span).probabilities(np.stack(columns, axis=-1).reshape(-1, 3))
+        self.examples.save()
+        return np.log(probability.clip(min=np.finfo(float).tiny)).reshape(-1, relations)
+
+
 class _Outlook:
     """The calibrated probabilities of directed facts, from the whole snapshots before a time."""
 
-    def __init__(self, run: Run, span: Span, before: int) -> None:
-        self._span, self._calibration = span, run.cached(Calibration)
-        ended, self._renewal = run.cached(_just_ended)
-        self._ended: Triples = ended if span.first >= run.graph.num_times else ended[:0]
-        self.cutoff = min(before, run.cached(Schedule).next_snapshot(min(before, span.first)))
+    def __init__(self, forecaster: EventForecaster, span: Span, before: int) -> None:
+        self._span, self._calibration, self._renewal = span, forecaster.calibration, forecaster.renewal
+        self._ended = forecaster.just_ended[: None if span.first >= forecaster.graph.num_times else 0]
+        self.cutoff = min(before, forecaster.task.next_snapshot(min(before, span.first)))
         self._calibration.fit(self.cutoff, span)  # First, so that a model reads the history in the order of time.
-        self.candidates = self._calibration.examples.candidates(self.cutoff)
+        self.candidates = forecaster.candidates(self.cutoff)
 
     def listed(self, top: int, selection: Selection) -> tuple[Triples, Float[np.ndarray, " facts"]]:
         """Return all candidates for a list of this length, in the order of their ids."""
@@ -34,7 +78,7 @@ class _Outlook:
     def probabilities(self, triples: Triples) -> Float[np.ndarray, " facts"]:
         return self._of_events(self.candidates.describe(triples))
 
-    def _of_events(self, events: Events) -> Float[np.ndarray, " facts"]:
+    def _of_events(self, events: DescribedEvents) -> Float[np.ndarray, " facts"]:
         """Return the probabilities, given that the span has any fact."""
         is_possible = self.candidates.allowed.is_possible(events.triples.T, self.cutoff)
         probability = is_possible * self._calibration(events, self.cutoff, self._span)
@@ -49,18 +93,18 @@ class Forecast:
         happened: the events that the span is known to have had. They take no part in the probabilities.
     """
 
-    def __init__(self, run: Run, span: Span) -> None:
-        self.graph, self.span, history = run.graph, span, run.cached(Snapshots)
-        happened = as_events(run.graph, history.between(span.first, span.last)[:, :TIME])
+    def __init__(self, forecaster: EventForecaster, span: Span) -> None:
+        self.graph, self.span, history = forecaster.graph, span, forecaster.history
+        happened = as_events(self.graph, history.between(span.first, span.last)[:, :TIME])
         self.happened = happened[distinct_rows(happened)]
-        latest = run.graph.num_times - 1
-        self._share = share_observed(run.graph) if span.first > latest else 1
+        latest = self.graph.num_times - 1
+        self._share = share_observed(self.graph) if span.first > latest else 1
         self._so_far = history.between(latest, latest)
         self._outlooks = []
         if self._share < 1:
-            self._of_begun = _Outlook(run, Span(latest, latest), latest)
-            self._outlooks.append(_Outlook(run, span._replace(gap=span.gap + 1), latest))
-        self._outlooks.append(_Outlook(run, span, span.first if len(happened) else span.last))
+            self._of_begun = _Outlook(forecaster, Span(latest, latest), latest)
+            self._outlooks.append(_Outlook(forecaster, span._replace(gap=span.gap + 1), latest))
+        self._outlooks.append(_Outlook(forecaster, span, span.first if len(happened) else span.last))
         self.cutoff, self.candidates = self._outlooks[-1].cutoff, self._outlooks[-1].candidates
 
     def likeliest(
@@ -106,12 +150,12 @@ class Forecast:
         return as_whole + kept * np.where(has_come, (skipping - as_whole).clip(min=0), skipping - as_whole)
 
 
-def _just_ended(run: Run) -> tuple[Triples, float]:
+def _just_ended(graph: Graph) -> tuple[Triples, float]:
     """Return the intervals that end with the history, and the share of earlier ends after which the fact went on.
 
     The facts alone do not show these ends, so a model takes them to last.
     """
-    graph, ends = run.graph, run.graph.known_ends
+    ends = graph.known_ends
     is_latest = ends[:, TIME] == graph.num_times - 1
     if not is_latest.any():
         return ends[:0, :TIME], 1

@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts
 from tkg_jax.data.index import in_time_order, pack
-from tkg_jax.runs.run import Run
+from tkg_jax.evaluation.scores import largest
 
 Triples = Int[np.ndarray, "facts 3"]
 Pairs = Int[np.ndarray, "queries 2"]
@@ -16,7 +16,7 @@ Part = tuple[int, ...]
 WHOLE, QUERY = (SUBJECT, RELATION, OBJECT), (SUBJECT, RELATION)
 PARTS: tuple[Part, ...] = WHOLE, QUERY, (RELATION, OBJECT), (SUBJECT, OBJECT), (SUBJECT,), (RELATION,)
 _SCALES = np.array([0.5, 2, 7, 30, 120, 10_000])
-"""In snapshots. A fact counts exp(-age / scale), where the latest snapshot's age is 0. Saved fits rest on these."""
+"""A fact counts exp(-age / scale), where its age is in snapshots, from 0 for the latest. Saved fits rest on these."""
 COUNTS = len(PARTS) * len(_SCALES)
 ONE_IN_EACH = 1 / -np.expm1(-1 / _SCALES[:-1])
 """The counts of a fact that is in every snapshot, at all scales but the last."""
@@ -35,10 +35,10 @@ class Groups:
             )
             self._keys.append((column, keys))
         self.triples: Triples = facts[first, :TIME]
-        """One of each group, in sorted order."""
+        """One triple from each group, in sorted order."""
 
     def find(self, triples: Triples) -> Int[np.ndarray, " facts"]:
-        """Each triple's group, or -1 if it has none."""
+        """Return each triple's group, or -1 if it has none."""
         found = np.zeros(len(triples), np.int64)
         for column, keys in self._keys:
             wanted = pack(found, triples[:, column])
@@ -47,33 +47,34 @@ class Groups:
         return found
 
     def count(self, facts: slice, weights: Float[np.ndarray, " facts"] | None = None) -> Float[np.ndarray, " groups+1"]:
-        """Of some of the facts. The last count is 0, for the group -1."""
+        """Count some of the facts by group. A last count of 0 is added, for the group -1."""
         return np.bincount(self.of_fact[facts], weights, len(self.triples) + 1)
 
 
-class Snapshots:
-    """A run's distinct facts in the order of time, grouped once for all cutoffs. A snapshot is a period with facts."""
+class GroupedHistory:
+    """The distinct facts in the order of time, grouped once for all cutoffs. A snapshot is a period with facts."""
 
-    def __init__(self, run: Run) -> None:
-        self.facts = in_time_order(run.graph.facts, [])
+    def __init__(self, facts: Facts) -> None:
+        self.facts = in_time_order(facts, [])
         self.times, self.of_fact, self.sizes = np.unique(self.facts[:, TIME], return_inverse=True, return_counts=True)
         self._starts = np.append(0, self.sizes.cumsum())
         self.groups = {part: Groups(self.facts, part) for part in PARTS}
         self._latest: Activity | None = None
 
     def count_before(self, time: int) -> int:
+        """Return the number of snapshots before a time."""
         return int(np.searchsorted(self.times, time))
 
     def rows(self, first: int, stop: int) -> slice:
-        """Of the facts of these snapshots, by their numbers."""
+        """Return the rows of `facts` that belong to a range of snapshots, which go by their numbers."""
         return slice(self._starts[first], self._starts[stop])
 
     def between(self, first: int, last: int) -> Facts:
-        """The facts of these periods."""
+        """Return the facts from the first of these periods through the last."""
         return self.facts[self.rows(self.count_before(first), self.count_before(last + 1))]
 
     def activity(self, cutoff: int) -> "Activity":
-        """The counts go on from those of the previous call, if its cutoff was no later."""
+        """Count the facts before a cutoff, going on from the previous call if its cutoff was no later."""
         count = self.count_before(cutoff)
         goes_on = self._latest is not None and self._latest.snapshots <= count
         self._latest = Activity(self, count, self._latest if goes_on else None)
@@ -81,9 +82,9 @@ class Snapshots:
 
 
 class Activity:
-    """Of the facts of the first so many snapshots, and of no others."""
+    """The decayed counts of the facts in the first so many snapshots."""
 
-    def __init__(self, history: Snapshots, snapshots: int, earlier: "Activity | None") -> None:
+    def __init__(self, history: GroupedHistory, snapshots: int, earlier: "Activity | None") -> None:
         self._groups, self.snapshots = history.groups, snapshots
         first = earlier.snapshots if earlier else 0
         rows = history.rows(first, snapshots)
@@ -99,18 +100,18 @@ class Activity:
             self._totals[part] = groups.count(rows) + (earlier._totals[part] if earlier else 0)
 
     def counts(self, triples: Triples) -> Float[np.ndarray, "facts parts*scales"]:
-        """For each of the `PARTS`, the decayed counts of the past facts that share it."""
+        """Return the decayed counts of the past facts that share each of the `PARTS` with each triple."""
         return np.vstack([self._counts[part][:, self._groups[part].find(triples)] for part in PARTS]).T
 
     def recent_counts(self, triples: Triples, part: Part) -> Float[np.ndarray, " facts"]:
         return self._recent(part)[self._groups[part].find(triples)]
 
     def seen(self, part: Part) -> Triples:
-        """One triple of each group that has a past fact."""
+        """Return one triple of each group that has a past fact."""
         return self._groups[part].triples[self._totals[part][:-1] > 0]
 
     def likely_queries(self, count: int, relation: int | None = None) -> Pairs:
-        """The busiest queries, and those of the most regular facts, whose subjects may do little else."""
+        """Return the busiest queries, and those of the most regular facts, whose subjects may do little else."""
         busiest = []
         for part in QUERY, WHOLE:
             triples, is_wanted = self._groups[part].triples, self._totals[part][:-1] > 0
@@ -128,12 +129,6 @@ class Activity:
         return self._counts[part][_SHORT_SCALES].sum(axis=0).astype(np.float32)
 
 
-def largest(values: Float[np.ndarray, " items"], count: int) -> Int[np.ndarray, " count"]:
-    """Their positions, the largest first. Ties go in the order of the positions."""
-    least = np.partition(values, -count)[-count] if count < len(values) else -np.inf
-    contenders = np.flatnonzero(values >= least)
-    return contenders[np.argsort(-values[contenders], kind="stable")[:count]]
-
-
 def among(triples: Triples, facts: Int[np.ndarray, "others columns"]) -> Bool[np.ndarray, " facts"]:
+    """Return whether each triple is that of one of the facts."""
     return Groups(facts, WHOLE).find(triples) >= 0 if len(facts) else np.zeros(len(triples), bool)

@@ -1,13 +1,10 @@
 """The baseline of a backtest, against its formula."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from tests.helpers import graph_of
-from tkg_jax.prediction.activity import WHOLE, Snapshots
-from tkg_jax.prediction.baseline import HALF_LIVES, Frequency
+from tkg_jax.events.activity import WHOLE, GroupedHistory
+from tkg_jax.events.baseline import HALF_LIVES, Frequency
 
 
 @pytest.mark.parametrize("drift", [0, 0.05, 0.5])
@@ -29,7 +26,7 @@ def test_the_half_life_and_the_scale_come_from_the_past_alone(drift):
     scale = (max(hits) + 1) / (sum(shares(day, best)[listed(day, best)].sum() for day in days) + 1)
 
     day, entity = np.nonzero(has)
-    history = Snapshots(SimpleNamespace(graph=graph_of(np.column_stack([entity, 0 * day, 0 * day, day]))))
+    history = GroupedHistory(np.column_stack([entity, 0 * day, 0 * day, day]))
     for first in 5, cutoff:
         baseline = Frequency(history, np.ones(9, bool), top, first)
         baseline.advance(cutoff)

@@ -3,15 +3,11 @@
 import json
 import shutil
 
-import jax.numpy as jnp
-import numpy as np
 import pandas as pd
 import pytest
 
 import tkg_jax
-from tests.helpers import log_softmax
 from tkg_jax import TkgError, plots
-from tkg_jax.prediction.allowed import Masks, top_answers
 
 ASK = dict(subject="Elm Bay", relation="visits")
 DAYS = pd.date_range("2024-01-01", periods=20).strftime("%Y-%m-%d")
@@ -20,17 +16,6 @@ DAYS = pd.date_range("2024-01-01", periods=20).strftime("%Y-%m-%d")
 def recurrency_on(rows, out, **reading):
     events = pd.DataFrame(rows, columns=["subject", "relation", "object", "time"])
     return tkg_jax.train(events, "recurrency", out=out, reading=reading, progress=False)
-
-
-@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
-def test_probabilities_sum_to_1_over_the_possible_answers_and_ties_go_by_id(array):
-    scores = log_softmax(np.array([[0, 30, 1, 1, 2.0], [0, 0, 0, 0, 0]]))
-    possible = np.array([[1, 0, 1, 1, 1], [0, 0, 0, 0, 0]], bool)
-    masks, copy = Masks(possible, possible & (np.arange(5) != 4)), np.arange(10.0).reshape(2, 5)
-    best = top_answers(array(scores, np.float32), 4, masks, normalise=True, copy_shares=array(copy))
-    assert best["id"][0, :3].tolist() == best["copy"][0, :3].tolist() == [2, 3, 0]
-    np.testing.assert_allclose(np.exp(best["score"][0]), np.array([np.e, np.e, 1, 0]) / (1 + np.e) ** 2, rtol=1e-5)
-    assert (best["score"][1] == -np.inf).all()
 
 
 def test_an_entity_answers_itself_only_once_its_relation_has_had_such_a_fact(tmp_path, command):

@@ -13,13 +13,13 @@ from tkg_jax.data.graph import Graph
 from tkg_jax.data.time_points import TimePoints
 
 Bins = Mapping[str, list[dict[str, Any]]]
-"""Each method's reliability."""
+"""The bins of each method's reliability plot."""
 
 _AREA_OF_ALL_DOTS = 600
 _POINTS = 60
 """A line over more periods shows their moving mean."""
 _SLANT = 30
-"""In degrees. Level dates with a time of day would run together."""
+"""The angle of the dates on an axis, in degrees. Level ones with a time of day would run together."""
 
 
 def track_record(title: str, graph: Graph, by_period: Mapping[str, pd.DataFrame], bins: Bins) -> Figure:
@@ -56,6 +56,7 @@ def _draw_reliability(axes: Axes, title: str, bins: Bins) -> None:
 
 
 def label_times(axes: Axes, graph: Graph, first: int) -> None:
+    """Write dates along the horizontal axis, whose 0 is the graph's time `first`."""
     last = TimePoints(graph).times - 1 if first else np.inf
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     label = FuncFormatter(lambda time, _: str(graph.calendar.label(first + int(time))) if 0 <= time <= last else "")

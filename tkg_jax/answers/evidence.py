@@ -1,17 +1,13 @@
 """The dated facts and the rules behind an answer."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Int
 
-from tkg_jax._util.errors import require, require_choice
+from tkg_jax.answers.queries import SIDES
 from tkg_jax.data.graph import TIME, Facts, Graph
-from tkg_jax.prediction.queries import SIDES
-from tkg_jax.predictor import Explanation, HasRules, Predictor
-from tkg_jax.runs.run import RunOrPath, as_run
+from tkg_jax.predictor import Explanation, Predictor
 
 _LISTED = 20
 """An answer lists at most this many of its meetings."""
@@ -53,23 +49,3 @@ def _named(graph: Graph, facts: Facts) -> list[dict[str, Any]]:
         {"subject": graph.labels[s], "relation": graph.relations[r], "object": graph.labels[o], "time": times[t]}
         for s, r, o, t in facts.tolist()
     ]
-
-
-def rules(run: RunOrPath, *, top: int = 20, relation: str | None = None) -> pd.DataFrame:
-    """The strongest rules of a Tally run, which were counted on its training facts.
-
-    Args:
-        run: a run of `tally` or `tally-completion`, or its folder.
-        top: how many rules.
-        relation: only the rules that predict this relation.
-
-    Returns:
-        A row per rule, the strongest first: the `rule`, which of its ends is `asked`, `when` its fact lies, how often
-        that fact's partner was the answer (`confidence`), how many times more often than the subject's other partners
-        (`lift`), and its weighted `hits`.
-    """
-    predictor = HasRules.of(as_run(run).predictor)
-    require(isinstance(top, Integral) and top >= 1, f"--top must be a whole number of at least 1, not {top!r}.")
-    if relation is not None:
-        require_choice("relation", relation, predictor.graph.relations)
-    return predictor.strongest_rules(None if relation is None else predictor.graph.relations.index(relation)).head(top)

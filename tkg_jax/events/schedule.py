@@ -10,11 +10,10 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.graph import TIME
-from tkg_jax.runs.run import Run
+from tkg_jax.tasks import Task, usual_gap
 
-_SNAPSHOTS_READ, _PERIODS_READ = 1000, 50_000
-"""Only the end of the history is read: its errors over so many snapshots, and one to two times so many periods."""
+_PERIODS_READ = 50_000
+"""Only the end of the history is read: one to two times so many periods."""
 _SMOOTHINGS = 1e-9, 0.05, 0.5
 """The newest period's weight in a moving average. The first gives the plain mean."""
 _REGULAR = 0.25
@@ -33,7 +32,7 @@ class Span(NamedTuple):
     gap: float = 0
     """How many snapshots are expected between the history and them."""
     length: float = 1
-    """How many they are expected to hold, if any."""
+    """How many snapshots they are expected to hold, if they hold any."""
 
 
 class _Average(NamedTuple):
@@ -47,23 +46,17 @@ class _Average(NamedTuple):
     distinct_phases: Int[np.ndarray, " periods"]
 
 
-class Schedule:
+class SnapshotSchedule:
     """The share of periods that have facts, for each phase of a cycle such as the week or the month.
 
     It is a moving average. The cycle and the smoothing are those that would have forecast the history best.
     Each method reads the periods before its `cutoff`, and takes those without facts to have been empty.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._calendar = cast(Calendar, run.graph.calendar)
-        self._times = np.unique(run.graph.facts[:, TIME])
-        self._end = run.graph.next_time
+    def __init__(self, task: Task) -> None:
+        self._task, self._calendar = task, cast(Calendar, task.graph.calendar)
+        self._times, self._end = task.snapshot_times, task.graph.next_time
         self._averages = lru_cache(maxsize=2)(self._fit_averages)
-
-    def next_snapshot(self, cutoff: int) -> int:
-        """A model is asked for this time in place of any later one, so that the past is as old as in training."""
-        latest = self._latest(cutoff)
-        return int(latest[-1]) + _usual_gap(latest)
 
     def expect(self, cutoff: int, first: int, last: int) -> Span:
         """Return what to expect of a range of periods from the cutoff on."""
@@ -72,12 +65,9 @@ class Schedule:
         length = within.sum() / has_snapshot if has_snapshot else 1
         return Span(first, last, has_snapshot, float(before.sum()), float(length))
 
-    def _latest(self, cutoff: int) -> Int[np.ndarray, " snapshots"]:
-        return self._times[: np.searchsorted(self._times, cutoff)][-_SNAPSHOTS_READ:]
-
     def shares(self, cutoff: int, last: int) -> Float[np.ndarray, " periods"]:
         """Return the probability that each period from the cutoff to `last` has any fact."""
-        latest, periods = self._latest(cutoff), np.arange(cutoff, last + 1)
+        latest, periods = self._task.recent_snapshots(cutoff), np.arange(cutoff, last + 1)
         if len(latest) == cutoff - latest[0] or not len(periods):
             return np.ones(len(periods))
         rhythm = _rhythm(latest)
@@ -107,7 +97,7 @@ class Schedule:
         return averages
 
     def _phases(self, periods: Int[np.ndarray, " periods"], rhythm: int) -> Iterator[Int[np.ndarray, " periods"]]:
-        """Each period's place in each cycle. The first is no cycle at all."""
+        """Yield each period's place in each cycle. The first is no cycle at all."""
         yield np.zeros_like(periods)
         yield periods % rhythm
         if self._calendar.unit == "step":
@@ -123,18 +113,14 @@ class Schedule:
                 yield (day * months + month.astype(int) % months) * _MINUTES_IN_A_DAY + minute
 
 
-def _usual_gap(times: Int[np.ndarray, " snapshots"]) -> int:
-    return int(np.median(np.diff(times))) if len(times) > 1 else 1
-
-
 def _rhythm(times: Int[np.ndarray, " snapshots"]) -> int:
     """Return the usual gap if the snapshots keep to it, and else 1."""
-    gap, gaps = _usual_gap(times), np.diff(times)
+    gap, gaps = usual_gap(times), np.diff(times)
     return gap if np.sum(gaps == gap) >= max(_REGULAR * len(gaps), 2) else 1
 
 
 def _days_of_month(day: np.ndarray, month: np.ndarray) -> Iterator[Int[np.ndarray, " days"]]:
-    """Counted from the month's start and to its end, in all days and in working days."""
+    """Yield each day's distance from the month's start and to its end, in all days and in working days."""
     start, stop = month.astype("datetime64[D]"), (month + 1).astype("datetime64[D]")
     for earlier, later in (start, day), (day, stop):
         yield (later - earlier).astype(int)

@@ -9,12 +9,12 @@ from scipy.special import expit
 
 Features = Float[np.ndarray, "examples features"]
 Weights = Float[np.ndarray, " features+1"]
-"""The last is the intercept."""
+"""A weight for each feature, and then the intercept."""
 
 _PENALTY_PER_EXAMPLE = 0.004
-"""It grows with the examples, since those of one snapshot or of one fact are far from independent."""
+"""The ridge penalty grows with the examples, since those of one snapshot or one fact are far from independent."""
 _INTERCEPT_PENALTY = 0.01
-"""It only keeps the intercept finite where nothing has happened."""
+"""This penalty only keeps the intercept finite where nothing has happened."""
 _CONVERGED = 1e-5
 """A step that promises to lower the loss by less is the last."""
 
@@ -24,7 +24,7 @@ def probabilities(features: Features, weights: Weights) -> Float[np.ndarray, " e
 
 
 def rising_fit(features: Features, happened: Bool[np.ndarray, " examples"]) -> Weights:
-    """The first feature, the model's log probability, gets no negative weight.
+    """Fit a regression that gives its first feature, the model's log probability, no negative weight.
 
     It has no lower bound, so such a weight would make a certainty of whatever the model rules out.
     """

@@ -4,23 +4,21 @@ import ast
 import inspect
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize
+from tkg_jax.events import regression
 
 import tkg_jax
 from tests.helpers import SMALL_CYGNET, files_in, graph_of, named_facts, random_facts
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar
-from tkg_jax.prediction import regression
-from tkg_jax.prediction.activity import PARTS, Snapshots
-from tkg_jax.prediction.calibration import Calibration
-from tkg_jax.prediction.candidates import Candidates, Selection
-from tkg_jax.prediction.regression import logistic_regression, rising_fit
-from tkg_jax.prediction.schedule import Span
+from tkg_jax.events.activity import PARTS, GroupedHistory
+from tkg_jax.events.candidates import Selection
+from tkg_jax.events.regression import logistic_regression, rising_fit
+from tkg_jax.events.schedule import Span
 
 NAMES = ["subject", "relation", "object"]
 
@@ -45,7 +43,7 @@ def monthly(tmp_path_factory):
 
 
 def snapshots_of(facts):
-    return Snapshots(SimpleNamespace(graph=graph_of(facts)))
+    return GroupedHistory(graph_of(facts).facts)
 
 
 def triples_of(events):
@@ -87,7 +85,8 @@ def test_the_regression_finds_the_minimum_of_its_objective():
 
 
 def test_a_span_between_two_fits_mixes_them_and_a_longer_one_repeats_the_longest(habits):
-    calibration, events = habits.cached(Calibration), Candidates(habits, 150).for_a_list(1, Selection())
+    forecaster = habits.event_forecaster
+    calibration, events = forecaster.calibration, forecaster.candidates(150).for_a_list(1, Selection())
     near, between, far = (calibration.fit(150, Span(150, 150, gap=gap)) for gap in (0, 3**0.5 - 1, 2))
     np.testing.assert_allclose(between, (near + far) / 2, atol=1e-9)
     none_in = {length: 1 - calibration(events, 150, Span(150, 150, length=length)) for length in (0.5, 1, 7, 14)}

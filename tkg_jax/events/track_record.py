@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from tkg_jax.answers.queries import PARTS, named
 from tkg_jax.data.graph import Graph
 from tkg_jax.evaluation.intervals import Interval, over_snapshots
-from tkg_jax.prediction.queries import PARTS, named
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +24,7 @@ _BINS = np.linspace(0, 1, 11)
 
 @dataclass(frozen=True, eq=False)
 class Backtest:
-    """What `backtest` returns. A `method` is `model` or `frequency`."""
+    """The track record of a model's forecasts, and of a baseline's. A `method` is `model` or `frequency`."""
 
     graph: Graph = field(repr=False)
     top: int
@@ -33,10 +33,10 @@ class Backtest:
     the `model` and from `frequency`, and whether it was `listed_by_model` and `listed_by_frequency`. Its
     `weight` is the number of periods that its own stands for: above 1 only where the empty periods were sampled."""
     happened: pd.Series = field(repr=False)
-    """For each period, how many of the events that were asked about it had."""
+    """How many events happened in each period, among those that were asked about."""
 
     def to_dict(self) -> dict[str, Any]:
-        """What `tkg-jax backtest --json` prints. A figure that nothing defines is None."""
+        """Return the figures, as `tkg-jax backtest --json` prints them. An undefined figure is None."""
         of_model, of_frequency = (self.by_period(method).replace({np.nan: None}).to_dict("index") for method in METHODS)
         label = self.graph.calendar.label
         periods = [
@@ -54,30 +54,30 @@ class Backtest:
         }
 
     def to_frame(self) -> pd.DataFrame:
-        """The `events`, by name."""
+        """Return the `events` with names in place of ids."""
         return self.events.assign(**named(self.graph, self.events[list(PARTS)].to_numpy()))
 
     def plot(self) -> "Figure":
-        """Precision and mean probability over time, beside the reliability plot."""
-        from tkg_jax.prediction.pictures import track_record  # Matplotlib is slow to import.
+        """Draw precision and mean probability over time, beside the reliability plot."""
+        from tkg_jax.events.pictures import track_record  # Matplotlib is slow to import.
 
         by_period = {method: self.by_period(method) for method in METHODS}
         return track_record(f"The top {self.top} of each period", self.graph, by_period, self._reliabilities())
 
     def figures(self, method: str = "model") -> dict[str, Any]:
-        """Precision, recall, mean probability and the Brier score, their 95% `intervals`, and the `reliability`."""
+        """Return precision, recall, mean probability and the Brier score, with 95% `intervals` and `reliability`."""
         values = self._values(method)
         intervals = {name: self._interval(own, is_share=name in _SHARES) for name, own in values.items()}
         means = {name: self._mean(own) for name, own in values.items()}
         return means | {"intervals": intervals, "reliability": self._reliability(method)}
 
     def by_period(self, method: str = "model") -> pd.DataFrame:
-        """The four figures, with a row for each period."""
+        """Return the four figures, with a row for each period."""
         means = {name: own.groupby(level=0).mean() for name, own in self._values(method).items()}
         return pd.DataFrame(means, self.happened.index)
 
     def _values(self, method: str) -> dict[str, pd.Series]:
-        """Those whose mean each figure is, indexed by their periods."""
+        """Return the values that each figure is the mean of, indexed by their periods."""
         events = self.events.set_index("time")
         listed = events[events[f"listed_by_{method}"]]
         hits = listed["happened"].groupby(level=0).sum().reindex(self.happened.index, fill_value=0)
@@ -86,7 +86,7 @@ class Backtest:
         return dict(zip(FIGURES, values, strict=True))
 
     def _reliability(self, method: str) -> list[dict[str, Any]]:
-        """The events in ten bins by their probability, and the share of each bin that happened."""
+        """Sort the events into ten bins by their probability, and return the share of each bin that happened."""
         bins = self.events.set_index("time").groupby(np.digitize(self.events[method], _BINS[1:-1]))
         return [
             {
@@ -109,7 +109,7 @@ class Backtest:
         return float(np.average(values, weights=self._weights[values.index])) if len(values) else None
 
     def _interval(self, values: pd.Series, least: float = 0, *, is_share: bool = False) -> Interval:
-        """Resampling finds no spread where all periods agree, so a share's interval covers the binomial one too."""
+        """Return the mean's interval. A share's covers the binomial one, as periods that agree show no spread."""
         if (mean := self._mean(values)) is None:
             return None
         weights = self._weights[values.index].to_numpy()
@@ -124,7 +124,7 @@ class Backtest:
 
 @dataclass(frozen=True, eq=False)
 class ForecastEvaluation(Backtest):
-    """What `evaluate_forecasts` returns."""
+    """The track record of the forecasts of one held-out split."""
 
     split: str
 
@@ -134,7 +134,7 @@ class ForecastEvaluation(Backtest):
         return self.split == "valid"
 
     def to_dict(self) -> dict[str, Any]:
-        """What `tkg-jax evaluate --forecasts --json` prints."""
+        """Return the figures, as `tkg-jax evaluate --forecasts --json` prints them."""
         about = {
             "split": self.split,
             "top": self.top,
@@ -144,8 +144,8 @@ class ForecastEvaluation(Backtest):
         return about | {"periods": len(self.happened)} | {method: self.figures(method) for method in METHODS}
 
     def plot(self) -> "Figure":
-        """The reliability plot. A dot's area shows its number of events."""
-        from tkg_jax.prediction.pictures import reliability
+        """Draw the reliability plot. A dot's area shows its number of events."""
+        from tkg_jax.events.pictures import reliability
 
         title = f"The top {self.top} of each {self.split} snapshot"
         return reliability(f"{title} (in-sample)" if self.in_sample else title, self._reliabilities())

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,8 +10,9 @@ import pytest
 import tkg_jax
 from tests.helpers import files_in, frame_of, graph_of, named_facts
 from tkg_jax import TkgError
-from tkg_jax.prediction.candidates import Candidates
-from tkg_jax.prediction.seasons import Seasons
+from tkg_jax.events.activity import GroupedHistory
+from tkg_jax.events.candidates import EventCandidates
+from tkg_jax.events.seasons import Seasons
 
 NAMES = ["subject", "relation", "object"]
 DAYS = pd.date_range("2020-01-01", periods=200).strftime("%Y-%m-%d").tolist()
@@ -160,9 +160,7 @@ def test_probabilities_know_the_weekday(trained):
 
 def test_seasonal_features_follow_their_formula():
     facts = np.array([(0, 0, 1 + (day % 365 > 330), day) for day in range(800)] + [(3, 0, 1, 340)])
-    run = replace(GRAPH, train=facts[:1], valid=facts[1:2], test=facts[2:])
-    holder = type("Run", (), {"graph": run, "cached": lambda self, build: build(self)})()
-    features = Seasons(holder).features(np.array([[0, 0, 2]]), 700, np.array([710]))
+    features = Seasons(GroupedHistory(facts), GRAPH.calendar).features(np.array([[0, 0, 2]]), 700, np.array([710]))
     days = np.arange(710 - 182)  # Half a year is left out. Day 710 is in December, as are the days 335 to 365.
     in_december, share = np.sum((days >= 335) & (days <= 365) & (days % 365 > 330)), 31 / len(days)
     expected = np.log(np.array([in_december + 1, 32, 33]) / (share * np.array([34, len(days), len(days) + 1]) + 1))
@@ -195,8 +193,8 @@ def test_a_period_that_has_begun_is_forecast_for_the_events_that_it_has_not_had(
 
 
 def test_the_run_keeps_what_the_fit_has_scored(copy, monkeypatch):
-    scored, examples = [], Candidates.examples
-    monkeypatch.setattr(Candidates, "examples", lambda self: scored.append(self.cutoff) or examples(self))
+    scored, examples = [], EventCandidates.examples
+    monkeypatch.setattr(EventCandidates, "examples", lambda self: scored.append(self.cutoff) or examples(self))
 
     def forecast(path):
         scored.clear()
@@ -285,7 +283,7 @@ def test_silence_is_evidence(copy):
 def test_a_long_silence_is_sampled_and_weighs_in_full(copy, monkeypatch):
     run = copy()
     tkg_jax.observe(run, through="2120-01-01", force=True)
-    monkeypatch.setattr("tkg_jax.prediction.backtesting._EMPTY_PERIODS", 0)
+    monkeypatch.setattr("tkg_jax.events.backtesting._EMPTY_PERIODS", 0)
     record, days = tkg_jax.backtest(run, top=2), run.graph.next_time - 60
     assert len(record.happened) == 10 + 20
     hits = record.events.query("listed_by_model")["happened"].sum()

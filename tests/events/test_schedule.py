@@ -7,12 +7,17 @@ import pandas as pd
 import pytest
 
 from tkg_jax.data import Calendar
-from tkg_jax.prediction.schedule import Schedule
+from tkg_jax.events.schedule import SnapshotSchedule
+from tkg_jax.tasks import Forecasting
+
+
+def task_of(times, calendar):
+    facts = np.column_stack([np.zeros((len(times), 3), int), times])
+    return Forecasting("echo", SimpleNamespace(facts=facts, calendar=calendar, next_time=times[-1] + 1))
 
 
 def schedule_of(times, calendar):
-    facts = np.column_stack([np.zeros((len(times), 3), int), times])
-    return Schedule(SimpleNamespace(graph=SimpleNamespace(facts=facts, calendar=calendar, next_time=times[-1] + 1)))
+    return SnapshotSchedule(task_of(times, calendar))
 
 
 @pytest.mark.parametrize(
@@ -40,9 +45,9 @@ def test_irregular_periods_have_facts_at_their_rate():
 
 
 def test_a_long_pause_is_forgotten_once_facts_come_again():
-    schedule = schedule_of(np.r_[0:50, 5000:5005], Calendar())
-    assert schedule.expect(5005, 5005, 5005).has_snapshot > 0.9 and schedule.next_snapshot(5005) == 5005
-    assert schedule_of(np.arange(0, 71, 7), Calendar()).next_snapshot(71) == 77
+    task = task_of(np.r_[0:50, 5000:5005], Calendar())
+    assert SnapshotSchedule(task).expect(5005, 5005, 5005).has_snapshot > 0.9 and task.next_snapshot(5005) == 5005
+    assert task_of(np.arange(0, 71, 7), Calendar()).next_snapshot(71) == 77
 
 
 def test_what_is_expected_depends_on_no_later_period():

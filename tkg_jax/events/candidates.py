@@ -7,39 +7,41 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from tkg_jax.answers.allowed import AllowedAnswers, is_answer
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Side, distinct_rows
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries
-from tkg_jax.evaluation.shortlists import ShortLists
-from tkg_jax.prediction.activity import COUNTS, ONE_IN_EACH, QUERY, Pairs, Snapshots, Triples, among, largest
-from tkg_jax.prediction.allowed import AllowedAnswers, is_answer
-from tkg_jax.runs.run import Run
+from tkg_jax.evaluation.scores import Scores, largest
+from tkg_jax.events.activity import COUNTS, ONE_IN_EACH, QUERY, Activity, Pairs, Triples, among
+from tkg_jax.predictor import Predictor
 
 QUERIES, ANSWERS = 128, 16
 """The candidates of a forecast: so many answers to so many of the busiest queries, and of the most regular facts'."""
 _QUERIES_PER_EVENT = 4
-"""A long list draws on more than `QUERIES`."""
+"""A long list draws on this many queries for each of its events, if that is more than `QUERIES`."""
 _OTHER_QUERIES = 16
-"""Of each of two kinds, drawn at random, so that the fit has seen quiet queries and unseen ones too."""
+"""So many quiet queries and so many unseen ones are drawn at random, so that the fit has met both kinds."""
 _EXAMPLES = 256
 """The fit reads so many of a snapshot's most promising candidates, and as many of the others."""
 FEATURES = 2 + COUNTS + len(ONE_IN_EACH)
 _BATCH = 64
 _NO_COUNT = 0.1
-"""Added before the logarithm. Below it, the size of a count says little."""
+"""This is added to a count before its logarithm is taken. Below it, the size of a count says little."""
 _RANGE_OF_A_SHARE = 4
-"""About that of a count's logarithm, so that one penalty suits both."""
+"""Shares are stretched to about the range of a count's logarithm, so that one penalty suits both."""
 _RULED_OUT = np.log(np.finfo(float).tiny)
 
 
-class Events(NamedTuple):
+class DescribedEvents(NamedTuple):
+    """Events, with the features from which their probabilities are computed."""
+
     triples: Triples
     features: Float[np.ndarray, "facts features"]
     """The model's log probability of the object, that probability, the logarithms of the `Activity`'s counts, and the
     decayed shares of the snapshots that hold the fact."""
 
-    def take(self, rows: np.ndarray) -> "Events":
-        return Events(self.triples[rows], self.features[rows])
+    def take(self, rows: np.ndarray) -> "DescribedEvents":
+        return DescribedEvents(self.triples[rows], self.features[rows])
 
 
 class Selection(NamedTuple):
@@ -49,6 +51,8 @@ class Selection(NamedTuple):
     relation: int | None = None
     new: bool = False
     fact: tuple[int, int, int] | None = None
+    as_asked: tuple[int, int, int] | None = None
+    """That fact as the user wrote it. Under `--mirror`, it may be the reverse."""
 
     def keeps(self, triples: Triples, *, are_new: Bool[np.ndarray, " facts"] | bool) -> Bool[np.ndarray, " facts"]:
         is_kept = np.full(len(triples), not self.new) | are_new
@@ -61,16 +65,15 @@ class Selection(NamedTuple):
         return is_kept
 
 
-class Candidates:
-    """Neither the facts from the cutoff on nor the names that they bring take any part."""
+class EventCandidates:
+    """Proposes and describes events. Neither the facts from the cutoff on nor their new names take any part."""
 
-    def __init__(self, run: Run, cutoff: int) -> None:
-        self._scorer, self.cutoff = run.predictor.score, cutoff
-        self._batch = min(_BATCH, default_batch_size(len(run.graph.entities)))
-        self.activity, self.allowed = run.cached(Snapshots).activity(cutoff), run.cached(_among_the_seen)
+    def __init__(self, predictor: Predictor, allowed: AllowedAnswers, activity: Activity, cutoff: int) -> None:
+        self._scorer, self.allowed, self.activity, self.cutoff = predictor.score, allowed, activity, cutoff
+        self._batch = min(_BATCH, default_batch_size(len(predictor.graph.entities)))
 
-    def for_a_list(self, top: int, selection: Selection) -> Events:
-        """The best answers to the likely queries, or to all queries about an entity, in the order of their ids."""
+    def for_a_list(self, top: int, selection: Selection) -> DescribedEvents:
+        """Return the best answers to the likely queries, or to all about an entity, in the order of their ids."""
         answers = max(ANSWERS, min(top, QUERIES))
         if selection.fact is not None:
             return self.describe(np.array([selection.fact]))
@@ -81,28 +84,27 @@ class Candidates:
         queries = self.activity.likely_queries(max(QUERIES, _QUERIES_PER_EVENT * top), selection.relation)
         return self._with_features(*self._best_answers(queries, answers, selection.new))
 
-    def examples(self) -> Events:
-        """For the fit. They are chosen without a look at what happened, so it needs no correction."""
+    def examples(self) -> DescribedEvents:
+        """Return the events to fit on. They are chosen blind to what happened, so the fit needs no correction."""
         triples, features = self._usual
         promise = features[:, 1] * self.activity.recent_counts(triples, QUERY)
         best = largest(promise, _EXAMPLES)
         others = np.random.default_rng(self.cutoff).permutation(np.delete(np.arange(len(triples)), best))
         return self._usual.take(np.append(best, others[:_EXAMPLES]))
 
-    def describe(self, triples: Triples) -> Events:
-        """Any events. Each distinct (subject, relation) costs a query."""
+    def describe(self, triples: Triples) -> DescribedEvents:
+        """Return the features of any events. Each distinct (subject, relation) costs a query."""
         queries, row = np.unique(triples[:, :OBJECT], axis=0, return_inverse=True)
         scores = np.empty(len(triples))
         for number, batch in enumerate(self._batches(queries, "object")):
-            rows, own = self._scorer(batch), row // self._batch == number
-            entries = row[own] % self._batch, triples[own, OBJECT]
-            found = rows.at(*entries) if isinstance(rows, ShortLists) else np.asarray(rows)[entries]
-            scores[own] = found - self.allowed.log_totals(rows, batch)[entries[0]]
+            rows, own = Scores.of(self._scorer(batch)), row // self._batch == number
+            query = row[own] % self._batch
+            scores[own] = rows.at(query, triples[own, OBJECT]) - rows.log_total(self.allowed.eligible(batch))[query]
         is_possible = is_answer(scores) & self.allowed.is_possible(triples.T, self.cutoff)
         return self._with_features(triples, np.where(is_possible, scores, _RULED_OUT))
 
     @cached_property
-    def _usual(self) -> Events:
+    def _usual(self) -> DescribedEvents:
         rng, activity = np.random.default_rng(self.cutoff), self.activity
         likely, quiet = activity.likely_queries(QUERIES), rng.choice(activity.seen(QUERY), _OTHER_QUERIES)[:, :OBJECT]
         unseen = np.column_stack(
@@ -113,7 +115,7 @@ class Candidates:
         queries = np.unique(np.vstack([likely, quiet, unseen]), axis=0)
         return self._with_features(*self._best_answers(queries, ANSWERS, new=False))
 
-    def _about(self, entity: int, selection: Selection, answers: int) -> Events:
+    def _about(self, entity: int, selection: Selection, answers: int) -> DescribedEvents:
         relations = self.activity.seen((RELATION,))[:, RELATION] if selection.relation is None else selection.relation
         queries = np.column_stack(np.broadcast_arrays(entity, np.atleast_1d(relations)))
         as_subject = self._with_features(*self._best_answers(queries, answers, selection.new))
@@ -121,17 +123,18 @@ class Candidates:
         as_object = as_object[~among(as_object, as_subject.triples)]
         # Each of these needs a query of its own, so keep to those whose subjects are busiest under their relation.
         busiest = largest(self.activity.recent_counts(as_object, QUERY), _QUERIES_PER_EVENT * QUERIES)
-        both = Events(*map(np.vstack, zip(as_subject, self.describe(as_object[busiest]), strict=True)))
+        both = DescribedEvents(*map(np.vstack, zip(as_subject, self.describe(as_object[busiest]), strict=True)))
         return both.take(distinct_rows(both.triples))
 
     def _best_answers(
         self, queries: Pairs, count: int, new: bool, side: Side = "object"
     ) -> tuple[Triples, Float[np.ndarray, " facts"]]:
-        """Each query's likeliest facts, and the model's log probability of each. `new` leaves out past facts."""
+        """Return each query's likeliest facts, with the model's log probabilities. `new` leaves out past facts."""
         triples, scores = [np.zeros((0, 3), int)], [np.zeros(0)]
         for batch in self._batches(queries, side):
-            best = self.allowed.best(self._scorer(batch), batch, count, new=new, normalise=True)
-            answers, own = np.asarray(best["id"]), np.asarray(best["score"]).ravel()
+            rows, eligible = Scores.of(self._scorer(batch)), self.allowed.eligible(batch)
+            answers, best = (rows.without(self.allowed.known(batch)) if new else rows).top(count, eligible)
+            own = (best - rows.log_total(eligible)[:, None]).ravel()
             asked = np.column_stack([batch.subject, batch.relation]).repeat(answers.shape[1], axis=0)
             triples.append(np.column_stack([asked, answers.ravel()])[is_answer(own)])
             scores.append(own[is_answer(own)])
@@ -139,19 +142,15 @@ class Candidates:
         once = distinct_rows(facts)
         return facts[once], np.concatenate(scores)[once]
 
-    def _with_features(self, triples: Triples, log_probabilities: Float[np.ndarray, " facts"]) -> Events:
+    def _with_features(self, triples: Triples, log_probabilities: Float[np.ndarray, " facts"]) -> DescribedEvents:
         counts = self.activity.counts(triples)
         # Logarithms alone would underrate a fact that is in nearly every snapshot.
         shares = _RANGE_OF_A_SHARE * counts[:, : len(ONE_IN_EACH)] / ONE_IN_EACH
         of_model = log_probabilities, np.exp(log_probabilities)
-        return Events(triples, np.column_stack([*of_model, np.log(counts + _NO_COUNT), shares]))
+        return DescribedEvents(triples, np.column_stack([*of_model, np.log(counts + _NO_COUNT), shares]))
 
     def _batches(self, queries: Pairs, side: Side) -> Iterator[Queries]:
-        """The last is padded by repeats, so that one shape serves all."""
+        """Cut the queries into batches. The last is padded by repeats, so that one shape serves all."""
         for first in range(0, len(queries), self._batch):
             entity, relation = np.resize(queries[first : first + self._batch], (self._batch, 2)).astype(np.int32).T
             yield Queries(side, entity, relation, self.cutoff, self.cutoff)
-
-
-def _among_the_seen(run: Run) -> AllowedAnswers:
-    return AllowedAnswers(run, seen_only=True)

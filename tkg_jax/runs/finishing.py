@@ -7,8 +7,7 @@ from typing import Any
 
 import optax
 
-from tkg_jax._util.errors import require
-from tkg_jax.prediction.calibration import Calibration
+from tkg_jax.runs.fits import save_fits
 from tkg_jax.runs.loop import train
 from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
 from tkg_jax.runs.weights import starting_weights
@@ -26,10 +25,9 @@ def finish(run: RunOrPath, *, out: str | os.PathLike[str], progress: bool = True
         **settings: changes, as for `train`. An Optax object that the run was given must be passed again.
     """
     run = ready_to_answer(run)
-    run.task.require_held_out()
-    require(not run.trainer.fits_at_once, f"{run.model} reads all facts as it is, and has nothing to finish.")
-    # It can be fitted only while some facts are held out.
-    save_fits = run.cached(Calibration).hand_on() if run.forecasts and run.predictor.gives_log_probabilities else None
+    run.task.require_finishable()
+    # The probabilities of events can be fitted only while some facts are held out.
+    fits = run.event_forecaster.calibration.all_fits(run.graph.num_times) if run.forecasts_events else None
     own: dict[str, Any] = asdict(run.settings)
     own |= {"epochs": max(run.best_epoch, run.trainer.first_epoch), "train_on": "all"}
     if weights := starting_weights(run):
@@ -39,6 +37,6 @@ def finish(run: RunOrPath, *, out: str | os.PathLike[str], progress: bool = True
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The setting .* has no effect")  # All are given, and not by the user.
         final = train(run.graph, run.model, out=out, resume=True, progress=progress, **own | settings)
-    if save_fits:
-        save_fits(final.path)
+    if fits is not None:
+        save_fits(final.path, fits)
     return final

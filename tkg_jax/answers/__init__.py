@@ -1,0 +1,1 @@
+"""Queries by name, their best answers, and the evidence for those."""

@@ -1,1 +1,0 @@
-"""Queries by name, answers by name, and the probabilities of events."""
