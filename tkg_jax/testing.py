@@ -15,17 +15,17 @@ from jaxtyping import Array, Float, Int, PyTree
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.plugins import load_installed
 from tkg_jax.data.features import FeatureTable
-from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, SPLITS, TIME, Facts, Graph, Side, orient, with_inverses
+from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, SPLITS, TIME, Facts, Graph, Side, orient
 from tkg_jax.data.index import FOREVER
 from tkg_jax.data.sample import sample_graph
-from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.forecasting.batches import batch_of, distinct_queries, shares_of
 from tkg_jax.forecasting.forecaster import Batch, Forecaster, Outcome
-from tkg_jax.forecasting.history.view import Shape
+from tkg_jax.forecasting.history.view import Index, Shape
+from tkg_jax.forecasting.networks import Networks, of_side
 from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
-from tkg_jax.forecasting.step import forecast_step
+from tkg_jax.forecasting.step import StepShape, forecast_step, resize_batch
 from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.runs.trainers import choose_trainer
 from tkg_jax.training.devices import AXIS
@@ -126,14 +126,19 @@ class _Step(NamedTuple):
 
     model: Forecaster
     params: PyTree
-    graph: Graph
+    unpadded: Index
     history: IndexedHistory
     facts: Facts
 
     @classmethod
-    def of(cls, model: Forecaster, params: PyTree, graph: Graph, asked: Facts) -> "_Step":
-        history = IndexedHistory(model, _directed(graph.facts, model), graph.entities)
-        return cls(model, params, graph, history, _directed(asked, model)[: _QUERIES - 1])
+    def of(cls, networks: Networks, side: Side | None, params: PyTree, asked: Facts) -> "_Step":
+        model, known, names = (
+            networks.by_side[side],
+            networks.directed(networks.graph.facts, side),
+            networks.graph.entities,
+        )
+        facts = networks.directed(asked, side)[: _QUERIES - 1]
+        return cls(model, of_side(params, side), model.view().index(known, names), networks.histories[side], facts)
 
     def arguments(self, cutoff: int = FOREVER) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the padded arguments of `forecast_step`, and its static ones."""
@@ -149,8 +154,7 @@ class _Step(NamedTuple):
         return forecast_step(*arguments, **static)
 
     def unpadded_outcome(self) -> Outcome:
-        view = self.model.view()
-        index = view.index(_directed(self.graph.facts, self.model), self.graph.entities)
+        view, index = self.model.view(), self.unpadded
         batch = batch_of(self.facts, index)
         shape = index.needs(batch.queries)
         batch = batch._replace(queries=view.resize(batch.queries, shape))
@@ -164,8 +168,7 @@ class _Step(NamedTuple):
         return _on_devices(params, batches, tables, state, np.array(counts) / len(self.facts), **static)
 
     def _padded(self, batch: Batch, shape: Shape) -> Batch:
-        queries, *columns = batch
-        return Batch(self.model.view().resize(queries, shape), *(pad(np.asarray(column), _FACTS) for column in columns))
+        return resize_batch(batch, StepShape(shape, _FACTS), self.model.view())
 
     def _state(self) -> PyTree:
         if not self.model.carries_state():
@@ -225,12 +228,10 @@ class _Probe(NamedTuple):
 
     def steps(self, asked: Facts | None = None) -> list[_Step]:
         """Return a step for each side that has its own weights. A model without a gradient has none."""
-        asked = self.asked if asked is None else asked
-        by_side = self.trainer.networks.by_side if isinstance(self.trainer, ForecasterTrainer) else {}
-        return [
-            _Step.of(model, self.params[side] if side else self.params, self.trainer.graph, asked)
-            for side, model in by_side.items()
-        ]
+        if not isinstance(self.trainer, ForecasterTrainer):
+            return []
+        networks, asked = self.trainer.networks, self.asked if asked is None else asked
+        return [_Step.of(networks, side, self.params, asked) for side in networks.by_side]
 
 
 def _made_up_graph() -> Graph:
@@ -253,10 +254,6 @@ def _rewritten(graph: Graph, cutoff: int) -> Graph:
 
     changes: dict[str, Any] = {part: rewritten(getattr(graph, part)) for part in (*SPLITS, "observed")}
     return replace(graph, **changes)
-
-
-def _directed(facts: Facts, model: Forecaster) -> Facts:
-    return orient(facts, model.side) if model.side else with_inverses(facts, model.relations // 2)
 
 
 def _random_like(shapes: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ from tkg_jax.data.index import FOREVER
 from tkg_jax.data.shapes import choose_shapes, cut_snapshots, deal, pad
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.view import Asked, Index, fits
-from tkg_jax.forecasting.step import EpochPlan, StepShape
+from tkg_jax.forecasting.step import EpochPlan, StepShape, resize_batch
 
 _IDLE_WEIGHT = 1e-12
 """The weight of the filler facts on a device without a query. It is above 0 to avoid 0/0."""
@@ -95,12 +95,8 @@ class Batches:
 
     def _stack(self, batches: tuple[Batch, ...], shape_of: np.ndarray, counts: np.ndarray) -> EpochPlan:
         """Pad and stack the devices' shares, which are listed step by step."""
-        largest = self.shapes[0].view
-        longest = max(shape.facts for shape in self.shapes)
-        padded = [
-            Batch(self._model.view().resize(queries, largest), *(pad(np.asarray(column), longest) for column in facts))
-            for queries, *facts in batches
-        ]
+        largest = StepShape(self.shapes[0].view, max(shape.facts for shape in self.shapes))
+        padded = [resize_batch(batch, largest, self._model.view()) for batch in batches]
         stacked = jax.tree.map(lambda *shares: np.stack(shares), *padded)
         time = stacked.queries.time
         ends_snapshot = time != np.append(time[self._devices :], np.full(self._devices, -1))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
 
-import chex
+import chex  # type: ignore[import-untyped]
 import flax.linen as nn
 import jax
 import jax.numpy as jnp

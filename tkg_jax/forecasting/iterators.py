@@ -13,7 +13,7 @@ from tkg_jax.forecasting.cygnet import CyGNetForecaster, CyGNetSettings, Snapsho
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.answers import AnswerQueries, AnswerShape, AnswerTables, Vocabulary
 from tkg_jax.forecasting.history.view import Index, Shape
-from tkg_jax.forecasting.step import cut_to
+from tkg_jax.forecasting.step import resize_batch
 
 
 def forecast_batches(
@@ -36,7 +36,7 @@ def forecast_batches(
     for number in range(batches.steps):
         step = jax.tree.map(lambda stacked, number=number: stacked[0, number], plan)
         shape = batches.shapes[step.shape_of]
-        yield cut_to(shape, step.batches, model), shape.view
+        yield resize_batch(step.batches, shape, model.view()), shape.view
 
 
 def snapshot_batches(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
 from tkg_jax.forecasting.forecaster import Batch, Forecaster, Metrics, Outcome
-from tkg_jax.forecasting.history.view import Shape
+from tkg_jax.forecasting.history.view import Shape, View, resized_rows
 from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients, on_any_mesh, sum_over_devices
 
 
@@ -56,11 +56,9 @@ class StepShape(NamedTuple):
     facts: int
 
 
-def cut_to(shape: StepShape, padded: Batch, model: Forecaster) -> Batch:
-    """Cut a batch, which is padded to the largest shape of its epoch, down to this shape."""
-    facts: list[Any]
-    queries, *facts = padded
-    return Batch(model.view().resize(queries, shape.view), *(column[: shape.facts] for column in facts))
+def resize_batch(batch: Batch, shape: StepShape, view: View) -> Batch:
+    """Pad a batch to this shape, or cut its padding down to it."""
+    return Batch(view.resize(batch.queries, shape.view), *(resized_rows(column, shape.facts) for column in batch[1:]))
 
 
 class EpochPlan(NamedTuple):
@@ -111,7 +109,7 @@ def train_steps(
     def weighted(
         params: PyTree, state: PyTree, step: EpochPlan, share: Array, shape: StepShape
     ) -> tuple[Array, PyTree]:
-        batch = cut_to(shape, step.batches, model)
+        batch = resize_batch(step.batches, shape, model.view())
         outcome = forecast_step(params, batch, tables, jax.random.key(step.seed), state, model=model, shape=shape.view)
         means = outcome.metrics | {"loss": outcome.loss}, outcome.statistics
         figures, statistics = jax.tree.map(lambda mean: share * mean, means)

@@ -51,5 +51,5 @@ class EchoBatching(Batching):
 def _edges_per_query(located: Located) -> Int[np.ndarray, " queries"]:
     """Count the edges that each query reads. A subclass of Echo may read them as one of several views."""
     parts = jax.tree.leaves(located, is_leaf=lambda part: isinstance(part, NeighbourQueries))
-    edges = (part.edges.length for part in parts if isinstance(part, NeighbourQueries))
+    edges = (np.asarray(part.edges.length) for part in parts if isinstance(part, NeighbourQueries))
     return sum(edges, np.zeros(len(located.subject), int))

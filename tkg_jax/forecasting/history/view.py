@@ -150,12 +150,13 @@ class View(ABC):
                         f"The field {name} of {type(self).__name__}'s queries must have a row for each of the "
                         f"{len(located.subject)} queries, not {len(values)}. Or name its own size in axis_of."
                     )
-            return jax.tree.map(lambda values: _resized(values, size), field)
+            return jax.tree.map(lambda values: resized_rows(values, size), field)
 
         return type(located)(*(resized(name, field) for name, field in located._asdict().items()))
 
 
-def _resized(values: np.ndarray, size: int) -> np.ndarray:
+def resized_rows(values: np.ndarray, size: int) -> np.ndarray:
+    """Cut an array to this many rows, or pad it with zeros. A scalar stays as it is."""
     if not np.ndim(values):
         return values
     return values[:size] if len(values) >= size else pad(values, size)
