@@ -98,7 +98,7 @@ def pretrain(counted: list[TallyBatch], steps: int) -> PyTree:
             yield as_plan((np.concatenate(evidence), np.concatenate(labels)), jax.device_count())
 
     start, hyperparameters = initial_state(random_weights(0), SETTINGS), Hyperparameters(SETTINGS.for_steps(), steps)
-    state, _ = run_steps(Steps(train_steps, {}, start, None, batches(), hyperparameters, steps), ignore_progress)
+    ((state, _),) = run_steps([Steps(train_steps, {}, start, None, batches(), hyperparameters, steps)], ignore_progress)
     return state.params
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize
-from tkg_jax.events import regression
 
 import tkg_jax
 from tests.helpers import SMALL_CYGNET, files_in, graph_of, named_facts, random_facts
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax.data import Calendar
+from tkg_jax.events import regression
 from tkg_jax.events.activity import PARTS, GroupedHistory
 from tkg_jax.events.candidates import Selection
 from tkg_jax.events.regression import logistic_regression, rising_fit

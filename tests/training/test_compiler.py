@@ -29,16 +29,16 @@ def test_only_an_outermost_call_takes_the_options(monkeypatch):
     monkeypatch.setattr(compiler, "compiler_options", lambda: {"xla_no_such_option": False})
     double = compiler.jit(lambda x: 2 * x)
     assert jax.jit(lambda x: double(x) + double(1))(3) == 8
-    for outermost in double, compiler.pmap(lambda x: 2 * x, devices.AXIS):
+    for outermost in double, compiler.pmap(lambda x: 2 * x, devices.AXIS, (0,), jax.devices()):
         with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
-            outermost(devices.replicate(np.float32(1)))
+            outermost(devices.place(np.ones(1, np.float32)))
 
 
 def test_a_mapped_function_with_options_takes_any_shape(monkeypatch):
     monkeypatch.setattr(compiler, "compiler_options", lambda: compiler.GPU_OPTIONS)
-    double = compiler.pmap(lambda x: {"twice": 2 * x}, devices.AXIS)
+    double = compiler.pmap(lambda x: {"twice": 2 * x}, devices.AXIS, (0,), jax.devices())
     for size in 2, 3, 2:
-        assert double(devices.replicate(np.ones(size, np.float32)))["twice"].tolist() == [[2] * size]
+        assert double(devices.place(np.ones((1, size), np.float32)))["twice"].tolist() == [2] * size
 
 
 IMPORT_THEN_FORK = """

@@ -1,8 +1,8 @@
 """Compiling and calling the library's own programs, which get compiler options that no other program does."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial, wraps
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -51,14 +51,17 @@ def jit(function: Callable[..., _Result], **keywords: Any) -> Callable[..., _Res
     return call
 
 
-def pmap(function: Callable[..., _Result], axis_name: str) -> Callable[..., _Result]:
-    """Map like `jax.pmap` over all devices, with our options, consuming the first argument."""
-    mapped = jax.pmap(function, axis_name, donate_argnums=0)
+def pmap(
+    function: Callable[..., _Result], axis_name: str, in_axes: tuple[int | None, ...], devices: Sequence[jax.Device]
+) -> Callable[..., _Result]:
+    """Map like `jax.pmap`, with our options. The first argument is consumed, and all devices return the same."""
+    devices = sorted(devices, key=lambda device: device.process_index)
+    mapped = jax.pmap(function, axis_name, in_axes=in_axes, out_axes=None, devices=devices, donate_argnums=0)
     if not compiler_options():
         return mapped
     # Only a program that is compiled ahead takes options, and it then wants the arrays of all hosts as one.
-    mesh = Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), axis_name)
-    joined = partial(host_local_array_to_global_array, global_mesh=mesh, pspecs=PartitionSpec(axis_name))
+    mesh, whole = Mesh(np.array(devices), axis_name), PartitionSpec()
+    specs = tuple(whole if axis is None else PartitionSpec(axis_name) for axis in in_axes)
     programs: dict[Any, jax.stages.Compiled] = {}
 
     def call(*args: Any) -> _Result:
@@ -66,9 +69,10 @@ def pmap(function: Callable[..., _Result], axis_name: str) -> Callable[..., _Res
         signature = structure, jax.default_matmul_precision.value, *((leaf.shape, leaf.dtype) for leaf in leaves)
         if signature not in programs:
             programs[signature] = mapped.lower(*args).compile(compiler_options())
-        if jax.process_count() == 1:
+        if not mesh.is_multi_process:
             return programs[signature](*args)
-        return global_array_to_host_local_array(programs[signature](*joined(args)), mesh, PartitionSpec(axis_name))
+        results = programs[signature](*host_local_array_to_global_array(args, mesh, specs))
+        return global_array_to_host_local_array(results, mesh, whole)
 
     return call
 

@@ -60,7 +60,7 @@ def is_table(leaf: ArrayLike, entities: int, axis: int = 0) -> bool:
 def shard(tree: PyTree, entities: int | None, devices: Sequence[jax.Device]) -> PyTree:
     """Spread the tables over the devices, and copy the other arrays to each. A tree that is sharded already stays."""
     if len(devices) == 1:
-        return jax.device_put(tree)
+        return jax.device_put(tree, devices[0])
     if holds_sharded(tree):
         return tree
     mesh = Mesh(np.array(devices), AXIS)

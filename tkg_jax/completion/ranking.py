@@ -12,6 +12,7 @@ from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax._util.sharding import partitioned, shard
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.data.shapes import cut_snapshots, pad
+from tkg_jax.training import devices
 
 _GROUP_ON_CPU = 32
 """The number of points that a CPU scores in one call. Every call has the same shape, and so compiles once."""
@@ -19,7 +20,7 @@ _GROUP_ON_CPU = 32
 
 def ready_to_rank(variables: PyTree, model: ScoringModel) -> PyTree:
     """Shard the variables by entity over this host's devices, and add the arrays of `model.encode`."""
-    variables = shard(variables, model.sizes.entities, jax.local_devices())
+    variables = shard(variables, model.sizes.entities, devices.local_in_use())
     return variables | {"encoded": _encode(variables, model)}
 
 

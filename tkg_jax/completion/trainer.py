@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ from tkg_jax.data.graph import Graph, with_inverses
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.tasks import Completion, EmbeddingCompletion, StaticCompletion
 from tkg_jax.training import devices
+from tkg_jax.training.sharing import shared_on_devices, shared_property
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
@@ -104,7 +105,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             fresh = _fresh_optimizer(split_state(state)["critic"], settings.for_steps())
             state = state._replace(optimizer=state.optimizer | {"critic": fresh})
         plan = plan_epoch(self._examples, settings, epoch, settings.critic_steps if settings.sampler == "wgan" else 1)
-        shares = plan.by_device(1 if self.shards_entities else jax.device_count())
+        shares = plan.by_device(1 if self.shards_entities else devices.count())
         static, updates = {"critic": self._static_critic.in_epoch(epoch)}, int(plan.weight.any(axis=-1).sum())
         return [self._steps(train_rounds, static, state, self._placed_data, [shares], len(plan.seed), updates)]
 
@@ -143,13 +144,13 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         all_scores = self.critic.sizes.entities * (settings.sampler in ("none", "wgan"))
         sampled = (settings.negatives + 2) * (settings.sampler != "none") * (0 if width is None else width.shape[-1])
         remedy = "Lower --batch-size, or use --sampler uniform." if all_scores else "Lower --batch-size or --negatives."
-        return _BYTES_PER_VALUE * settings.batch_size // jax.device_count() * (all_scores + sampled), remedy
+        return _BYTES_PER_VALUE * settings.batch_size // devices.count() * (all_scores + sampled), remedy
 
-    @cached_property
+    @shared_property
     def _examples(self) -> Int[np.ndarray, "examples 4"]:
         return with_inverses(self.points.of_facts(self.task.training_facts), self.points.relations)
 
-    @cached_property
+    @shared_on_devices
     def _placed_data(self) -> TrainingSet:
         has_generator = self.settings.sampler == "wgan"
         return self._on_devices(training_set(self._examples) if has_generator else TrainingSet(self._examples, None))

@@ -142,7 +142,7 @@ def _train_epochs(
         folder.replace_settings(settings)
         if data != folder.read_manifest().fingerprint or folder.read_undoable():
             folder.replace_graph(trainer.graph)
-    takes_part = leads or any(device.process_index == jax.process_index() for device in trainer.table_devices)
+    takes_part = leads or len(trainer.table_devices) > 1
     if takes_part:
         to_beat = earlier_best(folder, trainer, log)
     is_stopped = False

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -24,6 +22,7 @@ from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
 from tkg_jax.tasks import Completion
 from tkg_jax.training import devices
+from tkg_jax.training.sharing import shared_property
 from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
@@ -83,7 +82,7 @@ class TallyTrainer(Trainer[TallySettings]):
     def prepare(self) -> None:
         devices.require_divisible(self.settings.batch_size)
 
-    @cached_property
+    @shared_property
     def counter(self) -> "EvidenceCounter":
         from tkg_jax.tally.evidence import EvidenceCounter  # Numba is slow to import, and only Tally needs it.
 
@@ -98,11 +97,11 @@ class TallyTrainer(Trainer[TallySettings]):
         return initial_state(params, settings.for_steps())
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
-        settings = self.settings
+        settings, shares = self.settings, devices.count()
         length = min(settings.steps_per_epoch, math.ceil(2 * len(self.counter.training) / settings.batch_size))
         # Counting a batch takes longer than its step, so each goes to the devices as soon as it is ready.
-        plans = in_threads(lambda step: as_plan(self._batch(epoch, step), jax.device_count()), range(length))
-        return [self._steps(train_steps, {}, state, None, plans, length)]
+        plans = in_threads(lambda step: as_plan(self._batch(epoch, step), shares), range(length))
+        return [self._steps(train_steps, {}, state, None, plans, length)] if epoch else []
 
     def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
         ((state, sums),) = results
@@ -113,7 +112,7 @@ class TallyTrainer(Trainer[TallySettings]):
         if epoch:
             return super().train_epoch(state, epoch, report)
         loss = tally_step(state.params, *self._batch(0, 0), self.settings.leniency).loss
-        return state, {"loss": float(loss), "devices": jax.device_count()}
+        return state, {"loss": float(loss), "devices": devices.count()}
 
     def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> Predictor:
         from tkg_jax.tally.predictor import TallyCompletionPredictor, TallyPredictor

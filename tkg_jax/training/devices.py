@@ -1,12 +1,15 @@
-"""Taking an epoch's steps on all devices, of this host and of any others."""
+"""Taking an epoch's steps on the devices: one run on all of them, or several runs together on one."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
@@ -20,12 +23,47 @@ from tkg_jax.training.step import Hyperparameters
 
 AXIS = "devices"
 _CALLS = 8
-"""A plan is taken in this many calls, after each of which the progress is reported."""
+"""One run's plan is taken in this many calls, after each of which the progress is reported."""
+
+_only_device: ContextVar[jax.Device | None] = ContextVar("only_device", default=None)
+
+
+@contextmanager
+def only_on(device: jax.Device | None) -> Iterator[None]:
+    """Let this thread train and rank on one device, as if there were no other. With None, it uses them all."""
+    token = _only_device.set(device)
+    try:
+        with jax.default_device(device or jax.default_device.value):
+            yield
+    finally:
+        _only_device.reset(token)
+
+
+def in_use() -> tuple[jax.Device, ...]:
+    """Return the devices that this thread trains on, those of other hosts too."""
+    return (device,) if (device := _only_device.get()) else tuple(jax.devices())
+
+
+def local_in_use() -> tuple[jax.Device, ...]:
+    return tuple(device for device in in_use() if device.process_index == jax.process_index())
+
+
+def count() -> int:
+    """Return the number of devices that share each batch."""
+    return len(in_use())
 
 
 def memory_bytes() -> int:
     """Return the memory of one device. CPU devices share their host's memory."""
     return accelerator_bytes() or host_bytes() // jax.local_device_count()
+
+
+def require_divisible(batch_size: int) -> None:
+    require(
+        batch_size % count() == 0,
+        f"A batch of {batch_size} does not divide over {count()} devices. "
+        f"Use --batch-size {batch_size + -batch_size % count()}.",
+    )
 
 
 class Steps(NamedTuple):
@@ -50,94 +88,108 @@ class Steps(NamedTuple):
 
     Otherwise each device has the whole state and its own share of the plan, under `jax.pmap`.
     """
+    unmapped: tuple[str, ...] = ()
+    """The fields of the plan that runs must have in common to go under one `vmap`, such as the index of a switch."""
+
+    @property
+    def program(self) -> Hashable:
+        """All that must be equal for the steps of several runs on the same data to go under one `vmap`."""
+        common = [getattr(plan, field).tobytes() for field in self.unmapped for plan in self.plans]
+        return self.function, *self.static.items(), jax.tree.structure(self.hyperparameters), self.length, *common
 
 
-def run_steps(steps: Steps, report: Report) -> tuple[PyTree, PyTree]:
-    """Take the steps on all devices, consuming the state. Return the last state, and the total of the sums."""
-    if steps.entities:
-        function, state = (
-            sharded_loop(steps.function, **steps.static),
-            shard(steps.state, steps.entities, jax.devices()),
-        )
-    else:
-        function, state = _pmapped_loop(steps.function, **steps.static), replicate(steps.state)
-    copy = partial(copy_to_devices, sharded=bool(steps.entities))
-    hyperparameters = copy(steps.hyperparameters)
+def run_steps(runs: Sequence[Steps], report: Report, width: int = 1) -> list[tuple[PyTree, PyTree]]:
+    """Take each run's steps, consuming its state. Return its last state, and the total of its sums.
+
+    Several runs with one `program` go under `jax.vmap`. Copies of the first fill them up to `width`.
+    """
+    first, fillers = runs[0], width - len(runs)
+    function, sharded = compiled_loop(first), bool(first.entities)
+    states = [shard(run.state, run.entities, in_use()) if sharded else replicate(run.state) for run in runs]
+    states += [jax.device_put(states[0], may_alias=False) for _ in range(fillers)]
+    numbers = [run.hyperparameters for run in runs] + [first.hyperparameters] * fillers
+    numbers, calls_per_plan = copy_to_devices(_stacked(numbers, axis=0), sharded), max(_CALLS // len(states), 1)
 
     def calls() -> Iterator[PyTree]:
-        nonlocal state
+        nonlocal states
         done = 0
-        for plan in steps.plans:
-            length = min(jax.tree.leaves(plan)[0].shape[1], steps.length - done)
-            placed = copy(jax.tree.map(itemgetter(0), plan)) if steps.entities else place(plan)
-            for span in pairwise(np.unique(np.linspace(0, length, _CALLS + 1, dtype=np.int32))):
-                report((done + span[0]) / steps.length)
-                state, sums = function(state, steps.data, placed, hyperparameters, copy(np.array(span)))
+        for plans in zip(*(run.plans for run in runs), strict=True):
+            length = min(jax.tree.leaves(plans)[0].shape[1], first.length - done)
+            plan = _stacked(plans + plans[:1] * fillers, axis=1, but=first.unmapped)
+            placed = copy_to_devices(jax.tree.map(itemgetter(0), plan), sharded) if sharded else place(plan)
+            for span in pairwise(np.unique(np.linspace(0, length, calls_per_plan + 1, dtype=np.int32))):
+                report((done + span[0]) / first.length)
+                states, sums = function(states, first.data, placed, numbers, copy_to_devices(np.array(span), sharded))
                 yield sums
             done += length
 
     sums = list(one_ahead(calls()))
     totals = jax.tree.map(lambda *parts: sum(np.asarray(part.addressable_data(0)).item() for part in parts), *sums)
     report(1)
-    return state if steps.entities else first_replica(state), totals
+    if not sharded:
+        states = jax.tree.map(lambda leaf: leaf.addressable_data(0), states)
+    return list(zip(states, totals, strict=True))[: len(runs)]
 
 
-@lru_cache(maxsize=8)
-def sharded_loop(steps: Callable[..., Any], **static: Any) -> Any:
-    return jit(partitioned(axis=0)(partial(steps, **static, axis_name=None)), donate_argnums=0)
+def compiled_loop(steps: Steps) -> Callable[..., Any]:
+    """Return the steps' function for a list of states, under `jax.pmap` or sharded by entity."""
+    return _compiled_loop(steps.function, steps.unmapped, bool(steps.entities), in_use(), **steps.static)
 
 
-@lru_cache(maxsize=8)
-def _pmapped_loop(steps: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+@lru_cache(maxsize=64)
+def _compiled_loop(
+    function: Callable[..., Any], unmapped: tuple[str, ...], sharded: bool, on: tuple[jax.Device, ...], **static: Any
+) -> Callable[..., Any]:
     # For a sum over a single device, XLA would still copy every array.
-    summed_over = AXIS if jax.device_count() > 1 else None
-    return pmap(partial(steps, **static, axis_name=summed_over), AXIS)
+    summed_over = AXIS if len(on) > 1 and not sharded else None
+    loop = for_each_run(partial(function, **static, axis_name=summed_over), unmapped)
+    if sharded:
+        return jit(partitioned(axis=0)(loop), donate_argnums=0)
+    return pmap(loop, AXIS, in_axes=(None, None, 0, None, None), devices=on)
+
+
+def for_each_run(function: Callable[..., Any], unmapped: tuple[str, ...]) -> Callable[..., Any]:
+    """Let a function of steps take and return a list of states. Stacking them inside needs no further program."""
+
+    def train_steps(states: list[PyTree], data: PyTree, plan: PyTree, numbers: PyTree, span: jax.Array) -> PyTree:
+        if len(states) == 1:
+            state, sums = function(states[0], data, plan, numbers, span)
+            return [state], [sums]
+        axes = plan._make(None if field in unmapped else 0 for field in plan._fields) if unmapped else 0
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+        results = jax.vmap(function, (0, None, axes, 0, None))(stacked, data, plan, numbers, span)
+        return tuple([jax.tree.map(itemgetter(run), part) for run in range(len(states))] for part in results)
+
+    return train_steps
+
+
+def _stacked(trees: Sequence[PyTree], axis: int, but: tuple[str, ...] = ()) -> PyTree:
+    """Give the runs' arrays an axis of runs, but for some fields, which are the first run's. One run needs none."""
+    if len(trees) == 1:
+        return trees[0]
+    kept = {field: getattr(trees[0], field) for field in but}
+    others = [tree._replace(**dict.fromkeys(but)) for tree in trees] if but else trees
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves, axis), *others)
+    return stacked._replace(**kept) if but else stacked
 
 
 def copy_to_devices(tree: PyTree, sharded: bool) -> PyTree:
     """Give every device a copy, laid out for steps that are sharded by entity, or else for `jax.pmap`."""
-    return shard(tree, None, jax.devices()) if sharded else replicate(tree)
-
-
-def place(stacked: PyTree) -> PyTree:
-    """Give each of this host's devices its entry of the leading axis, which has one for every device of the job."""
-    own = [jax.devices().index(device) for device in jax.local_devices()]
-    return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[own], stacked), _by_device())
+    return shard(tree, None, in_use()) if sharded else replicate(tree)
 
 
 def replicate(tree: PyTree) -> PyTree:
-    """Copy the arrays to each of this host's devices. Arrays that are on a device already are consumed."""
-
-    def copies(shard: jax.Array) -> jax.Array:
-        shards = [jax.device_put(shard, device) for device in jax.local_devices()]
-        return jax.make_array_from_single_device_arrays((len(shards), *shard.shape[1:]), _by_device(), shards)
-
-    return jax.tree.map(copies, _add_device_axis(tree))
+    """Copy the arrays to each of this host's devices."""
+    return jax.device_put(tree, NamedSharding(_local_mesh(), PartitionSpec()))
 
 
-def require_divisible(batch_size: int) -> None:
-    count = jax.device_count()
-    require(
-        batch_size % count == 0,
-        f"A batch of {batch_size} does not divide over {count} devices. "
-        f"Use --batch-size {batch_size + -batch_size % count}.",
-    )
+def place(stacked: PyTree) -> PyTree:
+    """Give each of this host's devices its entry of the leading axis, which has one for every device in use."""
+    own = [in_use().index(device) for device in local_in_use()]
+    if len(own) < count():
+        stacked = jax.tree.map(lambda leaf: np.asarray(leaf)[own], stacked)
+    return jax.device_put(stacked, NamedSharding(_local_mesh(), PartitionSpec(AXIS)))
 
 
-def first_replica(tree: PyTree) -> PyTree:
-    return _drop_device_axis(jax.tree.map(lambda leaf: leaf.addressable_data(0), tree))
-
-
-# In place, and with one compilation for a whole tree. Eager code would copy, and compile for each shape.
-@partial(jax.jit, donate_argnums=0)
-def _add_device_axis(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[None], tree)
-
-
-@partial(jax.jit, donate_argnums=0)
-def _drop_device_axis(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[1:]), tree)
-
-
-def _by_device() -> NamedSharding:
-    return NamedSharding(Mesh(np.array(jax.local_devices()), AXIS), PartitionSpec(AXIS))
+def _local_mesh() -> Mesh:
+    return Mesh(np.array(local_in_use()), AXIS)

@@ -52,7 +52,7 @@ def _devices_needed(trainer: Trainer) -> str:
     if not trainer.shards_entities:
         return ""
     (per_entity, others), entities = _state_bytes_by_kind(trainer), len(trainer.graph.entities)
-    per_entity += math.ceil(trainer.batch_bytes()[0] * jax.device_count() / entities)
+    per_entity += math.ceil(trainer.batch_bytes()[0] * devices.count() / entities)
     each_holds = (devices.memory_bytes() - others - 1) // per_entity
     return f" Sharded by entity, it needs {math.ceil(entities / each_holds):,} such devices." if each_holds > 0 else ""
 

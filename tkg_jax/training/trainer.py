@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import jax
@@ -15,7 +16,9 @@ from tkg_jax.evaluation.evaluator import Evaluator
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.predictor import Predictor
 from tkg_jax.tasks import Forecasting, Task
+from tkg_jax.training import devices
 from tkg_jax.training.devices import Steps, copy_to_devices, run_steps
+from tkg_jax.training.sharing import Shared
 from tkg_jax.training.step import Hyperparameters, TrainState
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -44,7 +47,8 @@ class Trainer(ABC, Generic[SettingsT]):
     def __init__(self, model: str, graph: Graph, settings: SettingsT) -> None:
         self.model, self.graph, self.settings = model, graph, settings
         self.task = self.task_type(model, graph, holds_out=settings.train_on == "train")
-        self._validator: Evaluator | None = None
+        self.facts_per_epoch: float = len(self.task.training_facts)
+        self.shared = Shared()
 
     # Before training.
 
@@ -74,9 +78,9 @@ class Trainer(ABC, Generic[SettingsT]):
         return jax.eval_shape(self.init)
 
     @property
-    def table_devices(self) -> list[jax.Device]:
+    def table_devices(self) -> Sequence[jax.Device]:
         """The devices over which the entities' tables are spread. Their hosts take part in validating and saving."""
-        return jax.devices()[: None if self.shards_entities else 1]
+        return devices.in_use() if self.shards_entities else devices.local_in_use()[:1]
 
     # An epoch.
 
@@ -90,9 +94,9 @@ class Trainer(ABC, Generic[SettingsT]):
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, Figures]:
         """Consume the state. Return the next, and entries for the log: at least `loss` and `devices`."""
-        results = [run_steps(steps, of_steps) for steps, of_steps in divide(report, self.steps(state, epoch))]
+        results = [run_steps([steps], of_steps)[0] for steps, of_steps in divide(report, self.steps(state, epoch))]
         state, figures = self.end_epoch(results)
-        return state, figures | {"devices": jax.device_count()}
+        return state, figures | {"devices": devices.count()}
 
     # After an epoch.
 
@@ -103,12 +107,14 @@ class Trainer(ABC, Generic[SettingsT]):
     def validate(self, params: PyTree, report: Report = ignore_progress) -> Evaluation:
         """Rank the validation split, by the protocol under which training chooses its best epoch."""
         predictor = self.predictor(params)
-        if self._validator is None:
-            sample = getattr(self.settings, "validation_facts", None)
-            self._validator = predictor.evaluator(self.task.validation_protocol(self.settings), sample=sample)
-        return self._validator(predictor.score, report)
+        return self._evaluator(predictor)(predictor.score, report)
 
     # For subclasses.
+
+    def _evaluator(self, predictor: Predictor) -> Evaluator:
+        protocol = self.task.validation_protocol(self.settings)
+        build = partial(predictor.evaluator, protocol, sample=getattr(self.settings, "validation_facts", None))
+        return self.shared.once(("evaluator", devices.in_use()), build)
 
     def _steps(
         self,
