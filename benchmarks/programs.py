@@ -13,7 +13,7 @@ from jax.stages import Traced
 from jaxtyping import PyTree
 
 from tkg_jax.forecasting.scoring import NetworkScorer, start
-from tkg_jax.training.devices import AXIS, Steps
+from tkg_jax.training.devices import AXIS, for_each_run
 from tkg_jax.training.trainer import Trainer
 
 
@@ -22,12 +22,12 @@ class Program(NamedTuple):
     arguments: tuple[PyTree, ...]
     """Only their shapes and types count."""
     steps: int
-    """In an epoch, or in a validation."""
+    """Their number in an epoch, or in a validation."""
     is_loop: bool
     """Whether the function is a loop over steps, which consumes its first argument."""
 
     def trace(self, device: jax.Device) -> Traced:
-        """As `pmap` runs it on one device, which need not be present."""
+        """Trace the function as `pmap` runs it on one device, which need not be present."""
         mesh, whole = Mesh(np.array([device]), AXIS), PartitionSpec()
         placed = NamedSharding(mesh, whole)
         shapes = jax.tree.map(
@@ -37,29 +37,29 @@ class Program(NamedTuple):
         return jax.jit(mapped, donate_argnums=0 if self.is_loop else ()).trace(*shapes)
 
 
-def training_program(trainer: Trainer) -> Program | None:
-    """Of the first side, where each has a model. None for a model without gradients."""
+def training_program(trainer: Trainer, members: int = 1, **static: Any) -> Program | None:
+    """Return the loop of the model's first network for so many runs, or None for a model without gradients."""
     loops = trainer.steps(_zeros(trainer), 1)
     if not loops:
         return None
-    first = loops[0]
-    function = partial(first.function, **first.static, axis_name=None)
-    return Program(function, arguments_of(first), sum(part.length for part in loops), True)
+    steps = loops[0]
+    plan = jax.tree.map(lambda leaf: _shape_like(leaf, leaf.shape[1:]), next(iter(steps.plans)))
+    numbers = jax.device_put(steps.hyperparameters)
+    if members > 1:
+        common = {field: getattr(plan, field) for field in steps.unmapped}
+        plan, numbers = jax.tree.map(lambda leaf: _shape_like(leaf, (members, *leaf.shape)), (plan, numbers))
+        plan = plan._replace(**common) if common else plan
+    function = for_each_run(partial(steps.function, **steps.static | static, axis_name=None), steps.unmapped)
+    arguments = [steps.state] * members, steps.data, plan, numbers, np.zeros(2, np.int32)
+    return Program(function, arguments, sum(part.length for part in loops), True)
 
 
-def arguments_of(steps: Steps) -> tuple[PyTree, ...]:
-    """Return what one device passes to the steps' function. Only the shapes and types count."""
-
-    def of_one_device(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype))
-
-    data = steps.data if steps.entities else jax.tree.map(of_one_device, steps.data)
-    plan, numbers = jax.tree.map(of_one_device, next(iter(steps.plans))), jax.device_put(steps.hyperparameters)
-    return steps.state, data, plan, numbers, np.zeros(2, np.int32)
+def _shape_like(leaf: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
 def ranking_program(trainer: Trainer) -> Program:
-    """Scoring and ranking the largest batch of validation, with the encoding of its history if there is one."""
+    """Return the program that scores and ranks the largest batch of validation, and encodes its history."""
     params = _zeros(trainer).params
     evaluator = trainer.predictor(params).evaluator(trainer.task.protocol("valid"))
     batches = evaluator.batches["object"]
