@@ -1,27 +1,21 @@
 import inspect
 import re
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-EXAMPLES = {
-    page.name: blocks
-    for page in PAGES
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
+from tests.manual import PAGES, ROOT, python_blocks
+
 PUBLIC_MODULES = [f"tkg_jax{part}" for part in ("", ".data", ".evaluation", ".history", ".models", ".plots", ".steps")]
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if python_blocks(text)])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, own_registry):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(EXAMPLES[page]), names)
+    exec("\n".join(python_blocks(PAGES[page])), names)
     assert "nan" not in capsys.readouterr().out
-    if page == "own-loop.md":
+    if page == "docs/own-loop.md":
         assert names["result"].metrics["mrr"] > 0.4
 
 
@@ -30,11 +24,11 @@ def test_every_link_leads_to_a_file_and_a_heading():
         headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
-    for page in PAGES:
-        prose = re.sub(r"```.*?```|^    [^\n]*", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+    for page, text in PAGES.items():
+        prose = re.sub(r"```.*?```|^    [^\n]*", "", text, flags=re.DOTALL | re.MULTILINE)
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-            target = page.parent / name if name else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {name}#{anchor}"
+            target = (ROOT / page).parent / name if name else ROOT / page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page}: {name}#{anchor}"
 
 
 def test_the_readme_lists_the_pages_of_the_site_in_its_groups():
@@ -49,11 +43,11 @@ def test_the_readme_lists_the_pages_of_the_site_in_its_groups():
 
 
 def test_every_table_has_as_many_cells_in_each_row():
-    for page in PAGES:
-        for table in re.findall(r"(?:^\|.*\n)+", page.read_text("utf-8"), re.MULTILINE):
+    for page, text in PAGES.items():
+        for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
             rows = table.replace(r"\|", "").splitlines()
-            assert len({row.count("|") for row in rows}) == 1, f"{page.name}: {rows[0]}"
-            assert rows[1:] and re.fullmatch(r"[-:| ]+", rows[1]), f"{page.name}: no header above {rows[0]}"
+            assert len({row.count("|") for row in rows}) == 1, f"{page}: {rows[0]}"
+            assert rows[1:] and re.fullmatch(r"[-:| ]+", rows[1]), f"{page}: no header above {rows[0]}"
 
 
 @pytest.mark.parametrize("name", PUBLIC_MODULES)
