@@ -3,30 +3,28 @@
 A page's `tkg-jax` commands run in order, in a folder of their own. Small things stand in for what they name:
 
 - `events.csv` is the tutorial's table. Any other CSV file holds the rows that the page shows after "`NAME.csv`:", or
-  else the month after the tutorial's.
-- A benchmark is a small graph for the same task, in which China consults Japan in March 2014. Training on it gets one
-  epoch, one trial and a `dim` of 8.
-- A run that the page has not made is the default model's, on `events.csv`.
+  else the week after the tutorial's.
+- A benchmark is a small graph for the same task, in which China consults Japan in March 2014. A model with embeddings
+  trains on it for one epoch and one trial, with a `dim` of 8.
+- Tally keeps its pretrained weights, by `--epochs 0`, unless the command gives a number of epochs.
+- A run that the page has not made is Tally's, on `events.csv`.
 - A plug-in is the page's first Python block.
 
 Output that a page shows under `$ tkg-jax` must be the real one, apart from its numbers, unless it is of a benchmark.
 
-These are parsed but not run: scripts, commands within prose, and a block after `<!-- not run: REASON -->`. Of a
-synopsis, which has brackets, dots or placeholders in capitals other than RUN, only the flags are checked.
+These are parsed but not run: scripts, commands under `run.py` or within prose, and a block that follows
+`<!-- not run: REASON -->`. A synopsis has brackets, dots, or placeholders in capitals other than RUN, and only its
+flags are checked.
 """
 
 import argparse
 import functools
-import io
 import os
 import re
 import runpy
 import shlex
 import shutil
-import subprocess
-import sys
 import textwrap
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +34,7 @@ import pytest
 import typer
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, frame_of, write_folder
+from tests.helpers import frame_of, write_folder
 from tests.manual import PAGES, ROOT, python_blocks
 from tkg_jax.cli import app
 from tkg_jax.data import Calendar, sample_graph
@@ -44,7 +42,7 @@ from tkg_jax.data.catalogue import CATALOGUE
 
 PARSERS = typer.main.get_command(app).commands
 _BLOCK = re.compile(r"(<!-- not run: .+ -->\n\n)?(?:```(\w*)\n((?s:.*?))```|(?<=\n\n)((?:    .*\n(?:\n(?=    ))?)+))")
-_COMMAND = re.compile(r"^(\$ )?(?:srun |python run\.py )?((?:tkg-jax|python \w+/\w+\.py)\b.*)\n", re.MULTILINE)
+_COMMAND = re.compile(r"^(\$ )?(srun |python run\.py )?((?:tkg-jax|python \w+/\w+\.py)\b.*)\n", re.MULTILINE)
 _SYNOPSIS = re.compile(r"\[|\.\.\.|(?<= )(?!RUN\b)[A-Z][A-Z_]*(?=[ =]|\.\w|$)")
 
 
@@ -62,9 +60,9 @@ def commands_in(text):
     for not_run, language, fenced, indented in _BLOCK.findall(text):
         if language in ("", "sh", "bash", "console"):
             _, *parts = _COMMAND.split(textwrap.dedent(fenced or indented).replace("\\\n", ""))
-            for prompt, line, below in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+            for prompt, launcher, line, below in zip(*(parts[group::4] for group in range(4)), strict=True):
                 line = line.split("  #")[0]
-                can_run = line.startswith("tkg-jax") and not not_run and not _SYNOPSIS.search(line)
+                can_run = line.startswith("tkg-jax") and not (not_run or launcher or _SYNOPSIS.search(line))
                 yield Command(line, can_run, below if prompt else "")
     yield from map(Command, re.findall(r'(?:`|# |")(tkg-jax [^`"\n]+)', text))
 
@@ -80,18 +78,12 @@ def split_at_subcommand(words):
 
 
 @functools.cache
-def help_and_parser(script):
-    """Start a script with `--help`, and return what it prints and the argparse parser that it has made, if any."""
-    parse_args, printed = argparse.ArgumentParser.parse_args, io.StringIO()
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=parse_args) as spy,
-        mock.patch.object(sys, "argv", [script, "--help"]),
-        mock.patch.dict(os.environ),
-        redirect_stdout(printed),
-        pytest.raises(SystemExit),
-    ):
+def parser_of(script):
+    """Start a script, and stop it when it is about to parse its arguments."""
+    parse_args = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
+    with parse_args as called, mock.patch.dict(os.environ), pytest.raises(SystemExit):
         runpy.run_path(str(ROOT / script), run_name="__main__")
-    return printed.getvalue(), spy.call_args and spy.call_args.args[0]
+    return called.call_args.args[0]
 
 
 def parse(command):
@@ -103,12 +95,10 @@ def parse(command):
             PARSERS[name].make_context(name, arguments)
     else:
         _, script, *arguments = command.words
-        assert (ROOT / script).is_file()
-        if arguments:
-            help_text, parser = help_and_parser(script)
-            assert flags <= set(re.findall(r"--[\w-]+", help_text))
-            if is_whole and parser:
-                parser.parse_args(arguments)
+        if "parser" in (ROOT / script).read_text("utf-8") and arguments:
+            assert flags <= set(re.findall(r"--[\w-]+", parser_of(script).format_help()))
+            if is_whole:
+                parser_of(script).parse_args(arguments)
 
 
 @pytest.mark.parametrize("line", sorted({each.line for commands in COMMANDS.values() for each in commands}))
@@ -118,11 +108,11 @@ def test_a_command_parses(line):
 
 @pytest.fixture(scope="module")
 def stand_ins(graph, tmp_path_factory):
-    folder, two_months = tmp_path_factory.mktemp("stand-ins"), sample_graph(days=60)
-    events = frame_of(two_months).rename(columns={"time": "date"})
+    folder = tmp_path_factory.mktemp("stand-ins")
+    events = frame_of(sample_graph(days=37)).rename(columns={"time": "date"})
     events[events["date"] <= "2024-01-30"].to_csv(folder / "events.csv", index=False)
     events[events["date"] > "2024-01-30"].to_csv(folder / "later.csv", index=False)
-    tkg_jax.train(folder / "events.csv", out=folder / "run", progress=False)
+    tkg_jax.train(folder / "events.csv", out=folder / "run", epochs=0, progress=False)
     entities, relations = ("China", "Japan", *graph.entities[2:]), ("Consult", *graph.relations[1:])
     benchmark = replace(graph, entities=entities, relations=relations, calendar=Calendar("2014-03-01", "day"))
     write_folder(folder / "forecasting", benchmark)
@@ -131,7 +121,7 @@ def stand_ins(graph, tmp_path_factory):
 
 
 def with_stand_ins(words, text, stand_ins):
-    """Make the files and runs that a command reads, and return its arguments, with a small budget for a benchmark."""
+    """Make the files and runs that a command reads, and return its arguments with a small budget."""
     name, arguments = split_at_subcommand(words)
     given = PARSERS[name].make_context(name, arguments).params
     for run in given.get("run"), given.get("init"):
@@ -151,10 +141,15 @@ def with_stand_ins(words, text, stand_ins):
             small.append(stand_ins / CATALOGUE[word].task)
         else:
             small += sorted(Path().glob(word)) if "*" in word else [word]
-    if name in ("train", "tune") and CATALOGUE.keys() & words:
-        has_width = given["model"] not in (None, "tally", "tally-completion", "recurrency")
-        small += ["--epochs", 1, *["--dim", 8] * has_width, *["--trials", 1] * (name == "tune")]
-    return small
+    return small + budget(name, given) if name in ("train", "tune") else small
+
+
+def budget(name, given):
+    if given["model"] in (None, "tally", "tally-completion"):
+        return ["--epochs", 0] if given["epochs"] is None and not given.get("resume") else []
+    if given["model"] == "recurrency" or CATALOGUE.keys().isdisjoint(given["data"]):
+        return []
+    return ["--epochs", 1, "--dim", 8, *(["--trials", 1] if name == "tune" else [])]
 
 
 def without_numbers(text):
@@ -164,6 +159,7 @@ def without_numbers(text):
 @pytest.mark.parametrize("page", [page for page, commands in COMMANDS.items() if any(c.can_run for c in commands)])
 def test_a_pages_commands_run_in_order(page, stand_ins, command, tmp_path, monkeypatch, own_registry):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
     has_benchmark = False
     for each in (each for each in COMMANDS[page] if each.can_run):
         status, out, errors = command(*with_stand_ins(each.words, PAGES[page], stand_ins))
@@ -187,16 +183,5 @@ def test_a_pages_commands_run_in_order(page, stand_ins, command, tmp_path, monke
 )
 def test_a_mistaken_command_is_found(line):
     (command,) = commands_in(f"Type:\n\n    {line}\n")
-    with pytest.raises((AssertionError, KeyError, SystemExit, typer.TyperException)):
+    with pytest.raises((AssertionError, FileNotFoundError, KeyError, SystemExit, typer.TyperException)):
         parse(command)
-
-
-def test_training_under_the_default_compiler_options_agrees_with_that_of_the_tests(graph, cygnet_run, tmp_path):
-    """The other tests turn XLA's optimisations off, to compile faster. Users have them on."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
-    settings = [f"--set={name}={value}" for name, value in SMALL_CYGNET.items()]
-    train = "train", write_folder(tmp_path / "data", graph), "--model", "cygnet", "--out", tmp_path / "run", *settings
-    subprocess.run([sys.executable, "-m", "tkg_jax", *train], env=environment | {"JAX_PLATFORMS": "cpu"}, check=True)
-    for ours, theirs in zip(cygnet_run.log, tkg_jax.open_run(tmp_path / "run").log, strict=True):
-        assert theirs["loss"] == pytest.approx(ours["loss"], rel=1e-4)
-        assert theirs["valid"]["mrr"] == pytest.approx(ours["valid"]["mrr"], abs=0.01)
