@@ -1,0 +1,46 @@
+# The public names. `lazy_loader` reads this file at run time, as do type checkers and the manual.
+
+from ._util.compiler import use_compilation_cache
+from ._util.errors import TkgError, TkgWarning
+from ._util.plugins import load_plugin
+from .data import Graph, inspect, load
+from .evaluation.exchange import evaluate_scores
+from .runs.evaluating import evaluate
+from .runs.finishing import finish
+from .runs.forecasts import backtest, evaluate_forecasts, forecast, surprises
+from .runs.importing import save_run
+from .runs.loop import train
+from .runs.observing import observe
+from .runs.predicting import embeddings, predict, rules
+from .runs.run import Run, open_run
+from .studies.comparing import compare
+from .studies.tuning import tune
+
+__version__: str
+
+__all__ = [
+    "Graph",
+    "Run",
+    "TkgError",
+    "TkgWarning",
+    "backtest",
+    "compare",
+    "embeddings",
+    "evaluate",
+    "evaluate_forecasts",
+    "evaluate_scores",
+    "finish",
+    "forecast",
+    "inspect",
+    "load",
+    "load_plugin",
+    "observe",
+    "open_run",
+    "predict",
+    "rules",
+    "save_run",
+    "surprises",
+    "train",
+    "tune",
+    "use_compilation_cache",
+]
