@@ -1,4 +1,8 @@
-"""Documented names, arguments and flags keep working. A pin goes only with an upgrade step in the changelog."""
+"""The documented names, arguments and flags of 0.3.0 keep working. A pin goes only with an upgrade step.
+
+`signatures.json` gives the parameters of each public function, class and method, with `...` for a default. A name with
+null only has to exist.
+"""
 
 import inspect
 import json
@@ -37,10 +41,16 @@ def breaks(released, current):
     return bool(lost or is_required - was_required or is_positional[: len(was_positional)] != was_positional)
 
 
+def still_works(path, released):
+    try:
+        current = resolve_name(path)
+    except AttributeError:
+        return False
+    return released is None or not breaks(parameters_of(eval(f"lambda {released}: None")), parameters_of(current))
+
+
 def test_released_calls_still_work():
-    found = {path: resolve_name(path) for path in SIGNATURES}
-    calls = {path: released for path, released in SIGNATURES.items() if released is not None}
-    assert [path for path, released in calls.items() if breaks(released, parameters_of(found[path]))] == []
+    assert [path for path, released in SIGNATURES.items() if not still_works(path, released)] == []
 
 
 @pytest.mark.parametrize(
