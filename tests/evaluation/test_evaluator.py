@@ -1,10 +1,12 @@
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tests.helpers import graph_of, random_facts
 from tkg_jax import Graph, TkgError
+from tkg_jax._util.compile_time import count_compilations
 from tkg_jax.evaluation import Evaluator, Protocol, metrics_of, rank_answers
 from tkg_jax.evaluation.batches import default_batch_size
 
@@ -192,3 +194,23 @@ def test_compilations_do_not_grow_with_the_snapshots(compilations):
     with compilations() as compiled:
         evaluator(lambda queries: np.zeros((len(queries.subject), 101), np.float32))
     assert 1 <= len(compiled) <= 6
+
+
+def test_warming_up_compiles_the_one_program_that_ranks_both_sides_of_both_splits():
+    # Snapshots of very different sizes, on a number of entities that no other test has compiled for.
+    rng, times = np.random.default_rng(0), np.repeat(np.arange(6), [50, 700, 30, 400, 90, 9])
+    facts = np.column_stack([rng.integers(size, size=len(times)) for size in (53, 5, 53)] + [times])
+    splits = (facts[times // 2 == split] for split in range(3))
+    graph, asked = Graph(tuple(map(str, range(53))), tuple("abcde"), *splits), []
+
+    def scorer(queries):
+        asked.append(queries.side)
+        return np.zeros((len(queries.subject), 53), np.float32)
+
+    validator = Evaluator(graph, Protocol("valid"), batch_size=64, sample=100)
+    with count_compilations(all_threads=True) as warming, ThreadPoolExecutor() as threads:
+        threads.submit(validator.warm_up, scorer).result()
+    assert (warming.count, asked) == (1, ["object", "subject"])
+    with count_compilations() as later:
+        validator(scorer), Evaluator(graph, batch_size=64)(scorer)
+    assert later.names == []

@@ -15,7 +15,7 @@ from tkg_jax.answers.queries import PARTS, SIDES, QueryTexts, entity_ids, named,
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side, orient
 from tkg_jax.data.shapes import pad
 from tkg_jax.data.time_points import TimePoints
-from tkg_jax.evaluation.batches import default_batch_size, make_batches
+from tkg_jax.evaluation.batches import choose_shape, default_batch_size, make_batches
 from tkg_jax.evaluation.protocol import Scorer
 from tkg_jax.evaluation.scores import Scores, largest
 from tkg_jax.evaluation.times import time_batch_size
@@ -135,8 +135,9 @@ class Answerer:
         return {name: values[order] for name, values in columns.items()}
 
     def _best_of_side(self, side: Side, facts: Facts, top: int, new: bool, among: np.ndarray | None) -> _Best:
-        cutoffs, size = facts[:, TIME].clip(max=self._horizon), default_batch_size(len(self._graph.entities))
-        for queries, of_batch, row in make_batches(side, orient(facts, side).astype(np.int32), cutoffs, size):
+        oriented, cutoffs = orient(facts, side).astype(np.int32), facts[:, TIME].clip(max=self._horizon)
+        shape = choose_shape([oriented], default_batch_size(len(self._graph.entities)))
+        for queries, of_batch, row in make_batches(side, oriented, cutoffs, shape):
             scores, eligible = Scores.of(self._scorers[side](queries)), self._allowed.eligible(queries)
             ids, best = (scores.without(self._allowed.known(queries)) if new else scores).top(top, eligible, among)
             columns = {"id": ids, **self._predictor.score_columns(best, partial(scores.log_total, eligible))}

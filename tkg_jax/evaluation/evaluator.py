@@ -13,7 +13,7 @@ from tkg_jax._util.errors import require
 from tkg_jax._util.progress import Report, ignore_progress
 from tkg_jax.data.graph import ENTITY_SIDES, MAX_IDS, OBJECT, SUBJECT, Facts, Graph, Side, orient
 from tkg_jax.data.index import FOREVER, HistoryIndex, first_times
-from tkg_jax.evaluation.batches import QueryBatch, default_batch_size, make_batches
+from tkg_jax.evaluation.batches import QueryBatch, choose_shape, default_batch_size, make_batches
 from tkg_jax.evaluation.candidates import CandidateLists, Candidates, as_matrix
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
@@ -29,8 +29,8 @@ class _Filter(NamedTuple):
     one_group: Int[np.ndarray, " answers"]
     """The group of each answer, for `Eligible`."""
     questions: list[Question]
-    rooms: dict[tuple[int, int], int]
-    """How many filtered answers a batch of each shape may have, so that the filter adds no compilation."""
+    room: int
+    """The most filtered answers that a batch has, rounded up so that the sides and the splits share one program."""
 
 
 class Evaluator:
@@ -76,13 +76,10 @@ class Evaluator:
         ranked = np.sort(np.random.default_rng(0).permutation(len(facts))[:sample])
         self._facts, self._cutoffs = facts[ranked], protocol.cutoffs(graph)[ranked]
         self._batch_size = batch_size or default_batch_size(len(graph.entities))
-        self.batches = {
-            side: make_batches(side, orient(self._facts, side), self._cutoffs, self._batch_size, mixed_times)
-            for side in self.sides
-        }
+        self.batches = self._make_batches(mixed_times)
 
         self._indexes = {side: HistoryIndex(orient(graph.facts, side)) for side in {"object", *self.sides}}
-        self._filters = {side: self._filter(side, self.batches[side]) for side in self.sides}
+        self._filters = self._make_filters(self.batches)
         if protocol.history is None or not graph.is_chronological:
             self._repeated = HistoryIndex(graph.train).is_repeated(self._facts, FOREVER)
             self._unseen = _has_unseen_entity(self._facts, graph.train, FOREVER, len(graph.entities))
@@ -100,15 +97,18 @@ class Evaluator:
             )
         return self._evaluation(counts)
 
+    def warm_up(self, scorer: Scorer) -> None:
+        """Compile what a call will need, by ranking one batch of each side.
+
+        Any thread may call this, with a scorer that no other is using. The scores may be those of untrained weights.
+        """
+        jax.block_until_ready([self.rank_batch(scorer, side, 0) for side in self.sides])
+
     def of_scores(self, scores: Mapping[Side, Float[ArrayLike, "facts columns"]]) -> Evaluation:
         """Rank by given scores, with a row per fact. `tkg_jax.evaluate_scores` describes them."""
         matrices = {side: self._checked_scores(side, scores[side]) for side in self.sides}
-        # Two facts with one query may have been given different rows.
-        batches = {
-            side: make_batches(side, orient(self._facts, side), self._cutoffs, self._batch_size, True, facts_per_row=1)
-            for side in self.sides
-        }
-        filters = {side: self._filter(side, batches[side]) for side in self.sides}
+        batches = self._make_batches(True, facts_per_row=1)  # Two facts with one query may have different rows.
+        filters = self._make_filters(batches)
 
         def rank(side: Side, number: int) -> RankCounts:
             facts = batches[side][number].facts
@@ -132,16 +132,33 @@ class Evaluator:
     def rank_batch(self, scorer: Scorer, side: Side, number: int) -> RankCounts:
         """Score and rank `batches[side][number]`, without waiting for the device."""
         queries, facts, row = self.batches[side][number]
-        scores, expected = Scores.of(scorer(queries)), (len(queries.subject), self.graph.sizes(side)[2])
+        with jax.profiler.TraceAnnotation("score"):
+            scores, expected = Scores.of(scorer(queries)), (len(queries.subject), self.graph.sizes(side)[2])
         require(scores.shape == expected, f"The scorer must return {expected}, not {scores.shape}.")
-        if side not in self._lists:
-            return self._rank_among_all(scores, self._filters[side], number)
-        answers, competes = self._lists[side].of(facts)
-        return self._rank_among_listed(scores, row, answers, answers, competes)
+        with jax.profiler.TraceAnnotation("rank"):
+            if side not in self._lists:
+                return self._rank_among_all(scores, self._filters[side], number)
+            answers, competes = self._lists[side].of(facts)
+            return self._rank_among_listed(scores, row, answers, answers, competes)
+
+    def _make_batches(self, mixed_times: bool, **options: int) -> dict[Side, list[QueryBatch]]:
+        """Cut each side's facts in a shape that objects and subjects share, in validation and in the test."""
+        batches: dict[Side, list[QueryBatch]] = {}
+        for group in ENTITY_SIDES, ("relation",):
+            if sides := [side for side in self.sides if side in group]:
+                held_out = [orient(facts, side) for facts in (self.graph.valid, self.graph.test) for side in sides]
+                shape = choose_shape(held_out, self._batch_size, mixed_times, **options)
+                batches |= {side: make_batches(side, orient(self._facts, side), self._cutoffs, shape) for side in sides}
+        return batches
+
+    def _make_filters(self, batches: Mapping[Side, list[QueryBatch]]) -> dict[Side, _Filter]:
+        filters = {side: self._filter(side, of_side) for side, of_side in batches.items()}
+        room = max(filter_.room for filter_ in filters.values())
+        return {side: filter_._replace(room=room) for side, filter_ in filters.items()}
 
     def _rank_among_all(self, scores: Scores, filter_: _Filter, number: int) -> RankCounts:
         question = filter_.questions[number]
-        counts = scores.rank(question, filter_.true_answers, filter_.rooms[_shape(question)])
+        counts = scores.rank(question, filter_.true_answers, filter_.room)
         if not self._finds_top:
             return counts
         row, answer, own, removed, exclude_self = question
@@ -192,15 +209,13 @@ class Evaluator:
     def _filter(self, side: Side, batches: list[QueryBatch]) -> _Filter:
         true_answers = self.protocol.true_answers(self._indexes[side])
         answer, questions = orient(self._facts, side)[:, OBJECT], []
-        rooms: dict[tuple[int, int], int] = {}
         for queries, facts, row in batches:
             span = self.protocol.filtered_span(queries.time)
             removed = true_answers.between(queries.subject, queries.relation, *span)
-            question = Question(row, answer[facts], _own_columns(queries), removed, self.protocol.exclude_self)
-            rooms[_shape(question)] = max(rooms.get(_shape(question), 0), room_for(removed))
-            questions.append(question)
+            questions.append(Question(row, answer[facts], _own_columns(queries), removed, self.protocol.exclude_self))
+        room = max(room_for(question.removed) for question in questions)
         one_group = np.zeros(self.graph.sizes(side)[2], np.int8)
-        return _Filter(jax.device_put(true_answers.answers), one_group, questions, rooms)
+        return _Filter(jax.device_put(true_answers.answers), one_group, questions, room)
 
 
 def _has_unseen_entity(
@@ -232,7 +247,3 @@ def _by_fact(batches: list[QueryBatch], counts: list[RankCounts]) -> RankCounts:
 
 def _own_columns(queries: Queries) -> np.ndarray:
     return queries.subject if queries.side in ENTITY_SIDES else np.full_like(queries.subject, MAX_IDS)
-
-
-def _shape(question: Question) -> tuple[int, int]:
-    return np.size(question.own), np.size(question.row)

@@ -86,6 +86,7 @@ def _rank_unmasked(scores: Array, answer: Array, removed: Array) -> Float[Array,
 
 @partial(jit, static_argnames="room")
 @partitioned(axis=None)
+@jax.named_scope("rank")
 def count_in_rows(
     scores: Float[Array, "queries answers"], question: Question, true_answers: Int[Array, " index"], room: int
 ) -> RankCounts:
@@ -108,6 +109,7 @@ def count_in_rows(
 
 @jit
 @partitioned(axis=None)
+@jax.named_scope("rank")
 def count_in_columns(
     scores: Float[Array, "queries answers"],
     row: Int[ArrayLike, " facts"],
