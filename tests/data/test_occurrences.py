@@ -103,6 +103,30 @@ def test_files_add_up_where_they_continue_and_not_where_they_overlap(options):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+def test_tables_of_one_call_count_their_shared_dates_once(options):
+    rows, reading = clashes(1), {"period": "week"} | options
+    day = (pd.to_datetime(rows["time"]) - MONDAY).dt.days
+    parts = [rows[day <= 37], rows[day.between(30, 45)], rows[day >= 45]]
+    graph = tkg_jax.load(parts, **reading)
+    assert counts_in(graph) == summed(rows, **options)
+    assert graph.rows["dropped"] == tkg_jax.load(rows, **reading).rows["dropped"] | {
+        "repeats a row of an earlier table": sum(map(len, parts)) - len(rows)
+    }
+    assert counts_in(tkg_jax.load(parts, overlap="add", **reading)) == summed(pd.concat(parts), **options)
+
+
+def test_tables_of_one_call_that_may_add_or_repeat_are_refused_until_told():
+    def count(*deliveries, **options):
+        tables = [pd.DataFrame([("a", "r", name, "2024-04-01") for name in own], columns=FACT) for own in deliveries]
+        return counts_in(tkg_jax.load([clashes(0), *tables], **options))["a", "r", "b", "2024-04-01"]
+
+    assert count("bbb", "bbb") == count("bb", "bbbc") == count("bbbc", "bbb") == count("bbb", "c") == 3
+    with pytest.raises(TkgError, match=r"row 1: an earlier table has a \| r \| b .*--overlap add.*--overlap repeat"):
+        count("bbb", "cbb")
+    assert [count("bbb", "cbb", overlap=overlap) for overlap in ("add", "repeat")] == [5, 3]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
 def test_replacements_swap_exactly_their_dates_and_are_undone_in_turn(options):
     rows = clashes(2)
     graphs = [tkg_jax.load(rows, **{"period": "week"} | options)]

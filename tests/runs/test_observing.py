@@ -311,6 +311,10 @@ def test_a_second_delivery_for_a_day_is_refused_unless_it_holds_the_first(copy_o
     assert files_in(run.path) == before
     assert counts(delivery(*"aaaab")) == counts(delivery(*"aa"), force=True) == [4, 1]
     assert counts(delivery(*"aa"), add=True) == [6, 1]
+    with pytest.raises(TkgError, match="an earlier table has"):
+        counts([delivery(*"ccc"), delivery(*"cc")])
+    assert counts([delivery(*"ccc"), delivery(*"cc")], force=True) == [6, 1, 3]
+    assert counts([delivery(*"dd"), delivery(*"dd")], add=True) == [6, 1, 3, 4]
 
 
 JOBS = pd.DataFrame(

@@ -32,14 +32,14 @@ class Reading:
     start_column: str | None = _option("The column of starts, for facts that hold over an interval.")
     end_column: str | None = _option("The column of ends.")
     weight_column: str | None = _option("The column of weights, such as a number of events. Default: 1 for each row.")
-    implied_relation: str | None = _option("For a table without a relation column: the relation of every fact.")
+    implied_relation: str | None = _option("The relation of every fact, for a table without a relation column.")
     subject_kind: str | None = _option("The kind of every subject, such as user. Kinds keep equal names apart.")
     object_kind: str | None = _option("The kind of every object, such as item.")
     subject_kind_column: str | None = _option("The column that holds each subject's kind.")
     object_kind_column: str | None = _option("The column that holds each object's kind.")
     no_header: bool = _option("The first row is data. Give the columns by number.", False)
     sheet: str | None = _option("The sheet of an Excel workbook.")
-    encoding: str | None = _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.")
+    encoding: str | None = _option("The encoding of a text file that is not UTF-8, such as cp1252 or utf-16.")
     date_format: str | None = _option("Such as %d/%m/%Y, step, year, seconds, excel, unix or unix-ms (-us, -ns).")
     first_date: str | None = _option("Drop the rows before this date.")
     last_date: str | None = _option("Drop the rows after this date.")
@@ -48,6 +48,7 @@ class Reading:
     skip_bad_lines: bool = _option("Drop and count the lines that cannot be split into their fields.", False)
     keep_one_sided: bool = _option(f"Keep events with one actor. The other becomes {NOBODY}.", False)
     mirror: bool = _option("Also add each fact with its subject and object swapped.", False)
+    overlap: str | None = _option("add or repeat: whether a row in two of the tables is a further event or the same.")
     period: str | None = _option("Such as 15min, 6h, day, week, month or 4year. Default: as the dates are spaced.")
     split: str | None = _option("time or random. Default: time, but random to train a completion model.")
     valid_share: float | None = _option("The share of the facts that validates. Default: 0.1.")
@@ -60,6 +61,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         require_choice("split", self.split or "time", ("time", "random"))
+        require_choice("overlap", self.overlap or "add", ("add", "repeat"))
         for name in "implied_relation", *KIND_ROLES, "encoding", "date_format":
             text = getattr(self, name)
             require(not text or isinstance(text, str), f"{flag(name)} must be text, not {text!r}.")

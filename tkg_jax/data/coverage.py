@@ -8,6 +8,7 @@ from jaxtyping import Int
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.occurrences import period_and_offset
+from tkg_jax.data.tables.dates import SECONDS_PER_DAY
 
 _COMPARED = 28
 """The last period is set against so many earlier snapshots."""
@@ -16,7 +17,6 @@ _LAGS = 1, 7, 24
 """A snapshot may be most like the one before it, a week of days earlier, or a day of hours earlier."""
 _DEVIATIONS, _LEAST_DEVIATION = 3, 0.25
 """The second is half of a Poisson count's, on the scale of square roots."""
-_SECONDS_IN_A_DAY = 86_400
 
 
 def share_observed(graph: Graph) -> float:
@@ -63,7 +63,7 @@ def _latest_snapshots(graph: Graph) -> tuple[Int[np.ndarray, " snapshots"], Int[
 def _end_of_date(offset: int, calendar: Calendar) -> int:
     """In periods of several days, a row vouches for the whole of its day."""
     spans_days = calendar.unit in ("month", "year") or (calendar.unit == "day" and calendar.stride > 1)
-    return (offset // _SECONDS_IN_A_DAY + 1) * _SECONDS_IN_A_DAY if spans_days else offset + 1
+    return (offset // SECONDS_PER_DAY + 1) * SECONDS_PER_DAY if spans_days else offset + 1
 
 
 def _is_short(times: Int[np.ndarray, " snapshots"], sizes: Int[np.ndarray, " snapshots"]) -> bool:

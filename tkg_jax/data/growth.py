@@ -13,7 +13,7 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.graph import SPLITS, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.index import Slices
 from tkg_jax.data.kinds import ids_of
-from tkg_jax.data.occurrences import Occurrences, moment_of, period_and_offset, sort_keys
+from tkg_jax.data.occurrences import Occurrences, is_among, moment_of, period_and_offset
 from tkg_jax.data.tables.facts import MAX_EXPANDED, Spans, TableFacts
 from tkg_jax.data.tables.splits import split_in_time, with_observed_beside_twins
 from tkg_jax.data.tables.times import DateRange
@@ -38,10 +38,10 @@ def with_events(
     before = _open_intervals(graph)
     is_replaced = _lies_in(stretches, moment_of(np.array(graph.num_times - 1), 0))
     ends = _ends_of(before, news.intervals)
-    is_open = _is_among(news.open_since, before) | ((ends < 0) & ~is_replaced)
+    is_open = is_among(news.open_since, before) | ((ends < 0) & ~is_replaced)
     open_since = np.vstack([before[is_open], _not_among(before, news.open_since)])
     is_ended, end = ~is_open & (ends >= 0), graph.num_times - 1
-    twins = open_since[_is_among(before[is_ended, :TIME], open_since[:, :TIME])]
+    twins = open_since[is_among(before[is_ended, :TIME], open_since[:, :TIME])]
     holding = np.vstack([news.facts, _held(graph, twins, twins[:, TIME], end)])
     removed = _distinct(
         np.vstack([removed, _not_among(holding, _held(graph, before[is_ended], ends[is_ended] + 1, end))])
@@ -138,7 +138,7 @@ def refuse_unclear_overlap(graph: Graph, events: TableFacts) -> None:
             f"all of its dates' events, or --force if they repeat earlier ones."
         )
     before = _open_intervals(graph)
-    unmatched = before[(_ends_of(before, news.intervals) < 0) & ~_is_among(news.open_since, before)]
+    unmatched = before[(_ends_of(before, news.intervals) < 0) & ~is_among(news.open_since, before)]
     pairs = _with_closed_rows(unmatched, news.intervals)
     for row in pairs[pairs["end"] > pairs["since"]].to_numpy()[:1]:
         since = graph.calendar.label(row[TIME])
@@ -150,21 +150,18 @@ def refuse_unclear_overlap(graph: Graph, events: TableFacts) -> None:
 
 def _second_deliveries(graph: Graph, news: _News) -> Facts:
     """Return the known facts of those dates for which the news neither hold all earlier rows nor merely repeat some."""
-    given = news.occurrences.keeping(~_is_among(news.intervals[:, :TIME], news.occurrences.rows[:, :TIME]))
+    given = news.occurrences.keeping(~is_among(news.intervals[:, :TIME], news.occurrences.rows[:, :TIME]))
     if (graph.occurrences.weights == 1).all() and (given.weights == 1).all():
         return given.facts[:0]  # These data never have a fact twice on one date, so a known row is a repeat.
     known = graph.occurrences.in_full(graph.facts[np.isin(graph.facts[:, TIME], given.facts[:, TIME])])
-    earlier = known.weights_of(given)
-    lacks_some = known.moments[~(given.weights_of(known) >= known.weights)]
-    brings_some = given.moments[earlier != given.weights]
-    return given.facts[~np.isnan(earlier) & np.isin(given.moments, np.intersect1d(lacks_some, brings_some))]
+    return given.facts[given.is_unclear_after(known)]
 
 
 def _open_intervals(graph: Graph) -> Facts:
     """Return the first fact of each open interval. Where the graph does not name it, it follows the latest gap."""
-    named = graph.open_since[_is_among(graph.open_triples, graph.open_since[:, :TIME])]
-    facts = graph.facts[_is_among(_not_among(named[:, :TIME], graph.open_triples), graph.facts[:, :TIME])]
-    firsts = facts[~_is_among(facts + np.array([0, 0, 0, 1]), facts)]
+    named = graph.open_since[is_among(graph.open_triples, graph.open_since[:, :TIME])]
+    facts = graph.facts[is_among(_not_among(named[:, :TIME], graph.open_triples), graph.facts[:, :TIME])]
+    firsts = facts[~is_among(facts + np.array([0, 0, 0, 1]), facts)]
     latest_first = firsts[np.argsort(-firsts[:, TIME])]
     return np.vstack([named, latest_first[distinct_rows(latest_first[:, :TIME])]])
 
@@ -207,7 +204,7 @@ def _recounted(
     own, time = graph.occurrences, graph.occurrences.facts[:, TIME]
     old = own.keeping((first <= time) & (time <= last)).in_full(had)
     merged = old.keeping(~_lies_in(replaced, old.moments)).beside(given).merged(combine)
-    occurrences = own.keeping(time < first).beside(merged.shortened()).beside(own.keeping(time > max(first - 1, last)))
+    occurrences = own.keeping(time < first).beside(merged.shortened(), own.keeping(time > max(first - 1, last)))
     return occurrences, _not_among(merged.facts, had), had
 
 
@@ -225,7 +222,7 @@ def _with_facts(graph: Graph, new: Facts, removed: Facts, joins_splits: bool) ->
     is_by_date = joins_splits and graph.is_chronological
     place = np.searchsorted(ends, new[:, TIME]) if is_by_date else np.full(len(new), len(SPLITS))
     for number, (part, facts) in enumerate(parts.items()):
-        kept = facts[~_is_among(removed, facts)] if len(removed) else facts
+        kept = facts[~is_among(removed, facts)] if len(removed) else facts
         parts[part] = np.vstack([kept, new[place == number]])
     is_whole = all(len(parts[split]) for split in SPLITS)
     require(
@@ -241,9 +238,9 @@ def differences(earlier: Graph, later: Graph) -> dict[str, int]:
     changed = {}
     for part in *SPLITS, "observed":
         before, after = getattr(earlier, part), getattr(later, part)
-        is_kept = _is_among(before, after)
+        is_kept = is_among(before, after)
         recounted = earlier.occurrences.counts_of(after[is_kept]) != later.occurrences.counts_of(after[is_kept])
-        changed[part] = int(np.sum(~_is_among(after, before)) + np.sum(~is_kept) + np.sum(recounted))
+        changed[part] = int(np.sum(~is_among(after, before)) + np.sum(~is_kept) + np.sum(recounted))
     return changed
 
 
@@ -270,11 +267,6 @@ def _distinct(rows: np.ndarray) -> np.ndarray:
 def _not_among(known: np.ndarray, rows: np.ndarray) -> np.ndarray:
     firsts = distinct_rows(np.vstack([known, rows])) - len(known)
     return rows[np.sort(firsts[firsts >= 0])]
-
-
-def _is_among(known: np.ndarray, rows: np.ndarray) -> Bool[np.ndarray, " rows"]:
-    keys = sort_keys(np.vstack([known, rows]))
-    return np.isin(keys[len(known) :], keys[: len(known)])
 
 
 def with_observed_in_splits(graph: Graph) -> Graph:

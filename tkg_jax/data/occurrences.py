@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from tkg_jax._util.errors import require
@@ -10,7 +11,6 @@ from tkg_jax._util.errors import require
 Rows = Int[np.ndarray, "rows 5"]
 """Rows of (subject, relation, object, time, offset). The offset says when in its period the row's date lies."""
 _TIME, _OFFSET = 3, 4
-_TIME_FIRST = [_TIME, 0, 1, 2]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +43,13 @@ class Occurrences:
     def keeping(self, rows: Bool[np.ndarray, " rows"]) -> "Occurrences":
         return Occurrences(self.rows[rows], self.weights[rows])
 
-    def beside(self, other: "Occurrences") -> "Occurrences":
-        return Occurrences(np.vstack([self.rows, other.rows]), np.append(self.weights, other.weights))
+    def beside(self, *others: "Occurrences") -> "Occurrences":
+        parts = self, *others
+        return Occurrences(np.vstack([part.rows for part in parts]), np.hstack([part.weights for part in parts]))
 
     def merged(self, combine: np.ufunc) -> "Occurrences":
         """One row for each fact and date, in the order of time. The order of the given rows makes no difference."""
-        keys = sort_keys(self.rows[:, [*_TIME_FIRST, _OFFSET]])
+        keys = sort_keys(self.rows[:, [_TIME, 0, 1, 2, _OFFSET]])
         # The last digits of a sum depend on the order of its terms.
         order = np.lexsort((self.weights, keys)) if np.any(self.weights % 1) else np.argsort(keys)
         firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
@@ -61,10 +62,9 @@ class Occurrences:
         return self.keeping(~(is_alone & (self.weights == 1) & (self.rows[:, _OFFSET] == 0)))
 
     def in_full(self, facts: Int[np.ndarray, "facts 4"]) -> "Occurrences":
-        """The rows of these facts, with those that go without saying."""
-        own, wanted = _shared_keys(self.facts, facts)
-        unlisted = np.pad(facts[~np.isin(wanted, own)], [(0, 0), (0, 1)])
-        return self.keeping(np.isin(own, wanted)).beside(Occurrences(unlisted, np.ones(len(unlisted))))
+        """Return the rows of these facts, including those that `shortened` leaves out."""
+        unlisted = np.pad(facts[~is_among(self.facts, facts)], [(0, 0), (0, 1)])
+        return self.keeping(is_among(facts, self.facts)).beside(Occurrences(unlisted, np.ones(len(unlisted))))
 
     def counts(self) -> tuple[Int[np.ndarray, "counted 4"], Float[np.ndarray, " counted"]]:
         """Of merged rows: the facts whose count is not 1, in the order of time, and their counts."""
@@ -73,21 +73,23 @@ class Occurrences:
         return self.facts[firsts[totals != 1]], totals[totals != 1]
 
     def counts_of(self, facts: Int[np.ndarray, "facts 4"]) -> Float[np.ndarray, " facts"]:
-        """How often each of these facts occurred in its period, or the sum of its weights."""
+        """Return how often each of these facts occurred in its period, or the sum of its weights."""
         counted, counts = self.counts()
-        if not len(counted):
-            return np.ones(len(facts))
-        own, wanted = _shared_keys(counted, facts)
-        place = np.searchsorted(own, wanted).clip(max=len(own) - 1)
-        return np.where(own[place] == wanted, counts[place], 1)
+        return np.append(counts, 1)[_positions(counted, facts)]
 
     def weights_of(self, other: "Occurrences") -> Float[np.ndarray, " others"]:
         """Return the weight that each fact and date of `other` has here, or NaN if it is not listed."""
-        own, wanted = np.split(sort_keys(np.vstack([self.rows, other.rows])), [len(self)])
-        by_key = np.full(len(self) + len(other), np.nan)
-        ranks = np.unique(np.append(own, wanted), return_inverse=True)[1]
-        by_key[ranks[: len(self)]] = self.weights
-        return by_key[ranks[len(self) :]]
+        return np.append(self.weights, np.nan)[_positions(self.rows, other.rows)]
+
+    def is_unclear_after(self, known: "Occurrences") -> Bool[np.ndarray, " rows"]:
+        """Tell which rows of a second delivery may either repeat the `known` ones or add to them.
+
+        Those are its known facts on a date for which it neither holds all known rows nor merely repeats some.
+        """
+        earlier = known.weights_of(self)
+        lacks_some = known.moments[~(self.weights_of(known) >= known.weights)]
+        brings_some = self.moments[earlier != self.weights]
+        return ~np.isnan(earlier) & np.isin(self.moments, np.intersect1d(lacks_some, brings_some))
 
     def _begins_a_fact(self) -> Bool[np.ndarray, " rows"]:
         return np.asarray(np.diff(self.facts, axis=0, prepend=-1).any(axis=1))
@@ -114,5 +116,19 @@ def sort_keys(rows: Int[np.ndarray, "rows columns"]) -> Int[np.ndarray, " rows"]
     return key
 
 
-def _shared_keys(some: Int[np.ndarray, "some 4"], others: Int[np.ndarray, "others 4"]) -> list[np.ndarray]:
-    return np.split(sort_keys(np.vstack([some, others])[:, _TIME_FIRST]), [len(some)])
+def is_among(
+    known: Int[np.ndarray, "known columns"], rows: Int[np.ndarray, "rows columns"]
+) -> Bool[np.ndarray, " rows"]:
+    """Tell which rows of ids are among the known ones."""
+    keys = sort_keys(np.vstack([known, rows]))
+    return np.isin(keys[len(known) :], keys[: len(known)])
+
+
+def _positions(
+    known: Int[np.ndarray, "known columns"], rows: Int[np.ndarray, "rows columns"]
+) -> Int[np.ndarray, " rows"]:
+    """Return each row's position among the known ones, which are distinct, or -1."""
+    if not len(known):
+        return np.full(len(rows), -1)
+    keys = sort_keys(np.vstack([known, rows]))
+    return pd.Index(keys[: len(known)]).get_indexer(pd.Index(keys[len(known) :]))

@@ -28,7 +28,7 @@ from tkg_jax.runs.run import Run, RunOrPath, as_run, restore
 from tkg_jax.training import devices
 from tkg_jax.training.memory import shortage, state_bytes
 
-_OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date", "skip_bad_lines"
+_OF_ONE_FILE = "encoding", "sheet", "first_date", "last_date", "skip_bad_lines", "overlap"
 _ALTERNATIVES = (
     ({"time_column"}, {"start_column", "end_column"}),
     ({"relation_column"}, {"implied_relation"}),
@@ -136,7 +136,8 @@ def _with_tables(
     graph: Graph, data: Data, reading: Mapping[str, Any], *, force: bool, replacing: bool, adding: bool
 ) -> tuple[Graph, dict[str, Any]]:
     _calendar_of(graph)
-    events = read_events(as_list(data), _with_remembered(reading, graph.reading), graph)
+    overlap = {"overlap": "add"} if adding else {"overlap": "repeat"} if force else {}
+    events = read_events(as_list(data), _with_remembered({**overlap, **reading}, graph.reading), graph)
     if not force:
         _refuse_far_dates(events, graph)
     if not (force or replacing or adding):

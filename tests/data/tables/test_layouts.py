@@ -30,7 +30,7 @@ def test_icews_years_overlap_and_differ_in_form(tmp_path):
         ("Elm", "Host", "Ash", "2017-01-02"),
         ("Elm", "Arrest, detain", "Fern", "2017-01-03"),
     }
-    assert graph.rows == {"read": 4, "kept": 3, "dropped": {"repeats a fact within its period": 1}}
+    assert graph.rows == {"read": 4, "kept": 3, "dropped": {"repeats a row of an earlier table": 1}}
 
 
 @pytest.mark.parametrize("width", [57, 58, 61])
@@ -46,6 +46,7 @@ def test_gdelt(width, tmp_path):
         row(3, "ASH", "0211", "ELM"),
     ]
     path = write(tmp_path / "20190105.export.CSV", [*rows, row(4, "ELM", "010", "")])
+    assert tkg_jax.load([path, path]).counts.tolist() == [2, 2, 2], "equal rows of two files are two events"
     graph = tkg_jax.load(path)
     assert {fact[1::2] for fact in named_facts(graph)} == {
         ("020", "2019-01-01"),

@@ -9,11 +9,11 @@ from tkg_jax._util.reading import Reading
 Account = Mapping[str, Any]
 """The number of rows `read` and `kept`, and a dictionary of those `dropped`, by reason."""
 
-REPEATED = "repeats a fact within its period"
+REPEATED, IN_EARLIER_TABLE = "repeats a fact within its period", "repeats a row of an earlier table"
 HEADER, TAGS, BROKEN = "repeats the header", "holds #tags", "bad line"
 EARLIER, LATER, TOO_EARLY = "before --first-date", "after --last-date", "too early, before the run's first period"
 
-_SET_APART = REPEATED, HEADER, TAGS, EARLIER, LATER
+_SET_APART = REPEATED, IN_EARLIER_TABLE, HEADER, TAGS, EARLIER, LATER
 """The reasons for dropping a row that lose nothing that the user wanted."""
 _MUCH_LOST, _MUCH_MERGED = 1 / 10, 1 / 3
 """The shares of the rows that earn a warning. Event data repeats itself as a matter of course."""

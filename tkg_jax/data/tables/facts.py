@@ -32,10 +32,8 @@ class TableFacts:
     relations: tuple[str, ...]
     spans: Spans
     """The distinct rows, sorted so that their order in the tables makes no difference."""
-    open_triples: Int[np.ndarray, "open 3"]
-    """The triples of the intervals without an end, also mirrored if the user asked for that."""
     intervals: Spans
-    """The rows that have a start and an end, with -1 where either is blank, and with their mirror images likewise."""
+    """The rows that have a start and an end, with -1 where either is blank. With `mirror`, also their reverses."""
     occurrences: Occurrences
     tables: Sequence[DatedTable]
     """The tables that were read, with the rows that were kept."""
@@ -87,20 +85,12 @@ def facts_in(
     entities, kinds, subject, object_ = number_entities(tables)
     relations, (relation,) = number_texts(tables, "relations", ["relation"])
     spans = np.column_stack([subject, relation, object_, steps])
-    open_triples, intervals = _open_triples(spans, reading), _intervals(dated, spans, reading)
+    intervals = _intervals(dated, spans, reading)
     every_row = _closed(spans, history_end)
     spans = _merged(every_row, dropped)
-    occurrences = count_occurrences(dated, every_row, calendar, reading, has_repeats=len(spans) < len(every_row))
+    occurrences = count_occurrences(dated, every_row, calendar, reading, dropped)
     rows = {"read": len(spans) + dropped.total(), "kept": len(spans), "dropped": dict(sorted((+dropped).items()))}
-    return TableFacts(
-        entities, kinds, relations, spans, open_triples, intervals, occurrences, dated, calendar, reading, rows
-    )
-
-
-def _open_triples(spans: Spans, reading: Reading) -> Int[np.ndarray, "open 3"]:
-    triples = spans[spans[:, 4] < 0, :3]
-    triples = np.vstack([triples, triples[:, ::-1]]) if reading.mirror else triples
-    return triples[distinct_rows(triples)]
+    return TableFacts(entities, kinds, relations, spans, intervals, occurrences, dated, calendar, reading, rows)
 
 
 def _intervals(dated: Sequence[DatedTable], spans: Spans, reading: Reading) -> Spans:

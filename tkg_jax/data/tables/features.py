@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from tkg_jax._util.errors import TkgError, counted, import_extra, require
+from tkg_jax._util.errors import TkgError, counted, require
 from tkg_jax._util.reading import flag
 from tkg_jax.data.features import FeatureTable
 from tkg_jax.data.graph import Graph
@@ -24,7 +24,7 @@ from tkg_jax.data.kinds import AMBIGUOUS, find_entities
 from tkg_jax.data.spelling import respellings
 from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.layouts import normalised
-from tkg_jax.data.tables.sources import InputFile, open_sources, unpacking
+from tkg_jax.data.tables.sources import InputFile, open_sources, reading_parquet, unpacking
 from tkg_jax.data.tables.text import long_cells, top_rows
 
 FeatureData = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | FeatureTable
@@ -203,10 +203,8 @@ def _rows_of(data: Any, label: str) -> _Rows:
 
 
 def _parquet_rows(source: InputFile) -> _Rows:
-    try:
-        frame = import_extra("pyarrow.parquet", "parquet").read_table(source.stream).to_pandas()
-    except (import_extra("pyarrow", "parquet").ArrowException, OSError) as error:
-        raise TkgError(f"{source.label} is no readable Parquet file: {error}. Save it again.") from None
+    with reading_parquet(source.label) as parquet:
+        frame = parquet.read_table(source.stream).to_pandas()
     return _rows_of(frame, source.label)
 
 

@@ -17,7 +17,7 @@ from tkg_jax._util.errors import TkgError, import_extra, require, require_choice
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.tables.columns import ColumnCollector, FactTable, require_rows, text_of
 from tkg_jax.data.tables.header import TOP_LINES, Candidate, Header, find_header
-from tkg_jax.data.tables.sources import InputFile, open_sources, unpacking
+from tkg_jax.data.tables.sources import InputFile, open_sources, reading_parquet, unpacking
 from tkg_jax.data.tables.text import long_cells, read_rows, top_rows
 
 TableData = str | os.PathLike[str] | pd.DataFrame
@@ -67,15 +67,12 @@ class TableReader:
             raise TkgError(f"{label} has a cell that is no name or date: {error}. Give one value per cell.") from None
 
     def _parquet(self, source: InputFile) -> FactTable:
-        parquet = import_extra("pyarrow.parquet", "parquet")
-        try:
+        with reading_parquet(source.label) as parquet:
             file = parquet.ParquetFile(source.stream)
             require_rows(source.label, file.metadata.num_rows)
             header = self._header(source.label, [Candidate(0, "", file.schema_arrow.names)])
             names = [file.schema_arrow.names[position] for position in header.positions.values()]
             frame = file.read(names).to_pandas(ignore_metadata=True, integer_object_nulls=True)[names]
-        except (import_extra("pyarrow", "parquet").ArrowException, OSError) as error:
-            raise TkgError(f"{source.label} is no readable Parquet file: {error}. Save it again.") from None
         return self._typed(source.label, header, frame, 1)
 
     def _excel(self, source: InputFile) -> FactTable:

@@ -25,6 +25,8 @@ class Layout:
     """The text that the publisher writes for a blank cell."""
     month_first: bool = False
     """Whether the publisher writes `3/2/2017` for a day in March."""
+    files_are_disjoint: bool = False
+    """Whether each event is published in only one file, so that equal rows of two files are two events."""
     relation_names: Mapping[str, str] = field(default_factory=dict)
     """The names for the codes in the publisher's column of relations."""
 
@@ -53,7 +55,9 @@ ICEWS = Layout("ICEWS", _named("source name", "event text", "target name", "even
 POLECAT = Layout("POLECAT", _named("actor name", "event type", "recipient name", "event date"), missing="None")
 ACLED = Layout("ACLED", _named("actor1", "event type", "actor2", "event date"))
 TGB = Layout("TGB", _named("head", "relation type", "tail", "date|ts|timestamp"))
-GDELT = Layout("GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), clock="dateadded")
+GDELT = Layout(
+    "GDELT", _named("actor1name", "eventcode", "actor2name", "sqldate"), clock="dateadded", files_are_disjoint=True
+)
 UCDP = Layout(
     "UCDP",
     _named("side a", "type of violence", "side b", "date start"),
@@ -88,8 +92,8 @@ def layouts_for(names: Sequence[str]) -> list[Layout]:
 
 
 def _taking_cells_as_written(layout: Layout) -> Layout:
-    """Return a layout's column names, without its publisher's conventions for blanks and dates."""
-    return replace(layout, missing="", month_first=False)
+    """Return a layout's column names, without its publisher's conventions for blanks, dates and files."""
+    return replace(layout, missing="", month_first=False, files_are_disjoint=False)
 
 
 def is_tgb_file(path: object) -> bool:

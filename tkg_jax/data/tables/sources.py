@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
+from types import ModuleType
 from typing import IO, NamedTuple, cast
 
-from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.errors import TkgError, import_extra, require
 
 UNPACKED_BYTES, UNPACKED_RATIO = 1_000_000_000, 100
 """An archive may unpack to this size, or to this many times its own, whichever is more."""
@@ -85,3 +86,12 @@ def unpacking(label: str) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise TkgError(f"{label} cannot be unpacked: {error}. Download or save it again.") from None
+
+
+@contextmanager
+def reading_parquet(label: str) -> Iterator[ModuleType]:
+    """Yield PyArrow's module for Parquet, and turn the errors of a damaged file into a refusal."""
+    try:
+        yield import_extra("pyarrow.parquet", "parquet")
+    except (import_extra("pyarrow", "parquet").ArrowException, OSError) as error:
+        raise TkgError(f"{label} is no readable Parquet file: {error}. Save it again.") from None

@@ -28,21 +28,21 @@ def split_events(events: TableFacts, name: str) -> Graph:
         splits = _split_at_random(events, shares)
     else:
         splits = split_in_time(events.facts_of(events.spans), shares, *_first_steps(reading, events.calendar))
-    train, valid_facts, test_facts = splits
+    train, valid, test = splits
     intervals = int(np.sum(events.spans[:, 3] < events.spans[:, 4]))
     return Graph(
         events.entities,
         events.relations,
         train,
-        valid_facts,
-        test_facts,
+        valid,
+        test,
         events.calendar,
         name,
         notes={FROM_INTERVALS: intervals} if intervals else {},
         rows=events.rows,
         reading=reading.changes,
         kinds=events.kinds,
-        open_triples=events.open_triples,
+        open_triples=np.unique(events.open_since[:, :TIME], axis=0),
         open_since=events.open_since,
         known_ends=events.ends if len(events.open_since) else events.ends[:0],
         occurrences=events.occurrences,
