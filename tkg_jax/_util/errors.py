@@ -35,7 +35,7 @@ def require_choice(kind: str, name: object, choices: Collection[str]) -> None:
 
 
 def suggest(name: object, choices: Collection[str]) -> str:
-    """Close spellings in any letter case, or names that contain this one; failing that, some choices."""
+    """Return a sentence that offers close spellings or names that contain this one, or else lists some choices."""
     wanted, folded = str(name).casefold(), {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(wanted, folded) or sorted((c for c in folded if wanted in c), key=len)[:3]
     if close:
@@ -51,10 +51,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA reports it as a plain error."""
+    """Tell whether an error means that the memory ran out. XLA reports that only in an error's text."""
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def counted(number: int, one: str, several: str = "") -> str:
-    """For messages: "1 row", "1,200 rows"."""
+    """Return a number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{number:,} {one if number == 1 else several or one + 's'}"

@@ -18,19 +18,19 @@ _OTHER_SCRIPTS = (
 
 
 def font_families() -> list[str]:
-    """Matplotlib takes each letter from the first of these that has it."""
+    """Return the fonts to draw names in. Matplotlib takes each letter from the first that has it."""
     installed = sorted(name for name in font_manager.get_font_names() if name.startswith(_OTHER_SCRIPTS))
     return [*matplotlib.rcParams["font.family"], *installed]
 
 
 def shortened(name: str) -> str:
-    """Without its middle if it is very long. Names that share a beginning tend to differ at the end."""
+    """Cut the middle out of a very long name. Names that share a beginning tend to differ at the end."""
     half = _LONGEST_NAME // 2
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
 
 
 def wrapped(text: str, width: int) -> str:
-    """In lines of about `width` Latin letters."""
+    """Break a text into lines as wide as about `width` Latin letters."""
     is_wide = any(unicodedata.east_asian_width(letter) in "WF" for letter in text)
     # Matplotlib reads what stands between dollar signs as mathematics.
     return textwrap.fill(printable(text), width // 2 if is_wide else width).replace("$", r"\$")

@@ -15,7 +15,7 @@ from tkg_jax._util.errors import TkgError, TkgWarning
 _DEVICE_FILES = Path("/dev")
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-"""By controller: version 2 of Linux's control groups names none, and version 1 has a folder for each."""
+"""The file with the memory limit, by controller. Version 2 of Linux's control groups names no controller."""
 
 ABSENT_BYTES: ContextVar[int | None] = ContextVar("absent_bytes", default=None)
 """The memory of an accelerator that is compiled for without being there, so that batches get its shapes."""
@@ -27,13 +27,13 @@ def describe_machine() -> str:
 
 
 def accelerator_bytes() -> int | None:
-    """The memory of one GPU or TPU, or None on a CPU."""
+    """Return the memory of one GPU or TPU, or None on a CPU."""
     stats = jax.local_devices()[0].memory_stats()
     return stats["bytes_limit"] if stats else ABSENT_BYTES.get()
 
 
 def host_bytes() -> int:
-    """The least of the machine's memory, the limit of a container or batch job, and `ulimit -v`."""
+    """Return the least of the machine's memory, the limit of a container or batch job, and `ulimit -v`."""
     import psutil  # Work on an accelerator does without it.
 
     limits = [psutil.virtual_memory().total, *_group_limits()]
@@ -68,7 +68,7 @@ def refuse_forked_process() -> None:
 
 
 def warn_of_idle_gpu() -> None:
-    """Unless the user has chosen the CPU."""
+    """Warn if the machine has a GPU that JAX does not see, unless the user has chosen the CPU."""
     has_gpu = any(_DEVICE_FILES.glob("nvidia[0-9]*"))
     if has_gpu and jax.default_backend() == "cpu" and not _is_platform_chosen():
         message = (

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from tkg_jax._util.errors import TkgError, require, warn_of
 
 ENTRY_POINTS = "tkg_jax.plugins"
-_OF_A_FILE = "tkg_jax_plugin_"
+_MODULE_PREFIX = "tkg_jax_plugin_"
 _KIND_OF_SETTING = {kind: kind for kind in ("loss", "sampler", "backbone", "optimizer", "schedule")} | {
     "generator_optimizer": "optimizer"
 }
@@ -30,7 +30,7 @@ class Plugin(NamedTuple):
     source: str
     """The name of its file or module, as `--plugin` takes it. Empty if it was typed into a session."""
     fingerprint: str
-    """Of its name and the code of the file that defines it, without comments and layout."""
+    """A digest of its name and of the code of the file that defines it, without comments and layout."""
 
 
 REGISTERED: dict[tuple[str, str], Plugin] = {}
@@ -54,14 +54,14 @@ def load_plugin(source: str | os.PathLike[str]) -> None:
 
 @cache
 def load_installed() -> None:
-    """The plug-ins that installed packages announce."""
+    """Load the plug-ins that installed packages announce."""
     for entry in metadata.entry_points(group=ENTRY_POINTS):
         with _blaming(entry.value):
             entry.load()
 
 
 def remember(kind: str, name: str, part: Any) -> None:
-    """Its source is the module that registers it, since the part itself may come from a library such as Optax."""
+    """Record a part's fingerprint and source. That is the module that registers it, as the part may be a library's."""
     callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next(scope for scope in callers if scope.get("__name__", "").partition(".")[0] != "tkg_jax")
     has_definition = inspect.isfunction(part) or inspect.isclass(part)
@@ -73,7 +73,7 @@ def remember(kind: str, name: str, part: Any) -> None:
 
 
 def defining_file(part: Any) -> Path | None:
-    """Of a function or a class. None if it was typed into a session."""
+    """Return the file that defines a function or a class, or None if it was typed into a session."""
     return _file_of(getattr(sys.modules.get(part.__module__), "__dict__", {}))
 
 
@@ -86,7 +86,7 @@ def _source_of(scope: Mapping[str, Any]) -> str:
     if not (file := _file_of(scope)):
         return ""
     module = scope["__name__"]
-    return file.name if module == "__main__" or module.startswith(_OF_A_FILE) else module
+    return file.name if module == "__main__" or module.startswith(_MODULE_PREFIX) else module
 
 
 def used_by(model: str, settings: Mapping[str, Any]) -> list[Plugin]:
@@ -113,7 +113,7 @@ def _how_to_load(source: str) -> str:
 
 def _run_file(path: Path) -> None:
     # A name of its own, so that a file called `random.py` or `model.py` hides no other module.
-    spec = util.spec_from_file_location(f"{_OF_A_FILE}{path.stem.replace('.', '_')}", path)
+    spec = util.spec_from_file_location(f"{_MODULE_PREFIX}{path.stem.replace('.', '_')}", path)
     if spec is None:
         raise TkgError("it is no Python file")
     module = sys.modules[spec.name] = util.module_from_spec(spec)
@@ -122,7 +122,7 @@ def _run_file(path: Path) -> None:
 
 
 def _typed_code(part: Any) -> str:
-    """A notebook keeps the text of its cells, and a plain session does not."""
+    """Return the source of a part that was typed in. A notebook keeps it, and a plain session does not."""
     try:
         return inspect.getsource(part)
     except (OSError, TypeError):

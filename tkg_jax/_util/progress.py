@@ -15,7 +15,7 @@ Report = Callable[[float], None]
 
 
 def ignore_progress(share: float) -> None:
-    """A `Report` for callers who want none."""
+    """Do nothing. This is the `Report` of callers who want no progress bar."""
 
 
 def divide(report: Report, parts: Sequence[_Part]) -> list[tuple[_Part, Report]]:

@@ -107,7 +107,7 @@ class Reading:
 
 
 def features_apart(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tables of features that are given, and the other options."""
+    """Split reading options into the tables of features that are given, and the others."""
     tables = {name: options[name] for name in FEATURE_TABLES if options.get(name) is not None}
     return tables, {name: value for name, value in options.items() if name not in FEATURE_TABLES}
 

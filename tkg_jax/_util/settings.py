@@ -126,9 +126,9 @@ class Settings:
     validation_history: History = "single-step"
     validation_exclude_self: bool = False
     train_on: Literal["train", "all"] = "train"
-    """With `all`, no fact is held out, and nothing is validated. `finish` sets it."""
+    """The facts to train on. With `all`, none is held out and nothing is validated. `finish` sets that."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
+    """The precision of the products with all entities in training. Weights, softmaxes and ranking stay in float32."""
 
     traced: ClassVar[tuple[str, ...]] = ()
     """The numbers that compiled code takes as arguments, so that another value compiles nothing."""
@@ -205,5 +205,5 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
 
 
 def frozen(value: Any) -> Any:
-    """JSON turns tuples into lists, but compiled code needs settings that can be hashed."""
+    """Turn JSON's lists back into tuples, since compiled code needs settings that can be hashed."""
     return tuple(map(frozen, value)) if isinstance(value, list) else value

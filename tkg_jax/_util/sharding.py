@@ -53,7 +53,7 @@ def holds_sharded(tree: PyTree) -> bool:
 
 
 def is_table(leaf: ArrayLike, entities: int, axis: int = 0) -> bool:
-    """An array that has as many rows by chance is sharded too, which does no harm."""
+    """Tell whether an array has a row per entity. One that has as many by chance is sharded too, which does no harm."""
     return np.ndim(leaf) > 0 and np.shape(leaf)[axis] == entities
 
 
@@ -81,7 +81,7 @@ def shard(tree: PyTree, entities: int | None, devices: Sequence[jax.Device]) -> 
 
 
 def made_in_shards(make: Callable[[], PyTree], entities: int, devices: Sequence[jax.Device]) -> PyTree:
-    """What `shard` gives for `make()`, though no device or host ever holds a whole table."""
+    """Return `shard(make(), ...)`, computed so that no device or host ever holds a whole table."""
     if len(devices) == 1:
         return make()
     mesh = Mesh(np.array(devices), AXIS)
@@ -114,7 +114,7 @@ def partitioned(axis: int | None) -> Callable[[Callable[..., Any]], Callable[...
 
 
 def by_entity(array: Array, axis: int | None) -> Array:
-    """Inside a `partitioned` function, tell XLA which axis of an array to shard. With None, each device has it all."""
+    """Tell XLA which axis of an array to shard, inside a `partitioned` function. With None, each device has it all."""
     mesh = jax.sharding.get_abstract_mesh()
     if AXIS not in mesh.auto_axes:
         return array
@@ -127,7 +127,7 @@ def paired_products(
     row: Int[ArrayLike, " pairs"],
     entity: Int[ArrayLike, " pairs"],
 ) -> Float[Array, " pairs"]:
-    """The dot product of `rows[row]` and `table[entity]`, pair by pair.
+    """Return the dot product of `rows[row]` and `table[entity]`, pair by pair.
 
     Each device multiplies the entities that it has, and sends a number per pair. XLA alone would send a vector.
     """
@@ -155,7 +155,7 @@ def _sharding(mesh: Mesh | AbstractMesh, axis: int | None) -> NamedSharding:
 
 
 def _unpadded(leaf: Any) -> Any:
-    """XLA pads an uneven array just as we do, so no row changes its device."""
+    """Return a sharded array without its padding. XLA pads it just as we do, so no row changes its device."""
     if not is_sharded(leaf):
         return leaf
     return by_entity(jax.lax.slice_in_dim(leaf.padded, 0, leaf.entities, axis=leaf.axis), leaf.axis)

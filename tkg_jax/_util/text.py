@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-"""With the separators of lines, and the marks that turn the direction of writing."""
+"""Control characters, separators of lines, and the marks that turn the direction of writing."""
 
 
 def printable(text: object) -> str:
-    """Control characters are spelled out, so that a name cannot steer the program that shows it."""
+    """Spell out a text's control characters, so that a name cannot steer the program that shows it."""
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 

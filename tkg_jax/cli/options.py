@@ -83,7 +83,7 @@ def changes_settings(command: Command) -> Command:
 
 
 def settings_and_reading(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that were given to a command with both kinds of option."""
+    """Split the options that a command was given into settings and reading options."""
     keywords = given(keywords)
     settings = dict(map(parse_setting, keywords.pop("set_", [])))
     return settings | {name: keywords.pop(name) for name in _SETTINGS if name in keywords}, keywords

@@ -26,7 +26,7 @@ def print_json(value: Any) -> None:
 
 
 def deliver(frame: "pd.DataFrame", row: str, show: Callable[[Any], None], out: Path | None, as_json: bool) -> None:
-    """As a file, as JSON, or else on the terminal. `row` is what one row is called."""
+    """Write a table to a file, print it as JSON, or else show it. `row` is what one row is called."""
     if out:
         write_table(frame, out)
     if as_json:
@@ -38,7 +38,7 @@ def deliver(frame: "pd.DataFrame", row: str, show: Callable[[Any], None], out: P
 
 
 def require_new_file(path: Path | None, suffixes: tuple[str, ...] = TABLE_SUFFIXES) -> None:
-    """Checked before the work begins."""
+    """Refuse a file that exists or cannot be written, before the work begins."""
     if path:
         require(not path.exists(), f"{path} already exists. Choose another name.")
         require(path.parent.is_dir(), f"There is no folder {path.parent}. Create it first.")
@@ -48,7 +48,7 @@ def require_new_file(path: Path | None, suffixes: tuple[str, ...] = TABLE_SUFFIX
 
 
 def write_table(frame: "pd.DataFrame", path: Path) -> None:
-    """In a CSV, control characters are spelled out, and what a spreadsheet would run gets an apostrophe in front."""
+    """Write Parquet or CSV. A CSV spells out control characters, and puts an apostrophe before a would-be formula."""
     with writing_whole(path) as partial:
         if path.suffix.lower() == ".parquet":
             frame.rename(columns=str).to_parquet(partial, index=False)

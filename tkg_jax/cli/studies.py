@@ -98,7 +98,7 @@ def compare(
 
 
 def _print_comparison(comparison: "Comparison", by: str | None) -> None:
-    """A terminal is too narrow for the Hits. The files and the JSON have them."""
+    """Print a comparison without the Hits, for which a terminal is too narrow. The files and the JSON have them."""
     from tkg_jax.cli.tables import print_table
     from tkg_jax.studies import reports, results_table
 

@@ -17,7 +17,7 @@ from tkg_jax.data.tables.account import describe_rows
 _FACTS_SHOWN = 5
 _CONDITIONAL = "These probabilities are conditional: they assume that such a fact happens."
 _PERIODS_SHOWN = 14
-_OF_A_TRACK_RECORD = {
+_TRACK_RECORD_COLUMNS = {
     "precision": ("precision", ".1%"),
     "mean_probability": ("mean probability", ".1%"),
     "recall": ("recall", ".1%"),
@@ -186,10 +186,10 @@ def print_backtest(record: Mapping[str, Any]) -> None:
     if len(shown) < len(periods):
         print(f"The latest {len(shown)} periods. --json has them all.")
     rows = (
-        [period["time"], f"{period['happened']:,}", *(_figure(period, name) for name in _OF_A_TRACK_RECORD)]
+        [period["time"], f"{period['happened']:,}", *(_figure(period, name) for name in _TRACK_RECORD_COLUMNS)]
         for period in shown
     )
-    print_table(["period", "events", *(title for title, _ in _OF_A_TRACK_RECORD.values())], rows)
+    print_table(["period", "events", *(title for title, _ in _TRACK_RECORD_COLUMNS.values())], rows)
     span = f"{counted(len(periods), 'period')}, from {periods[0]['time']} until {periods[-1]['time']}"
     print(f"The top {record['top']} of {span}, with 95% intervals:")
     _print_track_record(record, record["frequency"])
@@ -206,7 +206,7 @@ def _print_track_record(*methods: Mapping[str, Any]) -> None:
     names = "the model", "the most frequent recent facts"
     rows = (
         [title, *(_figure(own, name) + _range(own["intervals"][name], form) for own in methods)]
-        for name, (title, form) in _OF_A_TRACK_RECORD.items()
+        for name, (title, form) in _TRACK_RECORD_COLUMNS.items()
     )
     print_table(["", *names], rows)
     bins = (
@@ -223,7 +223,7 @@ def _print_track_record(*methods: Mapping[str, Any]) -> None:
 
 
 def _figure(figures: Mapping[str, Any], name: str) -> str:
-    return "" if figures[name] is None else format(figures[name], _OF_A_TRACK_RECORD[name][1])
+    return "" if figures[name] is None else format(figures[name], _TRACK_RECORD_COLUMNS[name][1])
 
 
 def _range(interval: Sequence[float] | None, form: str) -> str:

@@ -52,7 +52,7 @@ def fetch(benchmark: Benchmark) -> Path:
 
 
 def _folder_of(name: str) -> Path:
-    """Under `$TKG_JAX_DATA`, unless that is not set or only the user's cache has it."""
+    """Return a benchmark's folder: under `$TKG_JAX_DATA`, unless that is not set or only the user's cache has it."""
     root = os.environ.get("TKG_JAX_DATA")
     chosen = Path(root).expanduser() / name if root else None
     if chosen and chosen.is_dir():

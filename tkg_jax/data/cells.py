@@ -25,7 +25,7 @@ class Cells:
 
     @classmethod
     def read(cls, path: Path) -> "Cells":
-        """A file of a benchmark folder: tab-separated, without a header or quoting."""
+        """Read a file of a benchmark folder: tab-separated, without a header or quoting."""
         require(
             path.is_file(),
             f"{path} is missing. A benchmark folder needs train.txt and test.txt. To read tables, name their files.",
@@ -57,7 +57,7 @@ class Cells:
         return [cell for cell in self.frame.iloc[0] if cell]
 
     def require_width(self, width: int, expected: str) -> None:
-        """Every row must fill exactly its first `width` cells."""
+        """Refuse a row that does not fill exactly its first `width` cells."""
         wrong = ((self.frame != "") != (np.arange(_MAX_COLUMNS) < width)).any(axis=1)
         if wrong.any():
             found = [cell for cell in self.frame[wrong].iloc[0] if cell]

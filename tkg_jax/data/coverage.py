@@ -61,7 +61,10 @@ def _latest_snapshots(graph: Graph) -> tuple[Int[np.ndarray, " snapshots"], Int[
 
 
 def _end_of_date(offset: int, calendar: Calendar) -> int:
-    """In periods of several days, a row vouches for the whole of its day."""
+    """Return the offset up to which a row shows its period to be observed.
+
+    In a period of days, that is its whole day.
+    """
     spans_days = calendar.unit in ("month", "year") or (calendar.unit == "day" and calendar.stride > 1)
     return (offset // SECONDS_PER_DAY + 1) * SECONDS_PER_DAY if spans_days else offset + 1
 

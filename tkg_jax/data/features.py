@@ -53,11 +53,11 @@ class FeatureTable:
         return self.values.shape[1]
 
     def positions(self, names: Sequence[str]) -> Int[np.ndarray, " names"]:
-        """The row of each name, or -1."""
+        """Return the row of each name, or -1."""
         return np.array([self._position.get(name, -1) for name in names], int)
 
     def rows(self, names: Sequence[str]) -> Float[np.ndarray, "names width"]:
-        """The features of these names. A name that the table lacks gets zeros."""
+        """Return the features of these names. A name that the table lacks gets zeros."""
         positions = self.positions(names)
         rows = np.zeros((len(names), self.width), np.float32)
         rows[positions >= 0] = self.values[positions[positions >= 0]]
@@ -79,18 +79,18 @@ class Features:
     relations: tuple[str, ...] = field(default=(), repr=False)
 
     def missing(self, part: str) -> int:
-        """How many names have no row in the `entity_features`, or in the `relation_features`."""
+        """Count the names that have no row in the `entity_features`, or in the `relation_features`."""
         if part == "entity_features":
             return int(np.sum(self.entity_table.positions(self.entities) < 0))
         return int(np.sum(self.relation_table.positions(self.relations) < 0))
 
     def of_entities(self, rows: int) -> Float[np.ndarray, "rows width"]:
-        """A row for each entity, and then zeros for padding."""
+        """Return a row for each entity, and then zeros for padding."""
         _require_table(self.entity_table, "entity")
         return np.pad(self.entity_table.rows(self.entities), ((0, rows - len(self.entities)), (0, 0)))
 
     def of_relations(self, rows: int) -> Float[np.ndarray, "rows width"]:
-        """A row for each relation id below `rows`. An inverse has its relation's row."""
+        """Return a row for each relation id below `rows`. An inverse has its relation's row."""
         _require_table(self.relation_table, "relation")
         return self.relation_table.rows(self.relations)[np.arange(rows) % len(self.relations)]
 

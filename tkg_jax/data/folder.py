@@ -28,7 +28,7 @@ _Vocabulary = tuple[tuple[str, ...], Callable[[str], int]]
 
 
 def is_benchmark(path: Path) -> bool:
-    """Whether a folder has its own splits. Any other is a folder of tables."""
+    """Tell whether a folder has its own splits. Any other is a folder of tables."""
     return path.is_dir() and any(entry.stem.lower() in SPLITS for entry in path.iterdir())
 
 
@@ -86,7 +86,7 @@ def _require_timed(train: Cells) -> None:
 
 
 def _holds_ids(train: Cells, columns: int) -> bool:
-    """The first row decides, by whether these columns all hold whole numbers."""
+    """Tell whether a file holds ids, as it does if these columns of its first row are all whole numbers."""
     is_whole = [train.parse(column, lambda text: bool(INTEGER.fullmatch(text))) for column in range(columns)]
     has_ids = np.logical_and.reduce(is_whole)
     if not has_ids[0] and 2 * has_ids.sum() > len(has_ids):
@@ -111,7 +111,7 @@ def _warnings_about_times(files: Mapping[str, Cells], times: Times, calendar: Ca
 
 
 def _read_points(files: Mapping[str, Cells], dated: bool) -> tuple[list[Int[np.ndarray, " facts"]], Calendar]:
-    """Steps from 0. Numbers that advance by 24 or 15 become steps of that stride."""
+    """Return each file's steps from 0, and their calendar. Numbers that advance by 24 or 15 get that stride."""
     times = [cells.parse(TIME, _day_number if dated else whole_number) for cells in files.values()]
     distinct = np.unique(np.concatenate(times))
     first = int(distinct[0])
@@ -158,7 +158,7 @@ def _vocabulary(
 
 
 def _composed(name: str) -> str:
-    """An accent may be stored with its letter or after it."""
+    """Give a name Unicode's composed form, since an accent may be stored with its letter or after it."""
     return unicodedata.normalize("NFC", name)
 
 

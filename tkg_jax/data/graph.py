@@ -66,9 +66,9 @@ class Graph:
     observed: Facts = field(default_factory=lambda: np.zeros((0, 4), np.int32), repr=False)
     """Facts that came later. They are history, and belong to no split."""
     rows: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """Of a table: the rows `read`, `kept`, and `dropped` by reason."""
+    """The number of a table's rows that were `read`, `kept`, and `dropped` by reason."""
     reading: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """Of a table: the options that it was read with."""
+    """The options that a table was read with."""
     kinds: tuple[str, ...] = field(default=(), repr=False)
     """Each entity's kind, such as `user` or `item`; or empty. Entities of different kinds may share a name."""
     open_triples: Int[np.ndarray, "open 3"] = field(default_factory=lambda: np.zeros((0, 3), np.int32), repr=False)
@@ -77,7 +77,7 @@ class Graph:
     """Numbers that describe the entities, keyed by name."""
     relation_features: FeatureTable = field(default=FeatureTable(), repr=False)
     occurrences: Occurrences = field(default=Occurrences(), repr=False)
-    """Of a table: the dates and weights of its rows, which give the `counts`."""
+    """The dates and weights of a table's rows, which give the `counts`."""
     open_since: Facts = field(default_factory=lambda: np.zeros((0, 4), np.int32), repr=False)
     """The first fact of each interval without an end. A later row with that start can end it."""
     known_ends: Facts = field(default_factory=lambda: np.zeros((0, 4), np.int32), repr=False)
@@ -115,7 +115,7 @@ class Graph:
         return getattr(self, name)
 
     def sizes(self, side: Side) -> tuple[int, int, int]:
-        """How many values the first three columns of `orient(facts, side)` can take."""
+        """Return how many values the first three columns of `orient(facts, side)` can take."""
         entities, relations = len(self.entities), len(self.relations)
         return (entities, entities, relations) if side == "relation" else (entities, relations, entities)
 
@@ -153,13 +153,13 @@ class Graph:
 
     @cached_property
     def features(self) -> Features:
-        """What a model is given. Without tables it is the same for all graphs, so that they share compiled code."""
+        """The features that a model is given. Graphs without any have equal ones, and so share compiled code."""
         entities = self._names_in_the_table() if self.entity_features else ()
         relations = self.relations if self.relation_features else ()
         return Features(self.entity_features, self.relation_features, entities, relations)
 
     def _names_in_the_table(self) -> tuple[str, ...]:
-        """A bare name belongs to the first entity that had it, so a later namesake of another kind changes nothing."""
+        """Return each entity's name among the features. A bare name belongs to the first entity that had it."""
         if not self.kinds:
             return self.entities
         taken, names = set(), []
@@ -190,7 +190,7 @@ class Graph:
 
 
 def distinct_rows(rows: Int[np.ndarray, "rows columns"]) -> Int[np.ndarray, " distinct"]:
-    """The first position of each different row of ids, in the rows' sorted order."""
+    """Return the first position of each different row of ids, in the rows' sorted order."""
     return np.unique(sort_keys(rows), return_index=True)[1]
 
 
@@ -202,7 +202,7 @@ def hold_out(facts: Facts, share: float) -> tuple[Facts, Facts]:
 
 
 def with_inverses(facts: Facts, relations: int) -> Facts:
-    """The facts, then each as (object, relation + `relations`, subject, time).
+    """Return the facts, then each as (object, relation + `relations`, subject, time).
 
     Args:
         facts: rows of ids: (subject, relation, object, time). Any further columns are kept.

@@ -203,8 +203,10 @@ def _recounted(
     had = graph.facts[(first <= graph.facts[:, TIME]) & (graph.facts[:, TIME] <= last)]
     own, time = graph.occurrences, graph.occurrences.facts[:, TIME]
     old = own.keeping((first <= time) & (time <= last)).in_full(had)
-    merged = old.keeping(~_lies_in(replaced, old.moments)).beside(given).merged(combine)
-    occurrences = own.keeping(time < first).beside(merged.shortened(), own.keeping(time > max(first - 1, last)))
+    merged = old.keeping(~_lies_in(replaced, old.moments)).concatenated(given).merged(combine)
+    occurrences = own.keeping(time < first).concatenated(
+        merged.without_defaults(), own.keeping(time > max(first - 1, last))
+    )
     return occurrences, _not_among(merged.facts, had), had
 
 
@@ -216,7 +218,7 @@ def _lies_in(stretches: Sequence[DateRange], moments: Int[np.ndarray, "*n"]) -> 
 
 
 def _with_facts(graph: Graph, new: Facts, removed: Facts, joins_splits: bool) -> dict[str, Facts]:
-    """The splits and the observed facts. A correction within splits in time goes to the split of its date."""
+    """Return the splits and the observed facts after a change. A correction goes to the split of its date."""
     parts = {part: getattr(graph, part) for part in (*SPLITS, "observed")}
     ends = [int(parts[split][:, TIME].max()) for split in SPLITS]
     is_by_date = joins_splits and graph.is_chronological
@@ -234,7 +236,7 @@ def _with_facts(graph: Graph, new: Facts, removed: Facts, joins_splits: bool) ->
 
 
 def differences(earlier: Graph, later: Graph) -> dict[str, int]:
-    """For each split and for the observed facts, how many facts were removed, added, or got another count."""
+    """Count the facts that were removed, added or given another count, in each split and among the observed ones."""
     changed = {}
     for part in *SPLITS, "observed":
         before, after = getattr(earlier, part), getattr(later, part)
@@ -255,7 +257,7 @@ def account_of_undoing(graph: Graph, earlier: Graph) -> dict[str, Any]:
 
 
 def _appended(known: Sequence[Any], given: Sequence[Any]) -> tuple[list[Any], Int[np.ndarray, " given"]]:
-    """The known names and then the new ones, and the position there of each that is given."""
+    """Return the known names and then the new ones, and the position there of each that is given."""
     names = [*known, *compress(given, ids_of(known, given) < 0)]
     return names, ids_of(names, given)
 

@@ -25,7 +25,7 @@ class Slices(NamedTuple):
     length: Int[ArrayLike, " queries"]
 
     def entries(self) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
-        """Each entry's query and position, on the host."""
+        """Return each entry's query and position, on the host."""
         start, length = map(np.asarray, self)
         query = np.repeat(np.arange(len(length)), length)
         return query, np.arange(len(query)) + (start + length - length.cumsum())[query]
@@ -50,7 +50,7 @@ class Timeline:
         self.times = facts[order, TIME].astype(np.int32)
 
     def between(self, subject: Ids, relation: Ids, first: Ids | int, stop: Ids | int) -> Slices:
-        """The entries of `answers` and `times` with first <= time < stop."""
+        """Return the entries of `answers` and `times` with first <= time < stop."""
         queries = pack(subject, relation)
         group = np.searchsorted(self._queries, queries)
         known = np.searchsorted(self._queries, queries, side="right") > group
@@ -58,11 +58,11 @@ class Timeline:
         return Slices(start.astype(np.int32), np.where(known, end - start, 0).astype(np.int32))
 
     def before(self, subject: Ids, relation: Ids, time: Ids | int) -> Slices:
-        """The entries of each query's whole past."""
+        """Return the entries of each query's whole past."""
         return self.between(subject, relation, 0, time)
 
     def lengths(self) -> Int[np.ndarray, " distinct"]:
-        """How many entries each (subject, relation) has."""
+        """Return how many entries each (subject, relation) has."""
         return np.bincount(self._keys >> 32)
 
 
@@ -80,7 +80,7 @@ class HistoryIndex:
         self.occurrences = Timeline(facts)
 
     def is_repeated(self, facts: Facts, before: Ids | int) -> Bool[np.ndarray, " facts"]:
-        """Whether each fact's answer is in its query's history."""
+        """Tell whether each fact's answer is in its query's history."""
         rows = np.concatenate([self._firsts, facts])
         _, query = np.unique(pack(rows[:, SUBJECT], rows[:, RELATION]), return_inverse=True)
         known, asked = np.split(pack(query, rows[:, OBJECT]), [len(self._firsts)])
@@ -89,13 +89,13 @@ class HistoryIndex:
 
 
 def in_time_order(facts: Facts, within: list[int]) -> Facts:
-    """The distinct facts, sorted by these columns, then by time, then by the other columns."""
+    """Return the distinct facts, sorted by these columns, then by time, then by the other columns."""
     others = [column for column in (SUBJECT, RELATION, OBJECT) if column not in within]
     return facts[distinct_rows(facts[:, [*within, TIME, *others]])]
 
 
 def first_occurrences(facts: Facts, columns: list[int]) -> tuple[Facts, Int[np.ndarray, " facts"]]:
-    """The first row with each value of the columns, in the given order, and each row's place among those."""
+    """Return the first row with each value of the columns, in the given order, and each row's place among those."""
     group = np.zeros(len(facts), np.int64)
     for column in columns:
         _, first, group = np.unique(pack(group, facts[:, column]), return_index=True, return_inverse=True)
@@ -111,7 +111,7 @@ def first_times(facts: Facts, columns: list[int], ids: int) -> Int[np.ndarray, "
 
 
 def pack(high: Ids, low: Ids | int) -> Ids:
-    """One sortable key from two ids. It needs 64 bits, so it never goes to the device."""
+    """Return one sortable key from two ids. It needs 64 bits, so it never goes to the device."""
     return np.asarray(high, np.int64) << 32 | low
 
 
@@ -120,5 +120,5 @@ def unpack(keys: Ids) -> tuple[Ids, Ids]:
 
 
 def repeats(fact: Int[np.ndarray, " 4"], facts: Facts) -> Bool[np.ndarray, " facts"]:
-    """Which of the facts are this one, at any time."""
+    """Tell which of the facts are this one, at any time."""
     return (facts[:, :TIME] == fact[:TIME]).all(axis=1)

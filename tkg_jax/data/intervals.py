@@ -18,7 +18,7 @@ _START, _END = 3, 4
 
 
 def parse_year(date: str) -> float:
-    """The year of a date like `195#-##-##`. A minus means BC, `####` is unknown (NaN), another `#` is 0."""
+    """Return the year of a date like `195#-##-##`. A minus means BC, `####` is unknown (NaN), another `#` is 0."""
     match = PARTIAL_DATE.fullmatch(date)
     if not match:
         raise ValueError(f"{date!r} is not a date like 1952-03-07, 1952-##-## or ####-##-##")
@@ -49,7 +49,7 @@ def year_buckets(years: Int[np.ndarray, " mentions"], threshold: int) -> list[tu
 def read_intervals(
     files: Mapping[str, Cells],
 ) -> tuple[list[Int[np.ndarray, " facts"]], IntervalCalendar, dict[str, int]]:
-    """Each file's time column, the calendar and a count of the oddities.
+    """Return each file's time column, the calendar and a count of the oddities.
 
     Only the well-formed training rows shape the buckets.
     """

@@ -35,7 +35,10 @@ def find_entities(graph: Graph, texts: Sequence[str], kinds: Collection[str] = (
 
 
 def relation_kinds(graph: Graph, side: Side) -> list[set[str]]:
-    """For each relation, the kinds that it has had as its subject or its object. Without kinds, the sets are empty."""
+    """Return the kinds that each relation has had as its subject, or as its object.
+
+    Without kinds, the sets are empty.
+    """
     kinds: list[set[str]] = [set() for _ in graph.relations]
     if graph.kinds:
         pairs = graph.facts[:, [RELATION, SUBJECT if side == "subject" else OBJECT]]
@@ -53,6 +56,6 @@ def find_names(names: Sequence[str], texts: Sequence[str]) -> Int[np.ndarray, " 
 
 
 def ids_of(names: Sequence[object], wanted: Collection[object]) -> Int[np.ndarray, " wanted"]:
-    """The first position of each wanted name, or `NOT_FOUND`."""
+    """Return the first position of each wanted name, or `NOT_FOUND`."""
     first = {name: position for position, name in reversed(list(enumerate(names)))}
     return np.fromiter((first.get(name, NOT_FOUND) for name in wanted), np.int64, len(wanted))

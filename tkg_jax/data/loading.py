@@ -38,14 +38,14 @@ def load(data: Data, **reading: Any) -> Graph:
 
 
 def load_with_defaults(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph:
-    """The `defaults` are reading options that a benchmark ignores, unless it is asked to split anew."""
+    """Load data with default reading options, which a benchmark ignores unless it is asked to split anew."""
     features, reading = features_apart(reading)
     graph = _ready_made(data, reading, defaults) or split_events(_events(data, {**defaults, **reading}), _name(data))
     return with_features(graph, features)
 
 
 def inspect(data: Data, **reading: Any) -> dict[str, Any]:
-    """What `tkg-jax inspect --json` prints. It also describes a table that is too small to split.
+    """Return what `tkg-jax inspect --json` prints. It also describes a table that is too small to split.
 
     Args:
         data: anything that `load` takes.
@@ -80,7 +80,7 @@ def _name(data: Data) -> str:
 
 
 def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, Any]) -> Graph | None:
-    """The graph of data that has its own splits, or None for tables."""
+    """Return the graph of data that has its own splits, or None for tables."""
     first, *others = as_list(data)
     if reading.get("tgb"):
         if isinstance(first, Graph) and first.reading == reading:

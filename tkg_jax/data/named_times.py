@@ -19,7 +19,7 @@ _FILE_NAMES = "time2id.txt", "ts2id.txt", "timestamp2id.txt"
 
 
 def with_named_times(folder: Path, times: Times, calendar: Calendar) -> tuple[Times, Calendar]:
-    """Steps of a calendar of dates if the folder names them. Else, the steps as they were."""
+    """Return the steps in a calendar of dates if the folder gives their dates, and else as they were."""
     path = next(filter(Path.is_file, (folder / name for name in _FILE_NAMES)), None)
     if path is None or calendar.unit != "step":
         return times, calendar
@@ -39,7 +39,7 @@ def with_named_times(folder: Path, times: Times, calendar: Calendar) -> tuple[Ti
 
 
 def _read_names(path: Path) -> dict[str, str]:
-    """By id. Publishers put either column first, with tabs or commas, and some add a header."""
+    """Return each id's date. Publishers put either column first, with tabs or commas, and some add a header."""
     lines = path.read_text("utf-8-sig").splitlines()
     rows = [[cell.strip('" ') for cell in re.split("\t" if "\t" in line else "[,;]", line)] for line in lines]
     pairs = [row[:2] for row in rows if len(row) >= 2 and any(character.isdigit() for character in row[0])]
@@ -52,7 +52,7 @@ def _read_names(path: Path) -> dict[str, str]:
 
 
 def _calendar_of(texts: Sequence[str]) -> tuple[Int[np.ndarray, " texts"], Calendar] | None:
-    """Each date's step, in the longest period that fits them all; or None if the texts are numbers again."""
+    """Return each date's step, in the longest period that fits them all; or None if the texts are numbers again."""
     seconds, precisions = parse_times(texts)
     if precisions.max() == STEP:
         return None

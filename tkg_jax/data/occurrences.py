@@ -43,31 +43,34 @@ class Occurrences:
     def keeping(self, rows: Bool[np.ndarray, " rows"]) -> "Occurrences":
         return Occurrences(self.rows[rows], self.weights[rows])
 
-    def beside(self, *others: "Occurrences") -> "Occurrences":
+    def concatenated(self, *others: "Occurrences") -> "Occurrences":
         parts = self, *others
         return Occurrences(np.vstack([part.rows for part in parts]), np.hstack([part.weights for part in parts]))
 
     def merged(self, combine: np.ufunc) -> "Occurrences":
-        """One row for each fact and date, in the order of time. The order of the given rows makes no difference."""
+        """Return one row for each fact and date, in the order of time.
+
+        The order of the given rows makes no difference.
+        """
         keys = sort_keys(self.rows[:, [_TIME, 0, 1, 2, _OFFSET]])
         # The last digits of a sum depend on the order of its terms.
         order = np.lexsort((self.weights, keys)) if np.any(self.weights % 1) else np.argsort(keys)
         firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         return Occurrences(self.rows[order[firsts]], combine.reduceat(self.weights[order], firsts))
 
-    def shortened(self) -> "Occurrences":
-        """Merged rows, without those that go without saying."""
+    def without_defaults(self) -> "Occurrences":
+        """Leave out of merged rows the facts that occurred once, as their period began, which is the default."""
         first = self._begins_a_fact()
         is_alone = first & np.roll(first, -1)
         return self.keeping(~(is_alone & (self.weights == 1) & (self.rows[:, _OFFSET] == 0)))
 
     def in_full(self, facts: Int[np.ndarray, "facts 4"]) -> "Occurrences":
-        """Return the rows of these facts, including those that `shortened` leaves out."""
+        """Return the rows of these facts, including those that `without_defaults` leaves out."""
         unlisted = np.pad(facts[~is_among(self.facts, facts)], [(0, 0), (0, 1)])
-        return self.keeping(is_among(facts, self.facts)).beside(Occurrences(unlisted, np.ones(len(unlisted))))
+        return self.keeping(is_among(facts, self.facts)).concatenated(Occurrences(unlisted, np.ones(len(unlisted))))
 
     def counts(self) -> tuple[Int[np.ndarray, "counted 4"], Float[np.ndarray, " counted"]]:
-        """Of merged rows: the facts whose count is not 1, in the order of time, and their counts."""
+        """Return the facts whose count is not 1, in the order of time, and their counts. The rows must be merged."""
         firsts = np.flatnonzero(self._begins_a_fact())
         totals = np.add.reduceat(self.weights, firsts)
         return self.facts[firsts[totals != 1]], totals[totals != 1]
@@ -96,7 +99,7 @@ class Occurrences:
 
 
 def moment_of(time: np.ndarray, offset: np.ndarray | int) -> Int[np.ndarray, "*n"]:
-    """A period and an offset as one number, which keeps their order."""
+    """Return a period and an offset as one number, which keeps their order."""
     return time.astype(np.int64) << 32 | offset
 
 
@@ -106,7 +109,7 @@ def period_and_offset(moment: int) -> tuple[int, int]:
 
 
 def sort_keys(rows: Int[np.ndarray, "rows columns"]) -> Int[np.ndarray, " rows"]:
-    """A number for each row of ids. The numbers compare as the rows do."""
+    """Return a number for each row of ids. The numbers compare as the rows do."""
     key = np.zeros(len(rows), np.int64)
     for column in rows.T:
         size = int(column.max(initial=0)) + 1

@@ -16,7 +16,7 @@ _NUMPY = re.compile(r"numpy(\._?core\.(multiarray|numeric))?")
 
 
 def read_arrays(path: Path) -> dict[Any, np.ndarray]:
-    """A pickled dictionary whose values are arrays of numbers."""
+    """Read a pickled dictionary whose values are arrays of numbers."""
     with path.open("rb") as file:
         try:
             found = _Unpickler(file).load()
@@ -42,7 +42,7 @@ class _Array:
     values: np.ndarray
 
     def __init__(self, *_: Any) -> None:
-        """Its numbers come later."""
+        """Ignore NumPy's arguments, since the values arrive in `__setstate__`."""
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, kind, is_fortran, data = state

@@ -13,7 +13,7 @@ _RELATIONS = "trades with", "visits", "consults", "competes with"
 
 
 def sample_graph(*, days: int = 100, facts_per_day: int = 80, seed: int = 0) -> Graph:
-    """Sixty invented regions that deal with each other daily, split in time.
+    """Generate sixty invented regions that deal with each other daily, split in time.
 
     For each relation a region has a current partner, which changes now and then, and an old ally.
     One event in ten goes to a random region instead.

@@ -7,7 +7,7 @@ from tkg_jax.data.features import FeatureTable
 
 
 def sentence_vectors(names: Iterable[str], model: str) -> FeatureTable:
-    """A vector of length 1 for each name, to be given as `entity_features` or `relation_features`.
+    """Return a vector of length 1 for each name, to be given as `entity_features` or `relation_features`.
 
     It needs the extra `text`. Underscores are read as spaces.
 

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Int
 _MAX_CANDIDATES = 256
 _WORTH_COMPILING = 0.02
 COMPILING_A_STEP = 10_000_000
-"""In logits per epoch. Small graphs do best with one shape."""
+"""The cost of compiling one more shape, in logits per epoch. Small graphs do best with one shape."""
 
 
 def choose_shapes(
@@ -45,7 +45,7 @@ def pad(rows: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
 
 
 def deal(query_of: Int[np.ndarray, " facts"], devices: int) -> Iterator[tuple[Bool[np.ndarray, " facts"], int]]:
-    """Each device's facts and their number. Queries 0, 1, 2 and so on go to the devices in turn.
+    """Return each device's facts and their number. Queries 0, 1, 2 and so on go to the devices in turn.
 
     A device that is left without a query repeats the first, and counts none.
     """
@@ -55,7 +55,7 @@ def deal(query_of: Int[np.ndarray, " facts"], devices: int) -> Iterator[tuple[Bo
 
 
 def cut_snapshots(times: Int[np.ndarray, " facts"], batch_size: int) -> list[Int[np.ndarray, " batch"]]:
-    """Positions of the facts: snapshots in order, each cut into batches, facts in their given order."""
+    """Return the positions of each batch's facts. Snapshots come in order, and facts keep their order in each."""
     order = np.argsort(times, kind="stable")
     snapshots = np.split(order, np.flatnonzero(np.diff(times[order])) + 1)
     return [rows[start : start + batch_size] for rows in snapshots for start in range(0, len(rows), batch_size)]

@@ -27,7 +27,7 @@ from tkg_jax.data.tables.facts import TableFacts
 
 
 def summarise(graph: Graph) -> dict[str, Any]:
-    """Sizes, splits, unseen entities and repeated answers: what `tkg-jax inspect --json` prints.
+    """Return the sizes, splits, unseen entities and repeated answers that `tkg-jax inspect --json` prints.
 
     Args:
         graph: as `load` returns it.
@@ -54,7 +54,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
 
 
 def summarise_features(graph: Graph) -> dict[str, dict[str, int]]:
-    """For each table that the graph has: its `width`, its `rows`, and how many of the graph's names are `missing`."""
+    """Return each feature table's `width` and `rows`, and how many of the graph's names are `missing` from it."""
     tables = {part: getattr(graph, part) for part in FEATURE_TABLES}
     return {
         part: {"width": table.width, "rows": len(table), "missing": graph.features.missing(part)}
@@ -64,7 +64,7 @@ def summarise_features(graph: Graph) -> dict[str, dict[str, int]]:
 
 
 def describe_features(summary: Mapping[str, Any]) -> list[str]:
-    """A line for each table in a summary."""
+    """Return a line for each table in a summary."""
     lines = []
     for part, nouns in zip(FEATURE_TABLES, [("entity", "entities"), ("relation", "relations")], strict=True):
         if table := summary.get(part):
@@ -75,7 +75,7 @@ def describe_features(summary: Mapping[str, Any]) -> list[str]:
 
 
 def describe_loading(graph: Graph) -> list[str]:
-    """Lines that account for the rows, for their times, and for the oddities among them."""
+    """Return lines that account for the rows, for their times, and for the oddities among them."""
     first, last = graph.calendar.extent(graph.facts[:, TIME])
     times = f"The facts run from {first} to {last}"
     if graph.calendar.is_ordered:
@@ -123,7 +123,7 @@ def _is_repeated(facts: Facts) -> Bool[np.ndarray, " facts"]:
 
 
 def _repeated_shares(facts: Facts, repeated: Bool[np.ndarray, " facts"]) -> dict[str, dict[str, float]]:
-    """Per side, the share of facts and of distinct queries with an answer that was given at an earlier time.
+    """Return for each side the share of facts, and of distinct queries, whose answer was given at an earlier time.
 
     The first is the same on both sides. The second is not: a query may have many answers.
     """

@@ -31,7 +31,7 @@ class TgbSet(NamedTuple):
         return ENTITY_SIDES if self.graph.name.startswith("tkgl") else ("object",)
 
     def candidates(self, split: str) -> dict[Side, Int[np.ndarray, "facts listed"]] | None:
-        """None for the sets in which all entities are candidates."""
+        """Return the negatives that TGB lists for each fact and side, or None if all entities are candidates."""
         name = self.graph.name
         if name.startswith("tkgl") and name != "tkgl-wikidata":
             return None
@@ -58,7 +58,7 @@ class TgbSet(NamedTuple):
 
 
 def read_tgb(path: Path) -> TgbSet:
-    """`path` is a set's folder, or its edge list."""
+    """Read a TGB set from its folder, or from its edge list."""
     cells = _read_edges(file := _edge_list(path))
     edges, name = cells.frame, file.name.removesuffix(_ENDING)
     ends, entities = pd.factorize(edges[["head", "tail"]].to_numpy().ravel())
@@ -119,7 +119,7 @@ def _stamp(text: str) -> int:
 
 
 def _relations(cells: Cells) -> tuple[Int[np.ndarray, " facts"], tuple[str, ...]]:
-    """Numbers stay as they are, and Wikidata's ids are numbered as they appear."""
+    """Return each edge's relation id, and the names. Numbers stay, and Wikidata's ids are numbered as they appear."""
     if not cells.frame["relation"].iloc[0].isdecimal():
         ids, names = pd.factorize(cells.frame["relation"])
         return ids, tuple(names)
@@ -134,7 +134,7 @@ def _relations(cells: Cells) -> tuple[Int[np.ndarray, " facts"], tuple[str, ...]
 
 
 def _steps(stamps: Int[np.ndarray, " facts"], file: Path) -> tuple[Int[np.ndarray, " facts"], Calendar]:
-    """Distinct times stay distinct. Local midnights are 23 to 25 hours apart, and become days."""
+    """Return steps that keep distinct times distinct. Local midnights are 23 to 25 hours apart, and become days."""
     distinct = np.unique(stamps)
     if len(distinct) > 1 and np.diff(distinct).min() >= _DAY - _HOUR:
         first_day = (distinct[0] + _DAY // 2) // _DAY

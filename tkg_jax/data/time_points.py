@@ -19,7 +19,7 @@ class TimePoints:
         self.relations, self.times = self._base * (1 if graph.calendar.is_ordered else 2), len(self.askable)
 
     def of_time(self, time: int) -> list[tuple[int, int]]:
-        """For each point of a graph's time: what it adds to a relation's id, and the model's time."""
+        """Return the points of a graph's time, each as what it adds to a relation's id and as the model's time."""
         if self._calendar.is_ordered:
             return [(0, time)]
         points = zip((0, self._base), self._calendar.ends_of(time), strict=True)

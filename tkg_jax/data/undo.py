@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def arrays_of(graph: Graph) -> Arrays:
-    """All of the graph that is numbers. The names and columns of a table of features are JSON, as bytes."""
+    """Return all of a graph that is numbers. The names and columns of a table of features are JSON, as bytes."""
     arrays = {part: getattr(graph, part) for part in _ROWS}
     arrays |= {"occurrences": graph.occurrences.rows, "weights": graph.occurrences.weights}
     arrays["observed_until"] = np.array([graph.observed_until], np.int64)
@@ -30,7 +30,7 @@ def arrays_of(graph: Graph) -> Arrays:
 
 
 def fields_from(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The fields of a `Graph` that `arrays_of` holds."""
+    """Return the fields of a `Graph` that `arrays_of` holds."""
     fields: dict[str, Any] = {part: arrays[part] for part in _ROWS}
     fields["observed_until"] = int(arrays["observed_until"][0])
     for part in FEATURE_TABLES:
@@ -45,7 +45,7 @@ class Undo(NamedTuple):
     entities: int
     relations: int
     kept: dict[str, int]
-    """Of each array that changed: how many of its first rows did not."""
+    """The number of leading rows that stayed the same, in each array that changed."""
     tails: Arrays
     """The rows that followed those, if any did."""
 
@@ -68,7 +68,7 @@ def _shared_rows(some: np.ndarray, others: np.ndarray) -> int:
 
 
 def undone(graph: Graph, undos: Sequence[Undo]) -> Graph:
-    """The graph as it was before its last observes, which are given in the order in which they were made."""
+    """Return the graph as it was before its last observes, which are given in the order in which they were made."""
     arrays = arrays_of(graph)
     for undo in reversed(undos):
         arrays |= {part: arrays[part][:rows] for part, rows in undo.kept.items()}

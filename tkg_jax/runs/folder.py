@@ -59,7 +59,7 @@ class RunFolder:
 
     @property
     def is_started(self) -> bool:
-        """False if the process was killed while it was still laying out the folder."""
+        """Whether the folder was laid out in full, which a kill may have prevented."""
         return (self.path / _LOG).exists() or (self.path / _CHECKPOINTS).exists()
 
     @property
@@ -79,7 +79,7 @@ class RunFolder:
         with lock:
             yield
 
-    def steadily(self, read: Callable[[], _Read]) -> _Read:
+    def read_consistently(self, read: Callable[[], _Read]) -> _Read:
         """Read several files without a lock, which would stop training. If a writer came between, read again.
 
         A writer removes a file only after it has replaced the manifest or the log that named it.
@@ -112,7 +112,7 @@ class RunFolder:
         self._replace_manifest(replace(manifest, settings=asdict(settings), plugins=plugins))
 
     def replace_graph(self, graph: Graph, undoable: Sequence[Undo] = ()) -> None:
-        """New facts get a file of their own, and count from the moment that the manifest names it.
+        """Save another graph. Its facts get a file of their own, and count from the moment that the manifest names it.
 
         `undoable` holds the way back from each `observe` that has not been trained on.
         """
@@ -166,7 +166,7 @@ class RunFolder:
             manifest = self.read_manifest()
             return manifest, self._read_graph(manifest)
 
-        return self.steadily(read)
+        return self.read_consistently(read)
 
     def _read_graph(self, manifest: Manifest) -> Graph:
         require(self.is_started, f"The run in {self.path} never began. Train it with its data and --resume.")
@@ -180,7 +180,7 @@ class RunFolder:
         return graph
 
     def read_undoable(self) -> list[Undo]:
-        """See `replace_graph`."""
+        """Return the way back from each `observe` that has not been trained on, oldest first."""
         with self._reading_facts(self.read_manifest()) as facts:
             return [
                 Undo(entities, relations, kept, {part: facts[f"undo.{step}.{part}"] for part in with_tails})
@@ -188,14 +188,14 @@ class RunFolder:
             ]
 
     def read_start(self) -> Start | None:
-        """The weights that the run was given to start from, if any."""
+        """Return the weights that the run was given to start from, if any."""
         if (account := self.read_manifest().start) is None:
             return None
         with self._reading(_START) as path, path.open("rb") as file, np.load(file) as arrays:
             return Start(account, dict(arrays))
 
     def read_log(self) -> Log:
-        return self.steadily(self._read_log)
+        return self.read_consistently(self._read_log)
 
     def _read_log(self) -> Log:
         with self._reading(_LOG) as path:
@@ -209,7 +209,7 @@ class RunFolder:
         return log
 
     def restore(self, epoch: int, part: str, like: PyTree, fit: Fit | None = None) -> PyTree:
-        """A field of an epoch's `TrainState`, as a tree of host arrays with the structure and shapes of `like`."""
+        """Return a field of an epoch's `TrainState`, as host arrays with the structure and shapes of `like`."""
         wanted = checkpoints.named(like)
         with self._reading(f"{_CHECKPOINTS}/{epoch}/{part}") as path:
             arrays = migrate.load_checkpoint(path, wanted, self.read_manifest)
@@ -303,7 +303,7 @@ class RunFolder:
 
 
 def last_epoch(log: Log) -> int:
-    """The number of epochs trained. A model with pretrained weights logs those as epoch 0."""
+    """Return the number of epochs trained. A model with pretrained weights logs those as epoch 0."""
     return log[-1]["epoch"] if log else 0
 
 

@@ -17,7 +17,7 @@ from tkg_jax.data.spans import spans_of
 from tkg_jax.tasks import Task
 
 Records = Int[np.ndarray, "facts 5"]
-"""For each fact, a hash of each of its three names, and its span."""
+"""Rows of a hash of each of a fact's three names, and its span."""
 _TRIPLE, _PAIR, _BEGIN, _END = [SUBJECT, RELATION, OBJECT], [SUBJECT, OBJECT], 3, 4
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
@@ -33,7 +33,7 @@ class Seen(NamedTuple):
 
     data: str
     fingerprint: str | None
-    """Of that graph's facts and splits. None if no split was held out."""
+    """The fingerprint of that graph's facts and splits, or None if no split was held out."""
     has_dates: bool
     records: Records
 
@@ -45,7 +45,7 @@ def seen_in(task: Task) -> Seen:
 
 
 def find_leak(seen: Sequence[Seen], graph: Graph, held_out: Sequence[str]) -> str | None:
-    """Why weights that have seen these may not be scored on those splits, as the end of a sentence about the weights.
+    """Say why weights may not be scored on these splits, as the end of a sentence about them, or return None.
 
     Args:
         seen: by the weights, and by all that they started from.
@@ -88,7 +88,7 @@ def _at_all_times(records: Records) -> Records:
 
 
 def _seen_period(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
-    """Whatever the names are: two sources may spell the same events differently."""
+    """Say if the weights have seen held-out dates, whatever the names: two sources may spell one event differently."""
     end, spans = int(seen.records[:, _END].max()), spans_of(graph)
     last = np.datetime64(end - 1, "m") if seen.has_dates else seen.records[:, _BEGIN].max()
     until = f"have seen {seen.data} up to {str(last).removesuffix('T23:59')}"
@@ -101,7 +101,7 @@ def _seen_period(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | Non
 
 
 def _share_a_clock(seen: Seen, graph: Graph) -> bool:
-    """Many files number their steps from 0, whenever they begin. So equal numbers count only if their facts agree."""
+    """Tell whether two graphs' times can be compared. Many number their steps from 0, so those must agree in facts."""
     if seen.has_dates or graph.calendar.has_dates:
         return seen.has_dates == graph.calendar.has_dates
     old, new = seen.records, _records(graph, graph.facts)
@@ -115,7 +115,7 @@ def _share_a_clock(seen: Seen, graph: Graph) -> bool:
 
 
 def _among(records: Records, known: Records, names: Sequence[int] = _TRIPLE) -> Bool[np.ndarray, " facts"]:
-    """Which have these names of a known fact, and some of its span."""
+    """Tell which records share these names, and some of their span, with a known fact."""
 
     def keyed(rows: Records, begin: str, end: str) -> pd.DataFrame:
         key = pd.util.hash_pandas_object(pd.DataFrame(rows[:, names]), index=False)

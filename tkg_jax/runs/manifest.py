@@ -34,7 +34,7 @@ class Manifest:
     source: str
     """The fingerprint of the data that the run began with."""
     version: str
-    """Of the library that began the run."""
+    """The version of the library that began the run."""
     plugins: list[dict[str, str]]
     """The fields of each `Plugin` that the run uses."""
     start: dict[str, Any] | None = None
@@ -60,7 +60,7 @@ class Manifest:
 
     @property
     def names_digest(self) -> str:
-        """Of what gives the facts' ids their meaning, which their fingerprint leaves out."""
+        """A digest of the names and the calendar, which give ids their meaning and which the fingerprint leaves out."""
         meaning = [self.graph[part] for part in ("relations", "entities", "calendar")] + self.graph["kinds"]
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
 
@@ -70,7 +70,10 @@ class Manifest:
         return self.model == model and same_settings and same_data
 
     def difference_from(self, graph: Graph) -> str | None:
-        """What gives the graph's ids another meaning than the run's, if anything. The run may have gained names."""
+        """Name what gives the graph's ids another meaning than the run's, or return None.
+
+        The run may have more names.
+        """
         if self.graph_fields()["calendar"] != graph.calendar:
             return "dates"
         for part in "entities", "relations":

@@ -28,8 +28,8 @@ from tkg_jax.runs import checkpoints
 from tkg_jax.runs.manifest import Manifest
 
 # The settings that 0.1.0 lacked, with the values that give its behaviour.
-_OF_ALL = dict(validation_exclude_self=False, train_on="train")
-_OF_SCORING_MODELS = dict(
+_MISSING_IN_ALL = dict(validation_exclude_self=False, train_on="train")
+_MISSING_IN_SCORING_MODELS = dict(
     bounds="",
     relaxation="all",
     generator_optimizer="same",
@@ -38,10 +38,10 @@ _OF_SCORING_MODELS = dict(
     standardise=False,
     generator_candidates=0,
 )
-_OF_FORECASTERS = dict(optimizer="own", schedule="constant")
-_OF_MODEL: dict[str, dict[str, Any]] = {
-    "cygnet": _OF_FORECASTERS | dict(dense_history=False),
-    "echo": _OF_FORECASTERS | dict(edges_per_entity=0, candidates=0, hops=1, entity_dropout=0.0, leniency=0.0),
+_MISSING_IN_FORECASTERS = dict(optimizer="own", schedule="constant")
+_MISSING_IN_MODEL: dict[str, dict[str, Any]] = {
+    "cygnet": _MISSING_IN_FORECASTERS | dict(dense_history=False),
+    "echo": _MISSING_IN_FORECASTERS | dict(edges_per_entity=0, candidates=0, hops=1, entity_dropout=0.0, leniency=0.0),
     "tero": dict(trains_inverse=False),
     **{model: dict(relative_years=False) for model in ("de-transe", "de-distmult", "de-simple")},
 }
@@ -78,7 +78,7 @@ def migrate_manifest(version: int, fields: dict[str, Any]) -> dict[str, Any]:
 
 def _settings_of_format_2(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of a manifest of format 1 as format 2 has them."""
-    missing = _OF_ALL | _OF_MODEL.get(model, {})
+    missing = _MISSING_IN_ALL | _MISSING_IN_MODEL.get(model, {})
     if saved.keys() >= _ECHO_SWITCHES:
         gone = _ECHO_SWITCHES if saved["partner_dim"] else {*_ECHO_SWITCHES, "partner_dim"}
         saved = {name: value for name, value in saved.items() if name not in gone}
@@ -86,7 +86,7 @@ def _settings_of_format_2(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     if model in SCORING_MODELS:
         # In 0.1.0, one value served a user's model's field and the trainer's setting of the same name.
         shared = _field_names(SCORING_MODELS[model]) & _field_names(CompletionSettings) & saved.keys()
-        missing |= _OF_SCORING_MODELS | {f"model_{name}": saved[name] for name in shared}
+        missing |= _MISSING_IN_SCORING_MODELS | {f"model_{name}": saved[name] for name in shared}
     return missing | saved
 
 
@@ -127,7 +127,7 @@ def _with_undo(manifest: Manifest, arrays: Arrays) -> Arrays:
 
 
 def _count_before_observing(count: int, arrays: Arrays, columns: list[int]) -> int:
-    """The ids that `observe` added are the last ones, and only observed facts have them."""
+    """Count the ids from before any `observe`. It added the last ones, which only observed facts have."""
     in_splits = np.concatenate([arrays[split][:, columns] for split in SPLITS])
     only_observed = np.setdiff1d(arrays["observed"][:, columns], in_splits)
     return int(np.setdiff1d(np.arange(count), only_observed).max()) + 1
@@ -184,7 +184,7 @@ def _load_listed_or_not(path: Path) -> Arrays:
 
 
 def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-    """The arrays of a checkpoint of format 1, under today's names.
+    """Return the arrays of a checkpoint of format 1, under today's names.
 
     Args:
         manifest: the run's, with today's settings.
@@ -201,7 +201,7 @@ def migrate_arrays(manifest: Manifest, part: str, arrays: Arrays, wanted: dict[s
 
 
 def _renamed(name: str, wanted: dict[str, jax.ShapeDtypeStruct]) -> str:
-    """Today's name for a path, if it has one."""
+    """Return today's name for an array's path, if it has one."""
     spellings = [name]
     for old, new in _RENAMED.items():
         spellings += [re.sub(old, new, spelling, count=1) for spelling in spellings if re.search(old, spelling)]
@@ -209,7 +209,7 @@ def _renamed(name: str, wanted: dict[str, jax.ShapeDtypeStruct]) -> str:
 
 
 def _padded_echo(arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-    """Zeros for what an Echo lacked, which leave its scores as they were. Muon's momentum starts at zero too."""
+    """Add zeros for what an Echo lacked, which leave its scores as they were. Muon's momentum starts at zero too."""
     padded = {name: arrays.get(name, np.zeros(like.shape, like.dtype)) for name, like in wanted.items()}
     for name in padded:
         if name.endswith("params.copy_mode.Dense_0.kernel"):  # The partner's vector and popularity are its last inputs.
@@ -218,7 +218,7 @@ def _padded_echo(arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct]) -> Arr
 
 
 def _new_echo_weights(arrays: Arrays, wanted: dict[str, jax.ShapeDtypeStruct], seed: int) -> Arrays:
-    """Those that must not start at zero."""
+    """Return the weights that an Echo lacked and that must not start at zero."""
     new = {}
     if _READ_PARTNER in wanted.keys() - arrays.keys():
         # It feeds weights of zero. If it were zero too, neither would ever get a gradient.

@@ -17,12 +17,12 @@ from tkg_jax.training.trainer import Newcomers, Trainer
 
 
 class Match(NamedTuple):
-    """Of the entities, the relations or the times."""
+    """How the entities, the relations or the times of a new graph correspond to an old one's."""
 
     ids: Int[np.ndarray, " new"]
     """The old id of each new one, or `NOT_FOUND`."""
     count: int  # type: ignore[assignment]
-    """Of the old ones."""
+    """The number of old ids."""
 
 
 class Axis(NamedTuple):
@@ -38,7 +38,7 @@ def counts_of(graph: Graph) -> dict[str, int]:
 
 
 def match(old: Graph, counts: Mapping[str, int], new: Graph) -> dict[str, Match]:
-    """Only the old graph's first `counts` ids have rows, as it may have grown since."""
+    """Return the old id of each new one, by kind. Only the first `counts` old ids have rows, as a graph may grow."""
     if old.kinds and new.kinds:
         entities = ids_of(*(list(zip(graph.kinds, graph.entities, strict=True)) for graph in (old, new)))
     else:
@@ -48,7 +48,7 @@ def match(old: Graph, counts: Mapping[str, int], new: Graph) -> dict[str, Match]
 
 
 def _times(old: Graph, new: Graph) -> Int[np.ndarray, " times"]:
-    """For each new time, the old one in which it begins."""
+    """Return the old time in which each new one begins."""
     spans, begins = _spans_of_rows(old), _spans_of_rows(new)[:, 0]
     ids = np.searchsorted(spans[:, 0], begins, side="right") - 1
     return np.where((begins < spans[ids, 1]) & (old.calendar.has_dates == new.calendar.has_dates), ids, NOT_FOUND)
@@ -59,7 +59,7 @@ def _spans_of_rows(graph: Graph) -> Spans:
 
 
 def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:
-    """How much later the new graph begins: in the old one's periods, and in calendar years."""
+    """Return how much later the new graph begins: in the old one's periods, and in calendar years."""
     if old.calendar.has_dates != new.calendar.has_dates:
         return 0, 0
     spans = _spans_of_rows(old)
@@ -71,7 +71,7 @@ def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:
 
 
 def axes_of(trainer: Trainer) -> dict[str, list[Axis]]:
-    """For each array of the weights, the axes that grow with the graph. A graph with one more of a kind shows them."""
+    """Return each array's axes that grow with the graph, as a graph with one more id of each kind shows them."""
     shapes = named(trainer.shapes().params)
     axes: dict[str, list[Axis]] = {name: [] for name in shapes}
     for kind, graph in trainer.task.larger_graphs().items():
@@ -82,7 +82,7 @@ def axes_of(trainer: Trainer) -> dict[str, list[Axis]]:
 
 
 def old_shape(name: str, shape: tuple[int, ...], axes: list[Axis], matches: Mapping[str, Match]) -> tuple[int, ...]:
-    """The shape that an array must have had on the old graph."""
+    """Return the shape that an array must have had on the old graph."""
     sizes = list(shape)
     for number, kind, blocks in axes:
         ids, count = matches[kind]
@@ -97,7 +97,7 @@ def old_shape(name: str, shape: tuple[int, ...], axes: list[Axis], matches: Mapp
 
 
 def reordered(array: np.ndarray, axes: list[Axis], matches: Mapping[str, Match], newcomers: Newcomers) -> np.ndarray:
-    """The array with the new graph's rows. Any rows after the last block, such as one for padding, stay last."""
+    """Return the array with the new graph's rows. Any rows after the last block, such as one for padding, stay last."""
     for number, kind, blocks in axes:
         ids, count = matches[kind]
         rows, last = np.split(np.moveaxis(array, number, 0), [blocks * count])

@@ -66,7 +66,7 @@ class Run:
     def params(self) -> PyTree:
         """The weights of the best epoch. They are read on first use."""
         if self._params is None:
-            self._params = self.folder.steadily(self._read_params)
+            self._params = self.folder.read_consistently(self._read_params)
         return self._params
 
     def _read_params(self) -> PyTree:
@@ -80,7 +80,7 @@ class Run:
         """Return the run as training left it, without whatever was observed or replaced since."""
         if not len(self.graph.observed) and (not self.log or self.log[-1]["fingerprint"] == self.graph.fingerprint):
             return self
-        return self.folder.steadily(lambda: self._as_trained)
+        return self.folder.read_consistently(lambda: self._as_trained)
 
     @cached_property
     def _as_trained(self) -> "Run":

@@ -35,12 +35,12 @@ def make_trainer(model: str, graph: Graph, settings: Settings) -> Trainer:
 
 
 def choose_trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
-    """With the defaults for this model and data, and the user's changes to them."""
+    """Return a trainer with the default settings for this model and data, and the user's changes to them."""
     return make_trainer(model, graph, trainer_for(model).choose_settings(model, graph, changes))
 
 
 def describe_models() -> list[dict[str, str]]:
-    """Each model's name, task, use of time and default sampler."""
+    """Return each model's name, task, use of time and default sampler."""
     load_installed()
     rows = [(name, "forecasting", "reads the history", "") for name in ("tally", *FORECASTERS)]
     rows.append(("tally-completion", "completion", "temporal", ""))

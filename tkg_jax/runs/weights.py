@@ -24,12 +24,12 @@ from tkg_jax.runs.trainers import TALLIES, trainer_for
 from tkg_jax.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]
-"""By their dotted paths."""
+"""Arrays by their dotted paths."""
 
 _WEIGHTS, _SEEN = "params.", "seen."
 """How the names of a `Start`'s arrays begin."""
-_OF_THE_LOOP = frozenset(asdict(Settings()))
-_OF_THE_DATA = frozenset({"ties"})
+_LOOP_SETTINGS = frozenset(asdict(Settings()))
+_DATA_SETTINGS = frozenset({"ties"})
 """Settings that say how a graph is read. Weights do not bring them to another."""
 _NAMES_SHOWN = 3
 
@@ -64,7 +64,7 @@ Init = RunOrPath | Weights
 
 
 def weights_of(init: Init) -> Weights:
-    """Those of a run's best epoch."""
+    """Return the weights of a run's best epoch."""
     if isinstance(init, Weights):
         return init
     require(
@@ -95,7 +95,7 @@ def _is_same(one: Seen, other: Seen) -> bool:
 
 
 def starting_weights(run: Run) -> Weights | None:
-    """Those that a run began with, if it was given any."""
+    """Return the weights that a run began with, if it was given any."""
     start = run.folder.read_start()
     return None if start is None else weights_in(start, run.trainer)
 
@@ -116,7 +116,7 @@ def weights_in(start: Start, trainer: Trainer) -> Weights:
 
 
 def own_weights(params: PyTree, trainer: Trainer) -> Weights:
-    """From a tree like a run's `params`, or from the variables of one network, which then plays every part."""
+    """Make weights of a tree like a run's `params`, or of one network's variables, which then play every part."""
     given, wanted = named(jax.device_get(params)), named(trainer.shapes().params)
     is_one_network = not given.keys() & wanted.keys()
     has_sides = any(name.partition(".")[0] in ENTITY_SIDES for name in wanted)
@@ -147,11 +147,13 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
 
 
 def inherited_settings(weights: Weights) -> dict[str, Any]:
-    """The model's settings that were changed for these weights. The rest take their defaults for the new data."""
+    """Return the model's settings that were changed for these weights. The rest take the new data's defaults."""
     defaults = vars(trainer_for(weights.model).choose_settings(weights.model, weights.graph, {}))
     changed = {name: value for name, value in vars(weights.settings).items() if value != defaults[name]}
     return {
-        name: value for name, value in changed.items() if name not in _OF_THE_LOOP | _OF_THE_DATA and value != PASSED
+        name: value
+        for name, value in changed.items()
+        if name not in _LOOP_SETTINGS | _DATA_SETTINGS and value != PASSED
     }
 
 
@@ -161,11 +163,11 @@ def settings_for_scoring(weights: Weights, graph: Graph) -> Settings:
     if weights.model not in TALLIES or graph.facts_fingerprint == weights.graph.facts_fingerprint:
         return settings
     defaults = TALLIES[weights.model].choose_settings(weights.model, graph, {})
-    return settings.updated(**{name: getattr(defaults, name) for name in _OF_THE_DATA})
+    return settings.updated(**{name: getattr(defaults, name) for name in _DATA_SETTINGS})
 
 
 def with_features_of(weights: Weights, graph: Graph) -> Graph:
-    """The weights' tables of features stand in for those that the graph lacks."""
+    """Give the graph the weights' tables of features where it has none, and check its own against them."""
     for part in "entity_features", "relation_features":
         old, new = getattr(weights.graph, part), getattr(graph, part)
         if old and not new:
@@ -184,7 +186,7 @@ def with_features_of(weights: Weights, graph: Graph) -> Graph:
 
 
 def require_no_leak(weights: Weights, trainer: Trainer, held_out: Sequence[str], allow: bool) -> str | None:
-    """Returns the leak that was allowed, if there is one."""
+    """Refuse weights that have seen what the data holds out. If that is allowed, return its description."""
     leak = find_leak(weights.seen, trainer.graph, held_out)
     if not leak and held_out and weights.is_pretrained and not _may_be_pretrained(trainer):
         leak = f"descend from the pretrained ones, which may have seen the held-out events of {trainer.graph.name}"
@@ -197,7 +199,7 @@ def require_no_leak(weights: Weights, trainer: Trainer, held_out: Sequence[str],
 
 
 def _may_be_pretrained(trainer: Trainer) -> bool:
-    """Both the user and the defaults for this data may rule it out."""
+    """Tell whether both the user's settings and the defaults for this data allow pretrained weights."""
     defaults = trainer.choose_settings(trainer.model, trainer.graph, {})
     return all(getattr(settings, "pretrained", True) for settings in (trainer.settings, defaults))
 
@@ -206,16 +208,16 @@ class Carried(NamedTuple):
     arrays: Arrays
     """All that the new model has."""
     is_newcomer: dict[str, Bool[np.ndarray, " ids"]]
-    """For each kind of id that has rows: which had none in the weights."""
+    """Whether each id lacked a row in the weights, for each kind of id that has rows."""
 
     @property
     def taken(self) -> dict[str, tuple[int, int]]:
-        """For each such kind: how many ids had rows, and how many there are."""
+        """The number of ids that had rows and the number of all ids, for each kind."""
         return {kind: (int(np.sum(~is_new)), len(is_new)) for kind, is_new in self.is_newcomer.items()}
 
 
 def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) -> Carried:
-    """The weights for another graph. New rows are those of `fresh`, or without it, those that `observe` would give."""
+    """Remap weights to another graph. New rows are those of `fresh`, or else those that `observe` would give."""
     wanted, axes = named(trainer.shapes().params), remapping.axes_of(trainer)
     matches = remapping.match(weights.graph, weights.counts, trainer.graph)
     for name in wanted.keys() & weights.arrays.keys() if fresh else wanted:
@@ -239,7 +241,7 @@ def _require_fit(name: str, expected: tuple[int, ...], weights: Weights, trainer
     found = weights.arrays[name].shape if name in weights.arrays else None
     if found != expected:
         old, new = vars(weights.settings), vars(trainer.settings)
-        others = [f"{name}={old[name]}" for name in old if name not in _OF_THE_LOOP and old[name] != new[name]]
+        others = [f"{name}={old[name]}" for name in old if name not in _LOOP_SETTINGS and old[name] != new[name]]
         raise TkgError(
             f"The weights of {weights.source} do not fit: {name} should have shape {list(expected)}, and "
             f"{'is missing' if found is None else f'has {list(found)}'}. "
@@ -252,7 +254,10 @@ def _require_fit(name: str, expected: tuple[int, ...], weights: Weights, trainer
 
 
 def _at_new_origin(weights: Weights, graph: Graph) -> Arrays:
-    """A model that counts time from the data's beginning says how its weights change when that moves."""
+    """Return the arrays for a graph that begins at another time.
+
+    A model that counts from there says how they change.
+    """
     model = FORECASTERS.get(weights.model) or SCORING_MODELS.get(weights.model)
     if move := getattr(model, "with_later_origin", None):
         periods, years = remapping.origin_shift(weights.graph, graph)
@@ -265,7 +270,7 @@ def as_params(arrays: Arrays, like: PyTree) -> PyTree:
 
 
 def start_from(weights: Weights, trainer: Trainer, *, allow_overlap: bool) -> Start:
-    """All that a new run keeps of its starting weights."""
+    """Check and remap starting weights, and return all that a new run keeps of them."""
     held_out = ("valid", "test") if trainer.settings.train_on == "train" else ()
     overlap = require_no_leak(weights, trainer, held_out, allow_overlap)
     carried = carry_over(weights, trainer, named(jax.device_get(trainer.init().params)))
@@ -295,7 +300,7 @@ def describe_taken(taken: Mapping[str, Sequence[int]]) -> str:
 
 
 def describe_start(account: Mapping[str, Any]) -> str:
-    """What was taken, in a line."""
+    """Say in a line what was taken from the starting weights."""
     taken, line = account["taken"], f"Starting from the weights of {account['source']}"
     line += f", with rows for {describe_taken(taken)}." if taken else ", of which none belongs to a name."
     if any(known < count for known, count in taken.values()):

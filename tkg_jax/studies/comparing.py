@@ -32,7 +32,7 @@ def compare(
     exclude_self: bool | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Means over seeds with their 95% intervals, and the paired differences between groups, on each data set.
+    """Return means over seeds with 95% intervals, and the paired differences between groups, on each data set.
 
     Args:
         runs: runs or their folders. Those that differ only in their seed form a group. Or your own groups by name,
@@ -74,7 +74,7 @@ def compare(
 
 
 def _opened(runs: Sequence[RunOrPath | Evaluation]) -> list[Any]:
-    """Events that a run has observed since training have no part in its scores."""
+    """Open the runs as training left them, since events that were observed later have no part in their scores."""
     return [run if isinstance(run, Evaluation) else as_run(run).before_observing() for run in runs]
 
 
@@ -88,7 +88,7 @@ def _by_data(named: Named) -> dict[str, Named]:
 
 
 def _by_settings(runs: Sequence[Run]) -> Named:
-    """Groups on different data share a name, and so a row, unless a setting that is shown sets them apart."""
+    """Group runs that differ only in their seed. Groups on other data share a name unless a shown setting differs."""
     groups: list[tuple[_Identity, list[Run]]] = []
     for run in runs:
         identity = _identity(run)
@@ -108,7 +108,7 @@ def _by_settings(runs: Sequence[Run]) -> Named:
 
 
 def _seeds(run: Run) -> tuple[int, str | None]:
-    """A run's own, and what stands for that of its starting weights."""
+    """Return a run's seed, and the digest of its starting weights, which stands for their seed."""
     return run.settings.seed, (run.folder.read_manifest().start or {}).get("digest")
 
 
@@ -117,7 +117,7 @@ class _Identity(NamedTuple):
 
     model: str
     settings: dict[str, Any]
-    """Without the seed. With the code of any plug-ins, and whether there are features and starting weights."""
+    """The settings without the seed, the code of any plug-ins, and whether there are features and starting weights."""
     facts: str
     inputs: tuple[str, str | None]
     """The digests of all of the data, and of how any starting weights were trained."""
@@ -136,7 +136,7 @@ def _identity(run: Run) -> _Identity:
 
 
 def _name(identity: _Identity, everyone: list[_Identity]) -> str:
-    """The model, and the first few settings in which its groups differ on one and the same data set."""
+    """Name a group by its model and the first few settings in which that model's groups differ on one data set."""
     kin = [other for other in everyone if other.model == identity.model]
     pairs = [(one.settings, other.settings) for one, other in combinations(kin, 2) if one.facts == other.facts]
     differing = [name for name in identity.settings if any(one[name] != other[name] for one, other in pairs)]
@@ -146,7 +146,7 @@ def _name(identity: _Identity, everyone: list[_Identity]) -> str:
 
 
 def _require_alike(first: Run, run: Run, **given: Any) -> None:
-    """Before the ranking, which takes long."""
+    """Refuse two runs with different protocols, before the ranking, which takes long."""
     paths = {each.forecasts: each.path for each in (first, run)}
     require(
         len(paths) == 1 or given["history"] == "train-only",

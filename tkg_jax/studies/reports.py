@@ -38,7 +38,7 @@ def _figures(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cells(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
-    """A header and rows for people, in percent."""
+    """Return a header and rows for people, in percent."""
     naming = [name for name in _NAMING if name in frame]
     hits = [name for name in frame.columns if name.startswith("hits@")]
     has_seeds = "seeds" in frame
@@ -83,7 +83,7 @@ def table(frame: pd.DataFrame) -> TextTable:
 
 
 def plot(frame: pd.DataFrame) -> Figure:
-    """A panel for the groups and one for their differences, each with the rows that have the most queries."""
+    """Draw a panel for the groups and one for their differences, each with the rows that have the most queries."""
     frame = frame.assign(label=frame.filter(_NAMING).map(shortened).agg(": ".join, axis=1))
     panels = [rows.nlargest(_ROWS_DRAWN, "queries") for _, rows in frame.groupby("kind", sort=False)]
     heights = [len(rows) + 2 for rows in panels]

@@ -19,7 +19,7 @@ Entries = Sequence[Mapping[str, Any]]
 
 
 def frame_of(data: Entries, groups: Entries, differences: Entries) -> pd.DataFrame:
-    """A row for each group. `adjusted_p` is that of its difference from its data set's best."""
+    """Return a row for each group. `adjusted_p` is that of its difference from its data set's best."""
     adjusted = {(entry["data"], frozenset([entry["of"], entry["minus"]])): entry["adjusted_p"] for entry in differences}
     rows = []
     for data_set in data:
@@ -43,7 +43,7 @@ def in_words(protocol: Mapping[str, Any]) -> str:
 
 
 def table(frame: pd.DataFrame, metrics: Sequence[str] = tuple(METRICS)) -> TextTable:
-    """A row for each model, and the metrics under each data set. A model without a run there has empty cells."""
+    """Return a row for each model, and the metrics under each data set. A model without a run there has empty cells."""
     rows = {name: [name] for name in frame["name"]}
     header, spans, notes = [""], [], []
     for data, members in frame.groupby("data", sort=False):
@@ -58,7 +58,7 @@ def table(frame: pd.DataFrame, metrics: Sequence[str] = tuple(METRICS)) -> TextT
 
 
 def _column(members: pd.DataFrame, metric: str) -> dict[str, str]:
-    """Means that print alike are alike in bold."""
+    """Return each group's cell for a metric. All means that print like the highest are bold."""
     highest, others = f"{100 * members[metric].max():.2f}", members.loc[~members["best"], "adjusted_p"]
     has_clear_best = metric == "mrr" and len(others) > 0 and (others < _SIGNIFICANT).all()
     cells = {}

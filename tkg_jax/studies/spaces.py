@@ -22,7 +22,7 @@ _DROPOUT = 0.05, 0.5
 
 
 def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
-    """The rates that this model and recipe read. Compiled code takes them as arguments, so trials share it."""
+    """Return the rates that this model and recipe read. Compiled code takes them as arguments, so trials share it."""
     rates = settings.traced_values()
     ignored = unread(settings, rates) if isinstance(settings, CompletionSettings) else {}
     if isinstance(fixed.get("optimizer"), optax.GradientTransformation):

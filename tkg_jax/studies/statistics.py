@@ -38,7 +38,7 @@ class Group(NamedTuple):
         return np.vstack([result.entity_ranks() for result in self.results]).astype(float)
 
     def by_fact(self) -> Float[np.ndarray, " facts"]:
-        """The reciprocal rank, as a mean over seeds and sides."""
+        """Return the reciprocal rank, as a mean over seeds and sides."""
         return np.mean(1 / self.ranks(), axis=0)
 
 
@@ -81,7 +81,7 @@ class DataSet:
     def _figures(
         self, values: Float[np.ndarray, " facts"], ranks: Float[np.ndarray, "_ facts"] | None, breakdowns: Sequence[str]
     ) -> Entry:
-        """Of a group's reciprocal ranks, or without `ranks`, of a difference between two groups."""
+        """Summarise a group's reciprocal ranks, or without `ranks`, a difference between two groups."""
         facts, sides = self._first.facts, len(self._first.entity_ranks())
 
         def among(rows: Bool[np.ndarray, " facts"]) -> Entry:
@@ -117,14 +117,14 @@ class Comparison:
         self._data_sets = data_sets
 
     def to_dict(self) -> dict[str, Any]:
-        """What `tkg-jax compare --json` prints."""
+        """Return what `tkg-jax compare --json` prints."""
         first, *others = self.data
         of_all = {} if others else {name: first[name] for name in ("protocol", "fingerprint")}
         return of_all | {"data": self.data, "groups": self.groups, "differences": self.differences}
 
     @property
     def data(self) -> list[Entry]:
-        """Each data set's name, protocol and fingerprint."""
+        """The name, protocol and fingerprint of each data set."""
         return [data_set.about for data_set in self._data_sets]
 
     @cached_property
@@ -133,11 +133,14 @@ class Comparison:
 
     @cached_property
     def differences(self) -> list[Entry]:
-        """On each data set, each group minus each earlier one, paired by query."""
+        """The difference of each group from each earlier one on its data set, paired by query."""
         return self._differences(("answer", "relation"))
 
     def to_frame(self, by: str | None = None) -> pd.DataFrame:
-        """A row for each group and each difference, or for each of their parts. By data, a row for each group."""
+        """Return a row for each group and each difference, or for each of their parts.
+
+        By data, only groups have one.
+        """
         if self.is_by_data(by):
             return results_table.frame_of(self.data, self._groups(()), self._differences(()))
         return self._long_frame(by)
@@ -146,7 +149,7 @@ class Comparison:
         return self._table(by).markdown()
 
     def to_latex(self, by: str | None = None) -> str:
-        """A `tabular`, which needs the package booktabs."""
+        """Return a `tabular`, which needs the package booktabs."""
         return self._table(by).latex()
 
     def plot(self, by: str | None = None) -> Figure:
@@ -169,7 +172,7 @@ class Comparison:
         return [group for data_set in self._data_sets for group in data_set.groups(breakdowns)]
 
     def _differences(self, breakdowns: Sequence[str]) -> list[Entry]:
-        """The correction counts every pair, since which group is the best was not known beforehand."""
+        """Return the differences with Holm's correction over all pairs, as the best group was not known before."""
         entries = [entry for data_set in self._data_sets for entry in data_set.differences(breakdowns)]
         adjusted = iter(holm([entry["p"] for entry in entries if entry["p"] is not None]))
         return [entry | {"adjusted_p": None if entry["p"] is None else next(adjusted)} for entry in entries]

@@ -26,7 +26,7 @@ class Trial:
     number: int
     state: Literal["complete", "pruned", "failed"]
     settings: dict[str, Any]
-    """Those that were searched."""
+    """The values of the settings that were searched."""
     curve: list[tuple[int, float]]
     """Each validated epoch, and its MRR."""
     error: str | None = None
@@ -63,7 +63,7 @@ class Search:
         return self._describe(max(complete, key=lambda trial: trial.mrr or 0))
 
     def to_dict(self) -> dict[str, Any]:
-        """What `tkg-jax tune --json` prints."""
+        """Return what `tkg-jax tune --json` prints."""
         return {"best": self.best, "trials": [self._describe(trial) for trial in self.trials]}
 
     def _describe(self, trial: Trial) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def write_trials(folder: Path, plan: Mapping[str, Any], trials: Sequence[Trial])
 
 
 def read_trials(folder: Path, plan: Mapping[str, Any]) -> list[Trial]:
-    """Those that have ended. A search goes on only with the plan that it began with."""
+    """Return the trials that have ended, and refuse a plan other than the one that the search began with."""
     if not (path := folder / RECORD).exists():
         return []
     try:
@@ -99,7 +99,7 @@ def read_trials(folder: Path, plan: Mapping[str, Any]) -> list[Trial]:
 
 @contextmanager
 def next_trial(space: Space, ended: Sequence[Trial], seed: int, first: Mapping[str, Any]) -> Iterator[optuna.Trial]:
-    """It depends on its arguments alone, so a search that was killed takes up the same trial again."""
+    """Yield Optuna's proposal. It depends only on the arguments, so a killed search takes the same trial up again."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:

@@ -39,7 +39,7 @@ class TextTable(NamedTuple):
         return "\n".join([*lines, *(f"\n{_markdown(note)}" for note in self.notes), ""])
 
     def latex(self) -> str:
-        """The notes become comments, for a caption to draw on."""
+        """Return a `tabular`. The notes become comments, for a caption to draw on."""
         lines = [f"% {one_line(note)}" for note in self.notes]
         lines += [rf"\begin{{tabular}}{{{('l' * self.names).ljust(len(self.header), 'r')}}}", r"\toprule"]
         if self.spans:
@@ -68,7 +68,7 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    """Two hyphens would join into a dash."""
+    """Escape a text for LaTeX, where two hyphens would also join into a dash."""
     return re.sub("-(?=-)", "-{}", one_line(text).translate(_LATEX))
 
 

@@ -51,25 +51,25 @@ def count_occurrences(
     ]
     are_disjoint = not reading.overlap and all(table.header.layout.files_are_disjoint for table in tables)
     if len(tables) == 1 or reading.overlap == "add" or are_disjoint:
-        return _summed(Occurrences().beside(*listed), reading).shortened()
+        return _summed(Occurrences().concatenated(*listed), reading).without_defaults()
     deliveries = [_summed(rows, reading) for rows in listed]
     if not reading.overlap:
         _refuse_unclear_overlap(tables, listed, deliveries)
     row_counts = [Occurrences(own.rows, np.ones(len(own))).merged(np.add) for own in listed]
     dropped[IN_EARLIER_TABLE] = sum(map(len, listed)) - int(_largest(row_counts).weights.sum())
     dropped[REPEATED] -= dropped[IN_EARLIER_TABLE]
-    return _largest(deliveries).shortened()
+    return _largest(deliveries).without_defaults()
 
 
 def _summed(listed: Occurrences, reading: Reading) -> Occurrences:
     if reading.mirror:
         others = listed.keeping(listed.rows[:, 0] != listed.rows[:, 2])
-        listed = listed.beside(Occurrences(others.rows[:, [2, 1, 0, 3, 4]], others.weights))
+        listed = listed.concatenated(Occurrences(others.rows[:, [2, 1, 0, 3, 4]], others.weights))
     return listed.merged(np.add)
 
 
 def _largest(deliveries: Sequence[Occurrences]) -> Occurrences:
-    return Occurrences().beside(*deliveries).merged(np.maximum)
+    return Occurrences().concatenated(*deliveries).merged(np.maximum)
 
 
 def _refuse_unclear_overlap(

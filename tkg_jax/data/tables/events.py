@@ -18,7 +18,7 @@ from tkg_jax.data.tables.rows import complete_rows
 from tkg_jax.data.tables.times import DatedTable, choose_calendar
 from tkg_jax.data.tables.warnings import warnings_about_times
 
-_MAX_SWELLING = 100
+_MAX_FACTS_PER_INTERVAL = 100
 """If intervals would give more facts each than this by days, the user must choose the period."""
 
 
@@ -52,10 +52,10 @@ def _too_many_facts(events: TableFacts, label: str, is_default_period: bool) -> 
     """Return the cause and the remedy if the intervals would expand to too many facts, or else an empty text."""
     rows, calendar = len(events.spans), events.calendar
     added = int(np.sum(events.spans[:, 4] - events.spans[:, 3], dtype=np.int64))
-    swelling = 1 + added / max(rows, 1)
-    if is_default_period and (calendar.unit, calendar.stride) == ("day", 1) and swelling > _MAX_SWELLING:
+    facts_each = 1 + added / max(rows, 1)
+    if is_default_period and (calendar.unit, calendar.stride) == ("day", 1) and facts_each > _MAX_FACTS_PER_INTERVAL:
         days_in = {"week": 7, "month": 30, "quarter": 91}
-        fitting = [period for period, days in days_in.items() if swelling / days <= _MAX_SWELLING]
+        fitting = [period for period, days in days_in.items() if facts_each / days <= _MAX_FACTS_PER_INTERVAL]
         return (
             f"By days, the intervals of {label} would swell from {rows:,} rows to {rows + added:,} facts. "
             f"Give --period {' or '.join([*fitting, 'year'])}; or --period day if you want them all."

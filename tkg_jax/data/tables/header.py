@@ -20,7 +20,7 @@ _LONGEST_NAME = 100
 """A message cuts a longer cell, which is hardly the name of a column."""
 
 _Found = dict[str, list[int]]
-"""For each role, the columns that could serve it."""
+"""The columns that could serve each role."""
 
 
 class Candidate(NamedTuple):
