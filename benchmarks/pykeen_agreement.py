@@ -98,7 +98,7 @@ def peer_ranks(scores: Tensor, asked: Tensor, known: Tensor, column: int) -> np.
 
 
 def compare(name: str, graph: Graph) -> tuple[float, float, float]:
-    """The largest score difference over the scores' spread, the share of equal ranks, and the largest rank gap."""
+    """Return the largest score difference over the spread, the share of equal ranks, and the largest rank gap."""
     relations, rng, one = len(graph.relations), np.random.default_rng(0), np.zeros(1, int)
     sizes = Sizes(len(graph.entities), relations, 1).with_edges(with_inverses(graph.train, relations))
     model = SCORING_MODELS[name](sizes, dim=DIM, **OPTIONS.get(name, {}))

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from generated import generate_facts
 from tgb.linkproppred.dataset import LinkPropPredDataset
 from tgb.linkproppred.evaluate import Evaluator
 
 import tkg_jax
 from tkg_jax.data import orient
+from tkg_jax.data.generated import generate_facts
 from tkg_jax.data.tgb import read_tgb
 
 ENTITIES, RELATIONS, TIMES, CANDIDATES = 200, 4, 41, 30
@@ -49,7 +49,7 @@ def write_edges(name: str, folder: Path) -> None:
 
 
 def their_test_edges(name: str, folder: Path) -> tuple[LocalSet, pd.DataFrame]:
-    """With TGB's ids and inverses. It also writes their negatives, as TGB's generator would."""
+    """Read the test edges with TGB's ids and inverses, and write their negatives as TGB's generator would."""
     theirs = LocalSet(name, folder)
     columns = "timestamps", "sources", "edge_type", "destinations"
     edges = pd.DataFrame({column: theirs.full_data[column] for column in columns})[theirs.test_mask]

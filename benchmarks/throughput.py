@@ -1,99 +1,150 @@
-"""Facts per second, compile time and peak memory, against PyTorch and against the machine's limits.
+"""`tkg-jax bench` on several models, beside an epoch of the same models in PyTorch.
 
-    python benchmarks/throughput.py --out runs/throughput
+    python benchmarks/throughput.py [--workloads NAME ...] [--out runs/throughput.json]
 
-Writes throughput.json and throughput.png. PyTorch starts from the same weights, and a run fails if its loss differs.
+PyTorch starts from the same weights, and counts only if it reaches the same loss. Each result is saved as it comes, and
+a failure costs only its own cell. With `--data generated`, nothing is downloaded.
 """
 
 import argparse
 import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
-import workloads
-from baselines import MODES, against_pytorch
-from machine import in_own_process, isolate_measurements, measure_limits
-from matplotlib.figure import Figure
-from workloads import WORKLOADS, Workload
+from time_to_result import KEEP_PAGES
+from workloads import Workload, in_own_process, workload_named
 
-from tkg_jax._util.hardware import describe_machine
+import tkg_jax
+from tkg_jax._util.files import writing_whole
 
 Result = dict[str, Any]
 
-_WITH_A_FLOOR = [name for name, workload in WORKLOADS.items() if workload.work]
-_DEFAULT = "cygnet", "echo", "wgan", "tntcomplex", "evaluation"
+MODES = "eager", "compiled", "graphs"
+"""Plain PyTorch; under `torch.compile`; and on a GPU, each step replayed as one CUDA graph."""
+_DEFAULT = "cygnet", "tntcomplex", "wgan", "wasserstein", "tally", "echo"
+_LOSS_TOLERANCE = 0.02
+"""The order of the facts and the negatives are drawn at random, so the losses differ a little."""
 
 
-def time_ours(name: str, workload: Workload) -> Result:
+def time_ours(workload: Workload) -> Result:
+    return tkg_jax.bench(workload.graph(), workload.model, progress=False, **workload.settings)
+
+
+def time_pytorch(workload: Workload, variant: str, mode: str) -> Result:
+    import torch_completion
+    import torch_cygnet
+    from torch_epoch import time_baseline
+
     trainer = workload.trainer()
-    result = (workloads.time_evaluation if name == "evaluation" else workloads.time_epoch)(trainer)
     if workload.model == "cygnet":
-        result["validation_seconds"] = workloads.time_evaluation(workload.trainer(one_side=False))["seconds"] / 2
-    return {"data": trainer.graph.name, **result, "least": workload.work(trainer)._asdict()}
+        baseline = torch_cygnet.cygnet_baseline(torch_cygnet.VARIANTS[variant], trainer)
+    else:
+        baseline = torch_completion.BASELINES[workload.model](trainer)
+    result = time_baseline(baseline, trainer.settings.precision, mode)
+    if (workload.model, variant) == ("cygnet", "as written"):
+        result["validation_seconds"] = torch_cygnet.time_validation(trainer)
+    return result
 
 
-def survey(precision: str) -> Result:
-    facts = {"machine": describe_machine(), "backend": jax.default_backend(), "devices": jax.device_count()}
-    return facts | {"precision": precision, **measure_limits(precision)}
+def measure(workload: Workload, modes: Sequence[str]) -> Iterator[Result]:
+    """Yield the workload's result so far, after each part of it."""
+    result: Result = {"pytorch": {}, "failed": {}}
+    try:
+        result |= in_own_process(time_ours, workload)
+    except Exception as error:
+        result["failed"]["tkg-jax"] = repr(error)
+    yield result
+    for variant in workload.baselines if "training" in result else ():
+        for mode in modes:
+            try:
+                with mock.patch.dict(os.environ, KEEP_PAGES):
+                    run, loss = in_own_process(time_pytorch, workload, variant, mode), result["training"]["first_loss"]
+                if not abs(run["loss"] / loss - 1) < _LOSS_TOLERANCE:
+                    raise ValueError(f"our loss is {loss:.4f}, and PyTorch's {run['loss']:.4f}")
+                result["pytorch"].setdefault(variant, {})[mode] = run
+            except Exception as error:  # PyTorch may be missing, and not every step can be compiled or captured.
+                result["failed"][f"PyTorch {variant}, {mode}"] = repr(error)
+            yield result
 
 
-def measure(name: str, machine: Result, arguments: argparse.Namespace) -> Result:
-    workload = WORKLOADS[name].on(arguments.data, precision=arguments.precision)
-    ours = in_own_process(time_ours, name, workload)
-    floor = max(amount / machine[f"{unit}_per_second"] for unit, amount in ours["least"].items()) / machine["devices"]
-    ours |= {"facts_per_second": ours["facts"] / ours["seconds"], "times_floor": ours["seconds"] / floor, "pytorch": {}}
-    # On a TPU's host, PyTorch would run on the CPU.
-    if not arguments.no_pytorch and machine["backend"] != "tpu":
-        modes = arguments.modes or (MODES if machine["backend"] == "gpu" else ["eager"])
-        ours["pytorch"] = against_pytorch(workload, ours, modes)
-    return ours
+def pytorch_seconds(result: Result) -> dict[str, float]:
+    """Return each variant's time for an epoch, in its quickest mode."""
+    return {variant: min(run["seconds"] for run in runs.values()) for variant, runs in result["pytorch"].items()}
 
 
-def describe(name: str, result: Result) -> str:
-    line = (
-        f"{name} on {result['data']}: {result['seconds']:.2f} s, {result['facts_per_second']:,.0f} facts/s, "
-        f"{result['times_floor']:.1f} x the floor; compiling {result['compile_seconds']:.1f} s; "
-        f"{result['peak_bytes'] / 1e9:.2f} GB"
-    )
-    for variant, run in result["pytorch"].items():
-        line += f"\n  PyTorch {variant}: {run['seconds']:.2f} s, {run['times_ours']:.2f} x as long"
-    return line
+def as_markdown(results: dict[str, Result]) -> str:
+    lines = [
+        "| | data | an epoch | facts a second | share of the machine | compiling | peak memory "
+        "| ranking, facts a second | PyTorch's epoch, over ours |",
+        "|---|---|---:|---:|---:|---:|---:|---:|---|",
+    ]
+    for name, result in results.items():
+        training, share = result["training"], result["training"]["share_of_machine"]
+        ratios = (f"{seconds / training['seconds']:.2f} {how}" for how, seconds in pytorch_seconds(result).items())
+        lines.append(
+            f"| {name} | `{result['data']}` | {training['seconds']:.3g} s | {training['facts_per_second']:,.0f} "
+            f"| {'' if share is None else format(share, '.0%')} | {training['compile_seconds']:.1f} s "
+            f"| {training['peak_bytes'] / 1e9:.2f} GB | {result['ranking']['facts_per_second']:,.0f} "
+            f"| {'; '.join(ratios)} |"
+        )
+    return "\n".join(lines)
 
 
-def plot(report: Result) -> Figure:
-    results = report["workloads"]
+def plot(results: dict[str, Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure((7, 1 + 1.2 * len(results)), layout="constrained")
-    figure.suptitle(f"Facts per second: {report['machine']}, {report['precision']}", fontsize="medium")
     for (axes,), (name, result) in zip(figure.subplots(len(results), squeeze=False), results.items(), strict=True):
-        rates = {f"PyTorch {variant}": result["facts"] / run["seconds"] for variant, run in result["pytorch"].items()}
-        ours = {"tkg-jax": result["facts_per_second"], "limit": result["facts_per_second"] * result["times_floor"]}
-        colours = [*["C1"] * len(rates), "C0", "lightgrey"]
-        axes.bar_label(axes.barh(*zip(*(rates | ours).items(), strict=True), color=colours), fmt="{:,.0f}", padding=3)
+        seconds = {f"PyTorch {variant}": time for variant, time in pytorch_seconds(result).items()}
+        seconds["tkg-jax"] = result["training"]["seconds"]
+        rates = [result["training"]["facts"] / time for time in seconds.values()]
+        bars = axes.barh(list(seconds), rates, color=[*["C1"] * (len(rates) - 1), "C0"])
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
         axes.set(title=f"{name} on {result['data']}", xticks=[], xmargin=0.15, frame_on=False)
-    return figure
+        figure.suptitle(f"Facts a second: {result['machine']}", fontsize="medium")
+    figure.savefig(path, dpi=150)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=_WITH_A_FLOOR, default=_DEFAULT)
+    parser.add_argument("--workloads", nargs="+", default=_DEFAULT, metavar="NAME", help="of workloads.py, or models")
     parser.add_argument("--data", help="for all workloads: any data, or `generated`; default: a benchmark for each")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--no-pytorch", action="store_true")
-    parser.add_argument("--modes", nargs="+", choices=MODES, help="of PyTorch; default: all on a GPU, and else eager")
-    parser.add_argument("--out", type=Path, default=Path("runs/throughput"))
+    parser.add_argument("--settings", type=json.loads, default={}, help="for all workloads, as JSON")
+    parser.add_argument(
+        "--modes", nargs="*", choices=MODES, help="of PyTorch, or none; default: graphs, on a CPU eager"
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/throughput.json"))
+    parser.add_argument("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args()
-    isolate_measurements()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    # Each process gets one GPU, holds none of its memory in reserve, and finds nothing compiled.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    # On a TPU's host, PyTorch would run on the CPU.
+    usual_modes = {"cpu": ["eager"], "gpu": ["graphs"]}.get(in_own_process(backend), [])
 
-    report = in_own_process(survey, arguments.precision) | {"workloads": {}}
-    rates = report["operations_per_second"] / 1e9, report["bytes_per_second"] / 1e9
-    print(f"{report['machine']}: {rates[0]:,.0f} GFLOP/s and {rates[1]:,.0f} GB/s", flush=True)
+    results: dict[str, Result] = {}
     for name in arguments.workloads:
-        report["workloads"][name] = measure(name, report, arguments)
-        print(describe(name, report["workloads"][name]), flush=True)
-        (arguments.out / "throughput.json").write_text(json.dumps(report, indent=2))
-    plot(report).savefig(arguments.out / "throughput.png", dpi=150)
+        workload = workload_named(name).on(arguments.data, **arguments.settings)
+        for results[name] in measure(workload, usual_modes if arguments.modes is None else arguments.modes):
+            with writing_whole(arguments.out) as path:
+                path.write_text(json.dumps(results, indent=2))
+        for part, cause in results[name]["failed"].items():
+            print(f"{name}: {part} failed with {cause}", file=sys.stderr)
+    measured = {name: result for name, result in results.items() if "training" in result}
+    print(*{result["machine"] for result in measured.values()}, as_markdown(measured), sep="\n\n")
+    if arguments.plot and measured:
+        plot(measured, arguments.plot)
+    sys.exit(any(result["failed"] for result in results.values()))
+
+
+def backend() -> str:
+    return jax.default_backend()
 
 
 if __name__ == "__main__":

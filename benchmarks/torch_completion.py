@@ -1,7 +1,7 @@
 """TNTComplEx, BoxTE with shared negatives, and the WGAN round with a TTransE critic, in PyTorch.
 
-They start from the weights of tkg-jax and take its batches. They have its savings too: all entities are scored in one
-matrix product, shared negatives without a gradient or a tanh, and all rows come from one look-up. The optimizers are
+They start from the weights of tkg-jax, and have its savings too: all entities are scored in one matrix product,
+shared negatives without a gradient or a tanh, and all rows come from one look-up. The optimizers are
 fused where PyTorch allows it, and all indices are prepared ahead of time.
 """
 
@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from machine import timed
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, elu, embedding, linear
 from torch_cygnet import coordinates
 from torch_epoch import DEVICE, Baseline, adagrad, descend, parameter
 
-from tkg_jax.completion.epoch import plan_epoch
+from tkg_jax.benchmark.instruments import seconds_of
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.completion.wgan.generator import MASKED
@@ -41,19 +40,22 @@ def _examples(trainer: CompletionTrainer) -> np.ndarray:
 
 
 def make_rounds(trainer: CompletionTrainer, epoch: int = 1) -> list[list[Batch]]:
-    examples = _examples(trainer)
-    steps_per_round = trainer.settings.critic_steps if trainer.settings.sampler == "wgan" else 1
-    plan, known = plan_epoch(examples, trainer.settings, epoch, steps_per_round), HistoryIndex(examples).occurrences
+    """Shuffle the examples into batches. A round has one batch, or with a generator one for each step of the critic."""
+    examples, settings = _examples(trainer), trainer.settings
+    rng, facts, known = np.random.default_rng([settings.seed, epoch]), len(examples) // 2, HistoryIndex(examples)
+    if settings.both_sides:
+        order = rng.permutation(2 * facts)
+    else:
+        order = rng.permutation(facts) + facts * rng.integers(2, size=facts)
 
-    def batch(facts: np.ndarray) -> Batch:
-        subject, relation, _, time = facts.T
-        same_time = coordinates(known.answers, known.between(subject, relation, time, time + 1))
-        return Batch(*(torch.tensor(column, dtype=torch.long, device=DEVICE) for column in facts.T), same_time)
+    def batch(rows: np.ndarray) -> Batch:
+        subject, relation, _, time = rows.T
+        same_time = coordinates(known.occurrences.answers, known.occurrences.between(subject, relation, time, time + 1))
+        return Batch(*(torch.tensor(column, dtype=torch.long, device=DEVICE) for column in rows.T), same_time)
 
-    return [
-        [batch(examples[rows[real]]) for rows, real in zip(steps, weights > 0, strict=True) if real.any()]
-        for steps, weights in zip(plan.example, plan.weight, strict=True)
-    ]
+    size, steps = settings.batch_size, settings.critic_steps if settings.sampler == "wgan" else 1
+    batches = [batch(examples[order[first : first + size]]) for first in range(0, len(order), size)]
+    return [batches[first : first + steps] for first in range(0, len(batches), steps)]
 
 
 class Tables(nn.Module):
@@ -98,7 +100,7 @@ class BoxTE(Tables):
         self.proposal = (1 - settings.uniform_share) * share + settings.uniform_share / len(share)
 
     def boxes(self, relation: Tensor) -> tuple[Tensor, Tensor]:
-        """The middles and widths of the subject's box and the object's, as [batch, 1, 2, dim]."""
+        """Return the middles and widths of the subject's box and the object's, as [batch, 1, 2, dim]."""
         sides = self.shape.abs()
         half = sides / (sides + 1e-8).log().mean(1, keepdim=True).exp() * (elu(self.size) + 1)
         low, high = (self.centre - half).tanh(), (self.centre + half).tanh()
@@ -122,7 +124,7 @@ class BoxTE(Tables):
 
     @torch.no_grad()
     def draw(self, batch: Batch, time_bump: Tensor, middle: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
-        """Hard negatives from a shared pool, and the logs of their weights, as in `samplers.Shared`."""
+        """Draw hard negatives from a shared pool, with the logs of their weights, as in `samplers.Shared`."""
         size, count = (self.settings.negatives,), self.settings.hard_negatives
         frequent = self.answers[torch.randint(len(self.answers), size, device=DEVICE)]
         uniform = torch.randint(len(self.entity), size, device=DEVICE)
@@ -159,7 +161,7 @@ def _with_adagrad(model: nn.Module, trainer: CompletionTrainer) -> Baseline:
 
 class TTransE(Tables):
     def parts(self, batch: Batch) -> tuple[Rows, Rows, Float[Tensor, "batch 1"]]:
-        """The relation, the time, and 1 for an inverse."""
+        """Return the relation, the time, and 1 for an inverse."""
         inverse = (batch.relation >= len(self.relation)).float()[:, None]
         return embedding(batch.relation % len(self.relation), self.relation), embedding(batch.time, self.time), inverse
 
@@ -190,7 +192,7 @@ class Generator(Tables):
         return linear(inputs, self.weight, self.bias).float()
 
     def forward(self, batch: Batch, rewards: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        """The generator's loss, or without rewards its negatives. One entry, so that `compile` covers both."""
+        """Return the loss, or without rewards the negatives. `compile` covers only this method."""
         if rewards is None:
             return self.propose(batch)
         logits = self.logits(batch)
@@ -200,7 +202,7 @@ class Generator(Tables):
 
     @torch.no_grad()
     def propose(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Negatives, and the log chances of the answer and of them. A running sum is far quicker than `multinomial`."""
+        """Return negatives, and the log chances of the answer and of them. `multinomial` would be far slower."""
         share, size, logits = self.settings.uniform_share, len(self.weight), self.logits(batch)
         shape, answer = (len(logits), self.settings.negatives), batch.answer[:, None]
         known = logits[batch.known]
@@ -236,20 +238,20 @@ def wgan_baseline(trainer: CompletionTrainer) -> Baseline:
     return _baseline(nn.ModuleList([critic, generator]), trainer, make_step)
 
 
-def validated_epochs(trainer: CompletionTrainer, compiled: bool) -> Iterator[tuple[float, float]]:
-    """Each epoch's seconds of training, and then its validation MRR by our evaluator."""
-    make = {"tntcomplex": tntcomplex_baseline, "boxte": boxte_baseline, "ttranse": wgan_baseline}[trainer.model]
-    baseline = make(trainer)
-    players = baseline.model if isinstance(baseline.model, nn.ModuleList) else [baseline.model]
+BASELINES = {"tntcomplex": tntcomplex_baseline, "boxte": boxte_baseline, "ttranse": wgan_baseline}
+
+
+def validated_epochs(trainer: CompletionTrainer) -> Iterator[tuple[float, float]]:
+    """Yield each epoch's seconds of training, and its validation MRR by our evaluator."""
+    baseline = BASELINES[trainer.model](trainer)
+    critic = baseline.model[0] if isinstance(baseline.model, nn.ModuleList) else baseline.model
     torch.set_flush_denormal(True)
     torch.manual_seed(trainer.settings.seed)
-    for player in players if compiled else []:
-        player.compile()
     step = baseline.make_step()
     for epoch in range(1, trainer.settings.epochs + 1):
         rounds = make_rounds(trainer, epoch)
-        _, seconds = timed(lambda rounds=rounds: sum(map(step, rounds)).item())
-        tables = {name: table.numpy(force=True) for name, table in players[0].named_parameters()}
+        seconds = seconds_of(lambda rounds=rounds: sum(map(step, rounds)).item())
+        tables = {name: table.numpy(force=True) for name, table in critic.named_parameters()}
         yield seconds, trainer.validate({"critic": {"params": tables}}).metrics["mrr"]
 
 

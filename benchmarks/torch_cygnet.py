@@ -5,16 +5,17 @@ Both get index tensors prepared ahead of time, a loss in log space and the fused
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from machine import timed, typical_seconds
 from torch import Tensor, nn
 from torch_epoch import DEVICE, Baseline, descend, parameter
 
-from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, Side, orient
+from tkg_jax.benchmark.instruments import seconds_of, typical_seconds
+from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, orient
 from tkg_jax.data.index import HistoryIndex, Slices
 from tkg_jax.data.shapes import cut_snapshots
 from tkg_jax.forecasting.cygnet import FEW_SUBJECTS, OUTSIDE, CyGNetSettings
@@ -148,51 +149,65 @@ class SameAlgebra(Base):
         return [own + OUTSIDE * outside - totals[batch.row].log(), log_generation]
 
     def for_jax(self) -> dict[str, Mapping]:
-        """The weights under the names that tkg-jax gives them."""
+        """Return the weights under the names that tkg-jax gives them."""
         tables = {name: table.numpy(force=True) for name, table in self.named_parameters(recurse=False)}
         copy, generation = ({name: part.numpy(force=True) for name, part in mode.items()} for mode in self.modes)
         return {"params": tables | {"copy_mode": copy, "generation_mode": generation}}
 
 
-def cygnet_baseline(kind: type[Base], trainer: Trainer, side: Side = "object") -> Baseline:
-    facts, settings = orient(trainer.graph.train, side), trainer.settings
-    model, index = kind(trainer.init().params[side]["params"], settings), HistoryIndex(facts)
-    repeated = index.is_repeated(facts, facts[:, TIME])
-    cuts = cut_snapshots(facts[:, TIME], settings.batch_size)
+VARIANTS = {"as written": AsWritten, "with our algebra": SameAlgebra}
 
-    def make_step() -> Callable[[Batch], Tensor]:
+
+def cygnet_baseline(kind: type[Base], trainer: Trainer) -> Baseline:
+    """Make a model for each side. An epoch takes the batches of the first, and then those of the second."""
+    settings, weights, batches = trainer.settings, trainer.init().params, []
+    models = nn.ModuleList(kind(weights[side]["params"], settings) for side in ENTITY_SIDES)
+    for number, side in enumerate(ENTITY_SIDES):
+        facts = orient(trainer.graph.train, side)
+        index = HistoryIndex(facts)
+        repeated = index.is_repeated(facts, facts[:, TIME])
+        for rows in cut_snapshots(facts[:, TIME], settings.batch_size):
+            batches.append((number, make_batch(facts[rows], repeated[rows], index, kind.merges_queries)))
+
+    def make_step() -> Callable[[tuple[int, Batch]], Tensor]:
         options = dict(amsgrad=True, fused=True, capturable=DEVICE == "cuda")
-        optimizer = torch.optim.Adam(model.parameters(), settings.learning_rate, **options)
-        return lambda batch: len(batch.answer) * descend(optimizer, model(batch))
+        optimizers = [torch.optim.Adam(model.parameters(), settings.learning_rate, **options) for model in models]
 
-    batches = [make_batch(facts[rows], repeated[rows], index, kind.merges_queries) for rows in cuts]
-    return Baseline(model, batches, make_step, len(facts))
+        def step(numbered: tuple[int, Batch]) -> Tensor:
+            number, batch = numbered
+            return len(batch.answer) * descend(optimizers[number], models[number](batch))
+
+        return step
+
+    return Baseline(models, batches, make_step, len(models) * len(trainer.graph.train))
 
 
 def validated_epochs(trainer: Trainer) -> Iterator[tuple[float, float]]:
-    """Each epoch's seconds of training both sides, and then its validation MRR by our evaluator."""
-    baselines = {side: cygnet_baseline(SameAlgebra, trainer, side) for side in ENTITY_SIDES}
-    work = [(baseline.make_step(), baseline.batches) for baseline in baselines.values()]
+    """Yield each epoch's seconds of training, and its validation MRR by our evaluator."""
+    baseline = cygnet_baseline(SameAlgebra, trainer)
+    step = baseline.make_step()
     torch.set_flush_denormal(True)
     for _ in range(trainer.settings.epochs):
-        _, seconds = timed(lambda: sum(step(batch) for step, batches in work for batch in batches).item())
-        params = {side: baseline.model.for_jax() for side, baseline in baselines.items()}
+        seconds = seconds_of(lambda: sum(map(step, baseline.batches)).item())
+        params = {side: model.for_jax() for side, model in zip(ENTITY_SIDES, baseline.model, strict=True)}
         yield seconds, trainer.validate(params).metrics["mrr"]
 
 
 def time_validation(trainer: Trainer) -> float:
-    """Seconds to rank the objects of the validation split, with the equations as written."""
-    facts, index, work = trainer.graph.valid, HistoryIndex(trainer.graph.facts), []
-    model = AsWritten(trainer.init().params["object"]["params"], trainer.settings)
-    for rows in cut_snapshots(facts[:, TIME], trainer.settings.batch_size):
-        own, now = facts[rows], facts[rows[0], TIME]
-        true_now = index.occurrences.between(*own[:, :OBJECT].T, now, now + 1)
-        batch = make_batch(own, index.is_repeated(own, own[:, TIME]), index, merge=False)
-        work.append((batch, coordinates(index.occurrences.answers, true_now)))
+    """Return the seconds to rank both sides of the validation split, with the equations as written."""
+    weights, work = trainer.init().params, []
+    for side in ENTITY_SIDES:
+        facts, index = orient(trainer.graph.valid, side), HistoryIndex(orient(trainer.graph.facts, side))
+        model = AsWritten(weights[side]["params"], trainer.settings)
+        for rows in cut_snapshots(facts[:, TIME], trainer.settings.batch_size):
+            own, now = facts[rows], facts[rows[0], TIME]
+            true_now = index.occurrences.between(*own[:, :OBJECT].T, now, now + 1)
+            batch = make_batch(own, index.is_repeated(own, own[:, TIME]), index, merge=False)
+            work.append(partial(model.ranks, batch, coordinates(index.occurrences.answers, true_now)))
     torch.set_flush_denormal(True)
 
-    def attempt() -> float:
-        return timed(lambda: torch.cat([model.ranks(*item) for item in work]).sum().item())[1]
+    def rank_all() -> float:
+        return torch.cat([rank() for rank in work]).sum().item()
 
-    attempt()  # To warm up.
-    return typical_seconds(attempt)
+    rank_all()  # To warm up.
+    return typical_seconds(rank_all)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import torch
-from machine import timed, typical_seconds
 from torch import Tensor, nn
+
+from tkg_jax.benchmark.instruments import typical_seconds
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 _WARM_UP_STEPS = 10
@@ -18,14 +19,14 @@ _WARM_UP_STEPS = 10
 class Baseline(NamedTuple):
     model: nn.Module
     batches: Sequence[Any]
-    """On the device, before the clock starts."""
+    """They are on the device before the clock starts."""
     make_step: Callable[[], Callable[[Any], Tensor]]
     """Makes fresh optimizers, and a step that returns the loss summed over a batch's queries."""
     queries: int
 
 
 def time_baseline(baseline: Baseline, precision: str, mode: str) -> dict[str, float]:
-    """`mode` is one of `baselines.MODES`."""
+    """Return the seconds of an epoch in one of `throughput.MODES`, and the loss of the first."""
     model, batches, make_step, queries = baseline
     # XLA does both. e^-100 is a denormal, and those slow a CPU down many times. On a GPU, float32 means TF32.
     torch.set_flush_denormal(True)
@@ -56,18 +57,12 @@ def time_baseline(baseline: Baseline, precision: str, mode: str) -> dict[str, fl
     epoch = calls_for(batches)
     replayed = _as_cuda_graphs(epoch) if mode == "graphs" else epoch
 
-    def attempt() -> float:
-        """Only the first has fresh optimizers, so only its loss counts."""
-        model.load_state_dict(start)
-        loss, seconds = timed(lambda: run(replayed))
-        losses.append(loss / queries)
-        return seconds
-
-    return {"seconds": typical_seconds(attempt), "loss": losses[0]}
+    model.load_state_dict(start)
+    return {"seconds": typical_seconds(lambda: losses.append(run(replayed) / queries)), "loss": losses[0]}
 
 
 def _as_cuda_graphs(calls: list[Callable[[], None]]) -> list[Callable[[], None]]:
-    """A graph for each batch, as their shapes differ. They run in order, and so can share their memory."""
+    """Capture a graph for each batch, as their shapes differ. They run in order, and so can share their memory."""
     gc.freeze()  # Collecting one of JAX's programs unloads it from the GPU, which would spoil a capture.
     pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in calls]
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -3,6 +3,7 @@
 from ._util.compiler import use_compilation_cache
 from ._util.errors import TkgError, TkgWarning
 from ._util.plugins import load_plugin
+from .benchmark.throughput import bench
 from .data import Graph, inspect, load
 from .evaluation.exchange import evaluate_scores
 from .runs.evaluating import evaluate
@@ -24,6 +25,7 @@ __all__ = [
     "TkgError",
     "TkgWarning",
     "backtest",
+    "bench",
     "compare",
     "embeddings",
     "evaluate",

@@ -1,4 +1,4 @@
-from launches import Counts, count_step
+from launches import Counts, collective_bytes, count_step
 
 THUNKS = """\
 001: kCopy [source | next=002 (1)] kCopy
@@ -31,3 +31,15 @@ def test_launches_and_waits_on_paper(tmp_path):
     known = '%while.3 = (s32[]) while(%tuple), backend_config={"known_trip_count":{"n":"7"}}'
     assert count_step(tmp_path, known, is_loop=True) == Counts(launches=1 + 2 + 7 + 1, host_waits=2)
     assert count_step(tmp_path, "", is_loop=False) == Counts(launches=1 + 1 + 2 + 2 + 1, host_waits=3)
+
+
+PROGRAM = """
+  %a = f32[616,200]{1,0} all-reduce(%fusion.4), channel_id=3
+  %b = (pred[1024]{0}, /*index=1*/bf16[3,5]{1,0}, f32[]) all-gather-start(%c, %d, %e)
+  %f = f32[616,200]{1,0} fusion(%all-reduce.65), kind=kLoop
+  %g = f32[7]{0} all-gather-done(%b)
+"""
+
+
+def test_each_collective_counts_once_with_all_its_arrays():
+    assert collective_bytes(PROGRAM) == [4 * 616 * 200, 1024 + 2 * 15 + 4]

@@ -2,10 +2,11 @@
 
 import jax
 import pytest
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from programs import ranking_program, training_program
 
 from tests.helpers import graph_of, random_facts, trainer_of
+from tkg_jax._util.compiler import recording_calls
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 
 GRAPH = graph_of(random_facts(0))
@@ -37,4 +38,18 @@ def test_the_steps_lower_for_cuda_and_tpu_and_hold_no_loop_of_unknown_length(cas
         traced = program.trace(jax.devices()[0])
         assert loops_of_unknown_length(traced.jaxpr.jaxpr) == program.is_loop, "only the loop over the steps"
         text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+        assert "xf64>" not in text and "callback" not in text
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+def test_tallys_ranking_lowers_for_cuda_and_tpu(graph):
+    """It counts on the host between its programs, so they are found by running it."""
+    trainer = trainer_of("tally", graph)
+    params = trainer.init().params
+    with recording_calls() as programs:
+        trainer.validate(params)
+    assert programs
+    for program in set(programs):
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in program.in_avals]
+        text = jax.jit(jaxpr_as_fun(program)).trace(*shapes).lower(lowering_platforms=("cuda", "tpu")).as_text()
         assert "xf64>" not in text and "callback" not in text

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import global_array_to_host_local_array, host_local_array_to_global_array
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 from jax.sharding import Mesh, PartitionSpec
 
 from tkg_jax._util.hardware import refuse_forked_process
@@ -20,6 +21,7 @@ GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable
 
 with jax.core.eval_context():
     _NOT_TRACING = get_opaque_trace_state()
+_RECORDINGS: list[list[ClosedJaxpr]] = []
 
 
 @cache
@@ -45,10 +47,23 @@ def jit(function: Callable[..., _Result], **keywords: Any) -> Callable[..., _Res
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> _Result:
         refuse_forked_process()
-        takes_options = get_opaque_trace_state() == _NOT_TRACING and compiler_options()
-        return (with_options() if takes_options else plain)(*args, **kwargs)
+        is_outermost = get_opaque_trace_state() == _NOT_TRACING
+        jitted = with_options() if is_outermost and compiler_options() else plain
+        for programs in _RECORDINGS if is_outermost else ():
+            programs.append(jitted.trace(*args, **kwargs).jaxpr)
+        return jitted(*args, **kwargs)
 
     return call
+
+
+@contextmanager
+def recording_calls() -> Iterator[list[ClosedJaxpr]]:
+    """List the program of each call that any thread makes through our `jit`."""
+    _RECORDINGS.append([])
+    try:
+        yield _RECORDINGS[-1]
+    finally:
+        _RECORDINGS.pop()
 
 
 def pmap(

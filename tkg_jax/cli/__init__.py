@@ -11,6 +11,7 @@ import typer
 import tkg_jax
 from tkg_jax._util.errors import TkgError, is_out_of_memory
 from tkg_jax._util.text import printable
+from tkg_jax.cli.bench import bench
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
 from tkg_jax.cli.run_commands import backtest, export, finish, forecast, observe, plot, predict, rules, surprises
 from tkg_jax.cli.studies import compare, facts, score, tune
@@ -24,7 +25,7 @@ for command in demo, inspect, models, train, evaluate:
     app.command()(command)
 for use in predict, forecast, backtest, surprises, rules, observe, finish, plot, export:
     app.command(rich_help_panel="Using a run")(use)
-for study in tune, compare, facts, score:
+for study in tune, compare, bench, facts, score:
     app.command(rich_help_panel="Studies")(study)
 
 

@@ -42,7 +42,7 @@ Candidates = Annotated[
 
 Command = Callable[..., None]
 
-_NO_SETTINGS = "data model out resume init allow_overlap progress reading tensorboard on_epoch".split()  # noqa: SIM905
+_NO_SETTINGS = "data model out resume init allow_overlap progress reading tensorboard on_epoch sizes profile".split()  # noqa: SIM905
 _SETTINGS = {
     "epochs": (int, "Train until the run has this many."),
     "seed": (int, "Seeds all that is random."),

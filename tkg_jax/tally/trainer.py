@@ -43,6 +43,11 @@ class TallyTrainer(Trainer[TallySettings]):
     overlapping_tgb_sets: ClassVar[tuple[str, ...]] = "tkgl-icews", "tkgl-smallpedia", "tkgl-wikidata"
     """The pretraining has seen events that these hold out. Their files name no entity, so only the title tells."""
 
+    def __init__(self, model: str, graph: Graph, settings: TallySettings) -> None:
+        super().__init__(model, graph, settings)
+        # A step draws its queries, of which a fact gives two.
+        self.facts_per_epoch = min(self.facts_per_epoch, settings.steps_per_epoch * settings.batch_size / 2)
+
     @classmethod
     def overlap_with_pretraining(cls, graph: Graph) -> str | None:
         """Return the source, if any, in which the pretrained weights may have seen the graph's held-out facts."""

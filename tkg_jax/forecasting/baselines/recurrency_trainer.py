@@ -57,6 +57,10 @@ class _FittedOnValidation(Forecasting):
 class RecurrencyTrainer(Trainer[Settings]):
     task_type = _FittedOnValidation
 
+    def __init__(self, model: str, graph: Graph, settings: Settings) -> None:
+        super().__init__(model, graph, settings)
+        self.facts_per_epoch = len(graph.valid)
+
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> Settings:
         require(changes.get("train_on") != "all", "Recurrency is fitted on validation. Leave train_on out.")
