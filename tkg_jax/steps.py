@@ -12,7 +12,14 @@ from tkg_jax.forecasting.iterators import forecast_batches, snapshot_batches
 from tkg_jax.forecasting.step import forecast_step
 from tkg_jax.tally.network import tally_step
 from tkg_jax.tally.trainer import tally_batches
-from tkg_jax.training.optimizers import adagrad, amsgrad, register_optimizer, register_schedule
+from tkg_jax.training.optimizers import (
+    adagrad,
+    amsgrad,
+    average_weights,
+    evaluation_params,
+    register_optimizer,
+    register_schedule,
+)
 from tkg_jax.training.step import TrainState
 
 __all__ = [
@@ -30,6 +37,8 @@ __all__ = [
     "WganState",
     "adagrad",
     "amsgrad",
+    "average_weights",
+    "evaluation_params",
     "forecast_batches",
     "forecast_step",
     "init_sampled",

@@ -1,5 +1,6 @@
 """An epoch of a scoring model: the order of its examples, and the loop that each device runs."""
 
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, critic_optimizer, sampled_step
 from tkg_jax.completion.wgan.generator import TrainingSet
-from tkg_jax.completion.wgan.round import WganState, wgan_round
+from tkg_jax.completion.wgan.round import WganState, generator_optimizer_of, wgan_round
 from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.shapes import cut_snapshots, pad
 from tkg_jax.training.step import Hyperparameters, TrainState
@@ -82,7 +83,8 @@ def train_rounds(
         rows, key = plan.example[index], jax.random.key(plan.seed[index])
         batches = Examples(*jnp.moveaxis(data.examples[rows], -1, 0), plan.weight[index])
         if settings.sampler == "wgan":
-            both, info = wgan_round(WganState(**players), key, batches, data.known.of(rows), critic=critic, **options)
+            play = partial(wgan_round, critic=critic, generator_optimizer=generator_optimizer_of(settings), **options)
+            both, info = play(WganState(**players), key, batches, data.known.of(rows))
             players = both._asdict()
         else:
             trained, info = sampled_round(players["critic"], key, jax.tree.map(itemgetter(0), batches))

@@ -18,7 +18,15 @@ from tkg_jax.completion.scoring import ScoringModel, WholeBatch
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
 from tkg_jax.training.optimizers import constant
-from tkg_jax.training.step import TrainState, apply_gradients, on_any_mesh, own_copy, sum_over_devices
+from tkg_jax.training.step import (
+    SettingsState,
+    TrainState,
+    apply_gradients,
+    gradient_over_devices,
+    on_any_mesh,
+    require_made_by,
+    sum_over_devices,
+)
 
 _STATISTICS = "batch_stats"
 
@@ -68,7 +76,7 @@ def init_sampled(key: Key[Array, ""], *, model: ScoringModel, settings: Completi
     one = jnp.zeros(1, int)
     params = model.init(jax.random.split(key)[0], one, one, one, one[None])
     params = constrain(params, settings.constraint, settings.bound, settings.bounds)
-    return TrainState(params, critic_optimizer(settings, steps=1).init(params))
+    return SettingsState.of(settings.optimizer.function, (params, critic_optimizer(settings, steps=1).init(params)))
 
 
 @on_any_mesh
@@ -104,7 +112,9 @@ def sampled_step(
         The next state, and the diagnostics.
     """
     state, batch, negatives, examples = jax.tree.map(jnp.asarray, (state, batch, negatives, examples))
-    optimizer = optimizer or critic_optimizer(settings)
+    if optimizer is None:
+        optimizer = critic_optimizer(settings)
+        require_made_by(state, settings.optimizer.function, "optimizer")
     dropout_key, draw_key = jax.random.split(key)
     if negatives is None:
         sampling = Sampling(settings.negatives, model.bind(state.params), examples, settings, axis_name)
@@ -160,10 +170,8 @@ def _update(
         statistics = {name: tree for name, tree in bound.variables.items() if name == _STATISTICS}
         return sums["loss"] / jnp.where(queries > 0, queries, 1), (sums, statistics)
 
-    local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
-    gradients, (sums, statistics) = sum_over_devices(local, axis_name)
+    updated, (sums, statistics) = apply_gradients(optimizer, state, gradient_over_devices(local_loss, axis_name))
     statistics = jax.tree.map(lambda summed: summed / sum_over_devices(1, axis_name), statistics)
-    updated = apply_gradients(optimizer, state, gradients)
     params = constrain(updated.params, settings.constraint, settings.bound, settings.bounds)
     updated = updated._replace(params=params | statistics)
     # A batch that is all padding changes nothing.

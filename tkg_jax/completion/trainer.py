@@ -24,7 +24,7 @@ from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
 from tkg_jax.completion.step import critic_optimizer, init_sampled
 from tkg_jax.completion.wgan.generator import TrainingSet, training_set
-from tkg_jax.completion.wgan.round import init_wgan
+from tkg_jax.completion.wgan.round import generator_optimizer_of, init_wgan
 from tkg_jax.data.graph import Graph, with_inverses
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.tasks import Completion, EmbeddingCompletion, StaticCompletion
@@ -98,6 +98,10 @@ class CompletionTrainer(Trainer[CompletionSettings]):
 
     def init(self) -> TrainState:
         return _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
+
+    def init_optimizer(self, params: PyTree) -> PyTree:
+        optimizers = {"critic": partial(critic_optimizer, steps=1), "generator": generator_optimizer_of}
+        return {player: optimizers[player](self.settings).init(params[player]) for player in params}
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings = self.settings

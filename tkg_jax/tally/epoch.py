@@ -63,13 +63,16 @@ def update(
     def loss_and_gradient(params: PyTree, part: TallyBatch) -> Float[Array, ""]:
         return share * tally_step(params, *part, hyperparameters.settings.leniency).loss
 
-    def add(summed: PyTree, part: TallyBatch) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, summed, loss_and_gradient(state.params, part)), None
+    def differentiate(params: PyTree) -> tuple[tuple[Array, Array], PyTree]:
+        def add(summed: PyTree, part: TallyBatch) -> tuple[PyTree, None]:
+            return jax.tree.map(jnp.add, summed, loss_and_gradient(params, part)), None
 
-    parts = jax.tree.map(lambda rows: rows.reshape(-1, size, *rows.shape[1:]), batch)
-    summed, _ = jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, state.params)), parts)
-    loss, gradients = sum_over_devices(summed, axis_name)
-    return apply_gradients(_optimizer(hyperparameters), state, gradients), loss
+        parts = jax.tree.map(lambda rows: rows.reshape(-1, size, *rows.shape[1:]), batch)
+        summed, _ = jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), parts)
+        loss, gradients = sum_over_devices(summed, axis_name)
+        return (loss, loss), gradients
+
+    return apply_gradients(_optimizer(hyperparameters), state, differentiate)
 
 
 def _optimizer(hyperparameters: Hyperparameters) -> optax.GradientTransformation:

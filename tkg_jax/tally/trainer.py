@@ -101,6 +101,9 @@ class TallyTrainer(Trainer[TallySettings]):
         params = load_pretrained(self.task.forecasts) if settings.pretrained else random_weights(settings.seed)
         return initial_state(params, settings.for_steps())
 
+    def init_optimizer(self, params: PyTree) -> PyTree:
+        return initial_state(params, self.settings.for_steps()).optimizer
+
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings, shares = self.settings, devices.count()
         length = min(settings.steps_per_epoch, math.ceil(2 * len(self.counter.training) / settings.batch_size))

@@ -1,11 +1,12 @@
-"""The optimizers and schedules that settings can name."""
+"""The optimizers and schedules that settings can name, and the weights that an optimizer keeps for evaluation."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, TypeAlias
+from numbers import Real
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,17 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import require
 from tkg_jax._util.settings import PASSED, Parts
+from tkg_jax.training.step import TrainState
 
 Rate: TypeAlias = float | optax.Schedule
 MakeSchedule = Callable[[float, Int[ArrayLike, ""]], Rate]
 
 MAX_NORM = 1.0
 """The models that clip their gradient clip it to this norm."""
+_STATISTICS = (jax.tree_util.DictKey("batch_stats"),)
 _MOMENTUM = 0.9
 _MUON_STEP = 0.6
 """The root mean square of a layer's step, over the learning rate."""
@@ -77,7 +81,7 @@ def muon_and_adam(learning_rate: optax.Schedule, weight_decay: float) -> optax.G
 
 
 def _orthogonalised(momenta: PyTree, _: PyTree) -> PyTree:
-    """Each matrix with its singular values about equal.
+    """Return each matrix with its singular values about equal.
 
     Layers of a like size go through as one stack, which spares compiling, and an accelerator hundreds of launches.
     Padding with zeros leaves the result as it is.
@@ -100,9 +104,75 @@ def _orthogonalised(momenta: PyTree, _: PyTree) -> PyTree:
 
 def _optimizer_of_each(params: PyTree) -> PyTree:
     def choose(path: jax.tree_util.KeyPath, leaf: Array) -> str:
-        return "muon" if path[-1].key == "kernel" and min(leaf.shape) >= _NARROWEST else "adam"
+        is_layer = path[-1] == jax.tree_util.DictKey("kernel") and leaf.ndim == 2
+        return "muon" if is_layer and min(leaf.shape) >= _NARROWEST else "adam"
 
     return jax.tree.map_with_path(choose, params)
+
+
+class WeightAverage(NamedTuple):
+    """The state of `average_weights`."""
+
+    count: Int[Array, ""]
+    average: PyTree
+
+
+def average_weights(decay: float = 0.999) -> optax.GradientTransformation:
+    """Keep a moving average of the weights, which a run validates and saves. Put it last in an `optax.chain`.
+
+    It changes no update. `optax.ema` is something else: it averages the updates.
+
+    Args:
+        decay: the weight of a step in the average, relative to that of the next step. From 0 to below 1.
+    """
+    require(not isinstance(decay, Real) or 0 <= decay < 1, f"The decay must be from 0 to below 1, not {decay}.")
+
+    def init(params: PyTree) -> WeightAverage:
+        return WeightAverage(jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, params))
+
+    def update(updates: PyTree, state: WeightAverage, params: PyTree) -> tuple[PyTree, WeightAverage]:
+        count = optax.safe_increment(state.count)
+        share = (1 - decay) / (1 - decay**count)  # The starting weights have no part in the average.
+        average = optax.incremental_update(optax.apply_updates(params, updates), state.average, share)
+        return updates, WeightAverage(count, average)
+
+    return optax.GradientTransformation(init, update)
+
+
+def evaluation_params(state: TrainState) -> PyTree:
+    """Return the weights to evaluate: those of a schedule-free optimizer or of `average_weights`, or `state.params`.
+
+    Args:
+        state: any state of training, including a run's, which may hold dictionaries by player or by side.
+    """
+    return _evaluation_params(state) if _with_own_weights(state.optimizer) else state.params
+
+
+@jit
+def _evaluation_params(state: TrainState) -> PyTree:
+    params, optimizer = state
+    if isinstance(optimizer, Mapping) and isinstance(params, Mapping) and optimizer.keys() == params.keys():
+        return {name: _evaluation_params(TrainState(params[name], optimizer[name])) for name in params}
+    weights = dict(jax.tree.leaves_with_path(params))
+    for part in _with_own_weights(optimizer):
+        # Under `optax.multi_transform`, an optimizer holds only some of the arrays.
+        for path, own in jax.tree.leaves_with_path(part.average if isinstance(part, WeightAverage) else part.z):
+            if path[:1] == _STATISTICS:  # The step writes these, and not the optimizer.
+                continue
+            if isinstance(part, WeightAverage):
+                weights[path] = own
+            else:
+                weights[path] = optax.contrib.schedule_free_eval_params(part._replace(z=own), weights[path])
+    return jax.tree.unflatten(jax.tree.structure(params), weights.values())
+
+
+def _with_own_weights(optimizer: optax.OptState) -> list[Any]:
+    """Return the parts of an optimizer's state that define weights for evaluation."""
+
+    def has_weights(node: PyTree) -> bool:
+        return isinstance(node, WeightAverage | optax.contrib.ScheduleFreeState)
+
+    return list(filter(has_weights, jax.tree.leaves(optimizer, is_leaf=has_weights)))
 
 
 def constant(peak: float, steps: Int[ArrayLike, ""]) -> Rate:
@@ -110,7 +180,7 @@ def constant(peak: float, steps: Int[ArrayLike, ""]) -> Rate:
 
 
 def warm_cosine(peak: float, steps: Int[ArrayLike, ""]) -> optax.Schedule:
-    """Up in a line, then down to zero in half a cosine. Unlike Optax's own, it takes a traced number of steps."""
+    """Rise linearly, then fall to zero in half a cosine. Unlike Optax's schedule, it takes a traced length."""
     warm_up = jnp.minimum(_WARM_UP_STEPS, jnp.asarray(steps) // _WARM_UP_PARTS)
 
     def rate(step: Int[Array, ""]) -> Float[Array, ""]:
@@ -128,9 +198,9 @@ OPTIMIZERS = Parts(
 SCHEDULES = Parts("schedule", {"constant": constant, "cosine": warm_cosine, PASSED: constant})
 
 Optimizer = Annotated[Any, OPTIMIZERS]
-"""As a setting: a name, or a function from a rate to an Optax optimizer."""
+"""The type of the setting: a name, or a function from a rate to an Optax optimizer."""
 Schedule = Annotated[Any, SCHEDULES]
-"""As a setting: a name, or a `MakeSchedule`."""
+"""The type of the setting: a name, or a `MakeSchedule`."""
 
 
 def register_optimizer(name: str, make: Callable[[Rate], optax.GradientTransformation]) -> None:
@@ -155,7 +225,7 @@ def register_schedule(name: str, make: MakeSchedule) -> None:
 
 
 def with_objects_as_parts(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`train` also takes a finished Optax optimizer as `optimizer`, and an Optax schedule as `learning_rate`."""
+    """Turn a finished Optax optimizer under `optimizer`, and a schedule under `learning_rate`, into settings."""
     changes = dict(changes)
     require_objects_again(changes, changes)
     if isinstance(changes.get("optimizer"), optax.GradientTransformation):
@@ -171,7 +241,7 @@ def with_objects_as_parts(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_objects_again(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-    """A manifest cannot hold an object, so training goes on only if it is passed again."""
+    """Refuse to resume without the objects that were passed to `train`, which a manifest cannot hold."""
     for setting in "optimizer", "schedule", "generator_optimizer", "loss", "sampler", "constraint":
         keyword = "learning_rate" if setting == "schedule" and setting not in changes else setting
         given = changes.get(keyword)

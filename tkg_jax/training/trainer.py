@@ -73,6 +73,10 @@ class Trainer(ABC, Generic[SettingsT]):
     def init(self) -> TrainState:
         """Return the state before the first epoch. This must work under `jax.eval_shape`."""
 
+    def init_optimizer(self, params: PyTree) -> PyTree:
+        """Return the optimizer's first state for other weights than those of `init`. Some optimizers copy them."""
+        return self.init().optimizer
+
     def shapes(self) -> TrainState:
         """Return the shapes and types of the state's arrays."""
         return jax.eval_shape(self.init)

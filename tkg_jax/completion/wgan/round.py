@@ -11,6 +11,7 @@ with the generator's divergence from uniform. `gradients.py` gives (2) its gradi
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -27,7 +28,15 @@ from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step
 from tkg_jax.completion.wgan.generator import Follower, Generator, KnownAnswers, Proposal, generate
 from tkg_jax.completion.wgan.gradients import reward_among_all, reward_among_drawn
-from tkg_jax.training.step import TrainState, apply_gradients, on_any_mesh, own_copy, sum_over_devices
+from tkg_jax.training.step import (
+    SettingsState,
+    TrainState,
+    apply_gradients,
+    gradient_over_devices,
+    on_any_mesh,
+    require_made_by,
+    sum_over_devices,
+)
 
 _INPUT_LENGTH = 8.0
 """The L2 norm of a standardised generator's input. With less, it learns more slowly than the critic."""
@@ -73,7 +82,7 @@ def init_wgan(
     params = generator.trained_part(generator.init(jax.random.split(key)[1], one, one, one))
     return WganState(
         init_sampled(key, model=critic, settings=settings),
-        TrainState(params, generator_optimizer_of(settings).init(params)),
+        SettingsState.of(_maker_of_optimizer(settings), (params, generator_optimizer_of(settings).init(params))),
     )
 
 
@@ -135,8 +144,11 @@ def make_generator(critic: ScoringModel, settings: CompletionSettings) -> Genera
 
 
 def generator_optimizer_of(settings: CompletionSettings) -> optax.GradientTransformation:
-    make = settings.generator_optimizer.function or settings.optimizer
-    return make(settings.generator_learning_rate)
+    return _maker_of_optimizer(settings)(settings.generator_learning_rate)
+
+
+def _maker_of_optimizer(settings: CompletionSettings) -> Callable[..., optax.GradientTransformation]:
+    return settings.generator_optimizer.function or settings.optimizer.function
 
 
 class _Round(NamedTuple):
@@ -206,9 +218,10 @@ class _Round(NamedTuple):
             losses = -reward.score - bonus * reward.entropy  # (2)
             return losses @ share, reward.entropy @ share
 
-        local = jax.grad(local_loss, has_aux=True)(own_copy(state.params, axis_name))
-        gradients, entropy = sum_over_devices(local, axis_name)
-        return apply_gradients(optimizer or generator_optimizer_of(settings), state, gradients), entropy
+        if optimizer is None:
+            optimizer = generator_optimizer_of(settings)
+            require_made_by(state, _maker_of_optimizer(settings), "generator_optimizer")
+        return apply_gradients(optimizer, state, gradient_over_devices(local_loss, axis_name))
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:
