@@ -9,7 +9,8 @@ from tkg_jax.forecasting.echo.forecaster import Echo
 from tkg_jax.forecasting.echo.network import EchoSettings
 from tkg_jax.forecasting.forecaster import Batching, Forecaster, ForecasterSettings
 from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS, register
-from tkg_jax.tally.network import TallyScorer
+from tkg_jax.tally.added import TallyColumns, register_columns
+from tkg_jax.tally.network import TallyScorer, register_scorer
 
 __all__ = [
     "FORECASTERS",
@@ -27,6 +28,9 @@ __all__ = [
     "ProductModel",
     "ScoringModel",
     "Sizes",
+    "TallyColumns",
     "TallyScorer",
     "register",
+    "register_columns",
+    "register_scorer",
 ]

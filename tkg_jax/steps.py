@@ -10,8 +10,8 @@ from tkg_jax.forecasting.cygnet import SnapshotBatch, snapshot_step
 from tkg_jax.forecasting.forecaster import Batch
 from tkg_jax.forecasting.iterators import forecast_batches, snapshot_batches
 from tkg_jax.forecasting.step import forecast_step
+from tkg_jax.tally.batches import tally_batches, tally_evidence
 from tkg_jax.tally.network import tally_step
-from tkg_jax.tally.trainer import tally_batches
 from tkg_jax.training.optimizers import (
     adagrad,
     amsgrad,
@@ -52,6 +52,7 @@ __all__ = [
     "snapshot_batches",
     "snapshot_step",
     "tally_batches",
+    "tally_evidence",
     "tally_step",
     "training_set",
     "wgan_round",

@@ -28,10 +28,11 @@ from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.forecasting.step import StepShape, forecast_step, resize_batch
 from tkg_jax.forecasting.trainer import ForecasterTrainer
 from tkg_jax.runs.trainers import choose_trainer
+from tkg_jax.tally.checks import check_columns
 from tkg_jax.training.devices import AXIS
 from tkg_jax.training.trainer import Trainer
 
-__all__ = ["check_devices", "check_forecaster", "check_future", "check_padding", "check_queries"]
+__all__ = ["check_columns", "check_devices", "check_forecaster", "check_future", "check_padding", "check_queries"]
 
 _QUERIES, _FACTS, _HEADROOM = 36, 40, 4
 """The sizes that all checks pad their batches to, so that they share compiled code."""

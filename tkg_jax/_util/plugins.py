@@ -17,7 +17,7 @@ from tkg_jax._util.errors import TkgError, require, warn_of
 
 ENTRY_POINTS = "tkg_jax.plugins"
 _MODULE_PREFIX = "tkg_jax_plugin_"
-_KIND_OF_SETTING = {kind: kind for kind in ("loss", "sampler", "backbone", "optimizer", "schedule")} | {
+_KIND_OF_SETTING = {kind: kind for kind in ("loss", "sampler", "backbone", "optimizer", "schedule", "scorer")} | {
     "generator_optimizer": "optimizer"
 }
 
@@ -91,6 +91,7 @@ def _source_of(scope: Mapping[str, Any]) -> str:
 
 def used_by(model: str, settings: Mapping[str, Any]) -> list[Plugin]:
     named = [("model", model), *((kind, settings.get(setting)) for setting, kind in _KIND_OF_SETTING.items())]
+    named += [("columns", name) for name in str(settings.get("columns")).split("+")]
     return [REGISTERED[key] for key in dict.fromkeys(named) if key in REGISTERED]
 
 

@@ -71,6 +71,9 @@ class Part(str):
 
     __hash__ = str.__hash__
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # `asdict` copies every setting, and a function such as a bridged NNX module cannot be copied.
+
 
 class Parts(dict[str, Any]):
     """The parts of one kind, by name. A setting that is `Annotated` with it takes a name or a function.

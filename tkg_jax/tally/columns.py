@@ -2,9 +2,11 @@
 
 The evidence is one array, [queries, 1 + candidates, columns]. A query's first row holds each column's total over all
 entities, and what is known of the query itself. Each further row holds one candidate's counts, or zeros as padding.
+Any added columns follow those of this file, and are zero in the first row.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -36,68 +38,78 @@ COLUMNS_OF: dict[str, list[int]] = defaultdict(list)
 """The columns of each kind of evidence."""
 
 
-def _take(kind: str, count: int = 1) -> int:
-    """Reserve the next `count` columns for a kind of evidence, and return the first."""
-    first = sum(map(len, COLUMNS_OF.values()))
-    COLUMNS_OF[kind] += range(first, first + count)
+NAMES: list[str] = []
+"""The name of each column."""
+
+
+def _take(kind: str, name: str, parts: Sequence[str] = ()) -> int:
+    """Reserve the next column for a kind of evidence, or one for each of the parts, and return the first."""
+    first = len(NAMES)
+    NAMES.extend([f"{name}: {part}" for part in parts] or [name])
+    COLUMNS_OF[kind] += range(first, len(NAMES))
     return first
 
 
+_BY_AGE = "same time", *(f"scale {scale}" for scale in SCALES)
+_OF_OTHERS = "now", "lately", "long ago", "as asked", "unweighted"
+_RULE_AGES = "same time", "up to 1", "up to 7", "older"
+
 # Facts between the subject and the candidate: under any relation, under the asked one, and under its inverse.
-MET = _take("meetings", AGES)
-MET_AS_ASKED = _take("meetings", AGES)
-MET_INVERSELY = _take("meetings", AGES)
+MET = _take("meetings", "met", _BY_AGE)
+MET_AS_ASKED = _take("meetings", "met as asked", _BY_AGE)
+MET_INVERSELY = _take("meetings", "met inversely", _BY_AGE)
 
 # The same facts, each weighted by its rule: "asked relation <- the fact's relation".
-BY_LIFT = _take("rules", AGES)
-BY_CONFIDENCE = _take("rules", AGES)
-BEST_RULE = _take("rules")
+BY_LIFT = _take("rules", "by lift", _BY_AGE)
+BY_CONFIDENCE = _take("rules", "by confidence", _BY_AGE)
+BEST_RULE = _take("rules", "best rule")
 
 # When those facts were.
-NEARNESS = _take("timing")
-NEARNESS_AS_ASKED = _take("timing")
-OLDEST_AS_ASKED = _take("timing")
-GAP_AS_ASKED = _take("timing")
+NEARNESS = _take("timing", "nearness")
+NEARNESS_AS_ASKED = _take("timing", "nearness as asked")
+OLDEST_AS_ASKED = _take("timing", "oldest as asked")
+GAP_AS_ASKED = _take("timing", "gap as asked")
 """The wait between the two latest facts under the asked relation."""
-RUN_AS_ASKED = _take("timing")
+RUN_AS_ASKED = _take("timing", "run as asked")
 """For how many units of time in a row that fact held, up to its latest time."""
-IN_CYCLE = _take("timing")
+IN_CYCLE = _take("timing", "in cycle")
 """The count of facts on the asked weekday, hour of the day or month of the year."""
-LATER = _take("timing", 3)
+LATER = _take("timing", "later", ("soon", "within a month", "within a month, as asked"))
 """The counts of facts after the asked time: soon after, within a month, and the latter under the asked relation."""
-INTERVALS = _take("timing", 3)
+INTERVALS = _take("timing", "intervals", ("end together", "meet", "overlap"))
 """The counts of intervals that end with the asked one, that meet it end to start, and that overlap it."""
 
 # Facts between the candidate and others who stand close to the subject. Each has the same five columns.
 NOW, LATELY, LONG_AGO, AS_ASKED, UNWEIGHTED = range(5)
-OF_PARTNERS = _take("hops", 5)
-OF_PEERS = _take("hops", 5)
+OF_PARTNERS = _take("hops", "of partners", _OF_OTHERS)
+OF_PEERS = _take("hops", "of peers", _OF_OTHERS)
 """A peer has met one of the subject's partners in the way that the subject has."""
-OF_GROUP = _take("names", 5)
+OF_GROUP = _take("names", "of group", _OF_OTHERS)
 """A group shares a qualifier, as India and "Police (India)" do."""
-SAME_GROUP = _take("names")
-GROUP_MET = _take("names", 3)
+SAME_GROUP = _take("names", "same group")
+GROUP_MET = _take("names", "group met", ("latest", "within a week", "ever"))
 """The subject's facts with the candidate's group: at the latest times, within a week, and ever."""
 
-OF_RELATION = _take("popularity", 5)
+OF_RELATION = _take("popularity", "of relation", _OF_OTHERS)
 """The candidate's counts as an answer among the asked relation's nearest facts."""
-ACTIVITY = _take("popularity", AGES)
+ACTIVITY = _take("popularity", "activity", _BY_AGE)
 """The candidate's counts over all its facts."""
-POPULARITY = _take("popularity", AGES)
+POPULARITY = _take("popularity", "popularity", _BY_AGE)
 """The candidate's counts as an answer under the asked relation."""
 
-IS_SUBJECT = _take("list")
-IS_LISTED = _take("list")
-PRIOR = _take("list")
+IS_SUBJECT = _take("list", "is subject")
+IS_LISTED = _take("list", "is listed")
+PRIOR = _take("list", "prior")
 """The fixed score by which the candidates were chosen."""
 
 COUNTS = PRIOR + 1
 """The columns from here on describe the query, and are zero for the candidates."""
 
-RATES = 3 * RULE_AGES + 1
-REPEAT_RATES = _take("rules", RATES)
+_WAYS = "met", "met as asked", "met inversely"
+RATES = len(_WAYS) * RULE_AGES + 1
+REPEAT_RATES = _take("rules", "repeat rates", [*(f"{way}, {age}" for way in _WAYS for age in _RULE_AGES), "is subject"])
 """How often the relation's answer had been met in each of the three ways, by age; and how often it was the subject."""
-STALENESS = _take("list")
+STALENESS = _take("list", "staleness")
 """How long before the asked time the history ends."""
 
 COLUMNS = STALENESS + 1

@@ -19,6 +19,7 @@ from tkg_jax.tally.index import (
     age_of,
     decay,
     nearest,
+    query_of,
 )
 from tkg_jax.tally.rules import Rules, look_up, rule_age
 
@@ -93,9 +94,7 @@ def count_evidence(
 ) -> None:
     """Fill in each query's evidence and candidates, and how many partners still hold under its relation."""
     for number, row in enumerate(queries):
-        query = TallyQuery(
-            row.subject, row.relation, row.time, row.end, row.cutoff, row.fold, row.hidden, row.muted, row.unmet
-        )
+        query = query_of(row)
         _count_meetings(index, rules, pool, query)
         partners = pool.size[0]
         _count_partners_groups(index, pool, partners)

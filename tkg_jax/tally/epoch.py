@@ -55,13 +55,13 @@ def update(
     state: TrainState, batch: TallyBatch, hyperparameters: Hyperparameters, axis_name: str | None = None
 ) -> tuple[TrainState, Float[Array, ""]]:
     """Take one step on this device's share of a batch. Also return the whole batch's loss."""
-    queries = len(batch[0])
+    queries, settings = len(batch[0]), hyperparameters.settings
     size = math.gcd(queries, _QUERIES_IN_CACHE) if jax.default_backend() == "cpu" else queries
     share = size / queries / sum_over_devices(1, axis_name)
 
     @jax.value_and_grad
     def loss_and_gradient(params: PyTree, part: TallyBatch) -> Float[Array, ""]:
-        return share * tally_step(params, *part, hyperparameters.settings.leniency).loss
+        return share * tally_step(params, *part, settings.leniency, scorer=settings.scorer.function).loss
 
     def differentiate(params: PyTree) -> tuple[tuple[Array, Array], PyTree]:
         def add(summed: PyTree, part: TallyBatch) -> tuple[PyTree, None]:

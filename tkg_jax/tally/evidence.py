@@ -1,7 +1,9 @@
 """The evidence for queries on one graph: it indexes the facts, counts the rules, and draws the training batches."""
 
+import math
 import threading
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from tkg_jax.data.index import Timeline, pack
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.forecasting.history.qualifiers import groups_by_name
 from tkg_jax.tally import columns as col
+from tkg_jax.tally.added import Candidates, ColumnQueries, TallyColumns, added_names, checked_columns
 from tkg_jax.tally.columns import CANDIDATES, WIDTHS, TallyBatch, Ties
 from tkg_jax.tally.counting import count_evidence, empty_pool
 from tkg_jax.tally.index import (
@@ -23,6 +26,7 @@ from tkg_jax.tally.index import (
     Rows,
     TallyQuery,
     build_index,
+    copy_nearest,
     nearest,
     query_rows,
     strengths,
@@ -57,6 +61,7 @@ class EvidenceCounter:
         training: the facts from which rules are counted and training queries drawn. By default the training split.
         without: a kind of evidence to leave out.
         ties: what orders the facts of one time.
+        added: the classes of the columns to add.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class EvidenceCounter:
         training: Facts | None = None,
         without: str = "nothing",
         ties: Ties = "names",
+        added: Sequence[type[TallyColumns]] = (),
     ) -> None:
         self.graph, self.completes, self._without = graph, completes, without
         training = graph.train if training is None else training
@@ -87,6 +93,8 @@ class EvidenceCounter:
         self._fold_ends = np.quantile(self._own[:, TIME], np.arange(1, FOLDS) / FOLDS)
         self.rules: Rules = self._count_rules()
         self._of_thread = threading.local()
+        self.columns = *col.NAMES, *added_names(added, graph)
+        self._added = [columns(graph, self.facts) for columns in added]
 
     def interval_of(self, time: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
         """Return the start and end that a graph's times stand for. An unknown start is taken to be the end."""
@@ -119,11 +127,41 @@ class EvidenceCounter:
             require(is_known.all(), f"A query has a {part} that {self.graph.name} lacks. Use ids from 0 to {size - 1}.")
         if not hasattr(self._of_thread, "pool"):
             self._of_thread.pool = empty_pool(self.index)
-        evidence = np.zeros((len(queries), 1 + candidates, col.COLUMNS), np.float32)
+        evidence = np.zeros((len(queries), 1 + candidates, len(self.columns)), np.float32)
         listed, holding = np.full((len(queries), candidates), UNKNOWN, np.int32), np.zeros(len(queries), np.int32)
         count_evidence(self.index, self.rules, self._of_thread.pool, queries.copy(), evidence, listed, holding)
         evidence[..., col.COLUMNS_OF.get(self._without, [])] = 0
+        if self._added:
+            evidence[:, 1:, col.COLUMNS :] = self.added_columns(queries, listed)
         return Evidence(evidence, listed, np.take(WIDTHS, np.searchsorted(WIDTHS, 2 * holding), mode="clip"))
+
+    def added_columns(
+        self, queries: QueryRows, candidates: Candidates
+    ) -> Float[np.ndarray, "queries candidates added"]:
+        left_out = np.where(queries["hidden"][:, None] == UNKNOWN, UNKNOWN, self.facts[queries["hidden"]])
+        fields = (queries[field].copy() for field in ("subject", "relation", "time", "cutoff"))
+        asked = ColumnQueries(*fields, left_out, partial(self.look_up, queries))
+        return np.dstack([checked_columns(columns, asked, candidates) for columns in self._added])
+
+    def look_up(
+        self, queries: QueryRows, entities: Int[np.ndarray, "queries *n"], most: int
+    ) -> Int[np.ndarray, "queries *n most 4"]:
+        """Return up to `most` facts of each entity that its query may read, inverses included, and then -1 as padding.
+
+        The latest before the cutoff comes first. In completion, half are the earliest from the query's time on.
+        """
+        entities, count = np.asarray(entities), len(self.graph.entities)
+        require(
+            entities.shape[:1] == queries.shape and entities.dtype.kind in "iu",
+            f"nearest_facts takes ids with a row for each of the {len(queries)} queries, "
+            f"not {entities.dtype} of shape {list(entities.shape)}.",
+        )
+        is_known = (entities >= UNKNOWN) & (entities < count)  # Compiled code checks no index.
+        require(is_known.all() and most > 0, f"nearest_facts takes ids from -1 to {count - 1}, and a count above 0.")
+        ids = entities.reshape(len(queries), math.prod(entities.shape[1:])).astype(np.int32, order="C")
+        facts = np.full((*ids.shape, most, END), UNKNOWN, np.int32)
+        copy_nearest(self.index, queries.copy(), ids, facts)
+        return facts.reshape(*entities.shape, most, END)
 
     def facts_of(self, entity: int) -> Rows:
         """Return the facts whose subject is this entity, inverses included."""

@@ -252,6 +252,40 @@ def nearest(
 
 
 @compiled
+def query_of(row: np.record) -> TallyQuery:
+    return TallyQuery(
+        row.subject, row.relation, row.time, row.end, row.cutoff, row.fold, row.hidden, row.muted, row.unmet
+    )
+
+
+@compiled
+def copy_nearest(
+    index: FactIndex,
+    queries: QueryRows,
+    entities: Int[np.ndarray, "queries n"],
+    out: Int[np.ndarray, "queries n most 4"],
+) -> None:
+    """Write to `out` each entity's nearest facts, less those between the subject and others that a query leaves out."""
+    rows, found = index.by_subject.rows, np.empty(out.shape[2] + 1, np.int64)
+    for number, row in enumerate(queries):
+        query = query_of(row)
+        for column in range(entities.shape[1]):
+            entity, written = np.int64(entities[number, column]), 0
+            if entity == UNKNOWN:
+                continue
+            for fact in nearest(index.by_subject, entity, query, out.shape[2], index.completes, found):
+                relation, other = rows[fact, RELATION], rows[fact, OBJECT]
+                inverse = (relation + index.relations) % (2 * index.relations)
+                if entity == query.subject and (relation == query.muted or other == query.unmet):
+                    continue
+                if other == query.subject and (inverse == query.muted or entity == query.unmet):
+                    continue
+                for part in range(END):
+                    out[number, column, written, part] = rows[fact, part]
+                written += 1
+
+
+@compiled
 def add_totals(
     totals: Totals, owner: int, label: int, query: TallyQuery, unit: float, out: np.ndarray, column: int
 ) -> None:

@@ -1,5 +1,6 @@
 """Tally's scorer, and its pure step. No weight belongs to an entity or a relation."""
 
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from tkg_jax._util.errors import require
+from tkg_jax._util.settings import Parts
 from tkg_jax.tally import columns as col
 from tkg_jax.training.step import on_any_mesh
 
-WIDTH = 64
 ABSENT = -1e9
 """The logit of padding."""
 
@@ -32,34 +34,90 @@ class TallyScorer(nn.Module):
         logit = w (h + relu(W h + W [field; context])) + log(prior) / 2
 
     Each W and w is its own linear layer. The logit that the answer is not listed is a layer over [field; context].
+    Any added columns a enter the relu of h as W asinh(a). That layer starts at 0, so it changes no pretrained score.
+
+    Attributes:
+        width: the number of features of h and of the context. The pretrained weights have 64.
     """
+
+    width: int = 64
 
     @nn.compact
     def __call__(
         self, evidence: Float[ArrayLike, "queries 1+candidates columns"]
     ) -> tuple[Float[Array, "queries candidates"], Float[Array, " queries"]]:
         evidence = jnp.asarray(evidence)
-        totals, counts = evidence[:, 0], evidence[:, 1:, : col.COUNTS]
+        totals, counts, added = (
+            evidence[:, 0, : col.COLUMNS],
+            evidence[:, 1:, : col.COUNTS],
+            evidence[:, 1:, col.COLUMNS :],
+        )
         is_listed = counts[..., col.IS_LISTED] > 0
         rates = totals[:, col.REPEAT_RATES : col.REPEAT_RATES + col.RATES]
-        context = nn.gelu(nn.Dense(WIDTH, name="context")(jnp.hstack([jnp.log1p(totals) / _TYPICAL_LOG, 2 * rates])))
+        context = nn.gelu(
+            nn.Dense(self.width, name="context")(jnp.hstack([jnp.log1p(totals) / _TYPICAL_LOG, 2 * rates]))
+        )
 
         # `log1p` is several times slower on a CPU, and more exact only for counts too small to matter.
         logs = jnp.log(1 + counts) / 2
         shares = 2 * jnp.sqrt(counts / (totals[:, None, : col.COUNTS] + _FEW))
-        hidden = nn.Dense(WIDTH, use_bias=False, name="counts")(logs)
-        hidden += nn.Dense(WIDTH, use_bias=False, name="shares")(shares)
-        hidden = nn.relu(hidden + nn.Dense(WIDTH, name="shift")(context)[:, None])
-        hidden *= 1 + nn.Dense(WIDTH, kernel_init=nn.initializers.zeros, name="gate")(context)[:, None]
+        hidden = nn.Dense(self.width, use_bias=False, name="counts")(logs)
+        hidden += nn.Dense(self.width, use_bias=False, name="shares")(shares)
+        if added.size:
+            layer = nn.Dense(self.width, use_bias=False, kernel_init=nn.initializers.zeros, name="added")
+            hidden += layer(jnp.arcsinh(added))
+        hidden = nn.relu(hidden + nn.Dense(self.width, name="shift")(context)[:, None])
+        hidden *= 1 + nn.Dense(self.width, kernel_init=nn.initializers.zeros, name="gate")(context)[:, None]
 
         attention = nn.softmax(
             jnp.where(is_listed, nn.Dense(1, use_bias=False, name="attention")(hidden)[..., 0], ABSENT)
         )
         summary = jnp.hstack([jnp.einsum("qc,qcw->qw", attention, hidden), context])
-        mixed = nn.Dense(WIDTH, use_bias=False, name="mix")(hidden) + nn.Dense(WIDTH, name="field")(summary)[:, None]
+        mixed = (
+            nn.Dense(self.width, use_bias=False, name="mix")(hidden)
+            + nn.Dense(self.width, name="field")(summary)[:, None]
+        )
         logits = nn.Dense(1, use_bias=False, name="logit")(hidden + nn.relu(mixed))[..., 0]
         logits += jnp.log(counts[..., col.PRIOR] + _LEAST_PRIOR) / 2
         return jnp.where(is_listed, logits, ABSENT), nn.Dense(1, name="tail")(summary)[:, 0]
+
+
+SCORERS = Parts("scorer", {"tally": TallyScorer()})
+
+
+def register_scorer(name: str, scorer: nn.Module) -> None:
+    """Add a network for Tally, as a value of the setting `scorer`.
+
+    Args:
+        name: what the setting calls it.
+        scorer: an instance of a Flax module, such as `TallyScorer(width=128)`. It takes the evidence, and returns the
+            candidates' logits, `[queries, candidates]`, and the logit that the answer is not listed, `[queries]`.
+    """
+    require(
+        isinstance(scorer, nn.Module),
+        f"What was given for the scorer {name!r} is no instance of a Linen module. Call the class, as in "
+        f"`TallyScorer(width=128)`, or wrap an NNX class with `flax.nnx.bridge.to_linen`.",
+    )
+    require(callable(scorer), f"{type(scorer).__name__} lacks __call__(evidence). Add that to register it as {name!r}.")
+    SCORERS.register(name, scorer)
+
+
+def weight_shapes(scorer: nn.Module, columns: int) -> PyTree:
+    """Return the shapes of a scorer's variables. Refuse a scorer whose results have the wrong shapes."""
+    evidence = jax.ShapeDtypeStruct((2, 1 + col.CANDIDATES, columns), jnp.float32)
+    results, variables = jax.eval_shape(lambda evidence: scorer.init_with_output(jax.random.key(0), evidence), evidence)
+    name, found = type(scorer).__name__, [list(result.shape) for result in jax.tree.leaves(results)]
+    require(
+        isinstance(results, tuple | list) and found == [[2, col.CANDIDATES], [2]],
+        f"For evidence of shape {list(evidence.shape)}, the scorer {name} must return the candidates' logits and the "
+        f"tail's, of shapes [2, {col.CANDIDATES}] and [2], not {' and '.join(map(str, found)) or results}.",
+    )
+    require(
+        variables.keys() == {"params"},
+        f"The scorer {name} must have the collection 'params' and no other, not {sorted(variables)}. "
+        f"In place of batch statistics, use a layer norm.",
+    )
+    return variables
 
 
 class TallyOutput(NamedTuple):
@@ -70,13 +128,15 @@ class TallyOutput(NamedTuple):
     loss: Float[Array, ""]
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="scorer")
 @on_any_mesh
 def tally_step(
     params: PyTree,
     evidence: Float[ArrayLike, "queries 1+candidates columns"],
     labels: Int[ArrayLike, "queries candidates"] | None = None,
     leniency: float = 0.15,
+    *,
+    scorer: nn.Module = SCORERS["tally"],
 ) -> TallyOutput:
     """Compute Tally's probabilities and its loss, from one dense array of evidence.
 
@@ -90,11 +150,13 @@ def tally_step(
         evidence: from `tally_batches`.
         labels: 1 for the answer, -1 for other true answers, and else 0. Without them the loss is NaN.
         leniency: above 0. How much less the loss minds answers that the evidence cannot predict.
+        scorer: the module that `params` belong to, by default `TallyScorer()`.
 
     Returns:
         The log probabilities of the candidates and of the tail, and the mean loss.
     """
-    logits, tail = TallyScorer().bind(params)(evidence)
+    logits, tail = scorer.apply(params, evidence)
+    logits = jnp.where(jnp.asarray(evidence)[:, 1:, col.IS_LISTED] > 0, logits, ABSENT)
     loss = jnp.array(jnp.nan) if labels is None else _loss(logits, tail, jnp.asarray(labels), leniency)
     return TallyOutput(nn.log_softmax(logits) + nn.log_sigmoid(-tail)[:, None], nn.log_sigmoid(tail), loss)
 

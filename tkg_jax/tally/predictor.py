@@ -1,5 +1,6 @@
 """Scores, explanations and rules from Tally's counts and weights, for either task."""
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ _update = jit(update)
 class TallyPredictor(GivesProbabilities, MixesTimes, HasRules, LearnsOnline):
     def __init__(self, task: Task, counter: EvidenceCounter, params: PyTree, settings: TallySettings) -> None:
         super().__init__(task)
-        self._counter, self._lister, self._settings = counter, ShortLister(counter, params), settings
+        self._counter, self._settings = counter, settings
+        self._lister = ShortLister(counter, settings.scorer.function, params)
 
     def score(self, queries: Queries) -> Any:
         return self._lister(self._counter.ask(queries))
@@ -49,7 +51,7 @@ class TallyPredictor(GivesProbabilities, MixesTimes, HasRules, LearnsOnline):
         rate = self.default_rate_share * self._settings.learning_rate if rate is None else rate
         settings = self._settings.updated(optimizer=lambda _: optax.adam(rate)).for_steps()
         counter, size, rng = self._counter, settings.batch_size, np.random.default_rng(self._settings.seed)
-        lister, state = ShortLister(counter, self._lister.params), initial_state(self._lister.params, settings)
+        lister, state = copy(self._lister), initial_state(self._lister.params, settings)
         later = np.arange(len(counter.training), len(counter.facts))
         waiting = later[np.argsort(counter.facts[later, TIME], kind="stable")].repeat(2)
 

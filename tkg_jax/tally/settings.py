@@ -1,10 +1,12 @@
 """Tally's settings."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from tkg_jax._util.settings import Count, CountOrZero, Positive, Range, Settings, Weight
 from tkg_jax.tally import columns as col
+from tkg_jax.tally.added import ADDED_COLUMNS
+from tkg_jax.tally.network import SCORERS
 from tkg_jax.training.optimizers import Optimizer, Schedule
 
 
@@ -34,5 +36,9 @@ class TallySettings(Settings):
     """Facts of one time are ordered by a hash of their names, or of their ids: a benchmark's ids never move."""
     without: Literal["nothing", col.Kind, "counts"] = "nothing"
     """A kind of evidence to leave out, for ablations."""
+    scorer: Annotated[Any, SCORERS] = "tally"
+    """The network that compares the candidates: the built-in one, or one from `register_scorer`."""
+    columns: Annotated[Any, ADDED_COLUMNS] = "none"
+    """The names of the columns to add to the evidence, joined by `+`. By default, those of the graph's features."""
 
     traced: ClassVar = "learning_rate", "weight_decay", "leniency"

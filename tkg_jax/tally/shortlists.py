@@ -1,5 +1,6 @@
 """From queries to scores: the scorer compares a short list of candidates, and all other entities form the tail."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jaxtyping import Float, Int, PyTree
@@ -18,7 +19,7 @@ from tkg_jax.tally.threads import in_threads
 _ROWS = 64 * CANDIDATES
 """The number of candidates in one call to the device, whatever the length of a list."""
 
-_tally_step = jit(tally_step)
+_tally_step = jit(tally_step, static_argnames="scorer")
 
 
 class ShortLister:
@@ -27,8 +28,8 @@ class ShortLister:
     So a name that first appears later changes no earlier forecast. In completion all entities are known.
     """
 
-    def __init__(self, counter: EvidenceCounter, params: PyTree) -> None:
-        self.counter, self.params = counter, params
+    def __init__(self, counter: EvidenceCounter, scorer: nn.Module, params: PyTree) -> None:
+        self.counter, self.scorer, self.params = counter, scorer, params
         facts = np.bincount(counter.training[:, [SUBJECT, OBJECT]].ravel(), minlength=len(counter.graph.entities))
         self._weights = np.sqrt(1 + facts)
         self._listed_weight = 1 + self._weights.max()
@@ -83,7 +84,7 @@ class ShortLister:
         def score(first: int) -> tuple[np.ndarray, ...]:
             evidence, candidates, needed = self.counter.count(queries[first : first + size], width)
             with jax.default_matmul_precision("highest"):
-                listed, tail, _ = jax.device_get(_tally_step(self.params, pad(evidence, size)))
+                listed, tail, _ = jax.device_get(_tally_step(self.params, pad(evidence, size), scorer=self.scorer))
             return candidates, listed[: len(evidence)], tail[: len(evidence)], needed
 
         parts = zip(*in_threads(score, range(0, len(queries), size)), strict=True)

@@ -1,8 +1,7 @@
 """Training Tally, for either task. Threads count the next batches while the device takes a step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -10,14 +9,16 @@ from jaxtyping import PyTree
 
 from tkg_jax._util.errors import counted, require, warn_of
 from tkg_jax._util.progress import Report
+from tkg_jax._util.settings import PASSED
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import Graph
 from tkg_jax.predictor import Predictor
-from tkg_jax.tally.columns import TallyBatch
+from tkg_jax.tally.added import added_names, feature_columns
+from tkg_jax.tally.columns import COLUMNS, TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.guard import overlapping_source, pretraining_sources
-from tkg_jax.tally.network import tally_step
-from tkg_jax.tally.pretrained import load_pretrained, random_weights
+from tkg_jax.tally.network import tally_step, weight_shapes
+from tkg_jax.tally.pretrained import fits_pretrained, starting_weights
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
 from tkg_jax.tasks import Completion
@@ -57,7 +58,7 @@ class TallyTrainer(Trainer[TallySettings]):
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
-        defaults = TallySettings(pretrained="pretrained" in changes or not cls.overlap_with_pretraining(graph))
+        defaults = TallySettings(columns=feature_columns(graph))
         if graph.name in CATALOGUE or graph.reading.get("tgb"):
             defaults = defaults.updated(ties="ids")
         if len(graph.train) > _LARGE_GRAPH:
@@ -68,8 +69,23 @@ class TallyTrainer(Trainer[TallySettings]):
             not (settings.predict_relations and cls.task_type.forecasts),
             "tally ranks relations by its forecasts. Leave predict_relations out.",
         )
+        settings = settings.updated(pretrained=cls._starts_pretrained(graph, settings, "pretrained" in changes))
         is_tiny = len(graph.train) + len(graph.observed) < FEWEST_FACTS
         return settings.updated(epochs=0) if is_tiny and settings.pretrained else settings
+
+    @classmethod
+    def _starts_pretrained(cls, graph: Graph, settings: TallySettings, is_chosen: bool) -> bool:
+        """Check the scorer, and return whether it starts from the pretrained weights. It does where it can."""
+        require(settings.scorer != PASSED, "A run cannot open without its scorer. Register it with register_scorer.")
+        columns = _count_columns(graph, settings)
+        fits = settings.scorer == "tally" or fits_pretrained(weight_shapes(settings.scorer.function, columns))
+        if not is_chosen:
+            return fits and not cls.overlap_with_pretraining(graph)
+        require(
+            fits or not settings.pretrained,
+            f"The scorer {settings.scorer!r} lacks the layers of the pretrained weights. Leave pretrained out.",
+        )
+        return settings.pretrained
 
     def warn_of_unread(self, changes: Mapping[str, Any]) -> None:
         is_by_default = not (self.settings.pretrained or "pretrained" in changes)
@@ -86,20 +102,22 @@ class TallyTrainer(Trainer[TallySettings]):
 
     def prepare(self) -> None:
         devices.require_divisible(self.settings.batch_size)
+        if self.settings.columns.function:
+            self._batch(0, 0)  # Computing the added columns checks them.
 
     @shared_property
     def counter(self) -> "EvidenceCounter":
         from tkg_jax.tally.evidence import EvidenceCounter  # Numba is slow to import, and only Tally needs it.
 
-        without, ties = self.settings.without, self.settings.ties
+        settings = self.settings
+        options = dict(without=settings.without, ties=settings.ties, added=settings.columns.function)
         return EvidenceCounter(
-            self.graph, completes=not self.task.forecasts, training=self.task.training_facts, without=without, ties=ties
+            self.graph, completes=not self.task.forecasts, training=self.task.training_facts, **options
         )
 
     def init(self) -> TrainState:
-        settings = self.settings
-        params = load_pretrained(self.task.forecasts) if settings.pretrained else random_weights(settings.seed)
-        return initial_state(params, settings.for_steps())
+        params = starting_weights(self.settings, self.task.forecasts, _count_columns(self.graph, self.settings))
+        return initial_state(params, self.settings.for_steps())
 
     def init_optimizer(self, params: PyTree) -> PyTree:
         return initial_state(params, self.settings.for_steps()).optimizer
@@ -119,7 +137,8 @@ class TallyTrainer(Trainer[TallySettings]):
         """Train an epoch, except that epoch 0 only measures the loss of the starting weights, on one batch."""
         if epoch:
             return super().train_epoch(state, epoch, report)
-        loss = tally_step(state.params, *self._batch(0, 0), self.settings.leniency).loss
+        settings = self.settings
+        loss = tally_step(state.params, *self._batch(0, 0), settings.leniency, scorer=settings.scorer.function).loss
         return state, {"loss": float(loss), "devices": devices.count()}
 
     def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> Predictor:
@@ -140,21 +159,11 @@ class TallyCompletionTrainer(TallyTrainer):
     overlapping_tgb_sets = "tkgl-icews", "tkgl-polecat"
 
 
-def tally_batches(
-    graph: Graph, *, completes: bool = False, batch_size: int = 256, seed: int = 0
-) -> Iterator[TallyBatch]:
-    """Count batches of randomly drawn training queries without end, as `tally_step` takes them. All have one shape.
+def _count_columns(graph: Graph, settings: TallySettings) -> int:
+    return COLUMNS + len(added_names(settings.columns.function, graph))
 
-    Args:
-        graph: the data.
-        completes: count the evidence for completion, and not for forecasting.
-        batch_size: queries in a batch.
-        seed: of the draws.
 
-    Returns:
-        An iterator over the evidence and the labels.
-    """
-    from tkg_jax.tally.evidence import EvidenceCounter
-
-    counter = EvidenceCounter(graph, completes=completes)
-    return in_threads(lambda step: counter.training_batch(np.random.default_rng([seed, step]), batch_size), count())
+def counter_of(graph: Graph, completes: bool, **changes: Any) -> "EvidenceCounter":
+    """Return the counter of a run with these settings."""
+    trainer = TallyCompletionTrainer if completes else TallyTrainer
+    return trainer("tally", graph, trainer.choose_settings("tally", graph, changes | {"pretrained": False})).counter
