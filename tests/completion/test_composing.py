@@ -32,6 +32,7 @@ from tkg_jax.steps import (
     snapshot_step,
     wgan_round,
 )
+from tkg_jax.training.step import SettingsState
 
 KEY, BATCH = game.KEY, game.FIRST
 UNIFORM = CompletionSettings(sampler="uniform", negatives=2, optimizer="sgd")
@@ -42,7 +43,7 @@ def start(name, entities=game.N, dim=6):
     params = randomised(
         jax.eval_shape(model.init, KEY, BATCH.subject, BATCH.relation, BATCH.time, BATCH.answer[:, None])
     )
-    return model, TrainState(params, optax.sgd(1).init(params))
+    return model, SettingsState(params, optax.sgd(1).init(params))
 
 
 def test_eight_seeds_and_rates_under_one_vmap_equal_eight_runs():

@@ -12,8 +12,9 @@ from tkg_jax.completion import step as sampled
 from tkg_jax.completion.objective import constrain, unconstrained
 from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
 from tkg_jax.models import SCORING_MODELS, Sizes
-from tkg_jax.steps import CompletionSettings, Examples, TrainState, adagrad
+from tkg_jax.steps import CompletionSettings, Examples, TrainState, adagrad, average_weights
 from tkg_jax.training.optimizers import with_objects_as_parts
+from tkg_jax.training.step import SettingsState
 
 KEY = jax.random.key(0)
 # Entity 5 is touched three times, and the last entity once.
@@ -66,6 +67,9 @@ def test_updating_the_touched_rows_equals_updating_all(name, changes, optimizer,
     [
         (optax.adagrad, True),
         (optax.adam, False),
+        (optax.contrib.schedule_free_sgd, False),
+        (optax.polyak_sgd, False),
+        (lambda rate: optax.chain(optax.sgd(0.1), average_weights(rate)), False),
         (lambda rate: optax.sgd(0.1, momentum=rate), False),
         (lambda rate: optax.rmsprop(0.1, decay=rate), False),
         (lambda rate: optax.chain(optax.add_decayed_weights(1e-9), optax.sgd(LATE)), False),
@@ -96,7 +100,7 @@ def test_all_rows_are_updated_under_a_graph_encoder_or_a_users_constraint_or_if_
     ):
         model, params = build(name, entities)
         step = partial(sampled.sampled_step, model=model, settings=settings)
-        jax.eval_shape(step, TrainState(params, optax.sgd(1).init(params)), KEY, BATCH)
+        jax.eval_shape(step, SettingsState(params, optax.sgd(1).init(params)), KEY, BATCH)
     assert row_counts == [64]
 
 

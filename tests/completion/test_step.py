@@ -15,7 +15,8 @@ from tkg_jax.completion.step import critic_optimizer
 from tkg_jax.completion.wgan.generator import draw_from_softmax, whole_blocks
 from tkg_jax.completion.wgan.gradients import _row_of_sample, gumbel_rows, noisy_logits_of_draws, straight_through
 from tkg_jax.models import SCORING_MODELS, Sizes
-from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, TrainState, sampled_step
+from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, sampled_step
+from tkg_jax.training.step import SettingsState
 
 N = 5
 MODEL = SCORING_MODELS["ttranse"](Sizes(N, R, 3), dim=2)
@@ -49,7 +50,7 @@ def test_a_step_descends_the_formula(sampler, loss):
 
     start = float64(params)["params"]
     negatives = None if sampler == "none" else Negatives(NEGATIVES, np.ones((3, 3)))
-    state = TrainState(params, critic_optimizer(settings).init(params))
+    state = SettingsState(params, critic_optimizer(settings).init(params))
     state, info = jax.jit(partial(sampled_step, model=MODEL, settings=settings))(
         state, jax.random.key(0), BATCH, negatives
     )
@@ -71,7 +72,7 @@ def test_the_lipschitz_penalty_follows_the_formula():
     leads = np.array([[score(s, r, o, t) - score(s, r, c, t) for c in drawn] for s, r, o, t, drawn in facts])
     assert leads.min() < 0.5 < leads.max()
 
-    state = TrainState(params, critic_optimizer(settings).init(params))
+    state = SettingsState(params, critic_optimizer(settings).init(params))
     step = jax.jit(partial(sampled_step, model=MODEL, settings=settings))
     _, info = step(state, jax.random.key(0), BATCH, Negatives(NEGATIVES, np.ones((3, 3))))
     assert float(info.loss) == pytest.approx(np.mean(np.maximum(0, leads - 0.5) - leads), rel=1e-4)
@@ -87,7 +88,7 @@ def test_objects_reach_the_step_without_being_registered():
     parts = dict(loss=doubled_gap, sampler=weighted, constraint=lambda table, bound: 0 * table + bound)
     settings = CompletionSettings(**parts, negatives=3, bound=7)
     params = randomised(jax.eval_shape(MODEL.init, jax.random.key(0), *BATCH[:2], BATCH.time, NEGATIVES))
-    start, p = TrainState(params, critic_optimizer(settings).init(params)), float64(params)["params"]
+    start, p = SettingsState(params, critic_optimizer(settings).init(params)), float64(params)["params"]
     state, info = jax.jit(partial(sampled_step, model=MODEL, settings=settings))(start, jax.random.key(0), BATCH)
     f = partial(FORMULAS["ttranse"], p)
     assert info.loss == pytest.approx(f(0, 0, 3, 0) - f(0, 0, 2, 0) + f(1, 4, 2, 1) - f(1, 4, 3, 1), rel=1e-5)
@@ -202,7 +203,7 @@ def test_a_step_counts_frequencies_in_the_examples_or_else_in_its_batch(examples
     settings = CompletionSettings(sampler="frequency", negatives=3, correct_proposal=True, uniform_share=0.25)
     key = jax.random.key(0)
     params = randomised(jax.eval_shape(MODEL.init, key, BATCH.subject, BATCH.relation, BATCH.time, NEGATIVES))
-    state = TrainState(params, critic_optimizer(settings).init(params))
+    state = SettingsState(params, critic_optimizer(settings).init(params))
     frequencies = Frequencies.of(BATCH.answer if examples is None else examples[:, 2], N)
     negatives = jax.jit(frequencies.draw, static_argnums=2)(jax.random.split(key)[1], BATCH, settings)
     step = jax.jit(partial(sampled_step, state, key, BATCH, model=MODEL, settings=settings))

@@ -4,6 +4,7 @@ from functools import partial
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 
 from tests.helpers import (
@@ -25,7 +26,7 @@ from tkg_jax.forecasting.history.answers import SnapshotQueries
 from tkg_jax.forecasting.step import Carry, forecast_step, train_steps
 from tkg_jax.models import CyGNet, CyGNetSettings
 from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
-from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients
+from tkg_jax.training.step import Hyperparameters, TrainState
 
 N, R = 9, 3
 FACTS = random_facts(0, 120, times=5)
@@ -142,9 +143,9 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
 
     @jax.jit
     def update(state, batch, history):
-        return apply_gradients(
-            optimizer, state, jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params)
-        )
+        gradients = jax.grad(lambda p: snapshot_step(p, batch, history).loss)(state.params)
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer)
+        return TrainState(optax.apply_updates(state.params, updates), optimizer_state)
 
     expected = TrainState(params, optimizer.init(params))
     for time in range(5):

@@ -21,7 +21,8 @@ from tkg_jax.history import NeighbourIndex
 from tkg_jax.models import Batching
 from tkg_jax.runs import loop
 from tkg_jax.runs.folder import RunFolder
-from tkg_jax.steps import Examples, TrainState, sampled_step
+from tkg_jax.steps import Examples, sampled_step
+from tkg_jax.training.step import SettingsState
 
 GRAPH = graph_of(random_facts(0))
 
@@ -72,12 +73,12 @@ def test_traced_rates_train_as_constant_ones_do():
     trainer = trainer_of("tcomplex", GRAPH, **fixed, **rates)
     examples = with_inverses(GRAPH.train, 3)
     ((rows,),), ((weight,),), (seed,) = plan_epoch(examples, trainer.settings, 1)
-    start = TrainState(*(part["critic"] for part in trainer.init()))
+    start = SettingsState(*(part["critic"] for part in trainer.init()))
     step = jax.jit(sampled_step, static_argnames=("model", "settings"))
     batch = Examples(*examples[rows].T, weight)
     expected, _ = step(start, jax.random.key(seed), batch, model=trainer.critic, settings=trainer.settings)
     found, _ = trainer.train_epoch(trainer.init(), 1, ignore_progress)
-    chex.assert_trees_all_close(TrainState(*(part["critic"] for part in found)), expected, rtol=1e-3, atol=1e-9)
+    chex.assert_trees_all_close(SettingsState(*(part["critic"] for part in found)), expected, rtol=1e-3, atol=1e-9)
 
 
 def test_training_keeps_the_users_precision():

@@ -96,12 +96,11 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         for table in parse_bounds(self.settings.bounds):
             require_choice(f"table of {self.model} in bounds:", table, tables)
 
-    def init(self) -> TrainState:
-        return _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
-
-    def init_optimizer(self, params: PyTree) -> PyTree:
+    def init(self, params: PyTree = None) -> TrainState:
+        if params is None:
+            return _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
         optimizers = {"critic": partial(critic_optimizer, steps=1), "generator": generator_optimizer_of}
-        return {player: optimizers[player](self.settings).init(params[player]) for player in params}
+        return TrainState(params, {name: optimizers[name](self.settings).init(params[name]) for name in params})
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings = self.settings

@@ -12,6 +12,7 @@ from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.forecaster import Forecaster, ForecasterSettings
 from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
+from tkg_jax.training.optimizers import evaluation_params
 from tkg_jax.training.step import Hyperparameters, TrainState
 
 _train_steps = jit(train_steps, static_argnames=("model", "shapes"))
@@ -49,5 +50,5 @@ class OnlineScorer(NetworkScorer):
             span = np.array([self._steps_taken, due], np.int32)
             arguments = self._history.tables, self._plan, self._hyperparameters, span
             self._carry, _ = _train_steps(self._carry, *arguments, model=self._model, shapes=self._shapes)
-            self._params, self._steps_taken = self._carry.trained.params, due
+            self._params, self._steps_taken = evaluation_params(self._carry.trained), due
         return super().read(method, subject, relation, time, cutoff)

@@ -122,10 +122,14 @@ def train_steps(
         (trained, state), sums = so_far
         step = jax.tree.map(lambda stacked: stacked[i], plan)
         facts = sum_over_devices(step.facts, axis_name)
-        arguments = trained.params, state, step, step.facts / facts
-        gradients, (figures, statistics, later) = jax.lax.switch(step.shape_of, by_shape, *arguments)
-        figures, statistics, gradients = sum_over_devices((figures, statistics, gradients), axis_name)
-        trained = apply_gradients(optimizer, trained, gradients)
+
+        def differentiate(params: PyTree) -> tuple[tuple[Array, PyTree], PyTree]:
+            arguments = params, state, step, step.facts / facts
+            gradients, (figures, statistics, later) = jax.lax.switch(step.shape_of, by_shape, *arguments)
+            figures, statistics, gradients = sum_over_devices((figures, statistics, gradients), axis_name)
+            return (figures["loss"], (figures, statistics, later)), gradients
+
+        trained, (figures, statistics, later) = apply_gradients(optimizer, trained, differentiate)
         trained = trained._replace(params=trained.params | statistics)
         state = jax.tree.map(partial(jnp.where, step.ends_snapshot), later, state)
         return Carry(trained, state), {name: sums[name] + mean * facts for name, mean in figures.items()}

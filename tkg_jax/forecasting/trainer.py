@@ -15,9 +15,9 @@ from tkg_jax.forecasting.forecaster import ForecasterSettings
 from tkg_jax.forecasting.networks import Networks, forecaster_class, joined, of_side, step_bytes
 from tkg_jax.forecasting.predictor import ForecasterPredictor
 from tkg_jax.forecasting.scoring import start
-from tkg_jax.forecasting.step import Carry, train_steps
+from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
 from tkg_jax.training.devices import Steps
-from tkg_jax.training.step import TrainState
+from tkg_jax.training.step import Hyperparameters, TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
 _MIN_SNAPSHOTS = 3
@@ -53,8 +53,14 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
         )
         return largest, self.networks.model.view().remedy
 
-    def init(self) -> TrainState:
-        return self.networks.init()
+    def init(self, params: PyTree = None) -> TrainState:
+        if params is None:
+            return self.networks.init()
+        states = {}
+        for side, module in self.networks.by_side.items():
+            own = of_side(params, side)
+            states[side] = TrainState(own, optimizer_of(module, Hyperparameters(self.settings, 1)).init(own))
+        return joined(states)
 
     def shapes(self) -> TrainState:
         return self.networks.shapes()

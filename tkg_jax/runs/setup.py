@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.plugins import require_loaded
 from tkg_jax._util.settings import PASSED
-from tkg_jax._util.sharding import made_in_shards, shard
+from tkg_jax._util.sharding import made_in_shards, partitioned, shard
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
@@ -120,11 +121,11 @@ def find_start(folder: RunFolder, trainer: Trainer, weights: Weights | None, all
 
 def first_state(trainer: Trainer, start: Start | None) -> TrainState:
     entities, devices = len(trainer.graph.entities), trainer.table_devices
-    state = made_in_shards(trainer.init, entities, devices)
     if start is None:
-        return state
-    params = starting_params(start, trainer.shapes().params)
-    return state._replace(params=shard(params, entities, devices))
+        return made_in_shards(trainer.init, entities, devices)
+    # The optimizer starts from these weights too, since some keep a copy of them.
+    params = shard(starting_params(start, trainer.shapes().params), entities, devices)
+    return jit(partitioned(axis=0)(trainer.init))(params)
 
 
 def _default_split(model: str | None, reading: Mapping[str, Any]) -> dict[str, str]:

@@ -115,12 +115,10 @@ class TallyTrainer(Trainer[TallySettings]):
             self.graph, completes=not self.task.forecasts, training=self.task.training_facts, **options
         )
 
-    def init(self) -> TrainState:
-        params = starting_weights(self.settings, self.task.forecasts, _count_columns(self.graph, self.settings))
+    def init(self, params: PyTree = None) -> TrainState:
+        if params is None:
+            params = starting_weights(self.settings, self.task.forecasts, _count_columns(self.graph, self.settings))
         return initial_state(params, self.settings.for_steps())
-
-    def init_optimizer(self, params: PyTree) -> PyTree:
-        return initial_state(params, self.settings.for_steps()).optimizer
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings, shares = self.settings, devices.count()

@@ -1,7 +1,7 @@
 """What all pure steps share: their state, the update of the weights, and running on several devices."""
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import jax
@@ -80,10 +80,24 @@ def apply_gradients(
     """
     _require_fitting(optimizer, state)
     (loss, others), gradients = differentiate(state.params)
-    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-        gradients, state.optimizer, state.params, value=loss, grad=gradients, **_objectives(differentiate)
+    update = partial(optax.with_extra_args_support(optimizer).update, gradients, state.optimizer, state.params)
+    updates, optimizer_state = _call_with_accepted(
+        update, {"value": loss, "grad": gradients} | _objectives(differentiate)
     )
     return state._replace(params=optax.apply_updates(state.params, updates), optimizer=optimizer_state), others
+
+
+def _call_with_accepted(update: Callable[..., _Result], keywords: dict[str, Any]) -> _Result:
+    """Leave out each keyword that is rejected. Optax's rule is to ignore unused ones, but its SAM does not."""
+    try:
+        return update(**keywords)
+    except TypeError as error:
+        accepted = {
+            name: x for name, x in keywords.items() if f"unexpected keyword argument '{name}'" not in str(error)
+        }
+        if len(accepted) == len(keywords):
+            raise
+    return _call_with_accepted(update, accepted)
 
 
 def _require_fitting(optimizer: optax.GradientTransformation, state: TrainState) -> None:

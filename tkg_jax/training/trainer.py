@@ -70,12 +70,8 @@ class Trainer(ABC, Generic[SettingsT]):
     # The state.
 
     @abstractmethod
-    def init(self) -> TrainState:
-        """Return the state before the first epoch. This must work under `jax.eval_shape`."""
-
-    def init_optimizer(self, params: PyTree) -> PyTree:
-        """Return the optimizer's first state for other weights than those of `init`. Some optimizers copy them."""
-        return self.init().optimizer
+    def init(self, params: PyTree = None) -> TrainState:
+        """Return the state before the first epoch, from any given weights. This must work under `jax.eval_shape`."""
 
     def shapes(self) -> TrainState:
         """Return the shapes and types of the state's arrays."""

@@ -17,7 +17,8 @@ from tkg_jax.completion.wgan.round import generator_optimizer_of
 from tkg_jax.data import Graph
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.models import SCORING_MODELS, Generator, Sizes
-from tkg_jax.steps import CompletionSettings, Examples, TrainState, WganState, sampled_step, training_set, wgan_round
+from tkg_jax.steps import CompletionSettings, Examples, WganState, sampled_step, training_set, wgan_round
+from tkg_jax.training.step import SettingsState
 
 N = 9
 SIZES = Sizes(N, R, 4, DATES)
@@ -39,8 +40,8 @@ def initial(settings=SETTINGS):
     critic = randomised(jax.eval_shape(CRITIC.init, KEY, *query, FIRST.answer[:, None]))
     generator = randomised(jax.eval_shape(GENERATOR.init, KEY, *query), seed=1)
     return WganState(
-        TrainState(critic, critic_optimizer(settings).init(critic)),
-        TrainState(generator, generator_optimizer_of(settings).init(generator)),
+        SettingsState(critic, critic_optimizer(settings).init(critic)),
+        SettingsState(generator, generator_optimizer_of(settings).init(generator)),
     )
 
 
@@ -107,7 +108,7 @@ ONE_BATCH = jax.tree.map(lambda values: values[:1], BATCHES)
 def follow(weight, settings):
     """One round of one batch, from a layer whose last column meets the flag for the side."""
     params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
-    start = WganState(initial(settings).critic, TrainState(params, generator_optimizer_of(settings).init(params)))
+    start = WganState(initial(settings).critic, SettingsState(params, generator_optimizer_of(settings).init(params)))
     return start, *compiled(settings, FOLLOWER)(start, KEY, ONE_BATCH, KNOWN.of(np.arange(1)))
 
 
@@ -141,7 +142,7 @@ def test_a_standardised_generator_takes_the_same_step_at_any_scale_of_the_critic
     settings = FOLLOWING.updated(standardise=True, learning_rate=1e-20, generator_learning_rate=1, bound=1e3)
     play, weight = compiled(settings, Follower(CRITIC, normalised=True)), initial().critic.params["params"]["entity"]
     params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
-    generator, critic = TrainState(params, generator_optimizer_of(settings).init(params)), initial(settings).critic
+    generator, critic = SettingsState(params, generator_optimizer_of(settings).init(params)), initial(settings).critic
     moved = []
     for scale in 1, 10:
         scaled = critic._replace(params=jax.tree.map(partial(np.multiply, np.float32(scale)), critic.params))

@@ -66,11 +66,10 @@ class RecurrencyTrainer(Trainer[Settings]):
         require(changes.get("train_on") != "all", "Recurrency is fitted on validation. Leave train_on out.")
         return Settings(epochs=1).updated(**changes).updated(epochs=1)
 
-    def init(self) -> TrainState:
+    def init(self, params: PyTree = None) -> TrainState:
         relations = 2 * len(self.graph.relations)
-        return TrainState(
-            jax.device_put(Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))), {}
-        )
+        untuned = Recurrency(np.zeros(relations, np.float32), np.ones(relations, np.float32))
+        return TrainState(jax.device_put(params or untuned), {})
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, dict[str, float]]:
         """Choose each relation's decay with alpha at 1, then its alpha. The loss is 1 minus the validation MRR."""
