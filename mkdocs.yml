@@ -22,6 +22,7 @@ nav:
       - From Python: python.md
       - Your own forecaster: own-forecaster.md
       - Your own model: own-model.md
+      - Changing Tally: own-tally.md
       - Plug-ins: plugins.md
       - Scaling: scaling.md
       - TGB: tgb.md

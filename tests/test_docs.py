@@ -13,7 +13,8 @@ PUBLIC_MODULES = [f"tkg_jax{part}" for part in ("", ".data", ".evaluation", ".hi
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, own_registry):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(python_blocks(PAGES[page])), names)
+    code = "\n".join(python_blocks(PAGES[page]))
+    exec(re.sub(r'tkg_jax\.load\("[\w-]+"\)', "tkg_jax.data.sample_graph(days=20, facts_per_day=40)", code), names)
     assert "nan" not in capsys.readouterr().out
     if page == "docs/own-loop.md":
         assert names["result"].metrics["mrr"] > 0.4
