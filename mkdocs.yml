@@ -18,6 +18,7 @@ nav:
       - The track record: backtest.md
       - Starting from weights: weights.md
       - Features: features.md
+      - Seeds and grids: many-runs.md
       - Searching and comparing: tuning.md
       - From Python: python.md
       - Your own forecaster: own-forecaster.md

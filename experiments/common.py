@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -11,8 +11,10 @@ from typing import Any
 from report import Report, origin
 
 import tkg_jax
+from tkg_jax._util.errors import require
 from tkg_jax._util.files import writing_whole
 from tkg_jax.runs.folder import RunFolder
+from tkg_jax.runs.scheduling import checked_runs, train_on_all_hosts
 from tkg_jax.runs.trainers import trainer_for
 
 Figures = dict[str, float]
@@ -49,17 +51,32 @@ class Experiment:
                 yield data
 
     def trained(self, data: str, model: str, *, label: str = "", **settings: Any) -> tkg_jax.Run:
-        """Train into a folder that is named after the label, or else after the settings."""
-        arguments, graph = self.arguments, self.graphs[data]
+        """Train one run on all devices, into a folder that is named after the label, or else after the settings."""
+        out, settings = self._folder_and_settings(data, model, label, settings)
+        return self._cited(tkg_jax.train(self.graphs[data], model, out=out, resume=True, **settings))
+
+    def all_trained(self, data: str, model: str, changes: Iterable[dict[str, Any]]) -> list[tkg_jax.Run]:
+        """Train a run for each set of changes, side by side as `train_many` does, into the folders of `trained`."""
+        members = [self._folder_and_settings(data, model, "", settings) for settings in changes]
+        runs = {run.path: run for run in train_on_all_hosts(checked_runs(self.graphs[data], model, dict(members)))}
+        require(len(runs) == len(dict(members)), "A run has failed, so its table would be incomplete.")
+        return [self._cited(runs[out]) for out, _ in members]
+
+    def _folder_and_settings(
+        self, data: str, model: str, label: str, settings: dict[str, Any]
+    ) -> tuple[Path, dict[str, Any]]:
+        arguments = self.arguments
         named = arguments.changes if label else settings | arguments.changes
         if arguments.epochs:
             named = named | {"epochs": arguments.epochs}
         parts = [Path(data).name, model, label, *(f"{key}={value}" for key, value in sorted(named.items()))]
-        out, settings = arguments.runs / "-".join(filter(None, parts)), settings | named
+        out, settings = arguments.runs.expanduser() / "-".join(filter(None, parts)), settings | named
         if RunFolder(out).is_started:
             # Spelling every setting out makes `train` refuse a run that was made under other defaults.
-            settings = asdict(trainer_for(model).choose_settings(model, graph, settings))
-        run = tkg_jax.train(graph, model, out=out, resume=True, **settings)
+            settings = asdict(trainer_for(model).choose_settings(model, self.graphs[data], settings))
+        return out, settings
+
+    def _cited(self, run: tkg_jax.Run) -> tkg_jax.Run:
         self.report.cite(run, kept(run, "origin", origin))
         return run
 
@@ -81,7 +98,7 @@ def evaluated(run: tkg_jax.Run, **protocol: Any) -> dict[str, Any]:
 
 
 def mean_of(results: list[dict[str, Any]]) -> Figures:
-    """Of each figure that is a number."""
+    """Return the mean of each figure that is a number."""
     names = [name for name, value in results[0].items() if isinstance(value, float)]
     return {name: fmean(result[name] for result in results) for name in names}
 

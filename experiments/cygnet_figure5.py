@@ -14,9 +14,9 @@ parser.add_argument("--alphas", nargs="+", type=float, default=[step / 10 for st
 experiment = Experiment(parser)
 arguments = experiment.arguments
 for data in experiment.data_sets():
-    published, rows = PUBLISHED_MRR if data == "icews18" else {}, []
-    for alpha in arguments.alphas:
-        rows += comparison(str(alpha), experiment.trained(data, "cygnet", alpha=alpha), None)
+    runs = experiment.all_trained(data, "cygnet", ({"alpha": alpha} for alpha in arguments.alphas))
+    rows = [row for run in runs for row in comparison(str(run.settings.alpha), run, None)]
+    published = PUBLISHED_MRR if data == "icews18" else {}
     table = [[*row, published.get(float(row[0])) if row[1] == PAPER else None] for row in rows]
     experiment.report.table(["alpha", *HEADER[1:], "published MRR"], table)
 

@@ -14,9 +14,7 @@ parser = make_parser(__doc__, ["icews18"])
 parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS)
 experiment = Experiment(parser)
 for data in experiment.data_sets():
-    rows = []
-    for name in experiment.arguments.variants:
-        settings, published = VARIANTS[name]
-        run = experiment.trained(data, "cygnet", **settings)
-        rows += comparison(f"{data} {name}", run, published if data == "icews18" else None)
+    names, rows = experiment.arguments.variants, []
+    for name, run in zip(names, experiment.all_trained(data, "cygnet", (VARIANTS[n][0] for n in names)), strict=True):
+        rows += comparison(f"{data} {name}", run, VARIANTS[name][1] if data == "icews18" else None)
     experiment.report.table(HEADER, rows)

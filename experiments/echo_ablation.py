@@ -23,9 +23,8 @@ parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VAR
 experiment = Experiment(parser)
 arguments = experiment.arguments
 for data in experiment.data_sets():
-    rows = []
-    for name in arguments.variants:
-        run = experiment.trained(data, "echo", **VARIANTS[name])
+    rows, runs = [], experiment.all_trained(data, "echo", map(VARIANTS.get, arguments.variants))
+    for name, run in zip(arguments.variants, runs, strict=True):
         results = [evaluated(run, split="valid", history=history) for history in HISTORIES]
         rows.append([name, *(percent(result)[0] for result in results)])
     experiment.report.table([f"Echo on {data}", *HISTORIES], rows)

@@ -21,7 +21,7 @@ for data in experiment.data_sets():
     rows = []
     for model in arguments.models:
         seeds = [] if model == "recurrency" else range(1, arguments.seeds)
-        runs = [experiment.trained(data, model), *(experiment.trained(data, model, seed=seed) for seed in seeds)]
+        runs = experiment.all_trained(data, model, [{}, *({"seed": seed} for seed in seeds)])
         for history in "single-step", "multi-step":
             scores = [100 * evaluated(run, history=history)["mrr"] for run in runs]
             rows.append([model, history, f"{np.mean(scores):.2f}", " ".join(f"{score:.2f}" for score in scores)])

@@ -41,8 +41,7 @@ def best_validation(run: tkg_jax.Run) -> str:
 
 def scores(data: str, model: str) -> None:
     rows = []
-    for seed in range(arguments.seeds):
-        run = experiment.trained(data, model, seed=seed)
+    for seed, run in enumerate(experiment.all_trained(data, model, ({"seed": n} for n in range(arguments.seeds)))):
         figures = {"before training": run.log[0]["valid"]["mrr"], **kept(run, "test", lambda run=run: measure(run))}
         if run.forecasts and arguments.multi_step:
             figures["multi-step"] = kept(
@@ -55,7 +54,7 @@ def scores(data: str, model: str) -> None:
 def ablation(data: str, model: str) -> None:
     """From random weights, since the pretrained ones have learned from every kind."""
     kinds = arguments.without or ["nothing", *get_args(Kind)]
-    runs = [experiment.trained(data, model, pretrained=False, learning_rate=0.004, without=kind) for kind in kinds]
+    runs = experiment.all_trained(data, model, (dict(pretrained=False, learning_rate=0.004, without=k) for k in kinds))
     experiment.report.table(
         [f"{data}: without", "validation"], [[run.settings.without, best_validation(run)] for run in runs]
     )

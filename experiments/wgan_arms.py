@@ -1,6 +1,8 @@
 """Generated against uniform negatives, fairly: every arm has the same critic, width, negatives and tuning."""
 
 import argparse
+from collections.abc import Iterable
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -44,7 +46,7 @@ def make_table_parser(
 
 
 def changes_for(arm: str, model: str) -> Changes:
-    """To the wasserstein recipe."""
+    """Return the arm's changes to the Wasserstein recipe."""
     default = choose_settings(SCORING_MODELS[model], data="", changes={})
     usual = {"loss": str(default.loss), "constraint": str(default.constraint)}
     return {
@@ -56,21 +58,20 @@ def changes_for(arm: str, model: str) -> Changes:
     }[arm]
 
 
-def run_of(experiment: Experiment, data: str, model: str, arm: str = "generator", **changes: Any) -> tkg_jax.Run:
-    settings = {"recipe": "wasserstein", "dim": experiment.arguments.dim, "seed": 0}
-    return experiment.trained(data, model, **settings | changes_for(arm, model) | changes)
-
-
-def valid_mrr(run: tkg_jax.Run) -> float:
-    return run.log[run.best_epoch - 1]["valid"]["mrr"]
+def runs_of(
+    experiment: Experiment, data: str, model: str, changes: Iterable[Changes] = ({},), arm: str = "generator"
+) -> list[tkg_jax.Run]:
+    """Train the arm once for each set of changes, side by side."""
+    settings = {"recipe": "wasserstein", "dim": experiment.arguments.dim, "seed": 0} | changes_for(arm, model)
+    return experiment.all_trained(data, model, (settings | own for own in changes))
 
 
 def tuned_runs(experiment: Experiment, data: str, model: str, arm: str) -> tuple[Changes, list[tkg_jax.Run]]:
-    """The regularisers that validate best with seed 0, and their run for every seed."""
-    arguments = experiment.arguments
-    trials = REGULARISERS[: arguments.trials]
-    best = max(trials, key=lambda changes: valid_mrr(run_of(experiment, data, model, arm, **changes)))
-    return best, [run_of(experiment, data, model, arm, **best, seed=seed) for seed in range(arguments.seeds)]
+    """Return the regularisers that validate best with seed 0, and their run for every seed."""
+    trials, train = REGULARISERS[: experiment.arguments.trials], partial(runs_of, experiment, data, model, arm=arm)
+    scores = [run.log[run.best_epoch - 1]["valid"]["mrr"] for run in train(trials)] if len(trials) > 1 else [0]
+    best = trials[scores.index(max(scores))]
+    return best, train(best | {"seed": seed} for seed in range(experiment.arguments.seeds))
 
 
 def figures_of(run: tkg_jax.Run) -> Figures:

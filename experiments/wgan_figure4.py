@@ -4,7 +4,7 @@ from pathlib import Path
 
 from common import Experiment, evaluated
 from matplotlib.figure import Figure
-from wgan_arms import CRITICS, make_wgan_parser, run_of
+from wgan_arms import CRITICS, make_wgan_parser, runs_of
 
 parser = make_wgan_parser(__doc__, ["icews14"], CRITICS[:3])
 parser.add_argument("--dims", nargs="+", type=int, default=[25, 50, 100, 200, 400])
@@ -15,7 +15,7 @@ for data in experiment.data_sets():
     figure, rows = Figure(layout="constrained"), []
     axes = figure.add_subplot(xlabel="dimension", ylabel=f"{arguments.split} MRR (%)", title=Path(data).name)
     for model in arguments.models:
-        runs = [run_of(experiment, data, model, dim=dim) for dim in arguments.dims]
+        runs = runs_of(experiment, data, model, ({"dim": dim} for dim in arguments.dims))
         scores = [round(100 * evaluated(run, split=arguments.split)["mrr"], 2) for run in runs]
         axes.plot(arguments.dims, scores, ".-", label=model)
         rows.append([model, *scores])

@@ -9,7 +9,7 @@ import numpy as np
 from common import Experiment
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from wgan_arms import make_wgan_parser, run_of
+from wgan_arms import make_wgan_parser, runs_of
 
 import tkg_jax
 from tkg_jax._util.errors import require, require_choice
@@ -44,7 +44,7 @@ experiment = Experiment(parser)
 arguments = experiment.arguments
 for data in experiment.data_sets():
     for model in arguments.models:
-        run = run_of(experiment, data, model)
+        (run,) = runs_of(experiment, data, model)
         (first, months), (second, _) = (path_through_time(run, name) for name in arguments.entities)
         figure = Figure(figsize=(11, 9), layout="constrained")
         scatter(figure, 0, np.vstack([first, second]), np.repeat(arguments.entities, [len(first), len(second)]), model)

@@ -1,7 +1,7 @@
 """The Wasserstein paper's Table IV: each critic against each backbone of the generator."""
 
 from common import Experiment, evaluated, percent
-from wgan_arms import CRITICS, make_wgan_parser, run_of
+from wgan_arms import CRITICS, make_wgan_parser, runs_of
 
 BACKBONES = CRITICS[:3]
 
@@ -10,7 +10,6 @@ arguments = experiment.arguments
 for data in experiment.data_sets():
     rows = []
     for model in arguments.models:
-        for backbone in BACKBONES:
-            run = run_of(experiment, data, model, backbone=backbone)
-            rows.append([model, backbone, *percent(evaluated(run))])
+        runs = runs_of(experiment, data, model, ({"backbone": backbone} for backbone in BACKBONES))
+        rows += [[model, run.settings.backbone, *percent(evaluated(run))] for run in runs]
     experiment.report.table([f"critic on {data}", "backbone", "MRR", "Hits@1", "Hits@3", "Hits@10"], rows)

@@ -2,7 +2,7 @@
 
 import numpy as np
 from common import Experiment
-from wgan_arms import make_wgan_parser, run_of
+from wgan_arms import make_wgan_parser, runs_of
 
 from tkg_jax.completion.trainer import CompletionTrainer
 from tkg_jax.completion.wgan.round import make_generator
@@ -12,7 +12,7 @@ experiment = Experiment(make_wgan_parser(__doc__, ["icews14"], ["ttranse"]))
 arguments = experiment.arguments
 for data in experiment.data_sets():
     for model in arguments.models:
-        run, rng, rows = run_of(experiment, data, model), np.random.default_rng(0), []
+        (run,), rng, rows = runs_of(experiment, data, model), np.random.default_rng(0), []
         trainer, names = CompletionTrainer(model, run.graph, run.settings), np.array(run.graph.entities)
         known = with_inverses(trainer.points.of_facts(run.graph.train), trainer.points.relations)
         generator = make_generator(trainer.critic, run.settings).facing(run.params["generator"], run.params["critic"])

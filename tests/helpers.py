@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tkg_jax.data import Calendar, Graph, orient
-from tkg_jax.runs import checkpoints
+from tkg_jax.runs import checkpoints, saver
 from tkg_jax.runs.trainers import choose_trainer
 
 SMALL_CYGNET = dict(dim=8, epochs=3, validate_from=1, learning_rate=0.02)
@@ -124,6 +124,7 @@ class Killed(BaseException):
 
 def kill_at(monkeypatch, moment):
     """Stop the run just before its n-th change to the folder."""
+    monkeypatch.setattr(saver, "SECONDS_AT_RISK", 0)  # Every epoch is then saved.
     calls = iter(range(10**6))
     for owner, name in (Path, "replace"), (checkpoints, "save"), (shutil, "rmtree"):
 

@@ -15,6 +15,7 @@ from .runs.observing import observe
 from .runs.predicting import embeddings, predict, rules
 from .runs.run import Run, open_run
 from .studies.comparing import compare
+from .studies.grid import train_many
 from .studies.tuning import tune
 
 __version__: str
@@ -43,6 +44,7 @@ __all__ = [
     "save_run",
     "surprises",
     "train",
+    "train_many",
     "tune",
     "use_compilation_cache",
 ]

@@ -19,7 +19,7 @@ from tests.helpers import SMALL_CYGNET, Killed, files_in, frame_of, full_disk, k
 from tkg_jax import TkgError
 from tkg_jax.data import sample_graph
 from tkg_jax.runs.folder import RunFolder
-from tkg_jax.runs.loop import _is_finished
+from tkg_jax.runs.stopping import is_finished
 from tkg_jax.training.step import TrainState
 
 
@@ -29,7 +29,7 @@ def train(graph, out, model="cygnet", **changes):
 
 def assert_same_run(found, expected):
     def untimed(log):
-        return [{name: value for name, value in entry.items() if "seconds" not in name} for entry in log]
+        return [{name: value for name, value in entry.items() if "second" not in name} for entry in log]
 
     assert untimed(found.log) == untimed(expected.log)
     like = jax.eval_shape(expected.trainer.init)
@@ -163,8 +163,8 @@ def test_several_epochs_are_committed_at_once_or_not_at_all(runs, tmp_path, mome
 def test_patience_counts_validations_and_not_epochs(cygnet_run):
     log = [{"epoch": 1, "valid": {"mrr": 0.5}}, {"epoch": 2}, {"epoch": 3, "valid": {"mrr": 0.5}}, {"epoch": 4}]
     log, settings = [entry | {"fingerprint": "old"} for entry in log], cygnet_run.settings.updated(epochs=9)
-    assert [_is_finished(log, settings.updated(patience=n), "old") for n in (1, 2)] == [True, False]
-    assert not _is_finished(log, settings.updated(patience=1), "new")
+    assert [is_finished(log, settings.updated(patience=n), "old") for n in (1, 2)] == [True, False]
+    assert not is_finished(log, settings.updated(patience=1), "new")
 
 
 def test_a_moved_run_stands_alone(cygnet_run, copy):
@@ -272,8 +272,8 @@ def test_a_full_disk_gets_one_line_and_the_run_goes_on(graph, cygnet_run, tmp_pa
     before, hook = files_in(tmp_path / "checkpoints"), sys.unraisablehook
     with mock.patch.object(RunFolder, "commit", commit):
         status, _, errors = command("train", "--out", tmp_path, "--resume", "--epochs", 3)
-    assert (status, errors.count("\n"), caplog.text, sys.unraisablehook) == (2, 1, "", hook)
-    assert "free space" in errors and "--resume" in errors
+    assert (status, errors.count("\n"), caplog.text, sys.unraisablehook) == (2, 2, "", hook)
+    assert errors.startswith("epoch   3") and "free space" in errors and "--resume" in errors
     assert files_in(tmp_path / "checkpoints") == before
     assert_same_run(train(graph, tmp_path, resume=True), cygnet_run)
 

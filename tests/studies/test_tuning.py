@@ -8,7 +8,7 @@ import pytest
 import tkg_jax
 from tests.helpers import Killed, graph_of, random_facts, write_folder
 from tkg_jax import TkgError
-from tkg_jax.studies import tuning
+from tkg_jax.runs import loop
 
 GRAPH = graph_of(random_facts(0))
 SMALL = dict(dim=4, epochs=2, validate_every=1, progress=False)
@@ -48,20 +48,28 @@ def test_a_killed_search_goes_on_to_the_same_end_and_compiles_nothing(search, tm
     assert compiled == []
 
 
+def test_trials_together_are_the_same_and_are_pruned_by_those_that_have_ended(search, tmp_path):
+    together = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=8, together=3, **SMALL)
+    assert [trial.settings for trial in together.trials] == [trial.settings for trial in search.trials]
+    assert [trial.curve[0] for trial in together.trials] == [trial.curve[0] for trial in search.trials]
+    assert outcomes(together)[:4] == outcomes(search)[:4] and "pruned" in {trial.state for trial in together.trials}
+
+
 def test_the_test_split_has_no_say(search, tmp_path):
     other = replace(GRAPH, test=GRAPH.test[:, [2, 1, 0, 3]])
     assert outcomes(tkg_jax.tune(other, "distmult", out=tmp_path, trials=2, **SMALL)) == outcomes(search)[:2]
 
 
 def test_a_trial_that_diverges_or_runs_out_of_memory_is_recorded(tmp_path, monkeypatch):
-    def train(*arguments, out, **settings):
-        if out.name == "trial-000":
-            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
-        return tkg_jax.train(
-            *arguments, out=out, **settings | {"learning_rate": 1e20} if out.name == "trial-001" else settings
-        )
+    trials = iter(range(99))
 
-    monkeypatch.setattr(tuning, "train", train)
+    def train_epoch(*arguments, original=loop.train_epoch):
+        if (trial := next(trials)) == 0:
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
+        state, figures = original(*arguments)
+        return state, figures | {"loss": 1e20} if trial == 1 else figures
+
+    monkeypatch.setattr(loop, "train_epoch", train_epoch)
     with pytest.raises(TkgError, match=r"All 1 trials failed.*memory ran out"):
         tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=1, **SMALL).to_dict()
     search = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=3, **SMALL)

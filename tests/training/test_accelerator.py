@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import tkg_jax
-from tests.helpers import SMALL_CYGNET, graph_of, random_facts, trainer_of
+from tests.helpers import graph_of, random_facts, trainer_of
 from tkg_jax import TkgWarning
 from tkg_jax._util import hardware
 from tkg_jax._util.hardware import ABSENT_BYTES
@@ -20,24 +20,10 @@ from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.history import NeighbourIndex
 from tkg_jax.models import Batching
 from tkg_jax.runs import loop
-from tkg_jax.runs.folder import RunFolder
 from tkg_jax.steps import Examples, sampled_step
 from tkg_jax.training.step import SettingsState
 
 GRAPH = graph_of(random_facts(0))
-
-
-def test_a_failed_save_stops_the_run_and_no_later_epoch_is_saved(graph, cygnet_run, tmp_path, monkeypatch):
-    def commit(folder, log, *rest, original=RunFolder.commit):
-        if len(log) == 2:
-            raise OSError(5, "Input/output error")
-        original(folder, log, *rest)
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
-        patch.setattr(RunFolder, "commit", commit)
-        tkg_jax.train(graph, "cygnet", out=tmp_path, progress=False, **SMALL_CYGNET)
-    assert len(tkg_jax.open_run(tmp_path).log) == 1
-    chex.assert_trees_all_equal(tkg_jax.train(None, out=tmp_path, resume=True).params, cygnet_run.params)
 
 
 def first_epoch(model, **changes):

@@ -61,7 +61,7 @@ def as_flags(settings):
     return [f"--set={name}={value}" for name, value in settings.items()]
 
 
-def training_each_model(data, out, *afterwards):
+def training_each_model(data, out, *afterwards, in_a_grid=("cygnet",)):
     """The arguments of one Python process. CyGNet stops after an epoch, and resumes from its slices."""
     commands = [
         ["train", str(data), "--model", model, "--out", str(out / model), *as_flags(UNDER_SGD | own)]
@@ -69,13 +69,19 @@ def training_each_model(data, out, *afterwards):
     ]
     commands[0].append("--set=epochs=1")
     commands.append(["train", "--out", str(out / "cygnet"), "--resume", "--epochs=2"])
+    for model in in_a_grid:  # The run with seed 0 goes to the second device, or the second host.
+        flags = as_flags(UNDER_SGD | OWN[model])
+        commands.append(
+            ["train", str(data), "--model", model, "--out", str(out / "grids" / model), "--grid=seed=1,0", *flags]
+        )
     return "-c", SEVERAL_COMMANDS, json.dumps([*commands, *afterwards])
 
 
 def assert_agree(out, count, runs):
-    for model, one in runs.items():
-        many = tkg_jax.open_run(out / model)
-        assert [{entry["devices"] for entry in run.log} for run in (one, many)] == [{1}, {count}]
+    members = [(grid.name, grid / "seed=0", 1) for grid in (out / "grids").iterdir()]
+    for model, path, devices in [*((model, out / model, count) for model in runs), *members]:
+        one, many = runs[model], tkg_jax.open_run(path)
+        assert [{entry["devices"] for entry in run.log} for run in (one, many)] == [{1}, {devices}]
         np.testing.assert_allclose(*([entry["loss"] for entry in run.log] for run in (many, one)), rtol=1e-4)
         chex.assert_trees_all_close(many.params, one.params, atol=1e-4)
         assert many.log[-1]["valid"] == pytest.approx(one.log[-1]["valid"])
@@ -85,7 +91,7 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
     data, runs = on_one_device
     asked = {"subject": "e0", "relation": "r0"}
     predict = ["predict", str(runs["cygnet"].path), *(f"--{name}={value}" for name, value in asked.items()), "--json"]
-    command = [sys.executable, *training_each_model(data, tmp_path, predict)]
+    command = [sys.executable, *training_each_model(data, tmp_path, predict, in_a_grid=("cygnet", "tally"))]
     output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, text=True)
     assert_agree(tmp_path, 4, runs)
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tkg_jax
-from tkg_jax._util.errors import counted, require
+from tkg_jax._util.errors import TkgError, counted, require, warn_of
 from tkg_jax._util.text import printable
 from tkg_jax.cli import options
 from tkg_jax.cli.options import DATA_HELP, AsJson, RunPath, changes_settings, given, reads_tables, settings_and_reading
 from tkg_jax.cli.output import PICTURE_SUFFIXES, print_json, require_new_file, write_figure, write_table
 
-_HOSTS = "Several hosts"
+_HOSTS, _MANY = "Several hosts", "Many runs"
 
 
 def demo() -> None:
@@ -64,6 +64,16 @@ def train(
     init: options.Init = None,
     allow_overlap: options.AllowOverlap = False,
     tensorboard: options.Tensorboard = False,
+    seeds: Annotated[
+        int | None, Option(help="Train this many seeds, each into a subfolder of --out.", rich_help_panel=_MANY)
+    ] = None,
+    grid: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=V1,V2", help="Train a run for each value. May be repeated.", rich_help_panel=_MANY),
+    ] = None,
+    wave_size: Annotated[
+        int | None, Option(help="The most runs under one vmap. Default: as many as fit.", rich_help_panel=_MANY)
+    ] = None,
     cluster: Annotated[
         bool, Option("--cluster", help="Find the other hosts of a Slurm or TPU job.", rich_help_panel=_HOSTS)
     ] = False,
@@ -78,16 +88,38 @@ def train(
 
     settings, reading = settings_and_reading(others)
     settings |= given({"init": init, "allow_overlap": allow_overlap})
+    settings |= dict(out=out, reading=reading, tensorboard=tensorboard)
+    many = given({"seeds": seeds, "grid": options.parse_grid(grid) if grid else None})
+    require(many or wave_size is None, "--wave-size is for many runs. Add --seeds or --grid, or leave it out.")
     is_alone = not cluster and (coordinator, hosts, host_index) == (None, None, None)
     with nullcontext() if is_alone else among_hosts(coordinator, hosts, host_index):
         tkg_jax.use_compilation_cache()
-        run = tkg_jax.train(
-            data or None, model, out=out, resume=resume, reading=reading, tensorboard=tensorboard, **settings
-        )
-    if is_first_host():
+        if many:
+            runs = tkg_jax.train_many(data or None, model, **many, wave_size=wave_size, **settings)
+        else:
+            run = tkg_jax.train(data or None, model, resume=resume, **settings)
+    if is_first_host() and many:
+        _compare_in(out, runs)
+    elif is_first_host():
         epochs = counted(last_epoch(run.log), "epoch")
         print(f"Trained {run.model} for {epochs}, of which epoch {run.best_epoch} is the best.")
         print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))
+
+
+def _compare_in(folder: Path, trained: "list[tkg_jax.Run]") -> None:
+    """Print what `compare` would for the folder. The runs that have just been trained need no opening."""
+    import jax
+
+    from tkg_jax.cli.studies import print_comparison
+    from tkg_jax.studies.comparing import runs_in
+    from tkg_jax.training.devices import only_on
+
+    opened = {run.path: run for run in trained}
+    try:
+        with only_on(jax.local_devices()[0]):  # As they were validated, so nothing is compiled anew.
+            print_comparison(tkg_jax.compare([opened.get(path, path) for path in runs_in(folder)]), by=None)
+    except TkgError as error:
+        warn_of([f"The runs are trained, but `tkg-jax compare {folder}` makes no table of them. {error}"])
 
 
 @reads_tables(without=("split", "tgb"))

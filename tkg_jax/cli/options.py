@@ -42,7 +42,8 @@ Candidates = Annotated[
 
 Command = Callable[..., None]
 
-_NO_SETTINGS = "data model out resume init allow_overlap progress reading tensorboard on_epoch sizes profile".split()  # noqa: SIM905
+_NO_SETTINGS = {"data", "model", "out", "resume", "init", "allow_overlap", "progress", "reading", "tensorboard"}
+_NO_SETTINGS |= {"on_epoch", "trials", "together", "space", "prune", "seeds", "grid", "wave_size", "sizes", "profile"}
 _SETTINGS = {
     "epochs": (int, "Train until the run has this many."),
     "seed": (int, "Seeds all that is random."),
@@ -103,6 +104,14 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def parse_setting(text: str) -> tuple[str, Any]:
     name, value = split_setting(text, "--set")
     return name, parse_value(value)
+
+
+def parse_grid(texts: list[str]) -> dict[str, list[Any]]:
+    """Read the values of each `--grid`. A setting that is named twice gets the values of both."""
+    grid: dict[str, list[Any]] = {}
+    for name, values in (split_setting(text, "--grid") for text in texts):
+        grid.setdefault(name, []).extend(map(parse_value, values.split(",")))
+    return grid
 
 
 def split_setting(text: str, option: str) -> tuple[str, str]:

@@ -26,6 +26,7 @@ def tune(
     out: Annotated[Path, Option(help="The search's folder. A search that is already there goes on.")],
     model: options.Model = None,
     trials: Annotated[int, Option(help="Search until this many have ended.")] = 20,
+    together: Annotated[int, Option(help="Train this many trials at a time, side by side.")] = 1,
     space: Annotated[
         list[str] | None,
         Option(
@@ -43,9 +44,9 @@ def tune(
     """Search for settings by validation MRR. Settings that you give hold in all trials."""
     settings, reading = settings_and_reading(others)
     searched = dict(options.split_setting(text, "--space") for text in space or [])
-    require(not settings.keys() & {"trials", "space", "prune"}, "trials, space and prune are no settings. See --help.")
     tkg_jax.use_compilation_cache()
-    settings |= dict(trials=trials, space=searched, prune=prune, init=init, allow_overlap=allow_overlap)
+    settings |= dict(trials=trials, together=together, space=searched, prune=prune)
+    settings |= dict(init=init, allow_overlap=allow_overlap)
     search = tkg_jax.tune(data, model, out=out, reading=reading, tensorboard=tensorboard, **settings)
     if as_json:
         print_json(search.to_dict())
@@ -58,7 +59,7 @@ def tune(
 
 
 def compare(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The folders of runs.")],
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Runs, or a folder of runs.")],
     split: options.Split = "test",
     filter: Annotated[str | None, Option(help="time-aware (the default), static or raw.")] = None,
     history: options.History = None,
@@ -94,10 +95,10 @@ def compare(
     if as_json:
         print_json(comparison.to_dict())
     else:
-        _print_comparison(comparison, by)
+        print_comparison(comparison, by)
 
 
-def _print_comparison(comparison: "Comparison", by: str | None) -> None:
+def print_comparison(comparison: "Comparison", by: str | None) -> None:
     """Print a comparison without the Hits, for which a terminal is too narrow. The files and the JSON have them."""
     from tkg_jax.cli.tables import print_table
     from tkg_jax.studies import reports, results_table

@@ -32,6 +32,8 @@ from tkg_jax.training.step import TrainState
 
 FORMAT = 3
 """The manifest, the facts and each checkpoint carry this number."""
+ITERATE = "iterate"
+"""The part of a checkpoint with the weights that training steps from, where `params` holds others for evaluation."""
 _MANIFEST, _LOG, _CHECKPOINTS, _LOCK = "manifest.json", "log.jsonl", "checkpoints", ".lock"
 _START, _SAVING = "start.npz", ".saving"
 _LEFTOVER = re.compile(r"facts(-[0-9a-f]{16})?\.npz|((facts.*|start)\.npz|manifest\.json|log\.jsonl)(\.\d+)?\.partial")
@@ -219,7 +221,7 @@ class RunFolder:
             require(shapes[0] == shapes[1], "its arrays do not fit the run's settings")
             return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
-    def commit(self, log: Log, last_state: TrainState, best_params: PyTree = None) -> None:
+    def commit(self, log: Log, last_state: TrainState, best_params: PyTree = None, evaluated: PyTree = None) -> None:
         """Save the epochs that the log has gained, and only then remove the checkpoints that are no longer needed.
 
         Every host may call this. A state that is sharded by entity needs them all, and any other only the first.
@@ -228,6 +230,7 @@ class RunFolder:
             log: all epochs so far.
             last_state: the state after the last of them.
             best_params: the weights of the best epoch. They are read only if it is neither the last nor saved already.
+            evaluated: the last epoch's weights for evaluation, if its optimizer keeps others than it steps from.
         """
         is_shared = holds_sharded(last_state)
         if not is_shared and not hosts.is_first_host():
@@ -235,6 +238,8 @@ class RunFolder:
         with self._logging_afterwards(log) if hosts.is_first_host() else nullcontext():
             latest, best = last_epoch(log), best_epoch(log)
             trees = {(latest, part): tree for part, tree in last_state._asdict().items()}
+            if evaluated is not None:
+                trees |= {(latest, "params"): evaluated, (latest, ITERATE): last_state.params}
             lacks_best = best != latest and best not in self._saved_epochs()
             if hosts.from_every_host(lacks_best)[0] if is_shared else lacks_best:
                 if best_params is None:
@@ -271,7 +276,8 @@ class RunFolder:
         latest, best = (last_epoch(log), best_epoch(log)) if log else (None, None)
         for epoch in self._saved_epochs() - {latest}:
             folder = self.path / _CHECKPOINTS / str(epoch)
-            shutil.rmtree(folder / "optimizer" if epoch == best else folder, ignore_errors=True)
+            for part in (folder / "optimizer", folder / ITERATE) if epoch == best else (folder,):
+                shutil.rmtree(part, ignore_errors=True)
 
     def _saved_epochs(self) -> set[int]:
         return {int(entry.name) for entry in (self.path / _CHECKPOINTS).glob("*") if entry.name.isdecimal()}

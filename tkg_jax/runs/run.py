@@ -24,7 +24,7 @@ from tkg_jax.events.forecaster import EventForecaster, can_forecast_events
 from tkg_jax.predictor import Predictor
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.fits import read_fits
-from tkg_jax.runs.folder import Log, RunFolder, best_epoch, last_epoch
+from tkg_jax.runs.folder import ITERATE, Log, RunFolder, best_epoch, last_epoch
 from tkg_jax.runs.trainers import choose_trainer, make_trainer
 from tkg_jax.tasks import Task
 from tkg_jax.training.trainer import Newcomers, Trainer
@@ -178,11 +178,12 @@ def on_device(trainer: Trainer, arrays: PyTree) -> PyTree:
 
 
 def _restore_on_host(folder: RunFolder, trainer: Trainer, epoch: int, part: str) -> PyTree:
-    like, graph = getattr(trainer.shapes(), part), trainer.graph
+    field = "params" if part == ITERATE else part
+    like, graph = getattr(trainer.shapes(), field), trainer.graph
     if any((entry["epoch"], entry["fingerprint"]) == (epoch, graph.fingerprint) for entry in folder.read_log()):
         return folder.restore(epoch, part, like)
     larger = type(trainer)(trainer.model, replace(graph, relations=(*graph.relations, "")), trainer.settings)
-    wanted, probe = named(like), named(getattr(larger.shapes(), part))
+    wanted, probe = named(like), named(getattr(larger.shapes(), field))
     return folder.restore(epoch, part, like, lambda name, x: _grow(x, wanted[name], probe[name], trainer.newcomers))
 
 

@@ -1,8 +1,10 @@
 """Comparing runs: grouping those that differ only in their seed, and ranking them under one protocol."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tkg_jax._util.errors import require, warn_of
@@ -10,6 +12,7 @@ from tkg_jax._util.settings import PASSED, Filter
 from tkg_jax.evaluation.metrics import Evaluation
 from tkg_jax.evaluation.protocol import AnyHistory
 from tkg_jax.runs.evaluating import evaluate
+from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.run import Run, RunOrPath, as_run
 from tkg_jax.studies.statistics import Comparison, DataSet, Group
 
@@ -24,7 +27,7 @@ _UNKNOWN_OBJECT = (
 
 
 def compare(
-    runs: Sequence[RunOrPath] | Mapping[str, Sequence[RunOrPath | Evaluation]],
+    runs: RunOrPath | Sequence[RunOrPath] | Mapping[str, Sequence[RunOrPath | Evaluation]],
     *,
     split: str = "test",
     filter: Filter | None = None,
@@ -35,8 +38,8 @@ def compare(
     """Return means over seeds with 95% intervals, and the paired differences between groups, on each data set.
 
     Args:
-        runs: runs or their folders. Those that differ only in their seed form a group. Or your own groups by name,
-            which may also hold the results of `evaluate` and `evaluate_scores`, and may span data sets.
+        runs: runs, their folders, or a folder of runs. Those that differ only in their seed form a group. Or your own
+            groups by name, which may also hold the results of `evaluate` and `evaluate_scores`, and span data sets.
         split: valid or test.
         filter: as for `evaluate`. Give it to compare runs that were validated under different filters.
         history: likewise. Forecasters and completion models can be compared under train-only.
@@ -46,7 +49,7 @@ def compare(
     if isinstance(runs, Mapping):
         named = {str(name): _opened(members) for name, members in runs.items()}
     else:
-        named = _by_settings(_opened(runs))
+        named = _by_settings(_opened([runs] if isinstance(runs, Run | str | os.PathLike) else runs))
     require(named and all(named.values()), "There is nothing to compare. Give the folders of runs.")
     by_data = _by_data(named)
     first_runs: dict[str, Run] = {}
@@ -74,8 +77,18 @@ def compare(
 
 
 def _opened(runs: Sequence[RunOrPath | Evaluation]) -> list[Any]:
-    """Open the runs as training left them, since events that were observed later have no part in their scores."""
-    return [run if isinstance(run, Evaluation) else as_run(run).before_observing() for run in runs]
+    """Open the runs as training left them, since events that they have observed since have no part in their scores."""
+    members = [member for run in runs for member in ([run] if isinstance(run, Run | Evaluation) else runs_in(run))]
+    return [run if isinstance(run, Evaluation) else as_run(run).before_observing() for run in members]
+
+
+def runs_in(path: str | os.PathLike[str]) -> list[Path]:
+    """Return the runs in a folder's subfolders that have finished an epoch. Any other folder stands for itself."""
+    folder = RunFolder(Path(path).expanduser())
+    members = [] if folder.holds_a_run else [RunFolder(own) for own in sorted(folder.path.glob("*/"))]
+    has_epochs = {member.path: bool(member.read_log()) for member in members if member.holds_a_run}
+    warn_of(f"{own} has not finished an epoch, so it is left out." for own, has in has_epochs.items() if not has)
+    return [own for own, has in has_epochs.items() if has] or [folder.path]
 
 
 def _by_data(named: Named) -> dict[str, Named]:

@@ -98,19 +98,23 @@ def read_trials(folder: Path, plan: Mapping[str, Any]) -> list[Trial]:
 
 
 @contextmanager
-def next_trial(space: Space, ended: Sequence[Trial], seed: int, first: Mapping[str, Any]) -> Iterator[optuna.Trial]:
-    """Yield Optuna's proposal. It depends only on the arguments, so a killed search takes the same trial up again."""
+def next_trials(
+    space: Space, ended: Sequence[Trial], seed: int, given: Sequence[Mapping[str, Any]]
+) -> Iterator[list[optuna.Trial]]:
+    """Propose a trial for each item of `given`, which holds those of its settings that are decided already."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        own_seed = int(np.random.SeedSequence([seed, len(ended)]).generate_state(1)[0])
-        sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=own_seed)
         pruner = optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS)
-        study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+        study = optuna.create_study(direction="maximize", pruner=pruner)
         study.add_trials(_for_optuna(trial, space) for trial in ended)
-        if first and not ended:
-            study.enqueue_trial(dict(first))
-        yield study.ask(space)
+        proposals = []
+        for number, decided in enumerate(given, len(ended)):
+            own_seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=own_seed)
+            study.enqueue_trial(dict(decided))
+            proposals.append(study.ask(space))
+        yield proposals
     finally:
         optuna.logging.set_verbosity(verbosity)
 

@@ -137,7 +137,7 @@ class TallyTrainer(Trainer[TallySettings]):
             return super().train_epoch(state, epoch, report)
         settings = self.settings
         loss = tally_step(state.params, *self._batch(0, 0), settings.leniency, scorer=settings.scorer.function).loss
-        return state, {"loss": float(loss), "devices": devices.count()}
+        return state, {"loss": float(loss)}
 
     def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> Predictor:
         from tkg_jax.tally.predictor import TallyCompletionPredictor, TallyPredictor

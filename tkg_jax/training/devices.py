@@ -39,9 +39,13 @@ def only_on(device: jax.Device | None) -> Iterator[None]:
         _only_device.reset(token)
 
 
+def only_device() -> jax.Device | None:
+    return _only_device.get()
+
+
 def in_use() -> tuple[jax.Device, ...]:
     """Return the devices that this thread trains on, those of other hosts too."""
-    return (device,) if (device := _only_device.get()) else tuple(jax.devices())
+    return (device,) if (device := only_device()) else tuple(jax.devices())
 
 
 def local_in_use() -> tuple[jax.Device, ...]:

@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from tkg_jax._util.errors import TkgError, require
+from tkg_jax.training import devices
 
 
 @contextmanager
@@ -69,11 +70,16 @@ def prepare_hosts() -> None:
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
+def train_together() -> bool:
+    """Tell whether this thread's run spans several hosts. A run of a grid has one device, and so one host."""
+    return devices.local_in_use() != devices.in_use()
+
+
 def is_first_host() -> bool:
     """Tell whether this is the host that prints, and keeps the run's files."""
-    return jax.process_index() == 0
+    return jax.process_index() == 0 or not train_together()
 
 
 def from_every_host(value: int) -> list[int]:
-    """Wait until all hosts have come this far, and return the value that each gave."""
-    return multihost_utils.process_allgather(np.int32(value)).tolist() if jax.process_count() > 1 else [value]
+    """Wait until all of the run's hosts have come this far, and return the value that each gave."""
+    return multihost_utils.process_allgather(np.int32(value)).tolist() if train_together() else [value]

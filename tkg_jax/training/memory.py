@@ -12,6 +12,8 @@ from tkg_jax.training.trainer import Trainer
 
 _STATE_SHARE = 0.5
 """A remedy leaves the rest of the memory to the batches."""
+_WAVE_SHARE = 0.6
+"""A wave leaves the rest of the memory to the data, to validation, and to what the estimates miss."""
 _NARROWEST = 8
 
 
@@ -31,6 +33,11 @@ def require_memory(trainer: Trainer, fixed: str = "") -> None:
             f"A step of {trainer.model} needs about {_gigabytes(state + batch)}, "
             f"and the device has {_gigabytes(available)}.{_devices_needed(trainer)} {remedy}{fixed}"
         )
+
+
+def runs_that_fit(trainer: Trainer) -> int:
+    """Estimate how many runs one device can train together. Under `vmap` each has its state once more, in a stack."""
+    return max(int(_WAVE_SHARE * devices.memory_bytes() / (2 * state_bytes(trainer) + trainer.batch_bytes()[0])), 1)
 
 
 def state_bytes(trainer: Trainer) -> int:

@@ -145,7 +145,7 @@ def evaluation_params(state: TrainState) -> PyTree:
     Args:
         state: any state of training, including a run's, which may hold dictionaries by player or by side.
     """
-    return _evaluation_params(state) if _with_own_weights(state.optimizer) else state.params
+    return _evaluation_params(state) if with_own_weights(state.optimizer) else state.params
 
 
 @jit
@@ -154,7 +154,7 @@ def _evaluation_params(state: TrainState) -> PyTree:
     if isinstance(optimizer, Mapping) and isinstance(params, Mapping) and optimizer.keys() == params.keys():
         return {name: _evaluation_params(TrainState(params[name], optimizer[name])) for name in params}
     weights = dict(jax.tree.leaves_with_path(params))
-    for part in _with_own_weights(optimizer):
+    for part in with_own_weights(optimizer):
         # Under `optax.multi_transform`, an optimizer holds only some of the arrays.
         for path, own in jax.tree.leaves_with_path(part.average if isinstance(part, WeightAverage) else part.z):
             if path[:1] == _STATISTICS:  # The step writes these, and not the optimizer.
@@ -166,7 +166,7 @@ def _evaluation_params(state: TrainState) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(params), weights.values())
 
 
-def _with_own_weights(optimizer: optax.OptState) -> list[Any]:
+def with_own_weights(optimizer: optax.OptState) -> list[Any]:
     """Return the parts of an optimizer's state that define weights for evaluation."""
 
     def has_weights(node: PyTree) -> bool:

@@ -9,7 +9,7 @@ from tkg_jax.training import devices
 _Built = TypeVar("_Built")
 
 
-class Shared:
+class BuiltOnce:
     """What some trainers have built so far. They may be in different threads."""
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -18,7 +19,7 @@ from tkg_jax.predictor import Predictor
 from tkg_jax.tasks import Forecasting, Task
 from tkg_jax.training import devices
 from tkg_jax.training.devices import Steps, copy_to_devices, run_steps
-from tkg_jax.training.sharing import Shared
+from tkg_jax.training.sharing import BuiltOnce
 from tkg_jax.training.step import Hyperparameters, TrainState
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -48,7 +49,7 @@ class Trainer(ABC, Generic[SettingsT]):
         self.model, self.graph, self.settings = model, graph, settings
         self.task = self.task_type(model, graph, holds_out=settings.train_on == "train")
         self.facts_per_epoch: float = len(self.task.training_facts)
-        self.shared = Shared()
+        self.shared = BuiltOnce()
 
     # Before training.
 
@@ -93,10 +94,9 @@ class Trainer(ABC, Generic[SettingsT]):
         raise NotImplementedError
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, Figures]:
-        """Consume the state. Return the next, and entries for the log: at least `loss` and `devices`."""
+        """Consume the state. Return the next, and entries for the log: at least the `loss`."""
         results = [run_steps([steps], of_steps)[0] for steps, of_steps in divide(report, self.steps(state, epoch))]
-        state, figures = self.end_epoch(results)
-        return state, figures | {"devices": devices.count()}
+        return self.end_epoch(results)
 
     # After an epoch.
 
@@ -106,6 +106,7 @@ class Trainer(ABC, Generic[SettingsT]):
 
     def validate(self, params: PyTree, report: Report = ignore_progress) -> Evaluation:
         """Rank the validation split, by the protocol under which training chooses its best epoch."""
+        self.shared.once(("ranking", devices.in_use()), lambda: None)  # Wait for `compile_validation`, if it runs.
         predictor = self.predictor(params)
         return self._evaluator(predictor)(predictor.score, report)
 
@@ -134,3 +135,14 @@ class Trainer(ABC, Generic[SettingsT]):
 
     def _on_devices(self, data: PyTree) -> PyTree:
         return copy_to_devices(data, self.shards_entities)
+
+
+def compile_validation(trainer: Trainer, params: PyTree, device: jax.Device | None) -> None:
+    """Compile all that `validate` will need, in a thread of its own. Any error is left for `validate` to raise."""
+
+    def warm_up() -> None:
+        predictor = trainer.predictor(params)
+        trainer._evaluator(predictor).warm_up(predictor.score)
+
+    with devices.only_on(device), suppress(Exception):
+        trainer.shared.once(("ranking", devices.in_use()), warm_up)
