@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -69,9 +70,10 @@ def _epochs(trainer: Trainer) -> Iterator[tuple[Any, float]]:
         yield state, seconds
 
 
-def first_epoch(data: str, model: str, settings: dict[str, Any]) -> float:
-    """Time a long epoch, once its batches are packed, and leave its compiling out."""
-    trainer = choose_trainer(model, tkg_jax.load(data), settings)
+def first_epoch(data: str, model: str, settings: dict[str, Any], every: int) -> float:
+    """Time an epoch on one snapshot in `every`, once its batches are packed, and leave its compiling out."""
+    graph = tkg_jax.load(data)
+    trainer = choose_trainer(model, replace(graph, train=graph.train[graph.train[:, 3] % every == 0]), settings)
     trainer.batch_bytes()
     return next(_epochs(trainer))[1]
 

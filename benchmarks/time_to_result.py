@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -144,6 +145,8 @@ class Session:
             (case, side) for case in self.chosen(cases) for side in self.checkouts if side == "this" or case in WHOLE
         ]
         table, quickly = self.table, {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        if version("jax").startswith("0.10."):  # Its older code generator takes half the time.
+            quickly["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
         def count(case: str, side: str) -> None:
             model, settings = cases[case]
@@ -163,7 +166,8 @@ class Session:
         self.in_turn("host", "icews14", "between_epochs", data="icews14", model="tcomplex", settings=settings)
 
     def yago(self) -> None:
-        self.in_turn("yago", "cygnet", "first_epoch", data="yago", model="cygnet", settings=self.arguments.settings)
+        settings = self.arguments.settings
+        self.in_turn("yago", "cygnet", "first_epoch", data="yago", model="cygnet", settings=settings, every=3)
 
     def pytorch(self) -> None:
         for model in self.chosen(AGAINST_PYTORCH):
@@ -225,7 +229,7 @@ def _parts_table(results: Results) -> Iterator[str]:
     for row, label, scale, unit in (
         ("mrr", "the Wasserstein recipe's validation MRR on `icews14`", 100, ""),
         ("host", "the host's time between two completion epochs", 1e3, " ms"),
-        ("yago", "CyGNet's epoch on `yago`, both sides", 1, " s"),
+        ("yago", "CyGNet's epoch on every third snapshot of `yago`", 1, " s"),
         ("demo", "the README's demo, in a fresh clone", 1, " s"),
     ):
         parts += [(label, pair, scale, unit) for pair in _pairs(results, row).values()]
