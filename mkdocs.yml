@@ -17,6 +17,7 @@ nav:
       - What will happen next: forecast.md
       - The track record: backtest.md
       - Starting from weights: weights.md
+      - Ensembles and your own scorer: ensembles.md
       - Features: features.md
       - Seeds and grids: many-runs.md
       - Searching and comparing: tuning.md

@@ -17,6 +17,7 @@ from tkg_jax.cli import main
 from tkg_jax.completion.settings import BACKBONES, LOSSES, SAMPLERS
 from tkg_jax.data import sample_graph
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
+from tkg_jax.runs.untrained import OWN_TRAINERS
 from tkg_jax.tally.added import ADDED_COLUMNS
 from tkg_jax.tally.network import SCORERS
 from tkg_jax.training.optimizers import OPTIMIZERS, SCHEDULES
@@ -93,7 +94,7 @@ def runs(graph, tmp_path_factory):
 def own_registry():
     """What a test registers is removed afterwards."""
     tables = FORECASTERS, SCORING_MODELS, REGISTERED, LOSSES, OPTIMIZERS, SAMPLERS, BACKBONES, SCHEDULES
-    tables += ADDED_COLUMNS, SCORERS
+    tables += ADDED_COLUMNS, SCORERS, OWN_TRAINERS
     with contextlib.ExitStack() as stack:
         for table in tables:
             stack.enter_context(mock.patch.dict(table))

@@ -6,6 +6,7 @@ from ._util.plugins import load_plugin
 from .benchmark.throughput import bench
 from .data import Graph, inspect, load
 from .evaluation.exchange import evaluate_scores
+from .runs.ensembling import ensemble
 from .runs.evaluating import evaluate
 from .runs.finishing import finish
 from .runs.forecasts import backtest, evaluate_forecasts, forecast, surprises
@@ -14,6 +15,7 @@ from .runs.loop import train
 from .runs.observing import observe
 from .runs.predicting import embeddings, predict, rules
 from .runs.run import Run, open_run
+from .runs.scoring_function import scoring_function
 from .studies.comparing import compare
 from .studies.grid import train_many
 from .studies.tuning import tune
@@ -29,6 +31,7 @@ __all__ = [
     "bench",
     "compare",
     "embeddings",
+    "ensemble",
     "evaluate",
     "evaluate_forecasts",
     "evaluate_scores",
@@ -42,6 +45,7 @@ __all__ = [
     "predict",
     "rules",
     "save_run",
+    "scoring_function",
     "surprises",
     "train",
     "train_many",

@@ -8,7 +8,7 @@ from tkg_jax.forecasting.cygnet import CyGNet, CyGNetSettings
 from tkg_jax.forecasting.echo.forecaster import Echo
 from tkg_jax.forecasting.echo.network import EchoSettings
 from tkg_jax.forecasting.forecaster import Batching, Forecaster, ForecasterSettings
-from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS, register
+from tkg_jax.runs.registry import FORECASTERS, SCORING_MODELS, register, register_predictor
 from tkg_jax.tally.added import TallyColumns, register_columns
 from tkg_jax.tally.network import TallyScorer, register_scorer
 
@@ -32,5 +32,6 @@ __all__ = [
     "TallyScorer",
     "register",
     "register_columns",
+    "register_predictor",
     "register_scorer",
 ]

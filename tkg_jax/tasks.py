@@ -1,7 +1,7 @@
 """The two tasks, forecasting and completion: which facts a model learns from, and what it may be asked."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -306,6 +306,18 @@ class StaticCompletion(EmbeddingCompletion):
 
     def _refuse_untrained_times(self, times: Int[np.ndarray, " queries"], refuse: Refuse) -> None:
         pass
+
+
+def task_of_all(model: str, tasks: Sequence[Task]) -> Task:
+    """Return the task of a model that asks several others, on one graph. It may be asked only what they all may."""
+    by_kind = {task.forecasts: task.model for task in tasks}
+    require(
+        len(by_kind) == 1,
+        f"{by_kind.get(True)} forecasts, and {by_kind.get(False)} completes. Mix only runs of one task.",
+    )
+    kinds, latest = {type(task) for task in tasks}, max(tasks, key=lambda task: task.last_fitted_time)
+    kind = EmbeddingCompletion if len(kinds) > 1 and kinds & {EmbeddingCompletion, StaticCompletion} else type(latest)
+    return kind(model, latest.graph)
 
 
 def usual_gap(times: Int[np.ndarray, " snapshots"]) -> int:

@@ -13,7 +13,18 @@ from tkg_jax._util.errors import TkgError, is_out_of_memory
 from tkg_jax._util.text import printable
 from tkg_jax.cli.bench import bench
 from tkg_jax.cli.commands import demo, evaluate, inspect, models, train
-from tkg_jax.cli.run_commands import backtest, export, finish, forecast, observe, plot, predict, rules, surprises
+from tkg_jax.cli.run_commands import (
+    backtest,
+    ensemble,
+    export,
+    finish,
+    forecast,
+    observe,
+    plot,
+    predict,
+    rules,
+    surprises,
+)
 from tkg_jax.cli.studies import compare, facts, score, tune
 
 app = typer.Typer(
@@ -23,7 +34,7 @@ app = typer.Typer(
 )
 for command in demo, inspect, models, train, evaluate:
     app.command()(command)
-for use in predict, forecast, backtest, surprises, rules, observe, finish, plot, export:
+for use in predict, forecast, backtest, surprises, rules, observe, finish, ensemble, plot, export:
     app.command(rich_help_panel="Using a run")(use)
 for study in tune, compare, bench, facts, score:
     app.command(rich_help_panel="Studies")(study)

@@ -172,6 +172,16 @@ def finish(run: RunPath, out: Annotated[Path, Option(help="The new run's folder.
     print(printable(f"Trained {final.model} on all {len(final.graph.facts):,} facts, into {out}."))
 
 
+def ensemble(
+    runs: Annotated[list[Path], Argument(help="Two or more runs of one task, on the same data.")],
+    out: Annotated[Path, Option(help="The new run's folder.")],
+) -> None:
+    """Mix runs into one that stands alone, with weights chosen on validation."""
+    tkg_jax.use_compilation_cache()
+    tkg_jax.ensemble(*runs, out=out)
+    print(printable(f"Mixed {len(runs)} runs into {out}."))
+
+
 @reads_tables(without=FIXED_BY_A_RUN)
 def observe(
     run: RunPath,

@@ -74,18 +74,19 @@ class Evaluator:
         self._finds_top = top_answers
         facts = graph.split(protocol.split)
         ranked = np.sort(np.random.default_rng(0).permutation(len(facts))[:sample])
-        self._facts, self._cutoffs = facts[ranked], protocol.cutoffs(graph)[ranked]
+        self.facts, self._cutoffs = facts[ranked], protocol.cutoffs(graph)[ranked]
         self._batch_size = batch_size or default_batch_size(len(graph.entities))
         self.batches = self._make_batches(mixed_times)
+        self.order = _in_time_order(self.batches)
 
         self._indexes = {side: HistoryIndex(orient(graph.facts, side)) for side in {"object", *self.sides}}
         self._filters = self._make_filters(self.batches)
         if protocol.history is None or not graph.is_chronological:
-            self._repeated = HistoryIndex(graph.train).is_repeated(self._facts, FOREVER)
-            self._unseen = _has_unseen_entity(self._facts, graph.train, FOREVER, len(graph.entities))
+            self._repeated = HistoryIndex(graph.train).is_repeated(self.facts, FOREVER)
+            self._unseen = _has_unseen_entity(self.facts, graph.train, FOREVER, len(graph.entities))
         else:
-            self._repeated = self._indexes["object"].is_repeated(self._facts, self._cutoffs)
-            self._unseen = _has_unseen_entity(self._facts, graph.facts, self._cutoffs, len(graph.entities))
+            self._repeated = self._indexes["object"].is_repeated(self.facts, self._cutoffs)
+            self._unseen = _has_unseen_entity(self.facts, graph.facts, self._cutoffs, len(graph.entities))
 
     def __call__(self, scorer: Scorer, report: Report = ignore_progress) -> Evaluation:
         counts = _rank_all(self.batches, lambda side, number: self.rank_batch(scorer, side, number), report)
@@ -148,7 +149,7 @@ class Evaluator:
             if sides := [side for side in self.sides if side in group]:
                 held_out = [orient(facts, side) for facts in (self.graph.valid, self.graph.test) for side in sides]
                 shape = choose_shape(held_out, self._batch_size, mixed_times, **options)
-                batches |= {side: make_batches(side, orient(self._facts, side), self._cutoffs, shape) for side in sides}
+                batches |= {side: make_batches(side, orient(self.facts, side), self._cutoffs, shape) for side in sides}
         return batches
 
     def _make_filters(self, batches: Mapping[Side, list[QueryBatch]]) -> dict[Side, _Filter]:
@@ -191,9 +192,9 @@ class Evaluator:
         else:
             width, columns = self.graph.sizes(side)[2], "a column per entity"
         require(
-            matrix.shape == (len(self._facts), width),
+            matrix.shape == (len(self.facts), width),
             f"The {side} scores have shape {matrix.shape}. "
-            f"Give {(len(self._facts), width)}: a row per {self.protocol.split} fact, and {columns}.",
+            f"Give {(len(self.facts), width)}: a row per {self.protocol.split} fact, and {columns}.",
         )
         return matrix
 
@@ -204,11 +205,11 @@ class Evaluator:
         tied = float(np.mean([of_side.tied > 0 for of_side in of_entities]))
         top = {side: np.asarray(of_side.top, np.int32) for side, of_side in counts.items() if self._finds_top}
         figures: dict[str, Any] = dict(self_first=self_first, tied=tied, unseen=self._unseen, top=top, graph=self.graph)
-        return Evaluation(self.protocol, self.graph.facts_fingerprint, self._facts, ranks, self._repeated, **figures)
+        return Evaluation(self.protocol, self.graph.facts_fingerprint, self.facts, ranks, self._repeated, **figures)
 
     def _filter(self, side: Side, batches: list[QueryBatch]) -> _Filter:
         true_answers = self.protocol.true_answers(self._indexes[side])
-        answer, questions = orient(self._facts, side)[:, OBJECT], []
+        answer, questions = orient(self.facts, side)[:, OBJECT], []
         for queries, facts, row in batches:
             span = self.protocol.filtered_span(queries.time)
             removed = true_answers.between(queries.subject, queries.relation, *span)
@@ -225,12 +226,16 @@ def _has_unseen_entity(
     return first_times(known, [SUBJECT, OBJECT], entities)[facts[:, [SUBJECT, OBJECT]]].max(axis=1) >= cutoffs
 
 
+def _in_time_order(batches: Mapping[Side, list[QueryBatch]]) -> list[tuple[Side, int]]:
+    """List all sides' batches of a time before those of the next, so that a forecaster encodes each history once."""
+    order = [(side, number) for side in batches for number in range(len(batches[side]))]
+    return sorted(order, key=lambda step: np.min(batches[step[0]][step[1]].queries.time))
+
+
 def _rank_all(
     batches: Mapping[Side, list[QueryBatch]], rank: Callable[[Side, int], RankCounts], report: Report
 ) -> dict[Side, RankCounts]:
-    """Rank all sides of a time before the next time, so that a forecaster encodes each history once."""
-    order = [(side, number) for side in batches for number in range(len(batches[side]))]
-    order.sort(key=lambda step: np.min(batches[step[0]][step[1]].queries.time))
+    order = _in_time_order(batches)
     pending: dict[Side, list[RankCounts]] = {side: [] for side in batches}
     results = one_ahead(rank(side, number) for side, number in order)
     for done, ((side, _), counts) in enumerate(zip(order, results, strict=True), 1):

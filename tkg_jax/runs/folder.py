@@ -98,8 +98,16 @@ class RunFolder:
         stats = (path.stat() for path in (self.path / _MANIFEST, self.path / _LOG) if path.exists())
         return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
-    def create(self, model: str, settings: Settings, graph: Graph, start: Start | None = None) -> None:
-        made_by = __version__, _plugins_of(model, settings), start.account if start else None
+    def create(
+        self,
+        model: str,
+        settings: Settings,
+        graph: Graph,
+        start: Start | None = None,
+        plugins: Sequence[dict[str, str]] = (),
+    ) -> None:
+        """Lay out a new run. It depends on these `plugins`, and on those that its model and settings name."""
+        made_by = __version__, [*plugins, *_plugins_of(model, settings)], start.account if start else None
         manifest = Manifest(model, asdict(settings), describe(graph), graph.fingerprint, graph.fingerprint, *made_by)
         self._write_manifest(manifest)
         self._write_facts(manifest, graph, [])

@@ -184,7 +184,17 @@ def _restore_on_host(folder: RunFolder, trainer: Trainer, epoch: int, part: str)
         return folder.restore(epoch, part, like)
     larger = type(trainer)(trainer.model, replace(graph, relations=(*graph.relations, "")), trainer.settings)
     wanted, probe = named(like), named(getattr(larger.shapes(), field))
-    return folder.restore(epoch, part, like, lambda name, x: _grow(x, wanted[name], probe[name], trainer.newcomers))
+    return folder.restore(
+        epoch, part, like, lambda name, x: _grow(x, wanted[name], probe[name], newcomers_of(trainer, name))
+    )
+
+
+def newcomers_of(trainer: Trainer, name: str) -> Newcomers:
+    """Return what new rows start as, in the array of the weights that has this dotted name."""
+    rule: Any = trainer.newcomers
+    for key in name.split("."):
+        rule = rule if isinstance(rule, str) else rule[key]
+    return rule
 
 
 def _grow(saved: np.ndarray, wanted: PyTree, with_another_relation: PyTree, newcomers: Newcomers) -> np.ndarray:

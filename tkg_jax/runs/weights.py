@@ -19,8 +19,9 @@ from tkg_jax.runs import remapping
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.leaks import Seen, find_leak, seen_in
 from tkg_jax.runs.manifest import Start
-from tkg_jax.runs.run import Run, RunOrPath, ready_to_answer
+from tkg_jax.runs.run import Run, RunOrPath, newcomers_of, ready_to_answer
 from tkg_jax.runs.trainers import TALLIES, trainer_for
+from tkg_jax.runs.untrained import ENSEMBLE
 from tkg_jax.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]
@@ -72,6 +73,7 @@ def weights_of(init: Init) -> Weights:
         f"init takes a run or its folder, not a {type(init).__name__}. Make a run of your own weights with `save_run`.",
     )
     run = ready_to_answer(init).before_observing()
+    require(run.model != ENSEMBLE, f"{run.path} is an ensemble, whose weights fit only its own data. Use a member.")
     graph, settings, earlier = run.graph, run.settings, starting_weights(run)
     own = seen_in(run.trainer.task)
     others = [part for part in earlier.seen if not _is_same(part, own)] if earlier else []
@@ -225,7 +227,7 @@ def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) 
     arrays = dict(fresh or {})
     for name, old in _at_new_origin(weights, trainer.graph).items():
         if name in wanted:
-            arrays[name] = remapping.reordered(old, axes[name], matches, trainer.newcomers)
+            arrays[name] = remapping.reordered(old, axes[name], matches, newcomers_of(trainer, name))
         if name in wanted and fresh:
             is_known = remapping.reordered(np.ones(old.shape, bool), axes[name], matches, "constant")
             arrays[name] = np.where(is_known, arrays[name], fresh[name])

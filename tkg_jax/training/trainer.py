@@ -41,7 +41,8 @@ class Trainer(ABC, Generic[SettingsT]):
     task_type: ClassVar[type[Task]] = Forecasting
     first_epoch: ClassVar[int] = 1
     """With 0, the starting weights are validated and kept as an epoch, so the best epoch is never worse than they."""
-    newcomers: Newcomers = "mean"
+    newcomers: Newcomers | Mapping[str, Any] = "mean"
+    """One rule for all arrays, or a tree of rules with the keys of the weights' top levels."""
     shards_entities: bool = False
     """Whether several devices each hold a slice of the entities' tables, and not the whole state."""
 
