@@ -13,9 +13,8 @@ from math import comb
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # Its parts are slow to import, and load on first use.
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
-from scipy.optimize import minimize_scalar
-from scipy.special import logsumexp
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.progress import Report
@@ -47,7 +46,7 @@ class Mixture(GivesProbabilities):
         super().__init__(task)
         used = np.flatnonzero(weights)
         self._members = [members[number] for number in used]
-        self._scales, self._weights = np.float32(scales)[used], np.float32(weights)[used]
+        self._scales, self._weights = np.array(scales, np.float32)[used], np.array(weights, np.float32)[used]
 
     def score(self, queries: Queries) -> Float[Array, "queries entities"]:
         return _mix(self.of_members(queries), self._weights)
@@ -110,9 +109,10 @@ def _choose_scale(member: Predictor, evaluator: Evaluator) -> float:
     scores -= scores[np.arange(len(scores)), np.concatenate(answers), None]
 
     def loss(log_scale: float) -> float:
-        return logsumexp(np.float32(np.exp(log_scale)) * scores, axis=1).mean(dtype=float)
+        return scipy.special.logsumexp(np.float32(np.exp(log_scale)) * scores, axis=1).mean(dtype=float)
 
-    return float(f"{np.exp(minimize_scalar(loss, bounds=_LOG_SCALES, options={'xatol': 0.01}).x):.3g}")
+    best = scipy.optimize.minimize_scalar(loss, bounds=_LOG_SCALES, options={"xatol": 0.01})
+    return float(f"{np.exp(best.x):.3g}")
 
 
 def _choose_weights(everyone: Mixture, members: int, evaluator: Evaluator, report: Report) -> list[float]:

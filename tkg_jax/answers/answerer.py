@@ -82,10 +82,9 @@ class Answerer:
         if texts.is_table:
             asked_as = np.where(is_entity[:, None], facts[query], answered)
             return pd.DataFrame({"query": query, **named(graph, asked_as), "rank": rank, **entity, **best})
-        answers = pd.DataFrame(
-            {"rank": rank, **(entity or {PARTS[asked[0]]: names_of(graph, asked[0], answer)}), **best}
-        )
-        answers.attrs = self._task.describe_time(facts[0, TIME])
+        found = entity or {PARTS[asked[0]]: names_of(graph, asked[0], answer)}
+        answers = pd.DataFrame({"rank": rank, **found, **best})
+        answers.attrs.update(self._task.describe_time(facts[0, TIME]).items())
         return answers
 
     def _resolve(self, texts: QueryTexts) -> tuple[Facts, Int[np.ndarray, " queries"]]:

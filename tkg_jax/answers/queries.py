@@ -68,7 +68,7 @@ class QueryTexts:
         if len(graph.relations) == 1:
             relation[self.texts["relation"] == ""] = 0
         subject, object_ = (self.entities(graph, side, relation) for side in (SIDES[SUBJECT], SIDES[OBJECT]))
-        return np.column_stack([subject, relation, object_, self._times(graph)])
+        return np.column_stack([subject, relation, object_, self.times(graph)])
 
     def entities(self, graph: Graph, side: Side, relation: Int[np.ndarray, " queries"]) -> Int[np.ndarray, " queries"]:
         """Look up one side's names. One that several kinds share means the kind that the relation has had there."""
@@ -93,7 +93,7 @@ class QueryTexts:
         is_unknown = (ids == NOT_FOUND) & ~self.texts[part].isin(_BLANK_TEXTS).to_numpy()
         self.refuse(is_unknown, lambda row: f"Unknown {what} {row[part]!r}. {suggest(row[part], known)}")
 
-    def _times(self, graph: Graph) -> Int[np.ndarray, " queries"]:
+    def times(self, graph: Graph) -> Int[np.ndarray, " queries"]:
         codes, distinct = pd.factorize(self.texts["time"].replace("?", ""))
         texts, calendar, own_format = distinct.tolist(), graph.calendar, str(graph.reading.get("date_format"))
         # The run's pattern settles day and month. One that begins with the year could misread a time as it is printed.
@@ -119,6 +119,8 @@ def _with_kinds(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _look_up(texts: pd.Series, find: Callable[[list[str]], np.ndarray]) -> Int[np.ndarray, " texts"]:
+    if (texts == "").all():  # A name that is not found costs a search through all spellings.
+        return np.full(len(texts), BLANK)
     codes, distinct = pd.factorize(texts)
     normal = [unicodedata.normalize("NFC", text) for text in distinct]
     as_written, as_normal = np.split(find([*distinct, *normal]), 2)
@@ -158,7 +160,7 @@ def relation_id(graph: Graph, name: Any) -> int:
 
 def time_id(graph: Graph, time: Any) -> int:
     """Return the time step of a date, or `BLANK` for None."""
-    return int(QueryTexts.of(time=time).ids(graph)[0, TIME])
+    return int(QueryTexts.of(time=time).times(graph)[0])
 
 
 def triple_ids(graph: Graph, subject: Any, relation: Any, object: Any) -> Int[np.ndarray, " 3"]:

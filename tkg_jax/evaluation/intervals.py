@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # Its parts are slow to import, and load on first use.
 from jaxtyping import Float, Int
-from scipy import stats
 
 Interval = list[float] | None
 """The two ends of an interval, or None where there is too little data to estimate it."""
@@ -24,14 +24,14 @@ class Estimate(NamedTuple):
 
     @property
     def interval(self) -> list[float]:
-        return [self.mean + float(self.error * end) for end in stats.t.interval(_LEVEL, self.freedom)]
+        return [self.mean + float(self.error * end) for end in scipy.stats.t.interval(_LEVEL, self.freedom)]
 
     @property
     def p(self) -> float:
         """The two-sided p-value of a true mean of 0."""
         if not self.error:
             return float(self.mean == 0)
-        return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom))
+        return float(2 * scipy.stats.t.sf(abs(self.mean) / self.error, self.freedom))
 
 
 def over_snapshots(values: Float[np.ndarray, " facts"], times: Int[np.ndarray, " facts"]) -> Interval:
@@ -49,7 +49,7 @@ def estimate_over_snapshots(values: Float[np.ndarray, " facts"], times: Int[np.n
     sums, counts = np.bincount(snapshot, values), np.bincount(snapshot)
     if (snapshots := len(sums)) < 2:
         return None
-    resampled = stats.bootstrap(
+    resampled = scipy.stats.bootstrap(
         (sums, counts),
         lambda sums, counts, axis: sums.sum(axis) / counts.sum(axis),
         paired=True,

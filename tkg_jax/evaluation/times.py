@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
+import scipy  # Its parts are slow to import, and load on first use.
 from jaxtyping import ArrayLike, Float, Int
-from scipy import sparse
 
 from tkg_jax._util.errors import require
 from tkg_jax.data.graph import TIME, Graph
@@ -32,7 +32,7 @@ def rank_times(graph: Graph, protocol: Protocol, scorer: TimeScorer) -> Float[np
     facts = graph.split(protocol.split)
     known = np.vstack([facts, graph.facts])
     _, triple = np.unique(known[:, :TIME], axis=0, return_inverse=True)
-    holds = sparse.csr_array((np.full(len(known), protocol.filter != "raw"), (triple, known[:, TIME])))
+    holds = scipy.sparse.csr_array((np.full(len(known), protocol.filter != "raw"), (triple, known[:, TIME])))
 
     ranks, size = [], time_batch_size(len(facts), graph.num_times)
     for first in range(0, len(facts), size):

@@ -12,6 +12,8 @@ HALF_LIVES = np.array([np.inf, 90, 30, 14, 7, 3, 1])
 """The half-lives to choose from, in snapshots. Among equally good ones, the first is taken."""
 _JUDGED = 100
 """A half-life is chosen on so many of the latest snapshots."""
+_ROUNDING = 1e-6
+"""Counts that differ by less than this share may come to tie once they are rounded."""
 
 
 class Frequency:
@@ -34,6 +36,7 @@ class Frequency:
         weights = 0.5 ** (ages / HALF_LIVES[:, None])
         self._counts = np.array([self._groups.count(rows, own[history.of_fact[rows]]) for own in weights], float)
         self._totals = weights.sum(axis=1)
+        self._contenders = [np.flatnonzero(self._is_wanted & (self._counts[0] > 0))] * len(HALF_LIVES)
         self._record: deque[Float[np.ndarray, "2 half_lives"]] = deque([np.zeros((2, len(HALF_LIVES)))], _JUDGED)
         self.advance(cutoff)
 
@@ -48,6 +51,7 @@ class Frequency:
             self._record.append(np.array([hits, expected]))
             self._counts *= decay[:, None]
             self._counts[:, happened] += 1
+            self._contenders = [np.union1d(own, happened[self._is_wanted[happened]]) for own in self._contenders]
             self._totals, self._snapshots = decay * self._totals + 1, snapshot + 1
         hits, expected = np.sum(self._record, axis=0)
         self._best = int(np.argmax(hits))
@@ -61,9 +65,12 @@ class Frequency:
         return (self._scale * self._shares(self._best, self._groups.find(triples))).clip(max=1)
 
     def _list(self, half_life: int) -> Int[np.ndarray, " listed"]:
-        seen = np.flatnonzero(self._is_wanted & (self._counts[0] > 0))
-        # Rounded, so that ties do not depend on the steps in which the counts were decayed.
-        return seen[largest(self._counts[half_life, seen].astype(np.float32), self._top)]
+        """Return the top facts. All counts decay alike, so one that is below them contends again only if it happens."""
+        contenders = self._contenders[half_life]
+        counts = self._counts[half_life, contenders]
+        best = largest(counts.astype(np.float32), self._top)  # Rounded, so that ties do not depend on steps of decay.
+        self._contenders[half_life] = contenders[counts >= (1 - _ROUNDING) * counts[best].min(initial=np.inf)]
+        return contenders[best]
 
     def _shares(self, half_life: int, groups: Int[np.ndarray, " facts"]) -> Float[np.ndarray, " facts"]:
         return self._counts[half_life, groups] / max(self._totals[half_life], 1)

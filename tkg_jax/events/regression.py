@@ -4,8 +4,8 @@ Its products are `einsum`s, which stay on one thread. At this size, BLAS's threa
 """
 
 import numpy as np
+import scipy  # Its parts are slow to import, and load on first use.
 from jaxtyping import Bool, Float
-from scipy.special import expit
 
 Features = Float[np.ndarray, "examples features"]
 Weights = Float[np.ndarray, " features+1"]
@@ -20,7 +20,7 @@ _CONVERGED = 1e-5
 
 
 def probabilities(features: Features, weights: Weights) -> Float[np.ndarray, " examples"]:
-    return expit(np.einsum("ef,f->e", features, weights[:-1]) + weights[-1])
+    return scipy.special.expit(np.einsum("ef,f->e", features, weights[:-1]) + weights[-1])
 
 
 def rising_fit(features: Features, happened: Bool[np.ndarray, " examples"]) -> Weights:
@@ -40,7 +40,7 @@ def logistic_regression(features: Features, happened: Bool[np.ndarray, " example
 
     def loss_of(weights: Weights) -> tuple[float, Float[np.ndarray, " examples"]]:
         """Return the loss and the examples' probabilities."""
-        probability = expit(np.einsum("fe,f->e", inputs, weights))
+        probability = scipy.special.expit(np.einsum("fe,f->e", inputs, weights))
         likelihood = np.where(happened, probability, 1 - probability).clip(min=np.finfo(float).tiny)
         return np.sum(penalty * weights**2) / 2 - np.log(likelihood).sum(), probability
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # Its parts are slow to import, and load on first use.
 
 from tkg_jax.answers.queries import PARTS, named
 from tkg_jax.data.graph import Graph
@@ -117,7 +117,7 @@ class Backtest:
             mean + weights / weights.mean() * (values.to_numpy(float) - mean), values.index.to_numpy(int)
         )
         if ends is not None and is_share:
-            exact = stats.binomtest(round(mean * weights.sum()), round(weights.sum())).proportion_ci()
+            exact = scipy.stats.binomtest(round(mean * weights.sum()), round(weights.sum())).proportion_ci()
             ends = [min(ends[0], exact.low), max(ends[1], exact.high)]
         return None if ends is None or math.isclose(ends[0], ends[1]) else np.clip(ends, least, 1).tolist()
 
