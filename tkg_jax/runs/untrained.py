@@ -65,8 +65,8 @@ class EnsembleTrainer(Trainer[EnsembleSettings]):
     def prepare(self) -> None:
         raise TkgError(NO_TRAINING)
 
-    def init(self) -> TrainState:
-        return TrainState({key: member.init().params for key, member in self._members.items()}, {})
+    def init(self, params: PyTree = None) -> TrainState:
+        return TrainState(params or {key: member.init().params for key, member in self._members.items()}, {})
 
     def shapes(self) -> TrainState:
         return TrainState({key: member.shapes().params for key, member in self._members.items()}, {})
@@ -98,8 +98,8 @@ class OwnTrainer(Trainer[UntrainedSettings]):
     def prepare(self) -> None:
         self.predictor(self.init().params)
 
-    def init(self) -> TrainState:
-        return TrainState(jax.device_put(self.own.init(self.graph)), {})
+    def init(self, params: PyTree = None) -> TrainState:
+        return TrainState(jax.device_put(params or self.own.init(self.graph)), {})
 
     def train_epoch(self, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, Figures]:
         return state, {"devices": 1}
