@@ -69,7 +69,7 @@ def ranking_program(trainer: Trainer) -> Program:
         return evaluator.rank_batch(trainer.predictor(params).score, "object", number)
 
     # A carried state is replayed once for the whole validation, and so is no part of a step.
-    with mock.patch.object(NetworkScorer, "state_at", lambda reader, _: start(reader._params, reader._model)):
+    with mock.patch.object(NetworkScorer, "state_at", lambda scorer, _: scorer._call(start)):
         traced = jax.make_jaxpr(rank)(params)
 
     def step(tables: list[jax.Array], weights: list[jax.Array]) -> Any:

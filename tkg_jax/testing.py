@@ -20,7 +20,7 @@ from tkg_jax.data.index import FOREVER
 from tkg_jax.data.sample import sample_graph
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.forecasting.batches import batch_of, distinct_queries, shares_of
-from tkg_jax.forecasting.forecaster import Batch, Forecaster, Outcome
+from tkg_jax.forecasting.forecaster import Batch, Forecaster, ForecasterSettings, Outcome
 from tkg_jax.forecasting.history.view import Index, Shape
 from tkg_jax.forecasting.networks import Networks, of_side
 from tkg_jax.forecasting.registry import FORECASTERS
@@ -127,6 +127,7 @@ class _Step(NamedTuple):
 
     model: Forecaster
     params: PyTree
+    settings: ForecasterSettings
     unpadded: Index
     history: IndexedHistory
     facts: Facts
@@ -139,34 +140,38 @@ class _Step(NamedTuple):
             networks.graph.entities,
         )
         facts = networks.directed(asked, side)[: _QUERIES - 1]
-        return cls(model, of_side(params, side), model.view().index(known, names), networks.histories[side], facts)
+        history, settings = networks.histories[side], networks.settings.for_steps()
+        return cls(model, of_side(params, side), settings, model.view().index(known, names), history, facts)
 
     def arguments(self, cutoff: int = FOREVER) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return the padded arguments of `forecast_step`, and its static ones."""
+        """Return the padded arguments of `forecast_step`, and its keywords."""
         index = self.history.index
         batch = batch_of(self.facts, index, cutoff)
-        capacity, needs = index.capacity(_QUERIES), index.needs(batch.queries)
+        capacity, needs = self.history.capacity(_QUERIES), index.needs(batch.queries)
         shape = capacity._make([capacity.queries, *map(max, (_HEADROOM * size for size in capacity[1:]), needs[1:])])
         arguments = self.params, self._padded(batch, shape), self.history.tables, None, self._state()
-        return arguments, {"model": self.model, "shape": shape}
+        return arguments, {"model": self.model, "shape": shape, "settings": self.settings}
 
     def outcome(self) -> Outcome:
-        arguments, static = self.arguments()
-        return forecast_step(*arguments, **static)
+        arguments, keywords = self.arguments()
+        return forecast_step(*arguments, **keywords)
 
     def unpadded_outcome(self) -> Outcome:
         view, index = self.model.view(), self.unpadded
         batch = batch_of(self.facts, index)
         shape = index.needs(batch.queries)
         batch = batch._replace(queries=view.resize(batch.queries, shape))
-        return forecast_step(self.params, batch, index.tables, None, self._state(), model=self.model, shape=shape)
+        arguments = self.params, batch, index.tables, None, self._state()
+        return forecast_step(*arguments, model=self.model, shape=shape, settings=self.settings)
 
     def shared_outcome(self) -> Outcome:
-        (params, _, tables, _, state), static = self.arguments()
+        (params, _, tables, _, state), keywords = self.arguments()
         _, turn = distinct_queries(self.facts)
         shares, counts = zip(*shares_of(self.facts, turn, self.history.index, _DEVICES), strict=True)
-        batches = jax.tree.map(lambda *own: np.stack(own), *(self._padded(share, static["shape"]) for share in shares))
-        return _on_devices(params, batches, tables, state, np.array(counts) / len(self.facts), **static)
+        batches = jax.tree.map(
+            lambda *own: np.stack(own), *(self._padded(share, keywords["shape"]) for share in shares)
+        )
+        return _on_devices(params, batches, tables, state, np.array(counts) / len(self.facts), **keywords)
 
     def _padded(self, batch: Batch, shape: Shape) -> Batch:
         return resize_batch(batch, StepShape(shape, _FACTS), self.model.view())
@@ -175,7 +180,8 @@ class _Step(NamedTuple):
         if not self.model.carries_state():
             return None
         times = self.history.times
-        return NetworkScorer(self.model, self.params, self.history).state_at(times[times < self.facts[0, TIME]].max())
+        scorer = NetworkScorer(self.model, self.params, self.settings, self.history)
+        return scorer.state_at(times[times < self.facts[0, TIME]].max())
 
 
 @partial(jax.jit, static_argnames=("model", "shape"))
@@ -187,8 +193,9 @@ def _on_devices(
     shares: Float[Array, " devices"],
     model: Forecaster,
     shape: Shape,
+    settings: ForecasterSettings,
 ) -> Outcome:
-    step = partial(forecast_step, model=model.clone(axis_name=AXIS), shape=shape)
+    step = partial(forecast_step, model=model.clone(axis_name=AXIS), shape=shape, settings=settings)
     outcomes = jax.vmap(lambda batch: step(params, batch, tables, None, state), axis_name=AXIS)(batches)
     return jax.tree.map(partial(jnp.tensordot, shares, axes=1), outcomes._replace(state=None))
 

@@ -1,6 +1,6 @@
 """Snapshots cut into batches of bounded memory, and padded to a few shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -29,8 +29,17 @@ class _Part(NamedTuple):
 class Batches:
     """The steps of an epoch over oriented or directed facts. Each device gets a share of each step's queries."""
 
-    def __init__(self, facts: Facts, model: Forecaster, index: Index, devices: int = 1, online: bool = False) -> None:
-        """With `online`, the facts come after training. All then have a history, and they are taken in time order."""
+    shapes: tuple[StepShape, ...]
+    """The sizes that steps are padded to. The first holds any step's queries."""
+    _in_order: EpochPlan
+
+    def __init__(
+        self, facts: Facts, model: Forecaster, index: Index, devices: int = 1, online: bool = False, padded: bool = True
+    ) -> None:
+        """With `online`, the facts come after training. All then have a history, and they are taken in time order.
+
+        Unless they are `padded` at once, the batches wait for `pad_alike`.
+        """
         self._model, self.index, self._devices = model, index, devices
         self._batching, self._is_sequential = model.batching(), model.carries_state() or online
         self.answers = self._batching.answers or model.answers
@@ -38,12 +47,30 @@ class Batches:
             facts = facts[facts[:, TIME] > facts[:, TIME].min()]
         parts = self._cut_facts(facts) if self._batching.cut == "facts" else self._deal_queries(facts)
         shares = [share for part in parts for share in shares_of(*part, index, devices)]
-        batches, counts = zip(*shares, strict=True)
-        self.facts = len(facts)
-        self.steps = len(batches) // devices
-        self.shapes, shape_of = self._choose_shapes(batches)
-        self._sizes = np.array([len(batch.queries.subject) for batch in batches]).reshape(self.steps, devices)
-        self._in_order = self._stack(batches, shape_of, np.array(counts, np.float32))
+        self._unpadded, self._counts = zip(*shares, strict=True)
+        self.facts, self.steps = len(facts), len(shares) // devices
+        self._sizes = np.array([len(batch.queries.subject) for batch in self._unpadded]).reshape(self.steps, devices)
+        if padded:
+            self.pad_alike([self])
+
+    @staticmethod
+    def pad_alike(group: Sequence["Batches"]) -> None:
+        """Pad the batches of equal models to the same few shapes, so that one compiled loop serves them all.
+
+        All devices take a step in the same shape, so a model may sum over them inside it.
+        """
+        first, shares = group[0], [(own.index, batch) for own in group for batch in own._unpadded]
+        needs = [index.needs(batch.queries) for index, batch in shares]
+        of_steps = np.reshape(needs, (-1, first._devices, len(needs[0]))).max(axis=1)
+        costs, batching = first._model.view().costs(first.answers), first._batching
+        sizes, shape_of = choose_shapes(of_steps, costs, batching.max_shapes, batching.compiling)
+        shape_of, facts = np.repeat(shape_of, first._devices), np.ones(len(sizes), int)
+        np.maximum.at(facts, shape_of, [np.size(batch.row) for _, batch in shares])
+        shapes = tuple(StepShape(needs[0]._make(size), most) for size, most in zip(sizes, facts.tolist(), strict=True))
+        ends = np.cumsum([len(own._unpadded) for own in group])
+        for own, own_shape_of in zip(group, np.split(shape_of, ends[:-1]), strict=True):
+            own.shapes = shapes
+            own._in_order, own._unpadded = own._stack(own_shape_of), ()
 
     def epoch(self, seed: int, number: int) -> EpochPlan:
         """Draw the plan of an epoch. It depends on the arguments alone, so a resumed run gets the same."""
@@ -81,26 +108,15 @@ class Batches:
             for step in range(steps):
                 yield _Part(snapshot[step_of == step], turn[step_of == step])
 
-    def _choose_shapes(self, batches: tuple[Batch, ...]) -> tuple[tuple[StepShape, ...], Int[np.ndarray, " batches"]]:
-        """Choose a shape for each step. All devices take it in that shape, so a model may sum over them inside it."""
-        needs = [self.index.needs(batch.queries) for batch in batches]
-        of_steps = np.reshape(needs, (self.steps, self._devices, -1)).max(axis=1)
-        costs = self._model.view().costs(self.answers)
-        sizes, shape_of = choose_shapes(of_steps, costs, self._batching.max_shapes, self._batching.compiling)
-        shape_of = np.repeat(shape_of, self._devices)
-        facts = np.ones(len(sizes), int)
-        np.maximum.at(facts, shape_of, [np.size(batch.row) for batch in batches])
-        shapes = (StepShape(needs[0]._make(size), most) for size, most in zip(sizes, facts.tolist(), strict=True))
-        return tuple(shapes), shape_of
-
-    def _stack(self, batches: tuple[Batch, ...], shape_of: np.ndarray, counts: np.ndarray) -> EpochPlan:
+    def _stack(self, shape_of: Int[np.ndarray, " shares"]) -> EpochPlan:
         """Pad and stack the devices' shares, which are listed step by step."""
         largest = StepShape(self.shapes[0].view, max(shape.facts for shape in self.shapes))
-        padded = [resize_batch(batch, largest, self._model.view()) for batch in batches]
+        padded = [resize_batch(batch, largest, self._model.view()) for batch in self._unpadded]
         stacked = jax.tree.map(lambda *shares: np.stack(shares), *padded)
         time = stacked.queries.time
         ends_snapshot = time != np.append(time[self._devices :], np.full(self._devices, -1))
-        plan = EpochPlan(stacked, shape_of, counts, np.zeros(len(time), np.int32), ends_snapshot)
+        counts, seeds = np.array(self._counts, np.float32), np.zeros(len(time), np.int32)
+        plan = EpochPlan(stacked, shape_of, counts, seeds, ends_snapshot)
         return jax.tree.map(lambda rows: rows.reshape(-1, self._devices, *rows.shape[1:]).swapaxes(0, 1), plan)
 
 

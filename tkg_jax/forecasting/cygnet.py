@@ -12,8 +12,7 @@ For a query (s, r, ?) at step k, H marks the entities that answered (s, r) befor
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import chex  # type: ignore[import-untyped]
 import flax.linen as nn
@@ -42,7 +41,12 @@ _PAPER_ALPHA = {"icews14s": 0.8, "icews14-renet": 0.8, "icews18": 0.8, "gdelt": 
 FEW_SUBJECTS = 0.9
 """Above this many distinct subjects per query, sharing out their products costs more than it saves."""
 
+_MAX_EXPONENT = 80.0
+"""A float32 holds e to this power."""
+
 Logits = Float[Array, "queries answers"]
+HistoryMatrix = Bool[ArrayLike, "queries answers"] | Float[ArrayLike, "queries answers"]
+Alpha = Float[ArrayLike, ""] | Float[ArrayLike, " queries"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,12 @@ class CyGNetSettings(ForecasterSettings):
     regularisation: Weight = 0.01
     """The weight in the loss of the summed mean squares of the three embedding tables."""
     validate_from: Count = 6
+
+    traced: ClassVar = "learning_rate", "alpha", "regularisation"
+
+    def traced_values(self) -> dict[str, Any]:
+        """Trace even a 0, so that the ablations share their compiled code with the full model."""
+        return {name: getattr(self, name) for name in self.traced}
 
 
 class SnapshotBatch(Batch[SnapshotQueries]):
@@ -113,19 +123,21 @@ class CyGNet(nn.Module):
             "generation_mode": LinearWeights(answers, dim, name="generation_mode")(),
         }
 
-    def __call__(self, queries: SnapshotQueries, history: Bool[ArrayLike, "queries answers"]) -> tuple[Logits, Logits]:
+    def __call__(self, queries: SnapshotQueries, history: HistoryMatrix) -> tuple[Logits, Logits]:
         """Return the copy logits and the generation logits."""
         return _logits(*_affine_maps(self.weights, queries, self.settings), history, self.settings)
 
     def scores(
         self,
         queries: SnapshotQueries,
-        history: Bool[ArrayLike, "queries answers"],
+        history: HistoryMatrix,
         log_softmax: Callable[[Logits], Logits] = nn.log_softmax,
+        *,
+        alpha: Alpha | None = None,
     ) -> Logits:
-        """Return the log probability of every answer."""
+        """Return the log probability of every answer. `alpha` takes the place of the setting, as in `snapshot_step`."""
         log_copy, log_generation = map(log_softmax, self(queries, history))
-        return _mix(log_copy, log_generation, self.settings.alpha)
+        return _mix(log_copy, log_generation, _alpha_by_query(alpha, self.settings, queries)[:, None])
 
 
 class Affine(NamedTuple):
@@ -158,38 +170,61 @@ def _affine_maps(weights: PyTree, queries: SnapshotQueries, settings: CyGNetSett
         queries = queries._replace(subjects=queries.subject, subject_slot=jnp.arange(jnp.size(queries.subject)))
     subjects, relations = weights["entity"][queries.subjects], weights["relation"][queries.relations]
 
-    def affine(mode: PyTree) -> Affine:
-        rest = relations @ mode["relation"].T + (mode["time"] @ time + mode["bias"])
+    def affine(name: str) -> Affine:
+        mode = weights[f"{name}_mode"]
+        with jax.named_scope(name):
+            rest = relations @ mode["relation"].T + (mode["time"] @ time + mode["bias"])
         return Affine(subjects, mode["subject"], rest, jnp.asarray(queries.subject_slot), jnp.asarray(queries.slot))
 
-    return affine(weights["copy_mode"]), affine(weights["generation_mode"])
+    return affine("copy"), affine("generation")
 
 
 def _logits(
-    copy: Affine, generation: Affine, history: Bool[ArrayLike, "queries answers"], settings: CyGNetSettings
+    copy: Affine, generation: Affine, history: HistoryMatrix, settings: CyGNetSettings
 ) -> tuple[Logits, Logits]:
     expected = len(copy.slot), len(copy.weight)
     _require_shape(history, expected, f"The history must be {expected}: a row per query, and a column per answer.")
-    generation_logits = generation.matrix()  # (6)
-    if settings.generation_new:
-        generation_logits += jnp.where(history, OUTSIDE, 0.0)
-    return _copy_logit(copy.matrix(), history), generation_logits
+    with jax.named_scope("generation"):
+        generation_logits = generation.matrix()  # (6)
+        if settings.generation_new:
+            generation_logits += OUTSIDE * _clipped(history)
+    with jax.named_scope("copy"):
+        return _copy_logit(copy.matrix(), history), generation_logits
 
 
 def _require_shape(arrays: PyTree, shape: tuple[int, ...], remedy: str) -> None:
     chex.assert_shape(arrays, shape, custom_message=remedy, exception_type=TkgError)
 
 
-def _copy_logit(affine: Float[Array, "*n"], in_history: Bool[ArrayLike, "*#n"]) -> Float[Array, "*n"]:
+def _clipped(history: ArrayLike) -> Float[Array, "*n"]:
+    """Clip the history to [0, 1]. At exactly 0 or 1 it keeps its whole gradient, which `jnp.clip` would halve."""
+    history = jnp.asarray(history)
+    if history.dtype == bool:
+        return history.astype(float)
+    return jnp.where(history < 0, 0.0, jnp.where(history > 1, 1.0, history))
+
+
+def _copy_logit(affine: Float[Array, "*n"], history: ArrayLike) -> Float[Array, "*n"]:
     """Apply equations 3 and 4 to any entries of the history matrix."""
-    return jnp.tanh(affine) + jnp.where(in_history, 0.0, OUTSIDE)
+    return jnp.tanh(affine) + OUTSIDE * (1 - _clipped(history))
 
 
-def _mix(log_copy: Float[Array, "*n"], log_generation: Float[Array, "*n"], alpha: float) -> Float[Array, "*n"]:
-    """Mix the two modes by equation 9, in log space."""
-    if alpha in (0, 1):
-        return log_copy if alpha else log_generation
-    return jnp.logaddexp(math.log(alpha) + log_copy, math.log1p(-alpha) + log_generation)
+def _alpha_by_query(
+    alpha: Alpha | None, settings: CyGNetSettings, queries: SnapshotQueries
+) -> Float[Array, " queries"]:
+    alpha, shape = jnp.asarray(settings.alpha if alpha is None else alpha, float), jnp.shape(queries.slot)
+    if alpha.ndim:
+        _require_shape(alpha, shape, "Give alpha as one number, or as one for each query.")
+    return jnp.broadcast_to(alpha, shape)
+
+
+def _mix(
+    log_copy: Float[Array, "*n"], log_generation: Float[Array, "*n"], alpha: Float[Array, "*#n"]
+) -> Float[Array, "*n"]:
+    """Mix the two modes by equation 9, in log space. The gradient is finite even where alpha is 0 or 1."""
+    largest = jax.lax.stop_gradient(jnp.maximum(log_copy + jnp.log(alpha), log_generation + jnp.log1p(-alpha)))
+    copy, generation = (jnp.exp(jnp.minimum(log_p - largest, _MAX_EXPONENT)) for log_p in (log_copy, log_generation))
+    return largest + jnp.log(alpha * copy + (1 - alpha) * generation)
 
 
 # The training step.
@@ -201,14 +236,15 @@ class SnapshotOutput(NamedTuple):
     loss: Float[Array, ""]
 
 
-@partial(jax.jit, static_argnames="settings")
+@jax.jit
 @on_any_mesh
 def snapshot_step(
     params: PyTree,
     batch: SnapshotBatch,
-    history: Bool[ArrayLike, "queries answers"],
+    history: HistoryMatrix,
     *,
     settings: CyGNetSettings = CyGNetSettings(),
+    alpha: Alpha | None = None,
 ) -> SnapshotOutput:
     """Run CyGNet on a batch from one snapshot. The trainer differentiates this function.
 
@@ -217,8 +253,10 @@ def snapshot_step(
     Args:
         params: the variables of a `CyGNet`, as its `init` returns them.
         batch: the distinct queries of one snapshot, and its facts: see `SnapshotBatch`.
-        history: the dense matrix H: true where an entity has answered the query before.
+        history: the dense matrix H: true where an entity has answered the query before. It may also hold numbers,
+            which are clipped to [0, 1] and have a gradient. The loss then ignores the batch's `columns`.
         settings: alpha, the regulariser's weight and the ablations.
+        alpha: takes the place of the setting: a number from 0 to 1, or one for each query. It may be traced.
 
     Returns:
         Both modes' logits, and the mean of -log p over the batch's facts plus the regulariser.
@@ -227,18 +265,22 @@ def snapshot_step(
     weights, columns = params["params"], batch.queries.columns
     copy, generation = _affine_maps(weights, batch.queries, settings)
     copy_logits, generation_logits = _logits(copy, generation, history, settings)
-    if columns is None or settings.dense_history:
-        log_copy = batch.log_likelihood(copy_logits)
-    else:
-        log_copy = _sparse_log_copy(copy, batch, history, columns)
-    log_mixture = _mix(log_copy, batch.log_likelihood(generation_logits), settings.alpha)
-    mean_squares = sum(jnp.mean(weights[table] ** 2) for table in ("entity", "relation", "time_unit"))
-    loss = -jnp.average(log_mixture, weights=batch.weight) + settings.regularisation * mean_squares
+    with jax.named_scope("copy"):
+        if columns is None or settings.dense_history or jnp.result_type(history).kind != "b":
+            log_copy = batch.log_likelihood(copy_logits)
+        else:
+            log_copy = _sparse_log_copy(copy, batch, history, columns)
+    with jax.named_scope("generation"):
+        log_generation = batch.log_likelihood(generation_logits)
+    with jax.named_scope("loss"):
+        log_mixture = _mix(log_copy, log_generation, _alpha_by_query(alpha, settings, batch.queries)[batch.row])
+        mean_squares = sum(jnp.mean(weights[table] ** 2) for table in ("entity", "relation", "time_unit"))
+        loss = -jnp.average(log_mixture, weights=batch.weight) + settings.regularisation * mean_squares
     return SnapshotOutput(copy_logits, generation_logits, loss)
 
 
 def _sparse_log_copy(
-    copy: Affine, batch: SnapshotBatch, history: Bool[ArrayLike, "queries answers"], columns: HistoryColumns
+    copy: Affine, batch: SnapshotBatch, history: HistoryMatrix, columns: HistoryColumns
 ) -> Float[Array, " facts"]:
     """Take the copy softmax over the history alone. Each term that is left out is below e^-98 of one that is kept.
 
@@ -264,6 +306,7 @@ class CyGNetForecaster(Forecaster):
     settings: CyGNetSettings = CyGNetSettings()
 
     by_data: ClassVar = {name: {"alpha": alpha} for name, alpha in _PAPER_ALPHA.items()}
+    reads_side: ClassVar = False
     shards_entities: ClassVar = True
 
     def setup(self) -> None:
@@ -292,17 +335,26 @@ class CyGNetForecaster(Forecaster):
     ) -> Outcome:
         if self.defines("loss"):  # A subclass has a loss of its own.
             return super().pure_step(params, past, batch, dropout_key, state)
-        history = batch.queries.history(self.answers)
-        output = snapshot_step(params, SnapshotBatch(*batch), history, settings=self.settings)
+        with jax.named_scope("history"):
+            history = batch.queries.history(self.answers)
+        alpha = self.gate(params, batch.queries)
+        output = snapshot_step(params, SnapshotBatch(*batch), history, settings=self.settings, alpha=alpha)
         return Outcome(output.loss, statistics={}, state=None, metrics={})
 
+    @nn.nowrap
+    def gate(self, params: PyTree, queries: SnapshotQueries) -> Alpha:
+        """Return the weight of the copy mode. A subclass may compute one for each query, from its own `params`."""
+        return self.settings.alpha
+
     def log_probabilities(self, encoded: None, asked: SnapshotQueries) -> Logits:
-        return self.network.scores(asked, asked.history(self.answers), self.log_softmax)
+        history, alpha = asked.history(self.answers), self.gate(self.variables, asked)
+        return self.network.scores(asked, history, self.log_softmax, alpha=alpha)
 
     def explain(self, encoded: None, asked: SnapshotQueries) -> Float[Array, "queries answers"]:
         """Return the copy mode's share of each probability."""
         log_copy = self.log_softmax(self.network(asked, asked.history(self.answers))[0])
-        return jnp.exp(jnp.log(self.settings.alpha) + log_copy - self.log_probabilities(encoded, asked))
+        alpha = _alpha_by_query(self.gate(self.variables, asked), self.settings, asked)[:, None]
+        return jnp.exp(jnp.log(alpha) + log_copy - self.log_probabilities(encoded, asked))
 
     def optimizer(self, steps: Int[ArrayLike, ""]) -> optax.GradientTransformation:
         return amsgrad(self.settings.learning_rate)

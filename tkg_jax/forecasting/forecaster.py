@@ -55,7 +55,7 @@ class ForecasterSettings(Settings):
     """The course of the learning rate. It applies only if the optimizer is not the model's own."""
 
     traced: ClassVar[tuple[str, ...]] = ("learning_rate",)
-    """Only a forecaster's `optimizer` may read these: its other methods are compiled without them."""
+    """The numbers that a model gets as traced scalars, so that runs with other values share its compiled code."""
 
 
 class Batch(NamedTuple, Generic[QueriesT]):
@@ -164,6 +164,12 @@ class Forecaster(nn.Module):
     """Whether entities without name, facts or weights leave the others' logits as they are.
 
     After `observe`, scoring then pads the entities with such, so that a few new names need no new compilation.
+    """
+
+    reads_side: ClassVar[bool] = True
+    """Whether a model with `sides` treats subjects and objects differently.
+
+    If not, both modules get the side "object", and so share their compiled code. Their facts and weights still differ.
     """
 
     shards_entities: ClassVar[bool] = False

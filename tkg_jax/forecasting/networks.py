@@ -5,7 +5,7 @@ from typing import cast
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import ArrayLike, PyTree, UInt32
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import require
@@ -37,16 +37,23 @@ class Networks:
         entities, relations = len(graph.entities), len(graph.relations)
         self.model = forecaster_class(model)(entities, 2 * relations, settings.for_modules(), features=graph.features)
         self.by_side: dict[Side | None, Forecaster] = {
-            side: self.model.clone(relations=relations, side=side) for side in self.model.sides()
+            side: self.model.clone(relations=relations, side=self._module_side(side)) for side in self.model.sides()
         } or {None: self.model}
+        kinds = dict.fromkeys(module.side for module in self.by_side.values())
+        self.alike = [[side for side, module in self.by_side.items() if module.side == kind] for kind in kinds]
+        """The groups of sides whose modules are equal, and so share their compiled code."""
         is_growing = len(graph.observed) > 0
         self.padding = round_up(entities) - entities if is_growing and self.model.ignores_spare_entities else 0
         """The spare entities that scoring adds, so that a few new names need no new compilation."""
 
-    def init(self) -> TrainState:
-        key, states = jax.random.key(self.settings.seed), {}
+    def _module_side(self, side: Side) -> Side:
+        return "object" if side == "subject" and not self.model.reads_side else side
+
+    def init(self, padding: int = 0) -> TrainState:
+        seed, settings, states = np.uint32(self.settings.seed), self.settings.for_steps(), {}
         for number, (side, module) in enumerate(self.by_side.items()):
-            states[side] = _init(jax.random.fold_in(key, number) if side else key, self.settings.for_steps(), module)
+            padded = module.clone(entities=module.entities + padding)
+            states[side] = _init(seed, np.uint32(number) if side else None, settings, padded)
         return joined(states)
 
     def shapes(self) -> TrainState:
@@ -56,9 +63,7 @@ class Networks:
         return unpadded_shapes(self.padded_shapes(self.padding), self.padded_shapes(self.padding + 1), self.padding)
 
     def padded_shapes(self, padding: int) -> TrainState:
-        padded = {side: module.clone(entities=module.entities + padding) for side, module in self.by_side.items()}
-        arguments = jax.random.key(0), self.settings.for_steps()
-        return joined({side: jax.eval_shape(partial(_init, model=padded[side]), *arguments) for side in padded})
+        return jax.eval_shape(lambda: self.init(padding))
 
     def directed(self, facts: Facts, side: Side | None) -> Facts:
         """Return the facts as this side's module reads them."""
@@ -67,16 +72,20 @@ class Networks:
     @cached_property
     def histories(self) -> dict[Side | None, IndexedHistory]:
         facts, names = self.graph.facts, self.graph.entities + ("",) * self.padding
-        return {
+        histories = {
             side: IndexedHistory(module, self.directed(facts, side), names) for side, module in self.by_side.items()
         }
+        for sides in self.alike:
+            for side in sides:
+                histories[side].alike = [histories[other].index for other in sides]
+        return histories
 
     def require_memory_to_score(self, remedy: str) -> None:
         """Refuse a history whose busiest entity or snapshot does not fit the device."""
         largest_snapshot = int(np.unique(self.graph.facts[:, TIME], return_counts=True)[1].max())
         queries, available = min(default_batch_size(len(self.graph.entities)), largest_snapshot), devices.memory_bytes()
         needed = max(
-            step_bytes(self.by_side[side], history.index, history.index.capacity(queries), self.by_side[side].answers)
+            step_bytes(self.by_side[side], history.index, history.capacity(queries), self.by_side[side].answers)
             for side, history in self.histories.items()
         )
         require(
@@ -109,6 +118,12 @@ def step_bytes(model: Forecaster, index: Index, shape: Shape, answers: int) -> i
 
 
 @partial(jit, static_argnames="model")
-def _init(key: Array, settings: ForecasterSettings, model: Forecaster) -> TrainState:
-    params = initial_variables(model, key)
+def _init(
+    seed: UInt32[ArrayLike, ""],
+    side_number: UInt32[ArrayLike, ""] | None,
+    settings: ForecasterSettings,
+    model: Forecaster,
+) -> TrainState:
+    key = jax.random.key(seed) if side_number is None else jax.random.fold_in(jax.random.key(seed), side_number)
+    params = initial_variables(model.clone(settings=settings), key)
     return TrainState(params, optimizer_of(model, Hyperparameters(settings, 1)).init(params))

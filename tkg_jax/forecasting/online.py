@@ -31,7 +31,7 @@ class OnlineScorer(NetworkScorer):
         settings: ForecasterSettings,
         known_since: Int[np.ndarray, " answers"] | None,
     ) -> None:
-        super().__init__(model, params, history, known_since)
+        super().__init__(model, params, settings, history, known_since)
         batches = Batches(facts[facts[:, TIME] > last_trained], model, history.index, online=True)
         self._shapes, self._hyperparameters = batches.shapes, Hyperparameters(settings, np.int32(batches.steps))
         plan = jax.tree.map(lambda stacked: stacked[0], batches.epoch(seed=0, number=0))

@@ -103,7 +103,9 @@ class ForecasterPredictor(GivesProbabilities, HasEmbeddings, LearnsOnline):
                 params = padded_weights(params, of_side(networks.padded_shapes(networks.padding).params, side))
             if module.shards_entities:  # Over this host's devices, since the others may not be scoring.
                 params = shard(params, module.entities, jax.local_devices())
-            scorers[side] = NetworkScorer(module, params, networks.histories[side], self._known_since(module))
+            scorers[side] = NetworkScorer(
+                module, params, networks.settings, networks.histories[side], self._known_since(module)
+            )
         return scorers
 
     def _known_since(self, module: Forecaster) -> Int[np.ndarray, " answers"] | None:

@@ -1,8 +1,9 @@
 """Scoring with a trained forecaster: in few shapes, at full precision, and never past the cutoff."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from tkg_jax._util.compiler import jit
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.data.graph import TIME, Facts
 from tkg_jax.data.index import Ids
-from tkg_jax.forecasting.forecaster import KNOWN_ANSWERS, Forecaster
+from tkg_jax.forecasting.forecaster import KNOWN_ANSWERS, Forecaster, ForecasterSettings
 from tkg_jax.forecasting.history.view import Located, Shape, fits
 
 
@@ -24,6 +25,13 @@ class IndexedHistory:
         self.index = model.view().index(facts, names)
         self.tables = jax.device_put(self.index.padded_tables())
         self.times = np.unique(facts[:, TIME])
+        self.alike = [self.index]
+        """The indexes of all sides that share this model's compiled code."""
+
+    def capacity(self, queries: int) -> Shape:
+        """Return the shape in which to score about this many queries. It is the same for all sides that are alike."""
+        shapes = [index.capacity(queries) for index in self.alike]
+        return shapes[0]._make(map(max, zip(*shapes, strict=True)))
 
 
 class NetworkScorer:
@@ -36,10 +44,12 @@ class NetworkScorer:
         self,
         model: Forecaster,
         params: PyTree,
+        settings: ForecasterSettings,
         history: IndexedHistory,
         known_since: Int[np.ndarray, " answers"] | None = None,
     ) -> None:
         self._model, self._params, self._history, self._known_since = model, params, history, known_since
+        self._settings = jax.device_put(settings.for_steps())
         self._cutoff: int | None = None
         self._encoded: PyTree = None
         self._state: PyTree = None
@@ -48,12 +58,12 @@ class NetworkScorer:
     def read(self, method: str, subject: Ids, relation: Ids, time: int, cutoff: int) -> Float[Array, "queries answers"]:
         """Apply the model's `log_probabilities` or `explain` to queries that share their time."""
         index, cutoff = self._history.index, min(cutoff, time)
-        shape, encoded = index.capacity(len(subject)), self.encoded(cutoff)
+        shape, encoded = self._history.capacity(len(subject)), self.encoded(cutoff)
         known = None if self._known_since is None else self._known_since < cutoff
 
         def scores_of(located: Located) -> Float[Array, "queries answers"]:
             padded = self._model.view().resize(located, shape)
-            return _read(self._params, encoded, self._history.tables, padded, known, self._model, shape, method)
+            return self._call(_read, encoded, self._history.tables, padded, known, shape=shape, method=method)
 
         if shape.queries == len(subject):
             whole = index.queries(subject, relation, time, cutoff)
@@ -88,7 +98,7 @@ class NetworkScorer:
         """Return what the model's `encode` makes of the history before the cutoff."""
         if cutoff != self._cutoff and self._model.defines("encode"):
             state = self.state_at(cutoff) if self._model.carries_state() else None
-            self._encoded = _encode(self._params, self._history.tables, np.int32(cutoff), state, self._model)
+            self._encoded = self._call(_encode, self._history.tables, np.int32(cutoff), state)
             self._cutoff = cutoff
         return self._encoded
 
@@ -96,37 +106,58 @@ class NetworkScorer:
         """Return the carried state, replayed from the last one if that is no later, or else from the start."""
         times = self._history.times[self._history.times < cutoff]
         if self._state is None or self._snapshots_in_state > len(times):
-            self._state, self._snapshots_in_state = start(self._params, self._model), 0
+            self._state, self._snapshots_in_state = self._call(start), 0
         for time in times[self._snapshots_in_state :]:
-            self._state = _advance(self._params, self._history.tables, np.int32(time + 1), self._state, self._model)
+            self._state = self._call(_advance, self._history.tables, np.int32(time + 1), self._state)
             self._snapshots_in_state += 1
         return self._state
+
+    def _call(self, function: Callable[..., PyTree], *arguments: PyTree, **static: Any) -> PyTree:
+        return function(self._params, self._settings, *arguments, model=self._model, **static)
 
 
 @partial(jit, static_argnames="model")
 @partitioned(axis=0)
-def start(params: PyTree, model: Forecaster) -> PyTree:
-    return model.bind(params).start()
+def start(params: PyTree, settings: ForecasterSettings, model: Forecaster) -> PyTree:
+    return model.clone(settings=settings).bind(params).start()
 
 
 @partial(jit, static_argnames="model", donate_argnames="state")
 @partitioned(axis=0)
-def _advance(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
+def _advance(
+    params: PyTree,
+    settings: ForecasterSettings,
+    tables: PyTree,
+    cutoff: Int[Array, ""],
+    state: PyTree,
+    model: Forecaster,
+) -> PyTree:
     with jax.default_matmul_precision("highest"):
-        return model.bind(params).checked_advance(state, model.view().read_shared(tables, cutoff))
+        return (
+            model.clone(settings=settings).bind(params).checked_advance(state, model.view().read_shared(tables, cutoff))
+        )
 
 
 @partial(jit, static_argnames="model")
 @partitioned(axis=0)
-def _encode(params: PyTree, tables: PyTree, cutoff: Int[Array, ""], state: PyTree, model: Forecaster) -> PyTree:
+def _encode(
+    params: PyTree,
+    settings: ForecasterSettings,
+    tables: PyTree,
+    cutoff: Int[Array, ""],
+    state: PyTree,
+    model: Forecaster,
+) -> PyTree:
     with jax.default_matmul_precision("highest"):
-        return model.bind(params).encode(state if model.carries_state() else model.view().read_shared(tables, cutoff))
+        past = state if model.carries_state() else model.view().read_shared(tables, cutoff)
+        return model.clone(settings=settings).bind(params).encode(past)
 
 
 @partial(jit, static_argnames=("model", "shape", "method"))
 @partitioned(axis=-1)
 def _read(
     params: PyTree,
+    settings: ForecasterSettings,
     encoded: PyTree,
     tables: PyTree,
     located: Located,
@@ -136,7 +167,7 @@ def _read(
     method: str,
 ) -> Float[Array, "queries answers"]:
     collection, name = KNOWN_ANSWERS
-    bound = model.bind(params if known is None else {**params, collection: {name: known}})
+    bound = model.clone(settings=settings).bind(params if known is None else {**params, collection: {name: known}})
     with jax.default_matmul_precision("highest"):
         scores = getattr(bound, method)(encoded, model.view().read(tables, located, shape))
     scores = model.checked(method, scores, (shape.queries, model.answers))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree
 
-from tkg_jax.forecasting.forecaster import Batch, Forecaster, Metrics, Outcome
+from tkg_jax.forecasting.forecaster import Batch, Forecaster, ForecasterSettings, Metrics, Outcome
 from tkg_jax.forecasting.history.view import Shape, View, resized_rows
 from tkg_jax.training.step import Hyperparameters, TrainState, apply_gradients, on_any_mesh, sum_over_devices
 
@@ -25,6 +25,7 @@ def forecast_step(
     *,
     model: Forecaster,
     shape: Shape,
+    settings: ForecasterSettings | None = None,
 ) -> Outcome:
     """Compute a forecaster's loss on a batch from one snapshot.
 
@@ -36,15 +37,17 @@ def forecast_step(
         state: the carried state before the last snapshot of the batch's history, if the model carries one.
         model: any forecaster.
         shape: the padded sizes: at least `index.needs(batch.queries)`.
+        settings: take the place of the model's. Their traced numbers can change without compiling again.
 
     Returns:
         The loss, its metrics, and the model's statistics and state after the batch. The loss is NaN if `shape` is too
         small for the queries' past.
     """
+    model = model if settings is None else model.clone(settings=settings)
     view = model.view()
-    past = view.read_shared(tables, batch.queries.cutoff)
-    fits = view.holds(batch.queries, shape)
-    batch = batch._replace(queries=view.read(tables, batch.queries, shape))
+    with jax.named_scope("history"):
+        past, fits = view.read_shared(tables, batch.queries.cutoff), view.holds(batch.queries, shape)
+        batch = batch._replace(queries=view.read(tables, batch.queries, shape))
     outcome = model.pure_step(params, past, batch, dropout_key, state)
     return outcome._replace(loss=outcome.loss * jnp.where(fits, 1, jnp.nan))
 
@@ -110,7 +113,8 @@ def train_steps(
         params: PyTree, state: PyTree, step: EpochPlan, share: Array, shape: StepShape
     ) -> tuple[Array, PyTree]:
         batch = resize_batch(step.batches, shape, model.view())
-        outcome = forecast_step(params, batch, tables, jax.random.key(step.seed), state, model=model, shape=shape.view)
+        arguments = params, batch, tables, jax.random.key(step.seed), state
+        outcome = forecast_step(*arguments, model=model, shape=shape.view, settings=hyperparameters.settings)
         means = outcome.metrics | {"loss": outcome.loss}, outcome.statistics
         figures, statistics = jax.tree.map(lambda mean: share * mean, means)
         return figures["loss"], (figures, statistics, outcome.state)

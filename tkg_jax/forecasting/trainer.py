@@ -70,7 +70,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
         for side, module in self.networks.by_side.items():
             batches, tables = self._training[side]
             own = TrainState(of_side(state.params, side), of_side(state.optimizer, side))
-            carry = Carry(own, start(own.params, module) if module.carries_state() else None)
+            carry = Carry(own, start(own.params, self.settings.for_steps(), module) if module.carries_state() else None)
             plan, static = batches.epoch(self.settings.seed, epoch), dict(model=module, shapes=batches.shapes)
             steps.append(self._steps(train_steps, static, carry, tables, [plan], batches.steps))
         return steps
@@ -100,5 +100,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
             facts = self.networks.directed(self.task.training_facts, side)
             index = module.view().index(facts, self.graph.entities)
             shares = 1 if self.shards_entities else jax.device_count()
-            training[side] = Batches(facts, module, index, shares), self._on_devices(index.tables)
+            training[side] = Batches(facts, module, index, shares, padded=False), self._on_devices(index.tables)
+        for sides in self.networks.alike:
+            Batches.pad_alike([training[side][0] for side in sides])
         return training
