@@ -22,7 +22,7 @@ from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.forecasting.batches import batch_of, distinct_queries, shares_of
 from tkg_jax.forecasting.forecaster import Batch, Forecaster, ForecasterSettings, Outcome
 from tkg_jax.forecasting.history.view import Index, Shape
-from tkg_jax.forecasting.networks import Networks, of_side
+from tkg_jax.forecasting.networks import of_side
 from tkg_jax.forecasting.registry import FORECASTERS
 from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.forecasting.step import StepShape, forecast_step, resize_batch
@@ -133,14 +133,15 @@ class _Step(NamedTuple):
     facts: Facts
 
     @classmethod
-    def of(cls, networks: Networks, side: Side | None, params: PyTree, asked: Facts) -> "_Step":
+    def of(cls, trainer: ForecasterTrainer, side: Side | None, params: PyTree, asked: Facts) -> "_Step":
+        networks = trainer.networks
         model, known, names = (
             networks.by_side[side],
             networks.directed(networks.graph.facts, side),
             networks.graph.entities,
         )
         facts = networks.directed(asked, side)[: _QUERIES - 1]
-        history, settings = networks.histories[side], networks.settings.for_steps()
+        history, settings = trainer.histories[side], networks.settings.for_steps()
         return cls(model, of_side(params, side), settings, model.view().index(known, names), history, facts)
 
     def arguments(self, cutoff: int = FOREVER) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -238,8 +239,8 @@ class _Probe(NamedTuple):
         """Return a step for each side that has its own weights. A model without a gradient has none."""
         if not isinstance(self.trainer, ForecasterTrainer):
             return []
-        networks, asked = self.trainer.networks, self.asked if asked is None else asked
-        return [_Step.of(networks, side, self.params, asked) for side in networks.by_side]
+        asked = self.asked if asked is None else asked
+        return [_Step.of(self.trainer, side, self.params, asked) for side in self.trainer.networks.by_side]
 
 
 def _made_up_graph() -> Graph:

@@ -52,7 +52,7 @@ def asked_at(time):
 
 def step_arguments(trainer, params, time, cutoff=FOREVER, key=None):
     """For `forecast_step` on the snapshot at this time, in the shape that the checks of `tkg_jax.testing` compile."""
-    step = _Step.of(trainer.networks, next(iter(trainer.networks.by_side)), params, FACTS[FACTS[:, 3] == time])
+    step = _Step.of(trainer, next(iter(trainer.networks.by_side)), params, FACTS[FACTS[:, 3] == time])
     (params, batch, tables, _, state), static = step.arguments(cutoff)
     return (params, batch, tables, key, state), static
 

@@ -52,7 +52,7 @@ def initial_params(entities=N, dim=3):
 
 
 def batches_of(facts, entities=N, **changes):
-    model = cygnet.CyGNetForecaster(entities, R, CyGNetSettings(dim=3, **changes), "object")
+    model = cygnet.CyGNetForecaster(entities, R, CyGNetSettings(**{"dim": 3} | changes), "object")
     return model, Batches(facts, model, model.view().index(facts, ()))
 
 
@@ -86,7 +86,7 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
     gradient = numerical_gradient(lambda p: paper(p, facts, history, settings, time_unit)[2], params)
 
     model, batches = batches_of(FACTS, **changes)
-    third, shape = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches), batches.shapes[0].view
+    third, shape = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches), batches.largest.view
     padded = shape._replace(empty_rows=shape.empty_rows + 5, ones=shape.ones + 7)
     dense = SnapshotBatch.from_facts(facts), history
 
@@ -125,7 +125,7 @@ def test_the_steps_work_bare_and_under_jit_vmap_and_pmap(params):
     expected = paper(float64(params), facts, history_of(facts), model.settings, params["params"]["time_unit"])[2]
     for step, arguments in [
         (snapshot_step, (params, SnapshotBatch.from_facts(facts), history_of(facts))),
-        (partial(forecast_step, model=model, shape=batches.shapes[0].view), (params, third, batches.index.tables)),
+        (partial(forecast_step, model=model, shape=batches.largest.view), (params, third, batches.index.tables)),
     ]:
         stacked = jax.tree.map(lambda leaf: np.asarray(leaf)[None], arguments)
         for output in step(*arguments), jax.jit(step)(*arguments), jax.vmap(step)(*stacked), jax.pmap(step)(*stacked):
@@ -156,7 +156,7 @@ def test_the_trainer_descends_the_dense_step_in_order(params, monkeypatch):
             batch = SnapshotBatch(queries, np.arange(16), filled[:, 2], 1.0 * (np.arange(16) < len(facts)))
             expected = update(expected, batch, history_of(filled))
 
-    monkeypatch.setattr(cygnet, "COMPILING_A_STEP", 0)
+    monkeypatch.setattr(cygnet, "_COMPILING", 0)
     model, batches = batches_of(FACTS, batch_size=16, learning_rate=0.01)
     schedule = jax.tree.map(lambda stacked: jax.device_put(stacked[0]), batches.epoch(0, 1))
     start = Carry(TrainState(jax.device_put(params), optimizer.init(params)), None)
@@ -190,7 +190,7 @@ def test_snapshots_of_any_size_need_few_shapes():
     facts[:, 3] = facts[:, 3] ** 2 // 300
     facts[:, 3] = np.minimum(facts[:, 3], np.roll(facts[:, 3], 1))
     assert len(set(np.bincount(facts[:, 3]))) > 50
-    batches = batches_of(facts, entities=50_000)[1]
+    batches = batches_of(facts, entities=50_000, dim=200)[1]
     schedule = batches.epoch(0, 1)
     assert 1 < len(batches.shapes) <= 6
     padded = np.array([shape.view.queries for shape in batches.shapes])[schedule.shape_of]

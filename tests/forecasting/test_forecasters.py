@@ -76,12 +76,14 @@ def test_too_small_a_shape_does_not_pass_in_silence(name):
 def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monkeypatch):
     traces, step = [], forecast.forecast_step
     monkeypatch.setattr(
-        forecast, "forecast_step", lambda *a, **static: traces.append(tuple(static.values())) or step(*a, **static)
+        forecast,
+        "forecast_step",
+        lambda *a, **static: traces.append((static["model"], static["shape"])) or step(*a, **static),
     )
     settings = ({"epochs": 2} if model in COPYING else BY_HEART) | OWN.get(model, {})
     with compilations() as compiled:
         run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
-    assert len(set(traces)) == (len(run.trainer.networks.by_side) if model in LEARNED else 0), "one shape for each side"
+    assert len(set(traces)) == (model in LEARNED), "one shape, which all sides share"
     assert 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)

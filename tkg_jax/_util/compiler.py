@@ -31,6 +31,10 @@ def compiler_options() -> dict[str, Any]:
     return {name: value for name, value in ours.items() if name not in flags and _is_known(name)}
 
 
+def _optimises_for_cpu() -> bool:
+    return jax.default_backend() == "cpu" and not jax.config.read("jax_disable_most_optimizations")
+
+
 def _is_known(option: str) -> bool:
     try:
         jax.jit(lambda: 0).lower().compile({option: False})
@@ -39,10 +43,17 @@ def _is_known(option: str) -> bool:
     return True
 
 
-def jit(function: Callable[..., _Result], **keywords: Any) -> Callable[..., _Result]:
-    """Compile like `jax.jit`, with our options unless the call is part of another program, where JAX allows none."""
+def jit(function: Callable[..., _Result], *, runs_once: bool = False, **keywords: Any) -> Callable[..., _Result]:
+    """Compile like `jax.jit`, with our options unless the call is part of another program, where JAX allows none.
+
+    A program that `runs_once`, such as an initialiser, is optimised less on a CPU, which halves its compiling.
+    """
+
+    def options() -> dict[str, Any]:
+        return {"xla_backend_optimization_level": 1} if runs_once and _optimises_for_cpu() else compiler_options()
+
     plain = jax.jit(function, **keywords)
-    with_options = cache(lambda: jax.jit(function, compiler_options=compiler_options(), **keywords))
+    with_options = cache(lambda: jax.jit(function, compiler_options=options(), **keywords))
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> _Result:

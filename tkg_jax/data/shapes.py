@@ -1,9 +1,10 @@
 """Padding batches to a few fixed shapes, so that compilations do not grow with the data."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 _MAX_CANDIDATES = 256
 _WORTH_COMPILING = 0.02
@@ -35,6 +36,42 @@ def choose_shapes(
             break
         chosen.append(int(totals.argmin()))
     return [tuple(shape) for shape in candidates[chosen].tolist()], work[:, chosen].argmin(axis=1)
+
+
+def split_shapes(
+    needs: Int[np.ndarray, "batches axes"], costs: Sequence[float], at_most: int, compiling: float = 0
+) -> tuple[list[tuple[int, ...]], Int[np.ndarray, " batches"]]:
+    """Pick shapes as `choose_shapes` does, but by splitting the batches in two again and again.
+
+    That wastes less work where there are many axes. No single shape need hold all batches.
+    """
+    needs, cost = -(-np.maximum(needs, 1) // 4) * 4, np.asarray(costs, float)
+
+    shapes, shape_of = needs.max(axis=0, keepdims=True), np.zeros(len(needs), int)
+    while len(shapes) < at_most:
+        splits = (
+            (saved, number, halves)
+            for number, shape in enumerate(shapes)
+            for saved, halves in _splits(needs[shape_of == number], shape, cost)
+        )
+        saved, number, halves = max(splits, key=itemgetter(0), default=(0, 0, []))
+        if saved <= compiling:
+            break
+        shapes = np.vstack([np.delete(shapes, number, axis=0), *halves])
+        shape_of = np.where((needs[:, None] <= shapes).all(axis=2), shapes @ cost, np.inf).argmin(axis=1)
+    return [tuple(shape) for shape in shapes.tolist()], shape_of
+
+
+def _splits(
+    needs: Int[np.ndarray, "batches axes"], shape: Int[np.ndarray, " axes"], cost: Float[np.ndarray, " axes"]
+) -> Iterator[tuple[float, list[Int[np.ndarray, " axes"]]]]:
+    """Yield the best split of one shape's batches along each axis: the work that it saves, and the two new shapes."""
+    counts = np.arange(1, len(needs))
+    for key in (*needs.T, needs @ cost) if len(counts) else ():
+        ordered = needs[np.argsort(key, kind="stable")]
+        lower, upper = np.maximum.accumulate(ordered[:-1]), np.maximum.accumulate(ordered[:0:-1])[::-1]
+        saved = len(needs) * (shape @ cost) - counts * (lower @ cost) - counts[::-1] * (upper @ cost)
+        yield saved.max(), [lower[saved.argmax()], upper[saved.argmax()]]
 
 
 def pad(rows: np.ndarray, size: int, fill: float = 0) -> np.ndarray:

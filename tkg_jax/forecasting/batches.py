@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.index import FOREVER
-from tkg_jax.data.shapes import choose_shapes, cut_snapshots, deal, pad
+from tkg_jax.data.shapes import cut_snapshots, deal, pad
 from tkg_jax.forecasting.forecaster import Batch, Forecaster
 from tkg_jax.forecasting.history.view import Asked, Index, fits
 from tkg_jax.forecasting.step import EpochPlan, StepShape, resize_batch
@@ -30,7 +30,7 @@ class Batches:
     """The steps of an epoch over oriented or directed facts. Each device gets a share of each step's queries."""
 
     shapes: tuple[StepShape, ...]
-    """The sizes that steps are padded to. The first holds any step's queries."""
+    """The sizes that steps are padded to."""
     _in_order: EpochPlan
 
     def __init__(
@@ -63,7 +63,7 @@ class Batches:
         needs = [index.needs(batch.queries) for index, batch in shares]
         of_steps = np.reshape(needs, (-1, first._devices, len(needs[0]))).max(axis=1)
         costs, batching = first._model.view().costs(first.answers), first._batching
-        sizes, shape_of = choose_shapes(of_steps, costs, batching.max_shapes, batching.compiling)
+        sizes, shape_of = batching.choose_shapes(of_steps, costs, len(group) * batching.max_shapes, batching.compiling)
         shape_of, facts = np.repeat(shape_of, first._devices), np.ones(len(sizes), int)
         np.maximum.at(facts, shape_of, [np.size(batch.row) for _, batch in shares])
         shapes = tuple(StepShape(needs[0]._make(size), most) for size, most in zip(sizes, facts.tolist(), strict=True))
@@ -71,6 +71,11 @@ class Batches:
         for own, own_shape_of in zip(group, np.split(shape_of, ends[:-1]), strict=True):
             own.shapes = shapes
             own._in_order, own._unpadded = own._stack(own_shape_of), ()
+
+    @property
+    def largest(self) -> StepShape:
+        """The least shape that holds all the others."""
+        return jax.tree.map(lambda *sizes: max(sizes), *self.shapes)
 
     def epoch(self, seed: int, number: int) -> EpochPlan:
         """Draw the plan of an epoch. It depends on the arguments alone, so a resumed run gets the same."""
@@ -110,8 +115,8 @@ class Batches:
 
     def _stack(self, shape_of: Int[np.ndarray, " shares"]) -> EpochPlan:
         """Pad and stack the devices' shares, which are listed step by step."""
-        largest = StepShape(self.shapes[0].view, max(shape.facts for shape in self.shapes))
-        padded = [resize_batch(batch, largest, self._model.view()) for batch in self._unpadded]
+        largest, view = self.largest, self._model.view()
+        padded = [resize_batch(batch, largest, view) for batch in self._unpadded]
         stacked = jax.tree.map(lambda *shares: np.stack(shares), *padded)
         time = stacked.queries.time
         ends_snapshot = time != np.append(time[self._devices :], np.full(self._devices, -1))

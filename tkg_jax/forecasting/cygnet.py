@@ -27,7 +27,7 @@ from tkg_jax._util.maths import relu_xavier, score_entities, uniform
 from tkg_jax._util.settings import Count, Positive, Share, Weight
 from tkg_jax._util.sharding import paired_products
 from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, RELATION, SUBJECT, TIME, Facts, Side
-from tkg_jax.data.shapes import COMPILING_A_STEP
+from tkg_jax.data.shapes import split_shapes
 from tkg_jax.forecasting.forecaster import Batch, Batching, Forecaster, ForecasterSettings, Outcome
 from tkg_jax.forecasting.history.answers import HistoryColumns, SnapshotQueries, Vocabulary
 from tkg_jax.training.optimizers import amsgrad
@@ -41,6 +41,8 @@ _PAPER_ALPHA = {"icews14s": 0.8, "icews14-renet": 0.8, "icews18": 0.8, "gdelt": 
 FEW_SUBJECTS = 0.9
 """Above this many distinct subjects per query, sharing out their products costs more than it saves."""
 
+_COMPILING = 8e9
+"""The work of compiling the step for one more shape, in logits times `dim`. It pays off within ten epochs on a CPU."""
 _MAX_EXPONENT = 80.0
 """A float32 holds e to this power."""
 
@@ -360,7 +362,10 @@ class CyGNetForecaster(Forecaster):
         return amsgrad(self.settings.learning_rate)
 
     def batching(self) -> Batching:
-        return Batching(cut="facts", shuffle=False, skip_first=False, max_shapes=6, compiling=COMPILING_A_STEP)
+        compiling = _COMPILING / self.settings.dim
+        return Batching(
+            cut="facts", shuffle=False, skip_first=False, max_shapes=6, compiling=compiling, choose_shapes=split_shapes
+        )
 
     def entity_vectors(self, encoded: None) -> Float[Array, "entities dim"]:
         return self.network.weights["entity"]

@@ -4,7 +4,7 @@ The library does the rest: batches, shapes, devices, the cutoff, precision, memo
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from tkg_jax._util.hardware import accelerator_bytes
 from tkg_jax._util.settings import Count, Positive, Settings
 from tkg_jax.data.features import Features
 from tkg_jax.data.graph import Graph, Side
-from tkg_jax.data.shapes import COMPILING_A_STEP
+from tkg_jax.data.shapes import COMPILING_A_STEP, choose_shapes
 from tkg_jax.forecasting.history.view import Asked, Index, Shape, View
 from tkg_jax.training.optimizers import Optimizer, Schedule
 
@@ -114,9 +114,11 @@ class Batching:
     answers: int | None = None
     """About how many logits a query has in training, if that is not all of them."""
     max_shapes: int = field(default_factory=lambda: 1 if accelerator_bytes() else 3)
-    """The most shapes that batches are padded to. On an accelerator, a choice between loops makes the host wait."""
+    """The most shapes for each side's batches. On an accelerator, a choice between loops makes the host wait."""
     compiling: float = 5 * COMPILING_A_STEP
     """The work of compiling the step for one more shape, in logits."""
+    choose_shapes: Callable[..., Any] = choose_shapes
+    """How the shapes are chosen. Dropout draws for padding too, so another choice changes a seed's result."""
 
     def divide(
         self, snapshots: Sequence[Asked], index: Index, batch_size: int

@@ -1,6 +1,6 @@
 """A forecaster sized for one graph: its Flax modules, and the history that they read when they score."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import cast
 
 import jax
@@ -24,6 +24,8 @@ from tkg_jax.training.step import Hyperparameters, TrainState
 _LOGIT_COPIES = 4
 """A step holds its logits, their softmax, and a gradient for each."""
 _FLOAT_BYTES = 4
+
+Histories = dict[Side | None, IndexedHistory]
 
 
 class Networks:
@@ -69,8 +71,8 @@ class Networks:
         """Return the facts as this side's module reads them."""
         return orient(facts, side) if side else with_inverses(facts, len(self.graph.relations))
 
-    @cached_property
-    def histories(self) -> dict[Side | None, IndexedHistory]:
+    def index_histories(self) -> Histories:
+        """Index all the graph's facts for each side, and put the tables on the device."""
         facts, names = self.graph.facts, self.graph.entities + ("",) * self.padding
         histories = {
             side: IndexedHistory(module, self.directed(facts, side), names) for side, module in self.by_side.items()
@@ -80,13 +82,13 @@ class Networks:
                 histories[side].alike = [histories[other].index for other in sides]
         return histories
 
-    def require_memory_to_score(self, remedy: str) -> None:
+    def require_memory_to_score(self, histories: Histories, remedy: str) -> None:
         """Refuse a history whose busiest entity or snapshot does not fit the device."""
         largest_snapshot = int(np.unique(self.graph.facts[:, TIME], return_counts=True)[1].max())
         queries, available = min(default_batch_size(len(self.graph.entities)), largest_snapshot), devices.memory_bytes()
         needed = max(
             step_bytes(self.by_side[side], history.index, history.capacity(queries), self.by_side[side].answers)
-            for side, history in self.histories.items()
+            for side, history in histories.items()
         )
         require(
             needed < available,
@@ -113,11 +115,11 @@ def joined(states: dict[Side | None, TrainState]) -> TrainState:
 
 def step_bytes(model: Forecaster, index: Index, shape: Shape, answers: int) -> int:
     """Estimate the memory that a step and its gradient hold at once, on one device."""
-    logits = _LOGIT_COPIES * shape.queries * answers // (jax.device_count() if model.shards_entities else 1)
+    logits = _LOGIT_COPIES * shape.queries * answers // (devices.count() if model.shards_entities else 1)
     return _FLOAT_BYTES * (logits + model.held_floats(shape, index.rows_read(shape)))
 
 
-@partial(jit, static_argnames="model")
+@partial(jit, static_argnames="model", runs_once=True)
 def _init(
     seed: UInt32[ArrayLike, ""],
     side_number: UInt32[ArrayLike, ""] | None,

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import cast
 
-import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -16,23 +15,29 @@ from tkg_jax.data.meetings import Meetings
 from tkg_jax.evaluation.batches import scores_of_facts
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.forecaster import Forecaster
-from tkg_jax.forecasting.networks import Networks, of_side
+from tkg_jax.forecasting.networks import Histories, Networks, of_side
 from tkg_jax.forecasting.online import OnlineScorer
 from tkg_jax.forecasting.padding import padded_weights, unpadded_scores
 from tkg_jax.forecasting.scoring import IndexedHistory, NetworkScorer
 from tkg_jax.predictor import Explanation, GivesProbabilities, HasEmbeddings, LearnsOnline
 from tkg_jax.tasks import Task
+from tkg_jax.training import devices
 
 
 class ForecasterPredictor(GivesProbabilities, HasEmbeddings, LearnsOnline):
     """A forecaster with its weights. `is_newcomer` marks the `entities` and `relations` that they never saw."""
 
     def __init__(
-        self, task: Task, networks: Networks, params: PyTree, is_newcomer: Mapping[str, Bool[np.ndarray, " ids"]]
+        self,
+        task: Task,
+        networks: Networks,
+        histories: Histories,
+        params: PyTree,
+        is_newcomer: Mapping[str, Bool[np.ndarray, " ids"]],
     ) -> None:
         super().__init__(task)
-        networks.require_memory_to_score("Use fewer relations, or a larger device.")
-        self._networks, self._params, self._is_newcomer = networks, params, is_newcomer
+        networks.require_memory_to_score(histories, "Use fewer relations, or a larger device.")
+        self._networks, self._histories, self._params, self._is_newcomer = networks, histories, params, is_newcomer
         self.sides = networks.model.sides() or self.sides
 
     def score(self, queries: Queries) -> Float[Array, "queries answers"]:
@@ -101,10 +106,10 @@ class ForecasterPredictor(GivesProbabilities, HasEmbeddings, LearnsOnline):
             if networks.padding:
                 module = module.clone(entities=module.entities + networks.padding)
                 params = padded_weights(params, of_side(networks.padded_shapes(networks.padding).params, side))
-            if module.shards_entities:  # Over this host's devices, since the others may not be scoring.
-                params = shard(params, module.entities, jax.local_devices())
+            # On this host's devices, since the others may not be scoring.
+            params = shard(params, module.entities, devices.local_in_use()[: None if module.shards_entities else 1])
             scorers[side] = NetworkScorer(
-                module, params, networks.settings, networks.histories[side], self._known_since(module)
+                module, params, networks.settings, self._histories[side], self._known_since(module)
             )
         return scorers
 
@@ -122,7 +127,7 @@ class ForecasterPredictor(GivesProbabilities, HasEmbeddings, LearnsOnline):
         """Return the view's own kinds of support. Each has, for each fact, some chains of earlier facts."""
         if None not in self._networks.by_side:
             return {}
-        history, relations = self._networks.histories[None], len(self.graph.relations)
+        history, relations = self._histories[None], len(self.graph.relations)
         directed = with_inverses(facts, relations)[len(facts) :] if side == "subject" else facts
         found = self._networks.model.view().explanations(history.index, history.tables, directed)
         return {

@@ -1,10 +1,8 @@
 """Training any `Forecaster`: its settings, its batches, and an epoch of steps for each of its modules."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -12,11 +10,13 @@ from tkg_jax._util.errors import require
 from tkg_jax.data.graph import TIME, Graph, Side
 from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.forecaster import ForecasterSettings
-from tkg_jax.forecasting.networks import Networks, forecaster_class, joined, of_side, step_bytes
+from tkg_jax.forecasting.networks import Histories, Networks, forecaster_class, joined, of_side, step_bytes
 from tkg_jax.forecasting.predictor import ForecasterPredictor
 from tkg_jax.forecasting.scoring import start
 from tkg_jax.forecasting.step import Carry, optimizer_of, train_steps
+from tkg_jax.training import devices
 from tkg_jax.training.devices import Steps
+from tkg_jax.training.sharing import shared_on_devices
 from tkg_jax.training.step import Hyperparameters, TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
@@ -44,11 +44,11 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
 
     def prepare(self) -> None:
         # Validation and testing read snapshots that training does not.
-        self.networks.require_memory_to_score(self.networks.model.view().remedy)
+        self.networks.require_memory_to_score(self.histories, self.networks.model.view().remedy)
 
     def batch_bytes(self) -> tuple[int, str]:
         largest = max(
-            step_bytes(self.networks.by_side[side], batches.index, batches.shapes[0].view, batches.answers)
+            step_bytes(self.networks.by_side[side], batches.index, batches.largest.view, batches.answers)
             for side, (batches, _) in self._training.items()
         )
         return largest, self.networks.model.view().remedy
@@ -72,7 +72,9 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
             own = TrainState(of_side(state.params, side), of_side(state.optimizer, side))
             carry = Carry(own, start(own.params, self.settings.for_steps(), module) if module.carries_state() else None)
             plan, static = batches.epoch(self.settings.seed, epoch), dict(model=module, shapes=batches.shapes)
-            steps.append(self._steps(train_steps, static, carry, tables, [plan], batches.steps))
+            steps.append(
+                self._steps(train_steps, static, carry, tables, [plan], batches.steps)._replace(unmapped=("shape_of",))
+            )
         return steps
 
     def end_epoch(self, results: Sequence[tuple[Carry, Figures]]) -> tuple[TrainState, Figures]:
@@ -83,9 +85,14 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
         return joined(states), means
 
     def predictor(self, params: PyTree, is_newcomer: IsNewcomer | None = None) -> ForecasterPredictor:
-        return ForecasterPredictor(self.task, self.networks, params, is_newcomer or {})
+        return ForecasterPredictor(self.task, self.networks, self.histories, params, is_newcomer or {})
 
-    @cached_property
+    @shared_on_devices
+    def histories(self) -> Histories:
+        """Each module's index of all facts, which scoring reads."""
+        return self.networks.index_histories()
+
+    @shared_on_devices
     def _training(self) -> dict[Side | None, tuple[Batches, PyTree]]:
         """Each module's batches, and its view's tables on the devices. Both hold the training facts alone."""
         snapshots = len(np.unique(self.task.training_facts[:, TIME]))
@@ -99,7 +106,7 @@ class ForecasterTrainer(Trainer[ForecasterSettings]):
         for side, module in self.networks.by_side.items():
             facts = self.networks.directed(self.task.training_facts, side)
             index = module.view().index(facts, self.graph.entities)
-            shares = 1 if self.shards_entities else jax.device_count()
+            shares = 1 if self.shards_entities else devices.count()
             training[side] = Batches(facts, module, index, shares, padded=False), self._on_devices(index.tables)
         for sides in self.networks.alike:
             Batches.pad_alike([training[side][0] for side in sides])
