@@ -25,7 +25,7 @@ from tkg_jax.forecasting.batches import Batches
 from tkg_jax.forecasting.history.answers import SnapshotQueries
 from tkg_jax.forecasting.step import Carry, forecast_step, train_steps
 from tkg_jax.models import CyGNet, CyGNetSettings
-from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_step
+from tkg_jax.steps import SnapshotBatch, amsgrad, snapshot_batches, snapshot_step
 from tkg_jax.training.step import Hyperparameters, TrainState
 
 N, R = 9, 3
@@ -61,7 +61,7 @@ def params():
     return randomised(jax.eval_shape(initial_params))
 
 
-def paper(params, facts, history, settings, time_unit):
+def paper(params, facts, history, settings, time_unit, alpha=None):
     """Equations 2 to 9 as they are written."""
     p, (s, r, o, t) = params["params"], facts.T
     time = (t[:, None] + 1) * (p["time_unit"] if settings.train_time else time_unit)
@@ -70,9 +70,10 @@ def paper(params, facts, history, settings, time_unit):
         inputs @ np.hstack([p[mode][block] for block in ("subject", "relation", "time")]).T + p[mode]["bias"]
         for mode in ("copy_mode", "generation_mode")
     )
-    copy = np.tanh(copy) - 100 * ~history
+    history, alpha = np.clip(history, 0.0, 1.0), settings.alpha if alpha is None else alpha
+    copy = np.tanh(copy) - 100 * (1 - history)
     generation = generation - 100 * history * settings.generation_new
-    mixture = settings.alpha * np.exp(log_softmax(copy)) + (1 - settings.alpha) * np.exp(log_softmax(generation))
+    mixture = alpha * np.exp(log_softmax(copy)) + (1 - alpha) * np.exp(log_softmax(generation))
     penalty = settings.regularisation * sum(np.mean(p[table] ** 2) for table in ("entity", "relation", "time_unit"))
     return copy, generation, -np.log(mixture[np.arange(len(o)), o]).mean() + penalty
 
@@ -103,6 +104,50 @@ def test_dense_and_sparse_steps_match_numpy(params, changes):
     for loss, found in ways:
         np.testing.assert_allclose(loss, expected[2], rtol=1e-5)
         chex.assert_trees_all_close(found, gradient, atol=2e-5)
+
+
+def test_a_soft_history_and_an_alpha_per_query_match_numpy(params):
+    facts, settings, rng = FACTS[FACTS[:, 3] == 2][:8], CyGNetSettings(generation_new=True), np.random.default_rng(0)
+    history = rng.choice([-0.5, 0.97, 0.98, 0.99, 1.5], (len(facts), N), p=[0.1, 0.25, 0.25, 0.3, 0.1])
+    history[np.arange(len(facts)), facts[:, 2]] = 0.985
+    given, time_unit = {"history": history, "alpha": rng.uniform(0.1, 0.9, len(facts))}, params["params"]["time_unit"]
+
+    def formula(given):
+        return paper(float64(params), facts, given["history"], settings, time_unit, given["alpha"][:, None])[2]
+
+    @jax.jit
+    @jax.value_and_grad
+    def step(given):
+        return snapshot_step(params, SnapshotBatch.from_facts(facts), **given, settings=settings).loss
+
+    chex.assert_trees_all_close(step(given), (formula(given), numerical_gradient(formula, given)), rtol=1e-3, atol=1e-4)
+    at_the_ends = {"history": 1.0 * history_of(facts), "alpha": np.arange(len(facts)) % 2 * 1.0}
+    chex.assert_tree_all_finite(step(at_the_ends))
+    # At a bound, the history has the gradient of its inner side.
+    at_one, inside = (step(given | {"history": np.full_like(history, value)})[1] for value in (1.0, 0.999))
+    np.testing.assert_allclose(at_one["history"], inside["history"], rtol=1e-3, atol=1e-4)
+
+
+def test_a_soft_history_is_not_replaced_by_the_batchs_columns(params):
+    batch, history = list(snapshot_batches(FACTS, N))[2]
+    soft, bare = history * np.linspace(0.9, 1, N), batch._replace(queries=batch.queries._replace(columns=None))
+    assert snapshot_step(params, batch, soft).loss == pytest.approx(float(snapshot_step(params, bare, soft).loss))
+
+
+def test_both_sides_and_all_values_of_alpha_and_regularisation_share_their_programs(compilations):
+    def train_and_score(**changes):
+        trainer = trainer_of("cygnet", graph_of(random_facts(0), entities=10), dim=2, **changes)
+        with compilations() as compiled:
+            state, figures = trainer.train_epoch(trainer.init(), 1, ignore_progress)
+            score = trainer.predictor(state.params).score
+            scores = [score(Queries(side, *FACTS[:4, :2].T, 9, 9)) for side in ("object", "subject")]
+        return compiled, figures["loss"], scores[1]
+
+    compiled, loss, scores = train_and_score()
+    assert len(compiled) == 3, "to initialise, to train and to score"
+    for changes in {"alpha": 0.0}, {"alpha": 1.0}, {"regularisation": 0.0}, {"seed": 1}:
+        compiled, other_loss, other_scores = train_and_score(**changes)
+        assert compiled == [] and other_loss != loss and not np.array_equal(other_scores, scores)
 
 
 def test_scores_copy_shares_and_vectors_match_numpy(params):
@@ -209,3 +254,5 @@ def test_mismatched_arguments_are_refused(params):
         SnapshotBatch.from_facts(FACTS)
     with pytest.raises(TkgError, match=r"history must be \(1, 9\)"):
         snapshot_step(params, SnapshotBatch.from_facts(FACTS[:1]), np.zeros((1, 1)))
+    with pytest.raises(TkgError, match="alpha as one number, or as one for each query"):
+        snapshot_step(params, SnapshotBatch.from_facts(FACTS[:1]), np.zeros((1, N)), alpha=np.ones((1, 1)))

@@ -32,7 +32,7 @@ def compiler_options() -> dict[str, Any]:
 
 
 def _optimises_for_cpu() -> bool:
-    return jax.default_backend() == "cpu" and not jax.config.read("jax_disable_most_optimizations")
+    return jax.default_backend() == "cpu" and not jax.config.values.get("jax_disable_most_optimizations")
 
 
 def _is_known(option: str) -> bool:
@@ -59,7 +59,7 @@ def jit(function: Callable[..., _Result], *, runs_once: bool = False, **keywords
     def call(*args: Any, **kwargs: Any) -> _Result:
         refuse_forked_process()
         is_outermost = get_opaque_trace_state() == _NOT_TRACING
-        jitted = with_options() if is_outermost and compiler_options() else plain
+        jitted = with_options() if is_outermost and options() else plain
         for programs in _RECORDINGS if is_outermost else ():
             programs.append(jitted.trace(*args, **kwargs).jaxpr)
         return jitted(*args, **kwargs)

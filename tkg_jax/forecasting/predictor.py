@@ -109,7 +109,7 @@ class ForecasterPredictor(GivesProbabilities, HasEmbeddings, LearnsOnline):
             # On this host's devices, since the others may not be scoring.
             params = shard(params, module.entities, devices.local_in_use()[: None if module.shards_entities else 1])
             scorers[side] = NetworkScorer(
-                module, params, networks.settings, self._histories[side], self._known_since(module)
+                module, params, networks.settings.for_steps(), self._histories[side], self._known_since(module)
             )
         return scorers
 

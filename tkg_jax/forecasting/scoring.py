@@ -38,6 +38,7 @@ class NetworkScorer:
     """A model with its weights and history. It keeps the latest cutoff's encoding, as batches come in time order.
 
     An answer takes part in the softmax at the cutoffs after its `known_since`. Without that, all answers always do.
+    `settings` come from `Settings.for_steps`.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class NetworkScorer:
         known_since: Int[np.ndarray, " answers"] | None = None,
     ) -> None:
         self._model, self._params, self._history, self._known_since = model, params, history, known_since
-        self._settings = jax.device_put(settings.for_steps())
+        self._settings = jax.device_put(settings)
         self._cutoff: int | None = None
         self._encoded: PyTree = None
         self._state: PyTree = None
