@@ -24,6 +24,7 @@ nav:
       - From Python: python.md
       - Your own forecaster: own-forecaster.md
       - Your own model: own-model.md
+      - Changing CyGNet: own-cygnet.md
       - Changing Tally: own-tally.md
       - Plug-ins: plugins.md
       - Scaling: scaling.md

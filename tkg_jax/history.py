@@ -11,7 +11,7 @@ from tkg_jax.forecasting.history.events import Events, Waves
 from tkg_jax.forecasting.history.qualifiers import NameParts
 from tkg_jax.forecasting.history.view import Asked, Index, Rows, View
 from tkg_jax.forecasting.history.window import Recent, Snapshots, Window
-from tkg_jax.slices import dense_rows
+from tkg_jax.slices import dense_counts, dense_rows
 
 __all__ = [
     "Answers",
@@ -44,5 +44,6 @@ __all__ = [
     "Views",
     "Waves",
     "Window",
+    "dense_counts",
     "dense_rows",
 ]

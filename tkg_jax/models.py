@@ -4,7 +4,7 @@ from tkg_jax.completion.models.batch_norm import BatchNorm
 from tkg_jax.completion.models.distance import DistanceModel
 from tkg_jax.completion.scoring import ProductModel, ScoringModel, Sizes
 from tkg_jax.completion.wgan.generator import Generator
-from tkg_jax.forecasting.cygnet import CyGNet, CyGNetSettings
+from tkg_jax.forecasting.cygnet import CyGNet, CyGNetForecaster, CyGNetSettings
 from tkg_jax.forecasting.echo.forecaster import Echo
 from tkg_jax.forecasting.echo.network import EchoSettings
 from tkg_jax.forecasting.forecaster import Batching, Forecaster, ForecasterSettings
@@ -18,6 +18,7 @@ __all__ = [
     "BatchNorm",
     "Batching",
     "CyGNet",
+    "CyGNetForecaster",
     "CyGNetSettings",
     "DistanceModel",
     "Echo",

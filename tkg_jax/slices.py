@@ -1,16 +1,20 @@
 """Expanding slices of a history's index into arrays, on the device."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from tkg_jax._util.compiler import jit
-from tkg_jax.data.index import Slices
+from tkg_jax._util.errors import require
+from tkg_jax.data.index import Ids, Slices, Timeline
+from tkg_jax.data.shapes import pad
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**20
 
@@ -82,3 +86,46 @@ def dense_rows(answers: Int[ArrayLike, " index"], slices: Slices, width: int) ->
     """
     start, _ = slices
     return fill_entries(jnp.zeros((jnp.size(start), width), bool), answers, slices, True)
+
+
+def dense_counts(
+    occurrences: Timeline,
+    subject: Ids,
+    relation: Ids,
+    cutoff: Ids | int,
+    width: int,
+    half_life: Float[ArrayLike, ""] = math.inf,
+) -> Float[Array, "queries width"]:
+    """Return how often each entity has answered each query before the cutoff, as plain counts or decayed by age.
+
+    Args:
+        occurrences: the facts, as `HistoryIndex.occurrences` holds them.
+        subject: each query's subject.
+        relation: each query's relation.
+        cutoff: only facts before this time count. It is one time for all queries, or one for each.
+        width: the number of possible answers.
+        half_life: a fact just before the cutoff counts 1, and one that is this many steps older counts half. It may be
+            traced, and has a gradient.
+    """
+    if isinstance(half_life, Real):
+        require(half_life > 0, f"The half_life must be above 0, not {half_life}. Leave it out for plain counts.")
+    slices = occurrences.before(subject, relation, cutoff)
+    row, position = slices.entries()
+    age = np.broadcast_to(cutoff, len(subject))[row] - 1 - occurrences.times[position]
+    # Padding has a column past the end, and gives the entries few lengths, so that this seldom compiles.
+    row, column, age = (
+        pad(values, room_for(slices), fill)
+        for values, fill in ((row, 0), (occurrences.answers[position], width), (age, 0))
+    )
+    return _decayed_sums(row, column, age, half_life, (len(subject), width))
+
+
+@partial(jit, static_argnames="shape")
+def _decayed_sums(
+    row: Int[Array, " entries"],
+    column: Int[Array, " entries"],
+    age: Int[Array, " entries"],
+    half_life: Float[Array, ""],
+    shape: tuple[int, int],
+) -> Float[Array, "queries width"]:
+    return jnp.zeros(shape).at[row, column].add(jnp.exp2(-age / half_life), mode="drop")

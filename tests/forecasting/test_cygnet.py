@@ -164,6 +164,32 @@ def test_scores_copy_shares_and_vectors_match_numpy(params):
     np.testing.assert_array_equal(trainer.predictor(both).relation_vectors(), params["params"]["relation"])
 
 
+class Gated(cygnet.CyGNetForecaster):
+    def gate(self, params, queries):
+        return (1 + queries.relation) / 4
+
+
+def test_a_subclasss_gate_reaches_the_loss_the_scores_and_the_copy_shares(params):
+    params, facts, (stock, batches) = jax.device_put(params), FACTS[FACTS[:, 3] == 2], batches_of(FACTS)
+    model, alpha = Gated(N, R, stock.settings, "object"), (1 + facts[:, [1]]) / 4
+    *logits, loss = paper(
+        float64(params), facts, history_of(facts), stock.settings, params["params"]["time_unit"], alpha
+    )
+    copied, generated = alpha * np.exp(log_softmax(logits[0])), (1 - alpha) * np.exp(log_softmax(logits[1]))
+    third, shape = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches), batches.largest.view
+
+    @jax.jit
+    def results(tables):
+        asked, row = model.view().read(tables, third.queries, shape), third.row[: len(facts)]
+        scores, shares = (
+            model.apply(params, None, asked, method=name)[row] for name in ("log_probabilities", "explain")
+        )
+        return forecast_step(params, third, tables, model=model, shape=shape).loss, scores, shares
+
+    expected = loss, np.log(copied + generated), copied / (copied + generated)
+    chex.assert_trees_all_close(results(batches.index.tables), expected, rtol=1e-5, atol=1e-5)
+
+
 def test_the_steps_work_bare_and_under_jit_vmap_and_pmap(params):
     facts, (model, batches) = FACTS[FACTS[:, 3] == 2], batches_of(FACTS)
     third = jax.tree.map(lambda stacked: stacked[0, 2], batches.epoch(0, 1).batches)

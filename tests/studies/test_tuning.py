@@ -8,7 +8,9 @@ import pytest
 import tkg_jax
 from tests.helpers import Killed, graph_of, random_facts, write_folder
 from tkg_jax import TkgError
+from tkg_jax.models import CyGNetSettings
 from tkg_jax.runs import loop
+from tkg_jax.studies.spaces import default_space
 
 GRAPH = graph_of(random_facts(0))
 SMALL = dict(dim=4, epochs=2, validate_every=1, progress=False)
@@ -122,3 +124,8 @@ def test_a_search_whose_trials_were_all_pruned_says_so(tmp_path):
     search = tkg_jax.tune(GRAPH, "distmult", out=tmp_path, trials=1, on_epoch=lambda entry: True, **SMALL)
     with pytest.raises(TkgError, match="No trial ran to its end: 1 of 1 were pruned"):
         search.to_dict()
+
+
+def test_cygnets_default_space_keeps_alpha_a_share_and_leaves_a_zero_alone():
+    space = default_space(CyGNetSettings(alpha=0.8, regularisation=0), {})
+    assert set(space) == {"learning_rate", "alpha"} and (space["alpha"].low, space["alpha"].high) == (0, 1)

@@ -10,6 +10,7 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.settings import Settings
 from tkg_jax._util.text import parse_value
 from tkg_jax.completion.settings import CompletionSettings, unread
+from tkg_jax.forecasting.cygnet import CyGNetSettings
 
 Space = dict[str, BaseDistribution]
 Values = BaseDistribution | str | Sequence[Any]
@@ -31,7 +32,9 @@ def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
     for name, default in rates.items():
         if name == "dropout":
             space[name] = FloatDistribution(min(_DROPOUT[0], default), max(_DROPOUT[1], default))
-        elif name not in ignored:
+        elif name == "alpha" and isinstance(settings, CyGNetSettings):
+            space[name] = FloatDistribution(0, 1)
+        elif default and name not in ignored:
             space[name] = FloatDistribution(default / _FACTOR, default * _FACTOR, log=True)
     return {name: values for name, values in space.items() if name not in fixed}
 

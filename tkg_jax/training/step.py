@@ -81,10 +81,11 @@ def apply_gradients(
     _require_fitting(optimizer, state)
     (loss, others), gradients = differentiate(state.params)
     update = partial(optax.with_extra_args_support(optimizer).update, gradients, state.optimizer, state.params)
-    updates, optimizer_state = _call_with_accepted(
-        update, {"value": loss, "grad": gradients} | _objectives(differentiate)
-    )
-    return state._replace(params=optax.apply_updates(state.params, updates), optimizer=optimizer_state), others
+    with jax.named_scope("update"):
+        updates, optimizer_state = _call_with_accepted(
+            update, {"value": loss, "grad": gradients} | _objectives(differentiate)
+        )
+        return state._replace(params=optax.apply_updates(state.params, updates), optimizer=optimizer_state), others
 
 
 def _call_with_accepted(update: Callable[..., _Result], keywords: dict[str, Any]) -> _Result:

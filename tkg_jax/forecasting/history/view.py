@@ -155,7 +155,7 @@ class View(ABC):
         return type(located)(*(resized(name, field) for name, field in located._asdict().items()))
 
 
-def resized_rows(values: np.ndarray, size: int) -> np.ndarray:
+def resized_rows(values: Any, size: int) -> Any:
     """Cut an array to this many rows, or pad it with zeros. A scalar stays as it is."""
     if not np.ndim(values):
         return values
