@@ -1,12 +1,16 @@
 """The `tkg-jax` command: parse, call the library, print."""
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Annotated, NoReturn
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import tkg_jax
 from tkg_jax._util.errors import TkgError, is_out_of_memory
@@ -27,17 +31,42 @@ from tkg_jax.cli.run_commands import (
 )
 from tkg_jax.cli.studies import compare, facts, score, tune
 
+_WITHOUT_JAX = "inspect", "facts"
+
+
+def _import_quickly(module: str) -> None:
+    """Import a module and all that it needs, out of sight of the garbage collector.
+
+    Modules live as long as the process, and searching them for garbage again and again takes a third of the import.
+    """
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+class _Command(TyperCommand):
+    """A command that imports the library once its arguments have been parsed."""
+
+    def invoke(self, ctx: Any) -> Any:
+        _import_quickly("tkg_jax.data" if self.name in _WITHOUT_JAX else "tkg_jax.runs.run")
+        return super().invoke(ctx)
+
+
 app = typer.Typer(
     help="Forecasting and completion on temporal knowledge graphs.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for command in demo, inspect, models, train, evaluate:
-    app.command()(command)
+    app.command(cls=_Command)(command)
 for use in predict, forecast, backtest, surprises, rules, observe, finish, ensemble, plot, export:
-    app.command(rich_help_panel="Using a run")(use)
+    app.command(cls=_Command, rich_help_panel="Using a run")(use)
 for study in tune, compare, bench, facts, score:
-    app.command(rich_help_panel="Studies")(study)
+    app.command(cls=_Command, rich_help_panel="Studies")(study)
 
 
 @app.callback()
@@ -50,6 +79,7 @@ def load_plugins(
     ] = None,
 ) -> None:
     for source in plugin or []:
+        _import_quickly("tkg_jax.runs.run")
         # What a plug-in prints must not mix with a command's JSON.
         with redirect_stdout(sys.stderr):
             tkg_jax.load_plugin(source)
@@ -57,6 +87,7 @@ def load_plugins(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command. A user's mistake ends it with one line and status 2."""
+    atexit.register(gc.freeze)  # Python would search all objects for garbage, only to end the process.
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with warnings.catch_warnings():
