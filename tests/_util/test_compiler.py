@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import tkg_jax
 from tkg_jax._util import compiler
 from tkg_jax.training import devices
 
@@ -68,3 +70,13 @@ def test_the_library_changes_no_option_and_refuses_a_forked_child(cygnet_run, tm
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     command = [sys.executable, "-c", IMPORT_THEN_FORK, cygnet_run.path]
     assert subprocess.check_output(command, env=environment, text=True).count('get_context("spawn")') == 2
+
+
+def test_a_cache_that_cannot_be_written_to_costs_only_time(runs, tmp_path):
+    run = runs("recurrency")
+    (tmp_path / "file").touch()  # Unlike a permission, this also stops root.
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "file" / "cache")}
+    command = [sys.executable, "-m", "tkg_jax", "evaluate", run.path, "--json"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout)["mrr"] == pytest.approx(tkg_jax.evaluate(run).metrics["mrr"])

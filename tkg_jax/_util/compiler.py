@@ -1,9 +1,11 @@
 """Compiling and calling the library's own programs, which get compiler options that no other program does."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -112,11 +114,25 @@ def one_ahead(results: Iterable[_Result]) -> Iterator[_Result]:
 
 
 def use_compilation_cache() -> None:
-    """Turn JAX's persistent cache on, in the user's cache folder unless it has been given another."""
+    """Turn JAX's persistent cache on, in the user's cache folder unless it has been given another.
+
+    A cache that cannot be written to, or has a damaged entry, costs only the time to compile.
+    """
     import platformdirs  # Training and ranking do without it.
 
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("tkg-jax") / "compiled"))
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
+    if not _is_writable(jax.config.jax_compilation_cache_dir):  # type: ignore[attr-defined]
+        # On a GPU, XLA would keep files of its own in that folder, outside JAX's guard against errors.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     # By default JAX leaves out what compiles within a second, and a short command is made of such programs.
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _is_writable(folder: str) -> bool:
+    """Tell whether a folder can be written to or made. An address such as `gs://...` is taken on trust."""
+    path = Path(folder).absolute()
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110
+    return "://" in folder or (nearest.is_dir() and os.access(nearest, os.W_OK))
