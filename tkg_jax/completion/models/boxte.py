@@ -61,13 +61,8 @@ class Box(NamedTuple):
             return jnp.square(larger(inside, inside * outside_slope - outside_offset))
 
         width = self.width
-        query = (
-            _exp_of_twice(own),
-            (1 - self.middle) / width,
-            2 / width,
-            width**2,
-            (width - 1) * (width - 1 / width) / 2,
-        )
+        outside_offset = (width - 1) * (width - 1 / width) / 2
+        query = _exp_of_twice(own), (1 - self.middle) / width, 2 / width, width**2, outside_offset
         return root(sum_over_coordinates(squared, query, exp_of_others))
 
 

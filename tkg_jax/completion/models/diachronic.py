@@ -17,7 +17,7 @@ from tkg_jax._util.maths import score_entities, uniform, xavier
 from tkg_jax._util.settings import Share
 from tkg_jax.completion.scoring import Candidates, Ids, Recipe, Rows, Scores, ScoringModel
 
-_PUBLISHED = dict(
+PUBLISHED = dict(
     dim=100,
     dropout=0.4,
     epochs=500,
@@ -28,6 +28,7 @@ _PUBLISHED = dict(
     learning_rate=0.001,
     batch_size=2 * 512,  # Both ends of each fact.
 )
+"""The published settings, which are the same for the DE models and the TA models."""
 _SHORT_PI = 3.140625
 """Pi cut to its leading bits, so that its whole multiples are exact in float32."""
 _SINE_SERIES = [(-1) ** (power // 2) / math.factorial(power) for power in range(11, 0, -2)]
@@ -81,7 +82,7 @@ class DiachronicModel(ScoringModel):
         epochs=20, validate_every=4, dropout=0.4, batch_by_time=True, static_share=0.8, relative_years=True
     )
     wgan_defaults: ClassVar[Recipe] = dict(epochs=50, validate_every=2)
-    published: ClassVar = {"icews14": _PUBLISHED}
+    published: ClassVar = {"icews14": PUBLISHED}
 
     def setup(self) -> None:
         self.static = math.floor(self.static_share * self.dim + 1e-9)

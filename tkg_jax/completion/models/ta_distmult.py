@@ -14,19 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tkg_jax._util.maths import uniform, unit_rows
+from tkg_jax.completion.models.diachronic import PUBLISHED
 from tkg_jax.completion.scoring import EXACT_GENERATOR, NARROW_BELOW, Ids, ProductModel, Recipe, Rows
-
-PUBLISHED = dict(
-    dim=100,
-    dropout=0.4,
-    epochs=500,
-    validate_every=20,
-    sampler="uniform",
-    negatives=500,
-    optimizer="adam",
-    learning_rate=0.001,
-    batch_size=2 * 512,  # Both ends of each fact.
-)
 
 DEFAULTS = dict(
     sampler="frequency",

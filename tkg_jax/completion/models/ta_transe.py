@@ -6,8 +6,9 @@ f = -||s + p - o||, where an LSTM makes p from the relation and the digits of th
 from typing import ClassVar
 
 from tkg_jax._util.maths import unit_rows
+from tkg_jax.completion.models.diachronic import PUBLISHED
 from tkg_jax.completion.models.distance import DistanceModel
-from tkg_jax.completion.models.ta_distmult import DEFAULTS, PUBLISHED, UNBOUNDED, TimeAwareRelation
+from tkg_jax.completion.models.ta_distmult import DEFAULTS, UNBOUNDED, TimeAwareRelation
 from tkg_jax.completion.scoring import Ids, Recipe, Rows
 
 

@@ -50,10 +50,6 @@ def _complex_part(rows: Rows) -> Rows:
     return rows * jnp.repeat(jnp.array([1, 0, 0, 1]), rows.shape[-1] // 4)
 
 
-def _complex_init(key: Array, shape: tuple[int, int]) -> Rows:
-    return _complex_part(small(key, shape))
-
-
 class TeLM(ProductModel):
     complex_epochs: CountOrZero = 0
     """How many epochs at the start train only the scalar and e1e2 parts. The optimizer then starts afresh."""
@@ -77,7 +73,7 @@ class TeLM(ProductModel):
     def _tables(self) -> tuple[Rows, Rows, Rows, Float[Array, " width"]]:
         sizes, width = self.sizes, 4 * self.dim
         return (
-            self.param("entity", _complex_init, (sizes.entities, width)),
+            self.param("entity", lambda *args: _complex_part(small(*args)), (sizes.entities, width)),
             self.param("relation", small, (2 * sizes.relations, width)),
             self.param("time", time_initialiser(self.dim), (sizes.times, width)),
             self.param("drift", nn.initializers.zeros, (width,)),

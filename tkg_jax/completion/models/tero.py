@@ -31,13 +31,8 @@ def conjugate(rows: Float[Array, "*n 2*dim"]) -> Float[Array, "*n 2*dim"]:
     return rows * jnp.repeat(jnp.array([1.0, -1.0]), rows.shape[-1] // 2)
 
 
-def _closeness(targets: list[Float[Array, "batch 1 2*dim"]], rotated_objects: Candidates) -> Scores:
-    """Return minus the summed L1 distances of each rotated object from the targets."""
-    return -reduce(jnp.add, (jnp.abs(target - rotated_objects) for target in targets)).sum(axis=-1)
-
-
 def _match_all(targets: list[Rows], cos: Rows, sin: Rows, columns: Float[Array, "2*dim candidates"]) -> Scores:
-    """Return `_closeness` for every query and candidate, given one or two targets and the transposed candidates.
+    """Return `TeRo.match` for every query and candidate, given one or two targets and the transposed candidates.
 
     Two targets cost hardly more than one, as |a - x| + |b - x| = max(|a - b|, |a + b - 2x|).
     """
@@ -98,7 +93,8 @@ class TeRo(ScoringModel):
 
     def match(self, query: tuple[list[Array], Array, Array], objects: Candidates) -> Scores:
         targets, cos, sin = query
-        return _closeness(targets, rotate(objects, cos, sin))
+        rotated = rotate(objects, cos, sin)
+        return -reduce(jnp.add, (jnp.abs(target - rotated) for target in targets)).sum(axis=-1)
 
     def query_vector(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
         """Return the row of an object that would be at distance 0 from the fact's target."""

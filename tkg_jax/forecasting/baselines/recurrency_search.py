@@ -70,9 +70,8 @@ class _ValidationSnapshot(NamedTuple):
         ahead = ahead - _count_ahead(cells.query, by_popularity, np.ones(len(scores)), query, score)
         ahead += _count_ahead(cells.query, scores, cells.is_candidate, query, score)
         higher, same = ahead
-        return mean_rank(
-            higher, same - cells.is_candidate[answer]
-        )  # An answer that is not filtered has tied with itself.
+        # An answer that is not filtered has tied with itself.
+        return mean_rank(higher, same - cells.is_candidate[answer])
 
 
 def rank_validation(graph: Graph, protocol: Protocol, trials: list[Recurrency]) -> Float[np.ndarray, "trials facts"]:

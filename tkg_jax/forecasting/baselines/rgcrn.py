@@ -51,9 +51,8 @@ class RGCRN(MLPDecoded):
         edges = snapshots.source + first_node, snapshots.target + first_node, snapshots.relation, snapshots.weight
         hop = Hop(jnp.arange(length * nodes), *map(jnp.ravel, edges))
         hidden = nn.relu(self.first_layer(self.entity[snapshots.entity.ravel()], hop))
-        return ActiveStates(
-            snapshots.entity, self.second_layer(hidden, hop).reshape(length, nodes, -1), snapshots.exists
-        )
+        states = self.second_layer(hidden, hop).reshape(length, nodes, -1)
+        return ActiveStates(snapshots.entity, states, snapshots.exists)
 
     def query(self, encoded: ActiveStates, asked: Asked) -> Float[Array, "queries 3*dim"]:
         """Run the GRU for the queries' subjects alone. That suffices, as the R-GCN never reads the GRU's state."""
@@ -65,6 +64,5 @@ class RGCRN(MLPDecoded):
             return jnp.where((entity[node] == subject)[:, None], state[node], when_idle)
 
         sequence = jax.vmap(state_in)(encoded.entity, encoded.state)
-        return self.decoder_input(
-            subject, self.gru(sequence, encoded.exists[:, None]), jnp.asarray(asked.relation)
-        )  # (12)
+        state = self.gru(sequence, encoded.exists[:, None])  # (12)
+        return self.decoder_input(subject, state, jnp.asarray(asked.relation))

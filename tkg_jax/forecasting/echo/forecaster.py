@@ -98,7 +98,8 @@ class Echo(Forecaster):
         self, encodings: Encodings, query: EncodedQuery
     ) -> tuple[Float[Array, "queries columns"], Float[Array, " pairs"]]:
         """Return the logits of generation with the second hop, and those of the copy mode."""
-        pairs, paths, popularity = query.asked.pairs, query.asked.edges.paths, self._popularity(encodings, query)
+        pairs, paths = query.asked.pairs, query.asked.edges.paths
+        popularity = encodings.popularity_under(query.asked.relation, self.relations)
         generation, partner = self._generation(encodings, query, popularity), encodings.column_of(pairs.entity)
         evidence = [  # (13)
             network.log_count(pairs.counts),
@@ -117,12 +118,6 @@ class Echo(Forecaster):
         evidence.append(self.read_partner(encodings.by_column(encodings.vectors))[partner])
         evidence.append(popularity[pairs.query, partner][:, None] / TYPICAL_LOG)
         return generation, self.copy_mode(jnp.hstack(evidence), query)
-
-    def _popularity(self, encodings: Encodings, query: EncodedQuery) -> Float[Array, "queries columns"]:
-        columns = len(encodings.vectors if encodings.ids is None else encodings.ids)
-        if encodings.popularity is None:
-            return jnp.zeros((len(query.vector), columns))
-        return encodings.popularity.rows(query.asked.relation, self.relations, columns)
 
     def _generation(
         self, encodings: Encodings, query: EncodedQuery, popularity: Float[Array, "queries columns"]

@@ -99,14 +99,6 @@ class Popularity(NamedTuple):
     column: Int[Array, " roles"]
     logit: Float[Array, " roles"]
 
-    def rows(self, asked: Int[ArrayLike, " queries"], relations: int, columns: int) -> Float[Array, "queries columns"]:
-        """Return each query's logits, from a table that has rows only for the relations that are asked."""
-        count = min(jnp.size(asked), relations)
-        is_asked = jnp.zeros(relations, bool).at[asked].set(True)
-        row_of = jnp.where(is_asked, jnp.cumsum(is_asked) - 1, count)
-        row = row_of.at[self.relation].get(mode="fill", fill_value=count)
-        return jnp.zeros((count, columns)).at[row, self.column].add(self.logit, mode="drop")[row_of[asked]]
-
 
 class Encodings(NamedTuple):
     """What all queries with one cutoff share. Tables have a row for each entity of the graph, under its id.
@@ -141,6 +133,17 @@ class Encodings(NamedTuple):
 
     def candidate_words(self) -> Int[Array, "columns words"]:
         return jnp.where(self.by_column(self.is_unseen), NO_WORD, self.by_column(self.words))
+
+    def popularity_under(self, asked: Int[ArrayLike, " queries"], relations: int) -> Float[Array, "queries columns"]:
+        """Return each query's popularity logits, from a table that has rows only for the relations that are asked."""
+        columns, count = len(self.vectors if self.ids is None else self.ids), min(jnp.size(asked), relations)
+        if self.popularity is None:
+            return jnp.zeros((jnp.size(asked), columns))
+        relation, column, logit = self.popularity
+        is_asked = jnp.zeros(relations, bool).at[asked].set(True)
+        row_of = jnp.where(is_asked, jnp.cumsum(is_asked) - 1, count)
+        row = row_of.at[relation].get(mode="fill", fill_value=count)
+        return jnp.zeros((count, columns)).at[row, column].add(logit, mode="drop")[row_of[asked]]
 
 
 class EncodedQuery(NamedTuple):
@@ -299,10 +302,8 @@ class EdgeEncoder(nn.Module):
     @nn.compact
     def __call__(self, query: EncodedQuery) -> Float[Array, "pairs edge_dim"]:
         width, edges, relation = self.settings.edge_dim, query.asked.edges, jnp.asarray(query.asked.relation)
-        rules = EmbeddingTable((self.relations, self.relations, _RULE_WIDTH), GAIN, name="rule")().reshape(
-            -1, _RULE_WIDTH
-        )
-        rule = rules[relation[edges.query] * self.relations + edges.relation]
+        rules = EmbeddingTable((self.relations, self.relations, _RULE_WIDTH), GAIN, name="rule")()
+        rule = rules.reshape(-1, _RULE_WIDTH)[relation[edges.query] * self.relations + edges.relation]
         features = jnp.hstack([edge_features(edges, relation, self.relations), rule])
 
         of_query = nn.Dense(2 * width)(query.context)
@@ -360,9 +361,8 @@ class SecondHop(nn.Module):
         hidden += nn.Dense(width, use_bias=False, name="end")(of_end)
         hidden += nn.Dense(width, name="context")(query.context)[:, None]
         logit = nn.Dense(1, use_bias=False, name="logit")(nn.relu(hidden))[..., 0]  # (20)
-        of_pairs = summed.at[first_with_end[pairs.query, encodings.column_of(pairs.entity)]].get(
-            mode="fill", fill_value=0
-        )
+        first_to_partner = first_with_end[pairs.query, encodings.column_of(pairs.entity)]
+        of_pairs = summed.at[first_to_partner].get(mode="fill", fill_value=0)
         return Reached(column, jnp.where(first == position, logit, 0), of_pairs)
 
     def messages(self, query: EncodedQuery, paths: Paths) -> Float[Array, "queries sources windows window path_dim"]:

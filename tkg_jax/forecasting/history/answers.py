@@ -214,11 +214,8 @@ class Answers(Vocabulary):
 
     def read(self, tables: AnswerTables, located: AnswerQueries, shape: AnswerShape) -> EarlierAnswers:  # type: ignore[override]
         queries, key = super().read(tables, located, shape), expand(located.earlier, shape.ones).position
-        relation, cutoff, seen = (
-            jnp.asarray(located.relation),
-            jnp.asarray(located.cutoff),
-            queries.history(self.answers),
-        )
+        relation, cutoff = jnp.asarray(located.relation), jnp.asarray(located.cutoff)
+        seen = queries.history(self.answers)
         assert tables.counts is not None
         return EarlierAnswers(
             **queries._asdict(), relation=relation, cutoff=cutoff, seen=seen, counts=tables.counts, key=key

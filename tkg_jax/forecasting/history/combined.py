@@ -115,8 +115,7 @@ def _record_type(names: tuple[str, ...]) -> Any:
 
 def _joined(shapes: Mapping[str, Shape]) -> Shape:
     """Join shapes into a flat one: `queries`, and then the other axes of each view."""
-    parts: tuple[tuple[str, Any], ...] = tuple((name, type(shape)) for name, shape in shapes.items())
-    joined = _shape_type(parts)
+    joined = _shape_type(tuple((name, type(shape)) for name, shape in shapes.items()))
     queries = min(shape.queries for shape in shapes.values())
     return joined(queries, *(size for shape in shapes.values() for size in shape[1:]))
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tkg_jax._util.hardware import accelerator_bytes
+from tkg_jax.data.index import pack, unpack
 from tkg_jax.forecasting.history.view import lengthened
 
 SCALES = np.array([0.5, 2, 7, 30, 120, 10_000], np.float32)
@@ -46,8 +47,8 @@ class DecayedCounts(NamedTuple):
     @classmethod
     def build(cls, key: Int[np.ndarray, " events"], time: Int[np.ndarray, " events"]) -> "DecayedCounts":
         """Count the events of each key. The keys must be 0, 1, 2 and so on, without a gap."""
-        packed, repeats = np.unique(key.astype(np.int64) << 32 | time, return_counts=True)
-        key, time = packed >> 32, packed & 0xFFFFFFFF
+        packed, repeats = np.unique(pack(key, time), return_counts=True)
+        key, time = unpack(packed)
         start = np.searchsorted(key, np.arange(key[-1] + 2))
         running = np.repeat(repeats[:, None].astype(float), len(SCALES), axis=1)
         # Advance all keys together, one event at a time.
