@@ -47,9 +47,8 @@ class QueryTexts:
         table, *others = TableReader(reading, partial=True).read(data)
         cells = table.cells
         require(not others, f"{data} holds several tables. Give one.")
-        require(
-            "start" not in cells.frame, f"{cells.path} has intervals, and a query has one time. Give a time column."
-        )
+        has_intervals = "start" in cells.frame
+        require(not has_intervals, f"{cells.path} has intervals, and a query has one time. Give a time column.")
         texts = _with_kinds(cells.frame)
         texts = texts[(texts != "").any(axis=1)]
         require(len(texts), f"{cells.path} holds no query. Add rows below its header.")
@@ -150,12 +149,6 @@ def entity_ids(
     entities = texts.entities(graph, SIDES[column], np.full(len(texts.texts), relation))
     require(BLANK not in entities, "An entity's name is blank. Give a name.")
     return entities
-
-
-def relation_id(graph: Graph, name: Any) -> int:
-    relation = QueryTexts.of(relation=name).ids(graph)[0, RELATION]
-    require(relation != BLANK, "--relation is blank. Give a name.")
-    return int(relation)
 
 
 def time_id(graph: Graph, time: Any) -> int:

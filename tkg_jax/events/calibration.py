@@ -1,7 +1,7 @@
 """From a forecaster's conditional probabilities to the probability that an event happens, fitted on the recent past."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import cast
 
 import numpy as np
@@ -40,7 +40,7 @@ class Calibration:
     def __init__(
         self, task: Task, history: GroupedHistory, examples: CalibrationExamples, inherit: Callable[[], Fits | None]
     ) -> None:
-        self._history, self._examples, self._inherit = history, examples, inherit
+        self._history, self._examples, self._inherited = history, examples, cache(inherit)
         self._seasons = Seasons(history, cast(Calendar, task.graph.calendar))
         self._first_unlearned = history.count_before(task.last_fitted_time + 1)
         self._fit = lru_cache(maxsize=len(GAPS) * len(LENGTHS))(self._fit_before)
@@ -62,8 +62,8 @@ class Calibration:
 
     def reach(self, cutoff: int) -> tuple[Int[np.ndarray, " gaps"], Int[np.ndarray, " lengths"]]:
         """Return the gaps and the lengths that have fits."""
-        if self._inherited is not None:
-            return GAPS[: self._inherited.shape[0]], LENGTHS[: self._inherited.shape[1]]
+        if (inherited := self._inherited()) is not None:
+            return GAPS[: inherited.shape[0]], LENGTHS[: inherited.shape[1]]
         longest = max(len(self._record(self._history.count_before(cutoff))) // _PARTS_OF_THE_RECORD, 1)
         return GAPS[longest >= GAPS], LENGTHS[longest >= LENGTHS]
 
@@ -78,15 +78,15 @@ class Calibration:
         The latest is left out if there are others, as its period may have only begun.
         """
         unlearned = range(self._first_unlearned, past)
-        return unlearned[:-1] or unlearned or range(1, past if self._inherited is None else 1)
+        return unlearned[:-1] or unlearned or range(1, past if self._inherited() is None else 1)
 
     def _fit_before(self, past: int, nth_gap: int, nth_length: int) -> Weights:
         gap, length, record = int(GAPS[nth_gap]), int(LENGTHS[nth_length]), self._record(past)
         starts = range(record.start, record.stop - gap - length + 1)[-_WINDOW:]
-        if self._inherited is None:
+        if (fits := self._inherited()) is None:
             require(starts, "The probabilities are fitted on two or more earlier periods. Ask for a later time.")
             return self._fit_on(starts, gap, length)
-        inherited, own_share = self._inherited[nth_gap, nth_length], len(starts) / _WINDOW
+        inherited, own_share = fits[nth_gap, nth_length], len(starts) / _WINDOW
         return inherited + own_share * (self._fit_on(starts, gap, length) - inherited) if starts else inherited
 
     def _fit_on(self, starts: range, gap: int, length: int) -> Weights:
@@ -97,10 +97,6 @@ class Calibration:
         (triples, features), times = self._examples[start], self._history.times[start + gap : start + gap + length]
         seasons = self._seasons.features(triples, start, times)
         return _joined(features, seasons), among(triples, self._history.between(times[0], times[-1]))
-
-    @cached_property
-    def _inherited(self) -> Fits | None:
-        return self._inherit()
 
 
 def _joined(features: Features, seasons: Features) -> Features:

@@ -72,10 +72,7 @@ class CalibrationExamples:
         try:
             with self._cache.path.open("rb") as file, np.load(file) as arrays:
                 digests = {name.split()[0] for name in arrays}
-                return {
-                    each: DescribedEvents(*(arrays[f"{each} {name}"] for name in DescribedEvents._fields))
-                    for each in digests
-                }
+                return {own: DescribedEvents(arrays[f"{own} triples"], arrays[f"{own} features"]) for own in digests}
         except (OSError, BadZipFile, EOFError, KeyError, ValueError):
             return {}
 
@@ -83,12 +80,8 @@ class CalibrationExamples:
     def _digests(self) -> list[str]:
         """A digest for each snapshot of all that its examples depend on: the model, and the history before it."""
         graph, history, digests = self._task.graph, self._history, []
-        model = (
-            __version__,
-            self._cache and self._cache.model,
-            graph.entity_features.digest,
-            graph.relation_features.digest,
-        )
+        features = graph.entity_features.digest, graph.relation_features.digest
+        model = __version__, self._cache and self._cache.model, *features
         digest, counts = hashlib.sha256(repr(model).encode()), graph.occurrences.counts_of(history.facts)
         # Rules are counted on all training facts, so even the earliest snapshot depends on them.
         trained = history.rows(0, history.count_before(self._task.last_fitted_time + 1))

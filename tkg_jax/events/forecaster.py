@@ -21,6 +21,7 @@ from tkg_jax.predictor import GivesProbabilities, Predictor
 
 _CONTENDERS = 4
 """Where several probabilities are mixed, each nominates this many times the events that are wanted."""
+_NO_EVENTS = np.zeros((0, 3), int)
 
 
 def can_forecast_events(predictor: Predictor) -> bool:
@@ -70,15 +71,7 @@ class _Outlook:
         self._calibration.fit(self.cutoff, span)  # First, so that a model reads the history in the order of time.
         self.candidates = forecaster.candidates(self.cutoff)
 
-    def listed(self, top: int, selection: Selection) -> tuple[Triples, Float[np.ndarray, " facts"]]:
-        """Return all candidates for a list of this length, in the order of their ids."""
-        events = self.candidates.for_a_list(top, selection)
-        return events.triples, self._of_events(events)
-
-    def probabilities(self, triples: Triples) -> Float[np.ndarray, " facts"]:
-        return self._of_events(self.candidates.describe(triples))
-
-    def _of_events(self, events: DescribedEvents) -> Float[np.ndarray, " facts"]:
+    def probabilities(self, events: DescribedEvents) -> Float[np.ndarray, " facts"]:
         """Return the probabilities, given that the span has any fact."""
         is_possible = self.candidates.allowed.is_possible(events.triples.T, self.cutoff)
         probability = is_possible * self._calibration(events, self.cutoff, self._span)
@@ -108,16 +101,15 @@ class Forecast:
         self.cutoff, self.candidates = self._outlooks[-1].cutoff, self._outlooks[-1].candidates
 
     def likeliest(
-        self, top: int, selection: Selection, without: Triples | None = None
+        self, top: int, selection: Selection, without: Triples = _NO_EVENTS
     ) -> tuple[Triples, Float[np.ndarray, " facts"]]:
         """Return the best events first, and ties in the order of the ids."""
         is_mixed = is_mirrored(self.graph) or self._share < 1
         contenders = []
         for outlook in self._outlooks:
-            triples, probability = outlook.listed(top, selection)
-            is_left = (
-                np.ones(len(triples), bool) if without is None else ~among(as_events(self.graph, triples), without)
-            )
+            events = outlook.candidates.for_a_list(top, selection)
+            triples, probability = events.triples, outlook.probabilities(events)
+            is_left = ~among(as_events(self.graph, triples), without)
             best = np.flatnonzero(is_left)[largest(probability[is_left], _CONTENDERS * top if is_mixed else top)]
             if not is_mixed:
                 return triples[best], self.span.has_snapshot * probability[best]
@@ -140,9 +132,11 @@ class Forecast:
 
     def _directed(self, triples: Triples) -> Float[np.ndarray, " facts"]:
         """After a period that has only begun, mix the forecast that skips it with the one that takes it as whole."""
+        outlooks = self._outlooks if self._share == 1 else [self._of_begun, *self._outlooks]
+        estimates = [outlook.probabilities(outlook.candidates.describe(triples)) for outlook in outlooks]
         if self._share == 1:
-            return self._outlooks[0].probabilities(triples)
-        prior, skipping, as_whole = (own.probabilities(triples) for own in (self._of_begun, *self._outlooks))
+            return estimates[0]
+        prior, skipping, as_whole = estimates
         has_come = among(triples, self._so_far)
         # By Bayes' rule, a fact that has not come yet keeps this share of its probability for the period.
         kept = (1 - self._share) / (1 - self._share * np.where(has_come, 0, prior))

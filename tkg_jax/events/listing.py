@@ -8,9 +8,9 @@ from jaxtyping import Float
 
 from tkg_jax._util.errors import TkgError, require, warn_of
 from tkg_jax.answers.evidence import evidence_columns
-from tkg_jax.answers.queries import QueryTexts, entity_ids, named, relation_id, triple_ids
+from tkg_jax.answers.queries import QueryTexts, entity_ids, named, triple_ids
 from tkg_jax.data.coverage import share_by_size, share_observed
-from tkg_jax.data.graph import OBJECT, TIME, Facts, Graph
+from tkg_jax.data.graph import OBJECT, RELATION, TIME, Facts, Graph
 from tkg_jax.data.index import FOREVER
 from tkg_jax.data.occurrences import period_and_offset
 from tkg_jax.events.activity import Triples, among
@@ -99,8 +99,7 @@ def selection_of(
         require(entity is None and not new, "One whole fact needs no --entity or --new. Leave them out.")
         triple = triple_ids(graph, subject, relation, object)
         return Selection(fact=tuple(as_events(graph, triple[None])[0].tolist()), as_asked=tuple(triple.tolist()))
-    return Selection(
-        None if entity is None else int(entity_ids(graph, [entity])[0]),
-        None if relation is None else relation_id(graph, relation),
-        new,
-    )
+    entity_id = None if entity is None else int(entity_ids(graph, [entity])[0])
+    relation_id = None if relation is None else int(QueryTexts.of(relation=relation).ids(graph)[0, RELATION])
+    require(relation_id != BLANK, "--relation is blank. Give a name.")
+    return Selection(entity_id, relation_id, new)

@@ -113,9 +113,8 @@ class Backtest:
         if (mean := self._mean(values)) is None:
             return None
         weights = self._weights[values.index].to_numpy()
-        ends = over_snapshots(
-            mean + weights / weights.mean() * (values.to_numpy(float) - mean), values.index.to_numpy(int)
-        )
+        weighted = mean + weights / weights.mean() * (values.to_numpy(float) - mean)
+        ends = over_snapshots(weighted, values.index.to_numpy(int))
         if ends is not None and is_share:
             exact = scipy.stats.binomtest(round(mean * weights.sum()), round(weights.sum())).proportion_ci()
             ends = [min(ends[0], exact.low), max(ends[1], exact.high)]
@@ -135,12 +134,7 @@ class ForecastEvaluation(Backtest):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures, as `tkg-jax evaluate --forecasts --json` prints them."""
-        about = {
-            "split": self.split,
-            "top": self.top,
-            "fingerprint": self.graph.fingerprint,
-            "in_sample": self.in_sample,
-        }
+        about = dict(split=self.split, top=self.top, fingerprint=self.graph.fingerprint, in_sample=self.in_sample)
         return about | {"periods": len(self.happened)} | {method: self.figures(method) for method in METHODS}
 
     def plot(self) -> "Figure":
