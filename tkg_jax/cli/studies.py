@@ -110,7 +110,7 @@ def print_comparison(comparison: "Comparison", by: str | None) -> None:
         print_table(["MRR", *map(printable, table.spans)], table.rows)
         print(results_table.LEGEND)
         return
-    header, rows = reports.cells(comparison.to_frame(by))
+    header, rows, *_ = reports.table(comparison.to_frame(by))
     shown = [place for place, name in enumerate(header) if not name.startswith(("Hits", "queries"))]
     print_table([header[place] for place in shown], ([row[place] for place in shown] for row in rows))
 

@@ -1,7 +1,7 @@
 """What the integers in a graph's time column mean: points in time, or intervals.
 
 A period is a model's unit of time: a step of a `Calendar`, or a bucket of years of an `IntervalCalendar`. Both classes
-offer `is_ordered`, `has_dates`, `label`, `extent`, `periods_of`, `period_times` and `period_starts`.
+offer `is_ordered`, `has_dates`, `label`, `extent`, `periods_of`, `period_times`, `period_starts` and `spans`.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from tkg_jax._util.errors import TkgError, require, require_choice
 
 Unit = Literal["step", "minute", "day", "month", "year"]
 NUMPY_UNITS = {"minute": "m", "day": "D", "month": "M", "year": "Y"}
+TimeSpans = Int[np.ndarray, "times 2"]
+"""When each time begins, and when the next does: in minutes since 1970, or without dates in the data's own numbers."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ class Calendar:
     def period_starts(self, num_times: int) -> np.ndarray:
         """Return the beginning of each period as `datetime64`. The calendar must have dates."""
         return self.moments(np.arange(num_times))
+
+    def spans(self, num_times: int) -> TimeSpans:
+        """Return the span of each time, by which graphs with different calendars are compared."""
+        times = np.arange(num_times)[:, None] + [0, 1]
+        return _minutes(self.moments(times)) if self.has_dates else int(self.origin) + times * self.stride
 
     def moments(self, times: Int[np.ndarray, "..."]) -> np.ndarray:
         """Return the beginning of each step as `datetime64`."""
@@ -121,3 +128,13 @@ class IntervalCalendar:
     def period_starts(self, num_times: int) -> np.ndarray:
         """Return each bucket's first year as `datetime64`. Years before Christ count as year 0."""
         return np.datetime64("0000") + np.array([max(first, 0) for first, _ in self.buckets])
+
+    def spans(self, num_times: int) -> TimeSpans:
+        """Return the span of each interval, and then of each bucket."""
+        buckets = self.periods_of(np.arange(self.bucket_times.stop))
+        years = np.array(self.buckets)[buckets, [0, 1]] + [0, 1]
+        return _minutes(np.datetime64("0000") + years)
+
+
+def _minutes(moments: np.ndarray) -> TimeSpans:
+    return moments.astype("datetime64[m]").astype(np.int64)

@@ -25,15 +25,11 @@ class Benchmark:
     calendar: Calendar | None = None
 
 
-def _read_catalogue() -> dict[str, Benchmark]:
-    entries = tomllib.loads(resources.files(__package__).joinpath("catalogue.toml").read_text("utf-8"))
-    return {
-        name: Benchmark(name, **entry | {"calendar": entry.get("calendar") and Calendar(**entry["calendar"])})
-        for name, entry in entries.items()
-    }
-
-
-CATALOGUE = _read_catalogue()
+_ENTRIES = tomllib.loads(resources.files(__package__).joinpath("catalogue.toml").read_text("utf-8"))
+CATALOGUE = {
+    name: Benchmark(name, **entry | {"calendar": entry.get("calendar") and Calendar(**entry["calendar"])})
+    for name, entry in _ENTRIES.items()
+}
 """The public benchmarks that `load` knows, by name."""
 
 

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from tkg_jax._util.errors import TkgError, require
+from tkg_jax._util.errors import TkgError, import_extra, require
 
 
 @dataclass(frozen=True)
@@ -100,3 +100,24 @@ def _require_table(table: FeatureTable, part: str) -> None:
         table,
         f"The model reads {part} features, and the graph has none. Give a table of them with --{part}-features.",
     )
+
+
+def sentence_vectors(names: Iterable[str], model: str) -> FeatureTable:
+    """Return a vector of length 1 for each name, to be given as `entity_features` or `relation_features`.
+
+    It needs the extra `text`. Underscores are read as spaces.
+
+    Args:
+        names: such as a graph's `labels` or `relations`.
+        model: a model of sentence-transformers: its name on Hugging Face, from which it is downloaded, or its folder.
+    """
+    distinct = sorted(set(names))
+    require(distinct and not isinstance(names, str), "Give a list of names, such as a graph's labels.")
+    library = import_extra("sentence_transformers", "text")
+    try:
+        encoder = library.SentenceTransformer(model)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise TkgError(f"The model {model} cannot be loaded: {cause}. Check its name, or give its folder.") from None
+    vectors = encoder.encode([name.replace("_", " ") for name in distinct], normalize_embeddings=True)
+    return FeatureTable(tuple(distinct), vectors)

@@ -1,4 +1,4 @@
-"""Which answers a query has had, and since when."""
+"""Indexes of facts: which answers a query has had and since when, and when two entities have met."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Int
 
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
+from tkg_jax.data.occurrences import sort_keys
 
 Ids = Int[np.ndarray, " queries"]
 
@@ -88,6 +89,26 @@ class HistoryIndex:
         return (known[found] == asked) & (self._firsts[found, TIME] < before)
 
 
+class Meetings:
+    """Facts, indexed by their two entities."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._timeline = Timeline(facts[distinct_rows(facts)][:, [SUBJECT, OBJECT, RELATION, TIME]])
+
+    def before(self, fact: Int[np.ndarray, " 4"]) -> Facts:
+        """Return the earlier facts between a fact's entities: its repeats and then the others, each latest first."""
+        subject, _, object_, time = fact.tolist()
+        directions = dict.fromkeys([(subject, object_), (object_, subject)])
+        found = np.vstack([self._directed(*ends, time) for ends in directions])
+        is_other = (found[:, :TIME] != fact[:TIME]).any(axis=1)
+        return found[np.lexsort((-found[:, TIME], is_other))]
+
+    def _directed(self, subject: int, object_: int, time: int) -> Facts:
+        _, position = self._timeline.before(np.array([subject]), np.array([object_]), time).entries()
+        relations, times = self._timeline.answers[position], self._timeline.times[position]
+        return np.column_stack(np.broadcast_arrays(subject, relations, object_, times))
+
+
 def in_time_order(facts: Facts, within: list[int]) -> Facts:
     """Return the distinct facts, sorted by these columns, then by time, then by the other columns."""
     others = [column for column in (SUBJECT, RELATION, OBJECT) if column not in within]
@@ -96,9 +117,7 @@ def in_time_order(facts: Facts, within: list[int]) -> Facts:
 
 def first_occurrences(facts: Facts, columns: list[int]) -> tuple[Facts, Int[np.ndarray, " facts"]]:
     """Return the first row with each value of the columns, in the given order, and each row's place among those."""
-    group = np.zeros(len(facts), np.int64)
-    for column in columns:
-        _, first, group = np.unique(pack(group, facts[:, column]), return_index=True, return_inverse=True)
+    _, first, group = np.unique(sort_keys(facts[:, columns]), return_index=True, return_inverse=True)
     return facts[np.sort(first)], np.argsort(np.argsort(first))[group].astype(np.int32)
 
 

@@ -59,16 +59,12 @@ def _array_from_buffer(*arguments: Any) -> _Array:
     return array
 
 
-def _scalar(kind: _Type, data: bytes) -> int | float:
-    return _from_buffer(data, kind, ()).item()
-
-
 _STAND_INS: dict[str, Any] = {
     "dtype": _Type,
     "ndarray": _Array,
     "_reconstruct": _Array,
     "_frombuffer": _array_from_buffer,
-    "scalar": _scalar,
+    "scalar": lambda kind, data: _from_buffer(data, kind, ()).item(),
 }
 
 

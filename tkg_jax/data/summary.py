@@ -10,18 +10,7 @@ from jaxtyping import Bool
 from tkg_jax._util.errors import counted
 from tkg_jax._util.reading import FEATURE_TABLES
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
-from tkg_jax.data.graph import (
-    ENTITY_SIDES,
-    OBJECT,
-    RELATION,
-    SPLITS,
-    SUBJECT,
-    TIME,
-    Facts,
-    Graph,
-    distinct_rows,
-    orient,
-)
+from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Facts, Graph, distinct_rows
 from tkg_jax.data.tables.account import describe_rows
 from tkg_jax.data.tables.facts import TableFacts
 
@@ -128,8 +117,8 @@ def _repeated_shares(facts: Facts, repeated: Bool[np.ndarray, " facts"]) -> dict
     The first is the same on both sides. The second is not: a query may have many answers.
     """
     shares: dict[str, dict[str, float]] = {}
-    for side in ENTITY_SIDES:
-        queries = orient(facts, side)[:, [SUBJECT, RELATION, TIME]]
+    for side, given in ("object", SUBJECT), ("subject", OBJECT):
+        queries = facts[:, [given, RELATION, TIME]]
         by_query = len(distinct_rows(queries[repeated])) / len(distinct_rows(queries))
         shares[side] = {"facts": float(repeated.mean()), "queries": by_query}
     return shares

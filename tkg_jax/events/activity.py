@@ -127,8 +127,3 @@ class Activity:
     def _recent(self, part: Part) -> Float[np.ndarray, " groups+1"]:
         # Rounded, so that ties do not depend on the steps in which the counts were decayed.
         return self._counts[part][_SHORT_SCALES].sum(axis=0).astype(np.float32)
-
-
-def among(triples: Triples, facts: Int[np.ndarray, "others columns"]) -> Bool[np.ndarray, " facts"]:
-    """Return whether each triple is that of one of the facts."""
-    return Groups(facts, WHOLE).find(triples) >= 0 if len(facts) else np.zeros(len(triples), bool)

@@ -8,9 +8,10 @@ from tkg_jax._util.progress import progress_bar
 from tkg_jax.answers.queries import named
 from tkg_jax.data.coverage import whole_periods
 from tkg_jax.data.graph import TIME
+from tkg_jax.data.occurrences import is_among
 from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.evaluation.scores import largest
-from tkg_jax.events.activity import WHOLE, Triples, among
+from tkg_jax.events.activity import WHOLE, Triples
 from tkg_jax.events.baseline import Frequency
 from tkg_jax.events.candidates import Selection
 from tkg_jax.events.forecaster import EventForecaster, Forecast, as_events
@@ -133,15 +134,15 @@ def _listed_events(
     ahead: Forecast, baseline: Frequency, top: int, selection: Selection, happened: Triples, weight: float
 ) -> dict[str, np.ndarray]:
     (of_model, probabilities), frequent = ahead.likeliest(top, selection), baseline.likeliest()
-    others = frequent[~among(frequent, of_model)]
+    others = frequent[~is_among(of_model, frequent)]
     triples = np.vstack([of_model, others])
     return {
         **dict(zip(("subject", "relation", "object"), triples.T, strict=True)),
         "time": np.full(len(triples), ahead.span.first),
-        "happened": among(triples, happened),
+        "happened": is_among(happened, triples),
         "model": np.append(probabilities, ahead.probabilities(others)),
         "frequency": ahead.span.has_snapshot * baseline.probabilities(triples),
         "listed_by_model": np.arange(len(triples)) < len(of_model),
-        "listed_by_frequency": among(triples, frequent),
+        "listed_by_frequency": is_among(frequent, triples),
         "weight": np.full(len(triples), weight),
     }

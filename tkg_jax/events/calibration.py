@@ -9,7 +9,9 @@ from jaxtyping import Bool, Float, Int
 
 from tkg_jax._util.errors import require
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.events.activity import GroupedHistory, among
+from tkg_jax.data.graph import TIME
+from tkg_jax.data.occurrences import is_among
+from tkg_jax.events.activity import GroupedHistory
 from tkg_jax.events.candidates import FEATURES, DescribedEvents
 from tkg_jax.events.examples import KEPT, CalibrationExamples
 from tkg_jax.events.regression import Features, Weights, probabilities, rising_fit
@@ -96,7 +98,8 @@ class Calibration:
     def _label(self, start: int, gap: int, length: int) -> tuple[Features, Bool[np.ndarray, " examples"]]:
         (triples, features), times = self._examples[start], self._history.times[start + gap : start + gap + length]
         seasons = self._seasons.features(triples, start, times)
-        return _joined(features, seasons), among(triples, self._history.between(times[0], times[-1]))
+        happened = self._history.between(times[0], times[-1])[:, :TIME]
+        return _joined(features, seasons), is_among(happened, triples)
 
 
 def _joined(features: Features, seasons: Features) -> Features:

@@ -9,10 +9,11 @@ from jaxtyping import Bool, Float
 
 from tkg_jax.answers.allowed import AllowedAnswers, is_answer
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Side, distinct_rows
+from tkg_jax.data.occurrences import is_among
 from tkg_jax.evaluation.batches import default_batch_size
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.evaluation.scores import Scores, largest
-from tkg_jax.events.activity import COUNTS, ONE_IN_EACH, QUERY, Activity, Pairs, Triples, among
+from tkg_jax.events.activity import COUNTS, ONE_IN_EACH, QUERY, Activity, Pairs, Triples
 from tkg_jax.predictor import Predictor
 
 QUERIES, ANSWERS = 128, 16
@@ -120,7 +121,7 @@ class EventCandidates:
         queries = np.column_stack(np.broadcast_arrays(entity, np.atleast_1d(relations)))
         as_subject = self._with_features(*self._best_answers(queries, answers, selection.new))
         as_object, _ = self._best_answers(queries, answers, selection.new, "subject")
-        as_object = as_object[~among(as_object, as_subject.triples)]
+        as_object = as_object[~is_among(as_subject.triples, as_object)]
         # Each of these needs a query of its own, so keep to those whose subjects are busiest under their relation.
         busiest = largest(self.activity.recent_counts(as_object, QUERY), _QUERIES_PER_EVENT * QUERIES)
         both = DescribedEvents(*map(np.vstack, zip(as_subject, self.describe(as_object[busiest]), strict=True)))

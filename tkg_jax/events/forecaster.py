@@ -10,9 +10,10 @@ from tkg_jax._util.errors import require
 from tkg_jax.answers.allowed import AllowedAnswers
 from tkg_jax.data.coverage import share_observed
 from tkg_jax.data.graph import OBJECT, SUBJECT, TIME, Graph, distinct_rows
+from tkg_jax.data.occurrences import is_among
 from tkg_jax.evaluation.protocol import Queries
 from tkg_jax.evaluation.scores import largest
-from tkg_jax.events.activity import WHOLE, GroupedHistory, Groups, Triples, among
+from tkg_jax.events.activity import GroupedHistory, Triples
 from tkg_jax.events.calibration import Calibration, Fits
 from tkg_jax.events.candidates import DescribedEvents, EventCandidates, Selection
 from tkg_jax.events.examples import CalibrationExamples, ExampleCache
@@ -76,7 +77,7 @@ class _Outlook:
         is_possible = self.candidates.allowed.is_possible(events.triples.T, self.cutoff)
         probability = is_possible * self._calibration(events, self.cutoff, self._span)
         renewed = 1 - (1 - self._renewal) ** max(self._span.length, 1)
-        return np.where(among(events.triples, self._ended), probability.clip(max=renewed), probability)
+        return np.where(is_among(self._ended, events.triples), probability.clip(max=renewed), probability)
 
 
 class Forecast:
@@ -92,7 +93,7 @@ class Forecast:
         self.happened = happened[distinct_rows(happened)]
         latest = self.graph.num_times - 1
         self._share = share_observed(self.graph) if span.first > latest else 1
-        self._so_far = history.between(latest, latest)
+        self._so_far = history.between(latest, latest)[:, :TIME]
         self._outlooks = []
         if self._share < 1:
             self._of_begun = _Outlook(forecaster, Span(latest, latest), latest)
@@ -109,7 +110,7 @@ class Forecast:
         for outlook in self._outlooks:
             events = outlook.candidates.for_a_list(top, selection)
             triples, probability = events.triples, outlook.probabilities(events)
-            is_left = ~among(as_events(self.graph, triples), without)
+            is_left = ~is_among(without, as_events(self.graph, triples))
             best = np.flatnonzero(is_left)[largest(probability[is_left], _CONTENDERS * top if is_mixed else top)]
             if not is_mixed:
                 return triples[best], self.span.has_snapshot * probability[best]
@@ -137,7 +138,7 @@ class Forecast:
         if self._share == 1:
             return estimates[0]
         prior, skipping, as_whole = estimates
-        has_come = among(triples, self._so_far)
+        has_come = is_among(self._so_far, triples)
         # By Bayes' rule, a fact that has not come yet keeps this share of its probability for the period.
         kept = (1 - self._share) / (1 - self._share * np.where(has_come, 0, prior))
         # The rest of the period can only add to the history of a fact that has come.
@@ -153,9 +154,9 @@ def _just_ended(graph: Graph) -> tuple[Triples, float]:
     is_latest = ends[:, TIME] == graph.num_times - 1
     if not is_latest.any():
         return ends[:0, :TIME], 1
-    went_on = Groups(graph.facts, (*WHOLE, TIME)).find(ends[~is_latest] + np.array([0, 0, 0, 1])) >= 0
+    went_on = is_among(graph.facts, ends[~is_latest] + np.array([0, 0, 0, 1]))
     latest = ends[is_latest, :TIME]
-    return latest[~among(latest, graph.open_triples)], (went_on.sum() + 0.5) / (len(went_on) + 1)
+    return latest[~is_among(graph.open_triples, latest)], (went_on.sum() + 0.5) / (len(went_on) + 1)
 
 
 def is_mirrored(graph: Graph) -> bool:

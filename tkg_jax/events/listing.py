@@ -12,8 +12,8 @@ from tkg_jax.answers.queries import QueryTexts, entity_ids, named, triple_ids
 from tkg_jax.data.coverage import share_by_size, share_observed
 from tkg_jax.data.graph import OBJECT, RELATION, TIME, Facts, Graph
 from tkg_jax.data.index import FOREVER
-from tkg_jax.data.occurrences import period_and_offset
-from tkg_jax.events.activity import Triples, among
+from tkg_jax.data.occurrences import is_among, period_and_offset
+from tkg_jax.events.activity import Triples
 from tkg_jax.events.candidates import Selection
 from tkg_jax.events.forecaster import EventForecaster, Forecast, as_events
 from tkg_jax.events.schedule import Span
@@ -63,7 +63,7 @@ def _as_frame(forecaster: EventForecaster, columns: dict[str, Any], facts: Facts
 
 
 def _certain_if_happened(ahead: Forecast, triples: Triples) -> Float[np.ndarray, " facts"]:
-    return np.where(among(as_events(ahead.graph, triples), ahead.happened), 1, ahead.probabilities(triples))
+    return np.where(is_among(ahead.happened, as_events(ahead.graph, triples)), 1, ahead.probabilities(triples))
 
 
 def _ahead(forecaster: EventForecaster, first: int, last: int) -> Forecast:

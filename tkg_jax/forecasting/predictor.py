@@ -10,8 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tkg_jax._util.errors import require_choice
 from tkg_jax._util.sharding import shard
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Side, with_inverses
-from tkg_jax.data.index import first_times
-from tkg_jax.data.meetings import Meetings
+from tkg_jax.data.index import Meetings, first_times
 from tkg_jax.evaluation.batches import scores_of_facts
 from tkg_jax.evaluation.protocol import Queries, Scorer
 from tkg_jax.forecasting.forecaster import Forecaster

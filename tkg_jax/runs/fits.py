@@ -32,8 +32,6 @@ def read_fits(folder: Path, task: Task) -> Fits | None:
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         raise TkgError(f"{folder} has trained on all facts, and has no sound {_FILE}. {remedy}") from None
     if (migrated := migrate_fits(fields, fits, task.graph, ALL_FEATURES)) is None:
-        refitted = (
-            f"{folder / _FILE} is out of date, so the probabilities are fitted anew, on facts that trained the run"
-        )
-        warn_of([f"{refitted}, and may be too high. {remedy}"])
+        refitted = "the probabilities are fitted anew, on facts that trained the run, and may be too high"
+        warn_of([f"{folder / _FILE} is out of date, so {refitted}. {remedy}"])
     return migrated

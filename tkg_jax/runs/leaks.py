@@ -13,7 +13,6 @@ from jaxtyping import Bool, Int
 
 from tkg_jax._util.errors import counted
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
-from tkg_jax.data.spans import spans_of
 from tkg_jax.tasks import Task
 
 Records = Int[np.ndarray, "facts 5"]
@@ -89,7 +88,7 @@ def _at_all_times(records: Records) -> Records:
 
 def _seen_period(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
     """Say if the weights have seen held-out dates, whatever the names: two sources may spell one event differently."""
-    end, spans = int(seen.records[:, _END].max()), spans_of(graph)
+    end, spans = int(seen.records[:, _END].max()), graph.calendar.spans(graph.num_times)
     last = np.datetime64(end - 1, "m") if seen.has_dates else seen.records[:, _BEGIN].max()
     until = f"have seen {seen.data} up to {str(last).removesuffix('T23:59')}"
     if not held_out:
@@ -131,7 +130,7 @@ def _among(records: Records, known: Records, names: Sequence[int] = _TRIPLE) -> 
 def _records(graph: Graph, facts: Facts) -> Records:
     entities, relations = _hashes(graph.entities), _hashes(graph.relations)
     names = entities[facts[:, SUBJECT]], relations[facts[:, RELATION]], entities[facts[:, OBJECT]]
-    return np.column_stack([*names, spans_of(graph)[facts[:, TIME]]])
+    return np.column_stack([*names, graph.calendar.spans(graph.num_times)[facts[:, TIME]]])
 
 
 def _hashes(names: Sequence[str]) -> Int[np.ndarray, " names"]:

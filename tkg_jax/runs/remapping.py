@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Int
 
 from tkg_jax._util.errors import require
+from tkg_jax.data.calendar import TimeSpans
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.kinds import NOT_FOUND, ids_of
-from tkg_jax.data.spans import Spans, spans_of
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.runs.checkpoints import named
 from tkg_jax.runs.trainers import make_trainer
@@ -54,8 +54,8 @@ def _times(old: Graph, new: Graph) -> Int[np.ndarray, " times"]:
     return np.where((begins < spans[ids, 1]) & (old.calendar.has_dates == new.calendar.has_dates), ids, NOT_FOUND)
 
 
-def _spans_of_rows(graph: Graph) -> Spans:
-    return spans_of(graph)[TimePoints(graph).askable]
+def _spans_of_rows(graph: Graph) -> TimeSpans:
+    return graph.calendar.spans(graph.num_times)[TimePoints(graph).askable]
 
 
 def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:

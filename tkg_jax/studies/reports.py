@@ -37,8 +37,8 @@ def _figures(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {"queries": entry["queries"], "mrr": entry["mrr"], "low": low, "high": high} | hits
 
 
-def cells(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
-    """Return a header and rows for people, in percent."""
+def table(frame: pd.DataFrame) -> TextTable:
+    """Return the frame as a table for people, in percent."""
     naming = [name for name in _NAMING if name in frame]
     hits = [name for name in frame.columns if name.startswith("hits@")]
     has_seeds = "seeds" in frame
@@ -54,14 +54,12 @@ def cells(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
         texts = [one_line(row[name]) for name in naming]
         texts += [f"{row['queries']:,}", _percent(row["mrr"], sign), _span(row["low"], row["high"], sign)]
         if has_seeds:
-            texts += [
-                "" if pd.isna(row["seeds"]) else f"{row['seeds']:.0f}",
-                _span(row["seed_low"], row["seed_high"], sign),
-            ]
+            texts.append("" if pd.isna(row["seeds"]) else f"{row['seeds']:.0f}")
+            texts.append(_span(row["seed_low"], row["seed_high"], sign))
         if has_tests:
             texts.append(_p_value(row["adjusted_p"]))
         rows.append(texts + [_percent(row[name], "") for name in hits])
-    return header, rows
+    return TextTable(header, rows, names=len(naming))
 
 
 def _percent(value: float, sign: str) -> str:
@@ -76,10 +74,6 @@ def _p_value(p: float) -> str:
 
 def _span(low: float, high: float, sign: str) -> str:
     return "" if pd.isna(low) else f"{_percent(low, sign)} to {_percent(high, sign)}"
-
-
-def table(frame: pd.DataFrame) -> TextTable:
-    return TextTable(*cells(frame), names=sum(name in frame for name in _NAMING))
 
 
 def plot(frame: pd.DataFrame) -> Figure:

@@ -88,11 +88,7 @@ class DataSet:
             ends = over_snapshots(values[rows], facts[rows, TIME])
             interval = ends and np.clip(ends, -1 if ranks is None else 0, 1).tolist()
             metrics = {} if ranks is None else metrics_of(ranks[:, rows].ravel())
-            return metrics | {
-                "queries": sides * int(rows.sum()),
-                "mrr": float(values[rows].mean()),
-                "interval": interval,
-            }
+            return metrics | dict(queries=sides * int(rows.sum()), mrr=float(values[rows].mean()), interval=interval)
 
         parts = {f"by_{by}": {name: among(rows) for name, rows in self._parts(by).items()} for by in breakdowns}
         return among(np.ones(len(facts), bool)) | parts
@@ -137,10 +133,7 @@ class Comparison:
         return self._differences(("answer", "relation"))
 
     def to_frame(self, by: str | None = None) -> pd.DataFrame:
-        """Return a row for each group and each difference, or for each of their parts.
-
-        By data, only groups have one.
-        """
+        """Return a row for each group and each difference, or for each of their parts. `data` has no differences."""
         if self.is_by_data(by):
             return results_table.frame_of(self.data, self._groups(()), self._differences(()))
         return self._long_frame(by)

@@ -14,7 +14,6 @@ from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.index import pack
-from tkg_jax.data.spans import spans_of
 from tkg_jax.tally.pretrained import load_pretrained
 
 _SAMPLE = 1024
@@ -55,7 +54,7 @@ def pretraining_sources(forecasts: bool) -> dict[str, PretrainingGraph]:
 def overlapping_source(graph: Graph, sources: Mapping[str, PretrainingGraph]) -> str | None:
     """Return the name of a source that the graph comes from, and whose seen period has some of its held-out facts."""
     facts, held_out = _hashed(graph, graph.facts), slice(len(graph.train), len(graph.facts) - len(graph.observed))
-    spans = spans_of(graph)[facts[held_out, TIME]] if graph.calendar.has_dates else None
+    spans = graph.calendar.spans(graph.num_times)[facts[held_out, TIME]] if graph.calendar.has_dates else None
     # Steps may be numbered in hours, or in seconds.
     time = facts[:, TIME] // max(np.gcd.reduce(facts[:, TIME] - facts[0, TIME]), 1)
     sampled_pairs = _pairs(np.vstack([source.facts for source in sources.values()]))

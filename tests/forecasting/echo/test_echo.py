@@ -17,6 +17,7 @@ from tkg_jax.evaluation import Queries
 from tkg_jax.forecasting.echo import forecaster
 from tkg_jax.forecasting.echo.forecaster import lenient_loss, sample_candidates
 from tkg_jax.forecasting.echo.index import name_words
+from tkg_jax.forecasting.predictor import ForecasterPredictor
 from tkg_jax.history import Capacity, Neighbours
 from tkg_jax.models import Echo, EchoSettings
 from tkg_jax.steps import Batch, forecast_step

@@ -12,9 +12,8 @@ from tkg_jax.data.tables import account
 from tkg_jax.data.tables.columns import label_of
 from tkg_jax.data.tables.facts import MAX_EXPANDED, TableFacts, facts_in
 from tkg_jax.data.tables.formats import TableData, TableReader
-from tkg_jax.data.tables.names import require_kinds, settle_names
+from tkg_jax.data.tables.names import complete_rows, require_kinds, settle_names
 from tkg_jax.data.tables.periods import Period, parse_period
-from tkg_jax.data.tables.rows import complete_rows
 from tkg_jax.data.tables.times import DatedTable, choose_calendar
 from tkg_jax.data.tables.warnings import warnings_about_times
 

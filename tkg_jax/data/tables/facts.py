@@ -6,21 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Int
 
-from tkg_jax._util.reading import Reading
+from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.graph import Facts, distinct_rows, orient
+from tkg_jax.data.index import pack, unpack
 from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.data.tables import account
+from tkg_jax.data.tables.columns import FactTable, label_of, require_names
 from tkg_jax.data.tables.counts import count_occurrences
-from tkg_jax.data.tables.numbering import number_entities, number_texts
 from tkg_jax.data.tables.times import DatedTable, DateRange
 
 MAX_EXPANDED = 50_000_000
 """The most facts that intervals may add."""
 Spans = Int[np.ndarray, "rows 5"]
 """Rows of (subject, relation, object, first step, last step). A point is a span of one step."""
+Names = tuple[str, ...]
+Ids = Int[np.ndarray, " rows"]
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,8 @@ def facts_in(
     """Turn the tables' rows into ids and steps, and merge the repeated ones. `dropped` counts the rows lost so far."""
     tables = [part.table for part in dated]
     steps = np.vstack([part.steps(calendar) for part in dated])
-    entities, kinds, subject, object_ = number_entities(tables)
-    relations, (relation,) = number_texts(tables, "relations", ["relation"])
+    entities, kinds, subject, object_ = _number_entities(tables)
+    relations, (relation,) = _number_texts(tables, "relations", ["relation"])
     spans = np.column_stack([subject, relation, object_, steps])
     intervals = _intervals(dated, spans, reading)
     every_row = _closed(spans, history_end)
@@ -118,3 +122,28 @@ def _merged(spans: Spans, dropped: Counter[str]) -> Spans:
     distinct = distinct_rows(np.stack([start, end - start, subject, relation, object_]).T)
     dropped[account.REPEATED] = len(spans) - len(distinct)
     return spans[distinct]
+
+
+def _number_entities(tables: Sequence[FactTable]) -> tuple[Names, Names, Ids, Ids]:
+    """Return the entities' names and kinds, sorted by kind and name, and the ids of each row's subject and object."""
+    names, (subject, object_) = _number_texts(tables, "entities", ["subject", "object"])
+    if "subject_kind" not in tables[0].cells.frame:
+        return names, (), subject, object_
+    kinds, kind_ids = _number_texts(tables, "kinds", KIND_ROLES)
+    ids, pairs = pd.factorize(pack(np.concatenate(kind_ids), np.concatenate([subject, object_])), sort=True)
+    require_names(label_of(tables), "entities", len(pairs))
+    subject, object_ = np.split(ids.astype(np.int32), 2)
+    kind, name = unpack(pairs)
+    return tuple(names[i] for i in name), tuple(kinds[i] for i in kind), subject, object_
+
+
+def _number_texts(tables: Sequence[FactTable], what: str, roles: Sequence[str]) -> tuple[Names, list[Ids]]:
+    """Return the sorted texts of these columns, and for each column the position of each row's text among them."""
+    texts = set().union(*(table.cells.frame[role].unique() for table in tables for role in roles))
+    require_names(label_of(tables), what, len(texts))
+    names = pd.Index(sorted(texts), dtype=object)
+
+    def ids(column: pd.Series) -> Ids:
+        return names.get_indexer(column.cat.categories).astype(np.int32)[column.cat.codes]
+
+    return tuple(names), [np.concatenate([ids(table.cells.frame[role]) for table in tables]) for role in roles]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tkg_jax._util.reading import ROLES
 
@@ -84,16 +85,11 @@ def layouts_for(names: Sequence[str]) -> list[Layout]:
     """Return the layouts to try on a header, the likeliest first. The user may name the columns that one lacks."""
     published = ICEWS, POLECAT, ACLED, TGB, GDELT
     whole = [layout for layout in (*published, UCDP) if layout.columns_among(names) == len(layout.columns)]
-    in_part = [
-        layout if layout.columns_among(names) >= _TELLING else _taking_cells_as_written(layout) for layout in published
-    ]
+    # A publisher's conventions for blanks, dates and files apply only to a header that looks like its own.
+    as_written = partial(replace, missing="", month_first=False, files_are_disjoint=False)
+    in_part = [layout if layout.columns_among(names) >= _TELLING else as_written(layout) for layout in published]
     edges = [EDGES] if EDGES.columns_among(names) >= _TELLING else []
     return [*whole, *in_part, USUAL, *edges]
-
-
-def _taking_cells_as_written(layout: Layout) -> Layout:
-    """Return a layout's column names, without its publisher's conventions for blanks, dates and files."""
-    return replace(layout, missing="", month_first=False, files_are_disjoint=False)
 
 
 def is_tgb_file(path: object) -> bool:

@@ -1,16 +1,21 @@
-"""Settling what the names in tables stand for, and asking the user where the table cannot say."""
+"""The names in tables: dropping the rows that lack one, settling what each stands for, and asking where in doubt."""
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.reading import KIND_ROLES, NOBODY, Reading
+from tkg_jax._util.reading import KIND_ROLES, NOBODY, ROLES, Reading
 from tkg_jax.data.graph import Graph
 from tkg_jax.data.spelling import respellings
+from tkg_jax.data.tables.account import TAGS
 from tkg_jax.data.tables.columns import FactTable, listed_in
 from tkg_jax.data.tables.dates import MARKER, ROUNDED
 from tkg_jax.data.tables.layouts import name_the_same_things, normalised
@@ -20,6 +25,8 @@ _COMMON = 0.05
 _MAX_CODES = 3
 """A column may have this many negative codes for a blank. More are numbers in their own right."""
 _NEGATIVE = re.compile(r"-\d+(\.0)?")
+_TAG = re.compile(r"#[a-z]\w*(?: ?\+\w+)*", re.IGNORECASE)
+"""A tag such as `#date+start`. The Humanitarian Exchange Language puts a row of them below the header."""
 
 
 def require_kinds(reading: Reading, joining: Graph | None) -> None:
@@ -135,3 +142,38 @@ def _refuse_shared_numbers(table: FactTable) -> None:
         f"them apart with --subject-kind{suffix} and --object-kind{suffix}. "
         f"If so, add --subject-kind entity --object-kind entity."
     )
+
+
+def complete_rows(table: FactTable, reading: Reading, dropped: Counter[str]) -> FactTable:
+    """Return the table without the rows that lack a name or a kind, and count those in `dropped`."""
+    dropped.update(table.skipped)
+    if reading.keep_one_sided:
+        table = _with_nobody(table)
+    frame = table.cells.frame
+    needed = [role for role in (*ROLES[:3], *KIND_ROLES) if role in frame]
+    reasons = {TAGS: _holds_tags(table)}
+    reasons |= {f"blank {role.replace('_', ' ')}": (frame[role] == "").to_numpy() for role in needed}
+    keep = np.ones(len(frame), bool)
+    for reason, applies in reasons.items():
+        dropped[reason] += int(np.sum(keep & applies))
+        keep &= ~applies
+    return table.keeping(keep)
+
+
+def _holds_tags(table: FactTable) -> Bool[np.ndarray, " rows"]:
+    """Tell which rows hold tags. Only the times are looked at, since a name may begin with `#`."""
+    frame = table.cells.frame
+    tags = [frame[role].isin(list(filter(_TAG.fullmatch, frame[role].cat.categories))) for role in table.time_roles]
+    return np.logical_or.reduce(tags)
+
+
+def _with_nobody(table: FactTable) -> FactTable:
+    """Return the table with a placeholder for the missing subject or object of each one-sided row."""
+    frame = table.cells.frame.copy()
+    is_one_sided = (frame["subject"] == "") != (frame["object"] == "")
+    for end in "subject", "object":
+        is_missing = is_one_sided & (frame[end] == "")
+        for role in frame.columns.intersection([end, f"{end}_kind"]):
+            cells = frame[role].cat.set_categories(frame[role].cat.categories.union([NOBODY]))
+            frame[role] = cells.mask(is_missing & (cells == ""), NOBODY)
+    return table._replace(cells=replace(table.cells, frame=frame))

@@ -12,8 +12,7 @@ from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.progress import Report, divide
 from tkg_jax._util.settings import Settings
 from tkg_jax.data.graph import RELATION, SUBJECT, TIME, Facts, Graph, Side, distinct_rows, with_inverses
-from tkg_jax.data.index import Timeline, in_time_order, repeats
-from tkg_jax.data.meetings import Meetings
+from tkg_jax.data.index import Meetings, Timeline, in_time_order, repeats
 from tkg_jax.data.shapes import pad
 from tkg_jax.evaluation.batches import scores_of_facts
 from tkg_jax.evaluation.protocol import Queries
