@@ -83,7 +83,7 @@ def test_a_failed_save_stops_the_run_and_no_later_epoch_is_saved(graph, cygnet_r
 
 def test_an_optimizers_own_weights_are_validated_and_saved_and_training_resumes_from_the_others(tmp_path):
     def averaged(rate):
-        return optax.chain(optax.sgd(rate), average_weights(0.9))
+        return optax.chain(optax.adam(rate), average_weights(0.9))
 
     def train(name, epochs):
         settings = dict(dim=4, batch_size=64, optimizer=averaged, epochs=epochs, validate_every=1, progress=False)

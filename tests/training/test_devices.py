@@ -95,7 +95,7 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
     output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, text=True)
     assert_agree(tmp_path, 4, runs)
 
-    answers, expected = json.loads(output[output.index("[") :]), tkg_jax.predict(runs["cygnet"], **asked)
+    answers, expected = json.loads(output[output.index("\n[") :]), tkg_jax.predict(runs["cygnet"], **asked)
     assert [answer["entity"] for answer in answers] == expected["entity"].tolist()
     np.testing.assert_allclose([answer["score"] for answer in answers], expected["score"], rtol=1e-5)
 
