@@ -13,6 +13,7 @@ from tkg_jax._util.text import printable
 from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.summary import describe_features, describe_notes, describe_stretches
 from tkg_jax.data.tables.account import describe_rows
+from tkg_jax.studies.results_table import PROTOCOL_OPTIONS
 
 _FACTS_SHOWN = 5
 _CONDITIONAL = "These probabilities are conditional: they assume that such a fact happens."
@@ -84,12 +85,9 @@ def _print_changes(counts: Mapping[str, Any]) -> None:
         ended, removed = counted(counts["ended_intervals"], "interval"), counted(counts["removed_facts"], "fact")
         changes += f"; {ended} ended, which removed {removed}"
     print(changes)
-    if in_splits := [
-        f"{n:,} in {part}" for part, n in counts.get("changed_in", {}).items() if n and part != "observed"
-    ]:
-        print(
-            f"The splits change too: {', '.join(in_splits)}. The weights and `evaluate` follow when training resumes."
-        )
+    changed = counts.get("changed_in", {})
+    if in_splits := ", ".join(f"{n:,} in {part}" for part, n in changed.items() if n and part != "observed"):
+        print(f"The splits change too: {in_splits}. The weights and `evaluate` follow when training resumes.")
 
 
 def print_undone(counts: Mapping[str, Any]) -> None:
@@ -209,16 +207,11 @@ def _print_track_record(*methods: Mapping[str, Any]) -> None:
         for name, (title, form) in _TRACK_RECORD_COLUMNS.items()
     )
     print_table(["", *names], rows)
-    bins = (
-        [
-            name,
-            f"{own['events']:,}",
-            f"{own['probability']:.1%}",
-            f"{own['happened']:.1%}{_range(own['interval'], '.1%')}",
-        ]
-        for name, method in zip(("the model", "frequency"), methods, strict=True)
-        for own in method["reliability"]
-    )
+    bins = []
+    for name, method in zip(("the model", "frequency"), methods, strict=True):
+        for own in method["reliability"]:
+            happened = f"{own['happened']:.1%}{_range(own['interval'], '.1%')}"
+            bins.append([name, f"{own['events']:,}", f"{own['probability']:.1%}", happened])
     print_table(["reliability", "events", "forecast", "happened"], bins)
 
 
@@ -247,10 +240,7 @@ def _split_column(figures: Mapping[str, Any]) -> dict[str, object]:
 def _print_protocol(result: Mapping[str, Any]) -> None:
     protocol = result["protocol"]
     parts = [f"{protocol['split']} split", f"{protocol['filter']} filter"]
-    if protocol.get("exclude_self"):
-        parts.append("own entity filtered out")
-    if protocol.get("rivals"):
-        parts.append("listed candidates")
+    parts += [words for option, words in PROTOCOL_OPTIONS.items() if protocol.get(option)]
     if protocol["history"]:
         parts.append(f"{protocol['history']} history")
     print(*parts, f"data {result['fingerprint']}", sep=", ")

@@ -43,9 +43,8 @@ def with_events(
     is_ended, end = ~is_open & (ends >= 0), graph.num_times - 1
     twins = open_since[is_among(before[is_ended, :TIME], open_since[:, :TIME])]
     holding = np.vstack([news.facts, _held(graph, twins, twins[:, TIME], end)])
-    removed = _distinct(
-        np.vstack([removed, _not_among(holding, _held(graph, before[is_ended], ends[is_ended] + 1, end))])
-    )
+    past_their_ends = _held(graph, before[is_ended], ends[is_ended] + 1, end)
+    removed = _distinct(np.vstack([removed, _not_among(holding, past_their_ends)]))
 
     last = news.facts[:, TIME].max(initial=graph.next_time - 1)
     going_on = _held(graph, open_since, open_since[:, TIME].clip(min=end + 1), last)
@@ -204,10 +203,8 @@ def _recounted(
     own, time = graph.occurrences, graph.occurrences.facts[:, TIME]
     old = own.keeping((first <= time) & (time <= last)).in_full(had)
     merged = old.keeping(~_lies_in(replaced, old.moments)).concatenated(given).merged(combine)
-    occurrences = own.keeping(time < first).concatenated(
-        merged.without_defaults(), own.keeping(time > max(first - 1, last))
-    )
-    return occurrences, _not_among(merged.facts, had), had
+    earlier, later = own.keeping(time < first), own.keeping(time > max(first - 1, last))
+    return earlier.concatenated(merged.without_defaults(), later), _not_among(merged.facts, had), had
 
 
 def _lies_in(stretches: Sequence[DateRange], moments: Int[np.ndarray, "*n"]) -> Bool[np.ndarray, "*n"]:
@@ -279,10 +276,8 @@ def with_observed_in_splits(graph: Graph) -> Graph:
         return with_observed_beside_twins(graph)
     facts, total = graph.facts, len(graph.facts) - len(graph.observed)
     shares = len(graph.valid) / total, len(graph.test) / total
-    moved = split_in_time(facts, shares)
-    firsts = (
-        int(max(new[:, TIME].min(), old[:, TIME].min()))
-        for new, old in zip(moved[1:], (graph.valid, graph.test), strict=True)
-    )
-    train, valid, test = split_in_time(facts, shares, *firsts)
+    _, valid, test = split_in_time(facts, shares)
+    valid_from = max(valid[:, TIME].min(), graph.valid[:, TIME].min())
+    test_from = max(test[:, TIME].min(), graph.test[:, TIME].min())
+    train, valid, test = split_in_time(facts, shares, valid_from, test_from)
     return replace(graph, train=train, valid=valid, test=test, observed=facts[:0])

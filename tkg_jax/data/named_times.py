@@ -45,10 +45,8 @@ def _read_names(path: Path) -> dict[str, str]:
     pairs = [row[:2] for row in rows if len(row) >= 2 and any(character.isdigit() for character in row[0])]
     require(pairs, "it has no two columns")
     # Where both are numbers, the ids are the ones that count from near 0.
-    by_largest = [
-        max(int(cell) if cell.isdecimal() else np.inf for cell in column) for column in zip(*pairs, strict=True)
-    ]
-    return dict(pairs) if by_largest[0] < by_largest[1] else {number: name for name, number in pairs}
+    first, second = np.max([[int(cell) if cell.isdecimal() else np.inf for cell in pair] for pair in pairs], axis=0)
+    return dict(pairs) if first < second else {number: name for name, number in pairs}
 
 
 def _calendar_of(texts: Sequence[str]) -> tuple[Int[np.ndarray, " texts"], Calendar] | None:

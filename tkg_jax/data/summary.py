@@ -22,7 +22,8 @@ def summarise(graph: Graph) -> dict[str, Any]:
         graph: as `load` returns it.
     """
     calendar = graph.calendar
-    repeated = _is_repeated(graph.facts)
+    first_time = pd.DataFrame(graph.facts).groupby([SUBJECT, RELATION, OBJECT])[TIME].transform("min")
+    repeated = first_time.to_numpy() < graph.facts[:, TIME]
     parts = np.split(repeated, np.cumsum([len(graph.split(split)) for split in SPLITS]))
     return {
         "name": graph.name,
@@ -104,11 +105,6 @@ def _summarise_split(graph: Graph, facts: Facts, repeated: Bool[np.ndarray, " fa
     if graph.calendar.is_ordered:
         summary["repeated_answers"] = _repeated_shares(facts, repeated)
     return summary
-
-
-def _is_repeated(facts: Facts) -> Bool[np.ndarray, " facts"]:
-    frame = pd.DataFrame(facts)
-    return (frame.groupby([SUBJECT, RELATION, OBJECT])[TIME].transform("min") < frame[TIME]).to_numpy()
 
 
 def _repeated_shares(facts: Facts, repeated: Bool[np.ndarray, " facts"]) -> dict[str, dict[str, float]]:

@@ -68,7 +68,9 @@ def _leak(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
     if graph.is_chronological:
         return f"{unknown}, so they may know its future"
     # The splits are interleaved, so the period is no secret, and the facts are.
-    known = seen.records if is_comparable else _at_all_times(seen.records)
+    known = seen.records.copy()
+    if not is_comparable:  # Its facts may then lie at any time.
+        known[:, [_BEGIN, _END]] = np.iinfo(np.int64).min, np.iinfo(np.int64).max
     # A relation that the graph lacks may be one of its own under another name, or the inverse of one.
     renamed = known[~np.isin(known[:, RELATION], _hashes(graph.relations))]
     renamed = np.vstack([renamed, renamed[:, [OBJECT, RELATION, SUBJECT, _BEGIN, _END]]])
@@ -79,11 +81,6 @@ def _leak(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
             certain = f"have seen {facts} of {graph.name}, in {seen.data}"
             return certain if is_comparable else f"{unknown}, so they may know {facts}"
     return None
-
-
-def _at_all_times(records: Records) -> Records:
-    always = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-    return np.column_stack([records[:, _TRIPLE], np.tile(always, (len(records), 1))])
 
 
 def _seen_period(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:

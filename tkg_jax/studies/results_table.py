@@ -9,6 +9,7 @@ from tkg_jax._util.errors import counted
 from tkg_jax.studies.typesetting import Bold, TextTable
 
 METRICS = {"mrr": "MRR", "hits@1": "Hits@1", "hits@3": "Hits@3", "hits@10": "Hits@10"}
+PROTOCOL_OPTIONS = {"exclude_self": "own entity filtered out", "rivals": "listed candidates"}
 _SIGNIFICANT = 0.05
 LEGEND = (
     "In percent: the mean over seeds ± their standard deviation. "
@@ -38,8 +39,7 @@ def frame_of(data: Entries, groups: Entries, differences: Entries) -> pd.DataFra
 
 def in_words(protocol: Mapping[str, Any]) -> str:
     parts = [f"{protocol['split']} split", f"{protocol['filter']} filter", f"{protocol['history'] or 'no'} history"]
-    extras = {"exclude_self": "own entity filtered out", "rivals": "listed candidates"}
-    return ", ".join(parts + [words for option, words in extras.items() if protocol.get(option)])
+    return ", ".join(parts + [words for option, words in PROTOCOL_OPTIONS.items() if protocol.get(option)])
 
 
 def table(frame: pd.DataFrame, metrics: Sequence[str] = tuple(METRICS)) -> TextTable:

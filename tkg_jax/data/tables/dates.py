@@ -133,11 +133,8 @@ def _number_format(texts: Sequence[str]) -> str | None:
         # Six digits may also be steps, and ten Unix seconds up to the year 2030.
         if (share > 0.5 and digits in (8, 12, 14)) or (share == 1 and (digits == 6 or middle >= 1.9e9)):
             return "compact"
-        shares = {
-            form: _share_of_dates(numbers, form)
-            for form in _OTHER_DIGIT_PATTERNS
-            if _digit_count(form) - digits in (0, 1)
-        }
+        as_long = (form for form in _OTHER_DIGIT_PATTERNS if _digit_count(form) - digits in (0, 1))
+        shares = {form: _share_of_dates(numbers, form) for form in as_long}
         fitting = [form for form, share in shares.items() if share >= _NEARLY_ALL and share == max(shares.values())]
         if fitting in (["%d%m%Y"], ["%m%d%Y"]):
             return fitting[0]

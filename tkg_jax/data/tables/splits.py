@@ -25,7 +25,8 @@ def split_events(events: TableFacts, name: str) -> Graph:
     """Return the graph of some tables' facts, split as their options say."""
     reading, shares = events.reading, _shares(events.reading, held_share(events.tables[0].table.cells.path))
     if reading.split == "random":
-        splits = _split_at_random(events, shares)
+        part = _deal(_overlapping(events.spans, events.spans[:, 3], events.spans[:, 4]), shares)
+        splits = _require_all([events.facts_of(events.spans[part == number]) for number in range(3)], len(part))
     else:
         splits = split_in_time(events.facts_of(events.spans), shares, *_first_steps(reading, events.calendar))
     train, valid, test = splits
@@ -99,11 +100,6 @@ def split_in_time(
     )
     part = np.searchsorted(times[np.array([valid, test])], time, side="right")
     return [facts[part == number] for number in range(3)]
-
-
-def _split_at_random(events: TableFacts, shares: tuple[float, float]) -> list[Facts]:
-    part = _deal(_overlapping(events.spans, events.spans[:, 3], events.spans[:, 4]), shares)
-    return _require_all([events.facts_of(events.spans[part == number]) for number in range(3)], len(part))
 
 
 def hold_out_at_random(facts: Facts, calendar: Calendar | IntervalCalendar, share: float) -> tuple[Facts, Facts]:

@@ -115,24 +115,17 @@ def warnings_about_spellings(
     names: Sequence[str], known: Sequence[str], place_of: Callable[[str], str]
 ) -> Iterator[str]:
     """Yield warnings about names that differ only in case, in a full stop or in zeros."""
-    if pairs := _alike(names, known, _plainly):
-        yield (
-            f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in case, character "
-            f"width or a full stop, such as {pairs[0][0]!r} and {pairs[0][1]!r}. "
-            f"They stay apart: spell them alike if they are the same."
-        )
-    if pairs := _alike(names, known, _as_number):
-        yield (
-            f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in zeros, such as "
-            f"{pairs[0][0]!r} and {pairs[0][1]!r}. They stay apart. A spreadsheet strips leading zeros: if one has "
-            f"saved this file, use the file as it was published."
-        )
-
-
-def _alike(names: Sequence[str], known: Sequence[str], key: Callable[[str], str]) -> list[tuple[str, str]]:
-    """Return the pairs of different names that have the same key."""
-    first = {key(name): name for name in known}
-    return [(other, name) for name in names if (other := first.setdefault(key(name), name)) != name]
+    stripped = ". A spreadsheet strips leading zeros: if one has saved this file, use the file as it was published"
+    for key, difference, remedy in [
+        (_plainly, "case, character width or a full stop", ": spell them alike if they are the same"),
+        (_as_number, "zeros", stripped),
+    ]:
+        first = {key(name): name for name in known}
+        if pairs := [(other, name) for name in names if (other := first.setdefault(key(name), name)) != name]:
+            yield (
+                f"{place_of(pairs[0][1])}: {len(pairs):,} of the names differ from another only in {difference}, "
+                f"such as {pairs[0][0]!r} and {pairs[0][1]!r}. They stay apart{remedy}."
+            )
 
 
 def _plainly(name: str) -> str:
