@@ -279,11 +279,10 @@ class EmbeddingCompletion(Completion):
                     f"Train on some, or use a forecaster."
                 ),
             )
-        self._refuse_untrained_times(facts[:, TIME], refuse)
-
-    def _refuse_untrained_times(self, times: Int[np.ndarray, " queries"], refuse: Refuse) -> None:
+        if TIME not in self.askable:  # Such a model ignores the time.
+            return
         first, last = TimePoints(self.graph).askable.start + np.flatnonzero(self.is_trained_time)[[0, -1]]
-        label = self.graph.calendar.label
+        label, times = self.graph.calendar.label, facts[:, TIME]
         refuse(
             (times != BLANK) & ((times < first) | (times > last)),
             lambda texts: (
@@ -303,9 +302,6 @@ class StaticCompletion(EmbeddingCompletion):
 
     def default_time(self, is_untimed: Bool[np.ndarray, " queries"], refuse: Refuse) -> int:
         return TimePoints(self.graph).askable.start
-
-    def _refuse_untrained_times(self, times: Int[np.ndarray, " queries"], refuse: Refuse) -> None:
-        pass
 
 
 def task_of_all(model: str, tasks: Sequence[Task]) -> Task:

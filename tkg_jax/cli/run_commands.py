@@ -45,17 +45,8 @@ def predict(
     tkg_jax.use_compilation_cache()
     parts = dict(subject=subject, relation=relation, object=object, time=time)
     names = [*(candidate or []), *_read_names(candidates)] if candidates else candidate or None
-    answers = tkg_jax.predict(
-        run,
-        queries,
-        top=top,
-        explain=explain,
-        new=new,
-        candidates=names,
-        in_sample=in_sample,
-        **parts,
-        **given(reading),
-    )
+    options: dict[str, Any] = dict(top=top, explain=explain, new=new, candidates=names, in_sample=in_sample)
+    answers = tkg_jax.predict(run, queries, **parts, **options, **given(reading))
     if "time" in answers.attrs:
         answers["time"] = answers.attrs["time"]
     deliver(answers, "answer", print_answers, out, as_json)

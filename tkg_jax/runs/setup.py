@@ -16,10 +16,10 @@ from tkg_jax.runs.migrate import is_run_of
 from tkg_jax.runs.trainers import choose_trainer, make_trainer, trainer_for
 from tkg_jax.runs.weights import (
     Weights,
+    as_params,
     inherited_settings,
     settings_for_scoring,
     start_from,
-    starting_params,
     weights_in,
     with_features_of,
 )
@@ -124,7 +124,7 @@ def first_state(trainer: Trainer, start: Start | None) -> TrainState:
     if start is None:
         return made_in_shards(trainer.init, entities, devices)
     # The optimizer starts from these weights too, since some keep a copy of them.
-    params = shard(starting_params(start, trainer.shapes().params), entities, devices)
+    params = shard(as_params(weights_in(start, trainer).arrays, trainer.shapes().params), entities, devices)
     return jit(partitioned(axis=0)(trainer.init))(params)
 
 

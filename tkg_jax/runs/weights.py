@@ -151,12 +151,9 @@ def own_weights(params: PyTree, trainer: Trainer) -> Weights:
 def inherited_settings(weights: Weights) -> dict[str, Any]:
     """Return the model's settings that were changed for these weights. The rest take the new data's defaults."""
     defaults = vars(trainer_for(weights.model).choose_settings(weights.model, weights.graph, {}))
-    changed = {name: value for name, value in vars(weights.settings).items() if value != defaults[name]}
-    return {
-        name: value
-        for name, value in changed.items()
-        if name not in _LOOP_SETTINGS | _DATA_SETTINGS and value != PASSED
-    }
+    not_inherited = _LOOP_SETTINGS | _DATA_SETTINGS
+    of_model = {name: value for name, value in vars(weights.settings).items() if name not in not_inherited}
+    return {name: value for name, value in of_model.items() if value != defaults[name] and value != PASSED}
 
 
 def settings_for_scoring(weights: Weights, graph: Graph) -> Settings:
@@ -232,34 +229,27 @@ def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) 
             is_known = remapping.reordered(np.ones(old.shape, bool), axes[name], matches, "constant")
             arrays[name] = np.where(is_known, arrays[name], fresh[name])
     if move := getattr(FORECASTERS.get(weights.model), "with_other_names", None):
-        arrays |= move(
-            weights.arrays, arrays, weights.graph.entities[: weights.counts["entities"]], trainer.graph.entities
-        )
+        old_names = weights.graph.entities[: weights.counts["entities"]]
+        arrays |= move(weights.arrays, arrays, old_names, trainer.graph.entities)
     kinds = {axis.kind for of_array in axes.values() for axis in of_array}
     return Carried(arrays, {kind: ids < 0 for kind, (ids, _) in matches.items() if kind in kinds})
 
 
 def _require_fit(name: str, expected: tuple[int, ...], weights: Weights, trainer: Trainer) -> None:
     found = weights.arrays[name].shape if name in weights.arrays else None
-    if found != expected:
-        old, new = vars(weights.settings), vars(trainer.settings)
-        others = [f"{name}={old[name]}" for name in old if name not in _LOOP_SETTINGS and old[name] != new[name]]
-        raise TkgError(
-            f"The weights of {weights.source} do not fit: {name} should have shape {list(expected)}, and "
-            f"{'is missing' if found is None else f'has {list(found)}'}. "
-            + (
-                f"They were made with {', '.join(others)}."
-                if others
-                else "Check the settings, such as dim, and the data."
-            )
-        )
+    if found == expected:
+        return
+    old, new = vars(weights.settings), vars(trainer.settings)
+    others = ", ".join(f"{key}={old[key]}" for key in old if key not in _LOOP_SETTINGS and old[key] != new[key])
+    remedy = f"They were made with {others}." if others else "Check the settings, such as dim, and the data."
+    raise TkgError(
+        f"The weights of {weights.source} do not fit: {name} should have shape {list(expected)}, and "
+        f"{'is missing' if found is None else f'has {list(found)}'}. {remedy}"
+    )
 
 
 def _at_new_origin(weights: Weights, graph: Graph) -> Arrays:
-    """Return the arrays for a graph that begins at another time.
-
-    A model that counts from there says how they change.
-    """
+    """Return the arrays for a graph that begins at another time. They change if the model counts from the beginning."""
     model = FORECASTERS.get(weights.model) or SCORING_MODELS.get(weights.model)
     if move := getattr(model, "with_later_origin", None):
         periods, years = remapping.origin_shift(weights.graph, graph)
@@ -291,10 +281,6 @@ def start_from(weights: Weights, trainer: Trainer, *, allow_overlap: bool) -> St
     }
     records = {f"{_SEEN}{number}": part.records for number, part in enumerate(weights.seen)}
     return Start(account, {_WEIGHTS + name: array for name, array in arrays.items()} | records)
-
-
-def starting_params(start: Start, like: PyTree) -> PyTree:
-    return as_params({name: start.arrays[_WEIGHTS + name] for name in named(like)}, like)
 
 
 def describe_taken(taken: Mapping[str, Sequence[int]]) -> str:
