@@ -11,6 +11,7 @@ from tkg_jax import TkgError
 from tkg_jax.models import CyGNetSettings
 from tkg_jax.runs import loop
 from tkg_jax.studies.spaces import default_space
+from tkg_jax.tally.settings import TallySettings
 
 GRAPH = graph_of(random_facts(0))
 SMALL = dict(dim=4, epochs=2, validate_every=1, progress=False)
@@ -129,3 +130,8 @@ def test_a_search_whose_trials_were_all_pruned_says_so(tmp_path):
 def test_cygnets_default_space_keeps_alpha_a_share_and_leaves_a_zero_alone():
     space = default_space(CyGNetSettings(alpha=0.8, regularisation=0), {})
     assert set(space) == {"learning_rate", "alpha"} and (space["alpha"].low, space["alpha"].high) == (0, 1)
+
+
+def test_a_default_space_holds_only_values_that_the_settings_allow():
+    leniency = default_space(TallySettings(), {})["leniency"]
+    assert (leniency.low, leniency.high) == (0.015, 0.9)

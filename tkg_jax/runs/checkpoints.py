@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,11 +16,13 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from jaxtyping import Array, ArrayLike, PyTree, UInt32
 
 from tkg_jax._util.errors import is_out_of_memory, require
 from tkg_jax._util.hardware import refuse_forked_process
 from tkg_jax._util.sharding import Sharded, is_sharded
+from tkg_jax.training.hosts import is_first_host
 
 _PLAIN_NAME = re.compile(r"(?!.*__lock)[\w .-]+")
 """A folder's name that Orbax takes literally. TensorStore keeps the ending `.__lock` for itself."""
@@ -38,7 +41,7 @@ def save(path: Path, leaves: Mapping[str, ArrayLike | Sharded]) -> None:
     saves the other arrays.
     """
     tables = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Sharded)}
-    if not tables and jax.process_index() != 0:
+    if not tables and not is_first_host():
         return
     contents = jax.device_get({name: leaf for name, leaf in leaves.items() if name not in tables})
     contents["checksum"] = _checksum(contents)
@@ -166,14 +169,14 @@ class _ArrayHandler(ocp.type_handlers.NumpyHandler):
         return ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False) if is_sharded else super()
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-        writes = []
+        whole = []
         for value, info, arg in zip(values, infos, args, strict=True):
-            is_sharded = isinstance(value, jax.Array)
-            writes += await self._handler(is_sharded).serialize([value], [info], [arg])
-            if is_sharded:  # Each write has a thread, and these share a lock that is not safe across threads.
+            if isinstance(value, jax.Array):  # One at a time, since their threads share a lock that is not safe.
+                writes = await self._handler(is_sharded=True).serialize([value], [info], [arg])
                 await _finish_all(asyncio.to_thread(write.result) for write in writes)
-                writes = []
-        await _finish_all(asyncio.to_thread(write.result) for write in writes)
+            elif is_first_host():
+                whole.append((value, info, arg))
+        await _finish_all(starmap(_write, whole))
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
@@ -182,6 +185,14 @@ class _ArrayHandler(ocp.type_handlers.NumpyHandler):
             for info, arg in zip(infos, args, strict=True)
         )
         return [array for (array,) in arrays]
+
+
+async def _write(array: np.ndarray, info: Any, arg: Any) -> None:
+    """Write a whole array. Orbax would do so only in process 0, but the runs of a grid are saved by every host."""
+    shapes = dict(global_shape=array.shape, local_shape=array.shape, dtype=array.dtype)
+    spec = ocp.type_handlers.get_json_tspec_write(info, True, **shapes, process_index=jax.process_index(), arg=arg)
+    stored = await tensorstore.open(spec, create=True, open=True, context=info.ts_context)
+    await stored.write(array)
 
 
 async def _finish_all(work: Iterable[Awaitable[Any]]) -> list[Any]:

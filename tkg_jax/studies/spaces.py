@@ -1,7 +1,8 @@
 """Where a search looks: a range or a list of values for each setting."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import optax
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -35,7 +36,9 @@ def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
         elif name == "alpha" and isinstance(settings, CyGNetSettings):
             space[name] = FloatDistribution(0, 1)
         elif default and name not in ignored:
-            space[name] = FloatDistribution(default / _FACTOR, default * _FACTOR, log=True)
+            allowed = get_args(get_type_hints(type(settings), include_extras=True)[name])[-1:]
+            low, high = (allowed[0].low, allowed[0].high) if allowed else (0, math.inf)
+            space[name] = FloatDistribution(max(default / _FACTOR, low), min(default * _FACTOR, high), log=True)
     return {name: values for name, values in space.items() if name not in fixed}
 
 
