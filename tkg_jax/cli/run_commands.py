@@ -43,7 +43,7 @@ def predict(
 
     require_new_file(out)
     tkg_jax.use_compilation_cache()
-    parts = dict(subject=subject, relation=relation, object=object, time=time)
+    parts: dict[str, Any] = dict(subject=subject, relation=relation, object=object, time=time)
     names = [*(candidate or []), *_read_names(candidates)] if candidates else candidate or None
     options: dict[str, Any] = dict(top=top, explain=explain, new=new, candidates=names, in_sample=in_sample)
     answers = tkg_jax.predict(run, queries, **parts, **options, **given(reading))

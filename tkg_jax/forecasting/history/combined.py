@@ -115,7 +115,8 @@ def _record_type(names: tuple[str, ...]) -> Any:
 
 def _joined(shapes: Mapping[str, Shape]) -> Shape:
     """Join shapes into a flat one: `queries`, and then the other axes of each view."""
-    joined = _shape_type(tuple((name, type(shape)) for name, shape in shapes.items()))
+    parts: tuple[tuple[str, Any], ...] = tuple((name, type(shape)) for name, shape in shapes.items())
+    joined = _shape_type(parts)
     queries = min(shape.queries for shape in shapes.values())
     return joined(queries, *(size for shape in shapes.values() for size in shape[1:]))
 
