@@ -2,7 +2,7 @@
 
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,9 @@ def train_rounds(
     """Take the plan's rounds from `span[0]` to `span[1]`, and sum their diagnostics."""
     settings, total_steps = hyperparameters
     critic, sampler = critic.clone(dropout=settings.dropout), settings.sampler.function
-    options = dict(settings=settings, axis_name=axis_name, optimizer=critic_optimizer(settings, total_steps))
+    options: dict[str, Any] = dict(
+        settings=settings, axis_name=axis_name, optimizer=critic_optimizer(settings, total_steps)
+    )
     frequencies = Frequencies.of(data.examples[:, OBJECT], critic.sizes.entities)
 
     def sampled_round(state: TrainState, key: Key[Array, ""], batch: Examples) -> tuple[TrainState, StepInfo]:

@@ -99,8 +99,8 @@ class CompletionTrainer(Trainer[CompletionSettings]):
     def init(self, params: PyTree = None) -> TrainState:
         if params is None:
             return _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
-        optimizers = {"critic": partial(critic_optimizer, steps=1), "generator": generator_optimizer_of}
-        return TrainState(params, {name: optimizers[name](self.settings).init(params[name]) for name in params})
+        optimizers = {"critic": critic_optimizer(self.settings, 1), "generator": generator_optimizer_of(self.settings)}
+        return TrainState(params, {name: optimizers[name].init(params[name]) for name in params})
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings = self.settings

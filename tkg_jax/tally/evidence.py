@@ -139,8 +139,8 @@ class EvidenceCounter:
         self, queries: QueryRows, candidates: Candidates
     ) -> Float[np.ndarray, "queries candidates added"]:
         left_out = np.where(queries["hidden"][:, None] == UNKNOWN, UNKNOWN, self.facts[queries["hidden"]])
-        fields = (queries[field].copy() for field in ("subject", "relation", "time", "cutoff"))
-        asked = ColumnQueries(*fields, left_out, partial(self.look_up, queries))
+        fields = {field: queries[field].copy() for field in ("subject", "relation", "time", "cutoff")}
+        asked = ColumnQueries(**fields, left_out=left_out, nearest_facts=partial(self.look_up, queries))
         return np.dstack([checked_columns(columns, asked, candidates) for columns in self._added])
 
     def look_up(

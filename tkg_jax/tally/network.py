@@ -1,7 +1,7 @@
 """Tally's scorer, and its pure step. No weight belongs to an entity or a relation."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -155,7 +155,7 @@ def tally_step(
     Returns:
         The log probabilities of the candidates and of the tail, and the mean loss.
     """
-    logits, tail = scorer.apply(params, evidence)
+    logits, tail = cast(tuple[Array, Array], scorer.apply(params, evidence))
     logits = jnp.where(jnp.asarray(evidence)[:, 1:, col.IS_LISTED] > 0, logits, ABSENT)
     loss = jnp.array(jnp.nan) if labels is None else _loss(logits, tail, jnp.asarray(labels), leniency)
     return TallyOutput(nn.log_softmax(logits) + nn.log_sigmoid(-tail)[:, None], nn.log_sigmoid(tail), loss)

@@ -113,7 +113,7 @@ def _optimizer_of_each(params: PyTree) -> PyTree:
 class WeightAverage(NamedTuple):
     """The state of `average_weights`."""
 
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     average: PyTree
 
 
@@ -131,10 +131,10 @@ def average_weights(decay: float = 0.999) -> optax.GradientTransformation:
         return WeightAverage(jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, params))
 
     def update(updates: PyTree, state: WeightAverage, params: PyTree) -> tuple[PyTree, WeightAverage]:
-        count = optax.safe_increment(state.count)
-        share = (1 - decay) / (1 - decay**count)  # The starting weights have no part in the average.
+        steps = optax.safe_increment(state.steps)
+        share = (1 - decay) / (1 - decay**steps)  # The starting weights have no part in the average.
         average = optax.incremental_update(optax.apply_updates(params, updates), state.average, share)
-        return updates, WeightAverage(count, average)
+        return updates, WeightAverage(steps, average)
 
     return optax.GradientTransformation(init, update)
 

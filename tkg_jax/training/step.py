@@ -45,7 +45,7 @@ class SettingsState(TrainState):
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], Any]:
         return [(jax.tree_util.GetAttrKey(name), part) for name, part in self._asdict().items()], self.made_by
 
-    def _replace(self, **changes: PyTree) -> Self:  # type: ignore[override]
+    def _replace(self, **changes: PyTree) -> Self:
         return self.of(self.made_by, super()._replace(**changes))
 
 
@@ -102,13 +102,13 @@ def _call_with_accepted(update: Callable[..., _Result], keywords: dict[str, Any]
 
 
 def _require_fitting(optimizer: optax.GradientTransformation, state: TrainState) -> None:
-    expected, found = jax.tree.structure(jax.eval_shape(optimizer.init, state.params)), state.optimizer
+    expected: Any = jax.tree.structure(jax.eval_shape(optimizer.init, state.params))
     require(
-        expected == jax.tree.structure(found),
+        expected == jax.tree.structure(state.optimizer),
         "The state belongs to another optimizer than the step's. Make it with this optimizer's `init`, or give the "
         "step the optimizer that made it.",
     )
-    parts = jax.tree.leaves(found, is_leaf=lambda node: isinstance(node, optax.LookaheadState))
+    parts = jax.tree.leaves(state.optimizer, is_leaf=lambda node: isinstance(node, optax.LookaheadState))
     require(
         not any(isinstance(part, optax.LookaheadState) for part in parts),
         "optax.lookahead needs weights of a class of its own. Use `average_weights`, or a schedule-free optimizer.",
