@@ -84,7 +84,8 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     with compilations() as compiled:
         run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
     assert len(set(traces)) == (model in LEARNED), "one shape, which all sides share"
-    assert 0 < len(compiled) < 40
+    # Tally's programs suit any graph, so an earlier test may have compiled them all.
+    assert len(compiled) <= 12 if model == "tally" else 0 < len(compiled) < 40
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
         assert result.metrics["mrr"] > (0.35 if model in COPYING else 0.2), "guessing gives 0.08"

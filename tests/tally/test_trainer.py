@@ -334,7 +334,7 @@ OF_THE_WEIGHTS = dict(
 
 def test_every_setting_changes_what_it_should(completer):
     own = {field.name for field in fields(TallySettings)} - {field.name for field in fields(Settings)}
-    assert own == {*OF_THE_WEIGHTS, "validation_facts", "predict_relations"}
+    assert own == {*OF_THE_WEIGHTS, "validation_facts", "predict_relations", "scorer", "columns"}  # See test_added.py.
 
     def weights(**changes):
         trainer = trainer_of("tally", GRAPH, **dict(batch_size=16, steps_per_epoch=6) | changes)
