@@ -11,12 +11,12 @@ from tkg_jax._util.errors import counted, require
 from tkg_jax._util.fonts import font_families, shortened, wrapped
 from tkg_jax.answers.queries import QueryTexts, entity_ids, time_id, triple_ids
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME
+from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.loading import Data, load
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.events.pictures import label_times
 from tkg_jax.predictor import HasEmbeddings, Predictor
 from tkg_jax.runs.run import Run, RunOrPath, as_run
-from tkg_jax.tasks import BLANK
 
 __all__ = ["activity", "entity_path", "evidence_timeline", "learning_curves"]
 

@@ -13,12 +13,10 @@ from tkg_jax._util.errors import TkgError, require, warn_of
 from tkg_jax._util.settings import Filter, Settings
 from tkg_jax.data.graph import OBJECT, RELATION, SPLITS, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.index import FOREVER
-from tkg_jax.data.kinds import NOT_FOUND
+from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.protocol import AnyHistory, Protocol
 
-BLANK = NOT_FOUND
-"""The id of a part that a query leaves out."""
 Refuse = Callable[[Bool[np.ndarray, " queries"], str | Callable[[Any], str]], None]
 """Raises an error at the first query that is marked. The message may be made from that query's texts, by part."""
 RECENT_SNAPSHOTS = 1000

@@ -68,8 +68,8 @@ def test_a_mistake_gets_one_line_and_status_2(command, data, monkeypatch, argume
     assert cause in err
 
 
-def test_help_and_inspect_do_not_load_jax(data):
-    for arguments in ["--help"], ["inspect", data]:
+def test_help_and_the_commands_on_data_do_not_load_jax(data, tmp_path):
+    for arguments in ["train", "--help"], ["inspect", data], ["facts", data, "--out", tmp_path / "facts.csv"]:
         result = subprocess.run(
             [sys.executable, "-X", "importtime", "-m", "tkg_jax", *arguments], capture_output=True, text=True
         )

@@ -13,6 +13,7 @@ from tkg_jax.answers.allowed import AllowedAnswers, is_answer
 from tkg_jax.answers.evidence import evidence_columns
 from tkg_jax.answers.queries import PARTS, SIDES, QueryTexts, entity_ids, named, names_of
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side, orient
+from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.shapes import pad
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.evaluation.batches import choose_shape, default_batch_size, make_batches
@@ -20,7 +21,6 @@ from tkg_jax.evaluation.protocol import Scorer
 from tkg_jax.evaluation.scores import Scores, largest
 from tkg_jax.evaluation.times import time_batch_size
 from tkg_jax.predictor import Predictor, ScoresTimes
-from tkg_jax.tasks import BLANK
 
 MAX_ANSWERS = 100_000_000
 """The limit on the rows of one result."""

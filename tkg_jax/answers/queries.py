@@ -14,12 +14,11 @@ from tkg_jax._util.errors import TkgError, require, suggest
 from tkg_jax._util.reading import KIND_ROLES, Reading
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph, Side
-from tkg_jax.data.kinds import AMBIGUOUS, NOT_FOUND, find_entities, find_names, relation_kinds
+from tkg_jax.data.kinds import AMBIGUOUS, BLANK, NOT_FOUND, find_entities, find_names, relation_kinds
 from tkg_jax.data.tables.columns import text_of
 from tkg_jax.data.tables.dates import UNKNOWN, BadDate
 from tkg_jax.data.tables.formats import TableData, TableReader
 from tkg_jax.data.tables.periods import parse_for, steps_of
-from tkg_jax.tasks import BLANK
 
 PARTS = "subject", "relation", "object", "time"
 SIDES: dict[int, Side] = {SUBJECT: "subject", RELATION: "relation", OBJECT: "object"}

@@ -31,7 +31,8 @@ from tkg_jax.cli.run_commands import (
 )
 from tkg_jax.cli.studies import compare, facts, score, tune
 
-_WITHOUT_JAX = "inspect", "facts"
+_SMALLER_IMPORTS = {"inspect": "tkg_jax.data", "facts": "tkg_jax.data", "score": "tkg_jax.evaluation"}
+"""The part of the library that a command needs, where it needs no model."""
 
 
 def _import_quickly(module: str) -> None:
@@ -52,7 +53,7 @@ class _Command(TyperCommand):
     """A command that imports the library once its arguments have been parsed."""
 
     def invoke(self, ctx: Any) -> Any:
-        _import_quickly("tkg_jax.data" if self.name in _WITHOUT_JAX else "tkg_jax.runs.run")
+        _import_quickly(_SMALLER_IMPORTS.get(self.name or "", "tkg_jax.runs.run"))
         return super().invoke(ctx)
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,7 +71,10 @@ def _as_cell(value: Any) -> Any:
     if isinstance(value, list):
         text = json.dumps(value, ensure_ascii=False)
         return CONTROL_CHARACTERS.sub(lambda match: json.dumps(match[0])[1:-1], text)
-    if not isinstance(value, str):
-        return value
-    is_formula = value.startswith(_FORMULA_STARTS) and not _NEGATIVE_NUMBER.fullmatch(value)
-    return printable(f"'{value}" if is_formula else value)
+    return _as_harmless_text(value) if isinstance(value, str) else value
+
+
+@cache
+def _as_harmless_text(text: str) -> str:
+    is_formula = text.startswith(_FORMULA_STARTS) and not _NEGATIVE_NUMBER.fullmatch(text)
+    return printable(f"'{text}" if is_formula else text)

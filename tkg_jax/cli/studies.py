@@ -126,15 +126,9 @@ def facts(
     import pandas as pd
 
     from tkg_jax.answers.queries import named
-    from tkg_jax.runs.folder import RunFolder
 
     require_new_file(out, (".npz", *TABLE_SUFFIXES))
-    folder = RunFolder(Path(data[0]).expanduser())
-    if folder.holds_a_run:
-        require(len(data) == 1 and not given(reading), f"{data[0]} is a run. Give it alone, with no reading options.")
-        _, graph = folder.read_with_graph()
-    else:
-        graph = tkg_jax.load(data, **given(reading))
+    graph = _graph_of_run(data, given(reading)) or tkg_jax.load(data, **given(reading))
     splits: dict[str, Any] = {part: getattr(graph, part) for part in ("train", "valid", "test", "observed")}
     if out.suffix.lower() == ".npz":
         with writing_whole(out) as partial, partial.open("wb") as file:
@@ -143,6 +137,18 @@ def facts(
         split = np.repeat(list(splits), list(map(len, splits.values())))
         write_table(pd.DataFrame({**named(graph, graph.facts), "count": graph.counts, "split": split}), out)
     print(f"Wrote {len(graph.facts):,} facts to {out}.")
+
+
+def _graph_of_run(data: list[str], reading: dict[str, Any]) -> "tkg_jax.Graph | None":
+    """Return the graph of the run that `data` names, or None for other data, which then need not wait for JAX."""
+    if not ((path := Path(data[0]).expanduser()) / "manifest.json").exists():
+        return None
+    from tkg_jax.runs.folder import RunFolder
+
+    if not (folder := RunFolder(path)).holds_a_run:
+        return None
+    require(len(data) == 1 and not reading, f"{data[0]} is a run. Give it alone, with no reading options.")
+    return folder.read_with_graph()[1]
 
 
 @reads_tables()

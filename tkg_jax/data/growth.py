@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import ArrayLike, Bool, Int
+from jaxtyping import Bool, Int
+from numpy.typing import ArrayLike
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.graph import SPLITS, TIME, Facts, Graph, distinct_rows

@@ -1,12 +1,15 @@
 """Indexes of facts: which answers a query has had and since when, and when two entities have met."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Int
+from jaxtyping import Bool, Int
 
 from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
 from tkg_jax.data.occurrences import sort_keys
+
+if TYPE_CHECKING:
+    from jaxtyping import ArrayLike  # Importing it imports JAX.
 
 Ids = Int[np.ndarray, " queries"]
 
@@ -22,8 +25,8 @@ class Slices(NamedTuple):
         length: `[queries]`, its number of entries.
     """
 
-    start: Int[ArrayLike, " queries"]
-    length: Int[ArrayLike, " queries"]
+    start: 'Int[ArrayLike, " queries"]'
+    length: 'Int[ArrayLike, " queries"]'
 
     def entries(self) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
         """Return each entry's query and position, on the host."""

@@ -10,6 +10,8 @@ from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, Graph, Side, distinct_
 from tkg_jax.data.spelling import plain_spelling
 
 NOT_FOUND, AMBIGUOUS = -1, -2
+BLANK = NOT_FOUND
+"""The id of a part that a query leaves out."""
 
 
 def find_entities(graph: Graph, texts: Sequence[str], kinds: Collection[str] = ()) -> Int[np.ndarray, " texts"]:

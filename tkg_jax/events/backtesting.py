@@ -8,6 +8,7 @@ from tkg_jax._util.progress import progress_bar
 from tkg_jax.answers.queries import named
 from tkg_jax.data.coverage import whole_periods
 from tkg_jax.data.graph import TIME
+from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.occurrences import is_among
 from tkg_jax.evaluation.protocol import Protocol
 from tkg_jax.evaluation.scores import largest
@@ -17,7 +18,7 @@ from tkg_jax.events.candidates import Selection
 from tkg_jax.events.forecaster import EventForecaster, Forecast, as_events
 from tkg_jax.events.schedule import Span
 from tkg_jax.events.track_record import Backtest, ForecastEvaluation
-from tkg_jax.tasks import BLANK, Task
+from tkg_jax.tasks import Task
 
 _NOT_EXPECTED = 1e-6
 """An empty period is scored unless its probability of having any fact, as of the snapshot before, was below this."""

@@ -12,12 +12,12 @@ from tkg_jax.answers.queries import QueryTexts, entity_ids, named, triple_ids
 from tkg_jax.data.coverage import share_by_size, share_observed
 from tkg_jax.data.graph import OBJECT, RELATION, TIME, Facts, Graph
 from tkg_jax.data.index import FOREVER
+from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.occurrences import is_among, period_and_offset
 from tkg_jax.events.activity import Triples
 from tkg_jax.events.candidates import Selection
 from tkg_jax.events.forecaster import EventForecaster, Forecast, as_events
 from tkg_jax.events.schedule import Span
-from tkg_jax.tasks import BLANK
 
 
 def likeliest_events(

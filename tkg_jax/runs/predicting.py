@@ -10,10 +10,10 @@ import pandas as pd
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.reading import KIND_ROLES
 from tkg_jax.answers.queries import QueryTexts, time_id
+from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.tables.formats import TableData
 from tkg_jax.predictor import HasEmbeddings, HasRules
 from tkg_jax.runs.run import RunOrPath, as_run, ready_to_answer
-from tkg_jax.tasks import BLANK
 
 
 def predict(

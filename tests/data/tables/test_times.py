@@ -195,3 +195,19 @@ def test_starts_that_look_like_steps_beside_ends_that_look_like_years():
     with pytest.raises(TkgError, match=r"row 0: '800' .*--date-format year"):
         tkg_jax.load(frame)
     assert len(tkg_jax.load(frame, date_format="year").facts) == 401 + 801 + 551
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "Asia/Tokyo"])
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+def test_times_to_the_second_read_alike_as_objects_and_as_text_of_any_spelling(zone):
+    milliseconds = np.random.default_rng(0).integers(-(10**9), 10**9, 50)
+    times = pd.Series(pd.to_datetime(milliseconds, unit="ms")).dt.tz_localize(zone)
+    rows = pd.DataFrame({"subject": "a", "relation": "r", "object": [f"e{n}" for n in range(50)], "time": times})
+    expected = tkg_jax.load(rows.assign(time=times.dt.strftime("%d %b %Y %H:%M:%S")))
+    with_blank = pd.concat([rows, rows[:1].assign(time=times[:1].where([False]))])
+    for table in with_blank, rows.assign(time=times.map(pd.Timestamp.isoformat)):
+        graph = tkg_jax.load(table)
+        assert (graph.calendar, graph.fingerprint) == (expected.calendar, expected.fingerprint)
+        np.testing.assert_array_equal(graph.occurrences.rows, expected.occurrences.rows)
+    with pytest.raises(TkgError, match="row 49: '1970-02-30T00:00:00' is no possible date"):
+        tkg_jax.load(rows.assign(time=["1970-01-01T00:00:00"] * 49 + ["1970-02-30T00:00:00"]))

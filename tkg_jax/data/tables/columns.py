@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from tkg_jax._util.errors import TkgError, require
-from tkg_jax._util.reading import KIND_ROLES, Reading
+from tkg_jax._util.reading import KIND_ROLES, ROLES, Reading
 from tkg_jax.data.cells import Cells
 from tkg_jax.data.graph import MAX_FACTS, MAX_IDS
 from tkg_jax.data.tables.account import BROKEN, HEADER
@@ -72,7 +72,8 @@ class ColumnCollector:
             if isinstance(column, pd.Series) and column.dtype != object:
                 which, values = pd.factorize(column, use_na_sentinel=False)
                 self._require_names(role, len(values))
-                codes.append(np.fromiter(map(known.__getitem__, values), np.int32)[which])
+                cells = _as_iso(values) if role in ROLES[3:] and _is_plain_time(values) else values.tolist()
+                codes.append(np.fromiter(map(known.__getitem__, cells), np.int32)[which])
             else:
                 codes.append(np.fromiter(map(known.__getitem__, column), np.int32))
             self._require_names(role, len(known))
@@ -123,6 +124,15 @@ class ColumnCollector:
 def label_of(tables: Sequence[FactTable]) -> str:
     """Return what a message calls these tables together."""
     return ", ".join(str(table.cells.path) for table in tables[:3]) + " and more" * (len(tables) > 3)
+
+
+def _is_plain_time(values: pd.Index) -> bool:
+    return isinstance(values, pd.DatetimeIndex) and (values.tz is None or str(values.tz) == "UTC")
+
+
+def _as_iso(times: pd.Index) -> list[str]:
+    """Return times as text to the second, which is much quicker than `text_of` for each."""
+    return np.where(times.isna(), "", times.to_numpy("datetime64[s]").astype(str)).tolist()
 
 
 def _vocabulary(role: str) -> str:

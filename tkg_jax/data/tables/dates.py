@@ -42,6 +42,7 @@ _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4})")
 _CODE = re.compile(r"-\d+|0|9+")
 """What a codebook may put among years, for one that is not known."""
 _LAST_OFFSET = re.compile(r"[-+]\d\d:?\d\d(?!.*([-+]\d\d:?\d\d|\dZ))")
+_ISO_WITH_SECONDS = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|\+00:00)?", re.ASCII)
 _ISO = re.compile(r"\d{4}-\d\d(?!\d)")
 _DECORATION = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|\bof\b")
 
@@ -281,6 +282,10 @@ _NUMBER_FORMATS: dict[str, Callable[[str], tuple[int, int]]] = {
 
 def _in_any_spelling(texts: Sequence[str], month_first: bool, utc: bool) -> _Parsed:
     """Parse dates without a given format. Days and clocks repeat, so each distinct one is parsed once."""
+    if texts and all(map(_ISO_WITH_SECONDS.fullmatch, texts)):  # Logs have a time for each row, so speed matters here.
+        with suppress(ValueError):  # An impossible date is found and named below.
+            value = np.array([text[:19] for text in texts], "datetime64[s]").astype(np.int64)
+            return np.column_stack([value, np.full(len(value), MINUTE)])
     days: dict[str, int] = {}
     clocks = {"00:00": 0}
     day_of, clock_of, has_clock = np.zeros((3, len(texts)), np.int32)
