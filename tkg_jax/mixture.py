@@ -45,7 +45,7 @@ class Mixture(GivesProbabilities):
     ) -> None:
         super().__init__(task)
         used = np.flatnonzero(weights)
-        self._members = [members[number] for number in used]
+        self._members = [members[number] for number in used.tolist()]
         self._scales, self._weights = np.array(scales, np.float32)[used], np.array(weights, np.float32)[used]
 
     def score(self, queries: Queries) -> Float[Array, "queries entities"]:

@@ -86,6 +86,7 @@ def _of_embeddings(run: Run, side: Side) -> Callable[..., _Row]:
     ends = np.array([points.of_time(time) for time in range(points.askable.stop)], np.int32)
 
     def over_interval(params: PyTree, subject: _Id, relation: _Id, time: _Id) -> _Row:
-        return sum(at_point(params, subject, relation + offset, point) for offset, point in jnp.asarray(ends)[time])
+        start, end = (at_point(params, subject, relation + offset, point) for offset, point in jnp.asarray(ends)[time])
+        return start + end
 
     return over_interval

@@ -53,8 +53,8 @@ class EnsembleTrainer(Trainer[EnsembleSettings]):
 
     @staticmethod
     @abstractmethod
-    def member_trainer(model: str, graph: Graph, settings: Mapping[str, Any]) -> Trainer:
-        """Return the trainer of any model, with these settings."""
+    def member_trainer(model: str, graph: Graph, changes: Mapping[str, Any]) -> Trainer:
+        """Return the trainer of any model, with these changes to its settings."""
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> EnsembleSettings:
