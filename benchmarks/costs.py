@@ -7,10 +7,11 @@ The data is generated, and each figure has a process of its own. `refusals` need
 
 import argparse
 import gzip
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -185,9 +186,13 @@ def _refuse_tables(folder: Path) -> None:
 
 
 def _refuse(limit: str, work: Callable[[], object]) -> None:
-    with measured(f"refusing {limit}"), suppress(tkg_jax.TkgError):
-        work()
-        raise SystemExit(f"The limit on {limit} was not enforced.")
+    with measured(f"refusing {limit}"):
+        try:
+            work()
+        except tkg_jax.TkgError as refusal:
+            print(refusal, file=sys.stderr)
+        else:
+            raise SystemExit(f"The limit on {limit} was not enforced.")
 
 
 def main() -> None:
