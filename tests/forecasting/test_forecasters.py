@@ -13,6 +13,7 @@ import pytest
 import tkg_jax
 from tests.forecasting.small import FACTS, LEARNED, RELATIONS, SMALL, SUBJECTS, N, R, small, small_graph, step_arguments
 from tests.helpers import trainer_of, weights_of
+from tkg_jax._util.compile_time import count_compilations
 from tkg_jax._util.progress import ignore_progress
 from tkg_jax.data import Graph, sample_graph
 from tkg_jax.evaluation import Queries
@@ -81,11 +82,12 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
         lambda *a, **static: traces.append((static["model"], static["shape"])) or step(*a, **static),
     )
     settings = ({"epochs": 2} if model in COPYING else BY_HEART) | OWN.get(model, {})
-    with compilations() as compiled:
+    with count_compilations(all_threads=True) as programs:
         run = tkg_jax.train(SAMPLE, model, out=tmp_path / "run", progress=False, **settings)
+        tkg_jax.evaluate(run)
     assert len(set(traces)) == (model in LEARNED), "one shape, which all sides share"
     # Tally's programs suit any graph, so an earlier test may have compiled them all.
-    assert len(compiled) <= 12 if model == "tally" else 0 < len(compiled) < 40
+    assert len(programs.names) <= 12 and (programs.names or model == "tally")
     for history in "single-step", "multi-step", "train-only":
         result = tkg_jax.evaluate(run, history=history)
         assert result.metrics["mrr"] > (0.35 if model in COPYING else 0.2), "guessing gives 0.08"
