@@ -198,7 +198,7 @@ def test_compilations_do_not_grow_with_the_snapshots(compilations):
 
 def test_warming_up_compiles_the_one_program_that_ranks_both_sides_of_both_splits():
     # Snapshots of very different sizes, on a number of entities that no other test has compiled for.
-    rng, times = np.random.default_rng(0), np.repeat(np.arange(6), [50, 700, 30, 400, 90, 9])
+    rng, times = np.random.default_rng(0), np.repeat(np.arange(6), [50, 700, 300, 400, 7, 3])
     facts = np.column_stack([rng.integers(size, size=len(times)) for size in (53, 5, 53)] + [times])
     splits = (facts[times // 2 == split] for split in range(3))
     graph, asked = Graph(tuple(map(str, range(53))), tuple("abcde"), *splits), []

@@ -14,12 +14,14 @@ from tests.helpers import frame_of
 from tkg_jax import TkgError, TkgWarning
 from tkg_jax._util.plugins import REGISTERED
 from tkg_jax.evaluation import Queries
+from tkg_jax.mixture import Mixture
 from tkg_jax.models import register_predictor
 from tkg_jax.runs.untrained import OWN_TRAINERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run has ended at chance")
 PLUGIN = """
 import numpy as np
+from tkg_jax.mixture import Mixture
 from tkg_jax.models import register_predictor
 
 def make(graph, params):
@@ -124,6 +126,8 @@ def test_a_scorer_becomes_a_run_and_a_member_through_a_plug_in_that_is_named_whe
     expected = softmax(np.append(bias[1:], bias.mean()))  # An entity does not answer itself.
     np.testing.assert_allclose(answers[[*graph.entities[1:], "Newcomer"]], expected, rtol=1e-5)
     assert len(tkg_jax.forecast(own)) == 10
+    before_it_came = Mixture(own.task, [own.predictor], [1], [1]).score(Queries("object", [0], [0], 20, 20))
+    np.testing.assert_allclose(np.exp(before_it_came[0, :-1]), softmax(bias), rtol=1e-5)
 
     del OWN_TRAINERS["bias"], REGISTERED["model", "bias"]
     for path in own.path, tmp_path / "mixed":
