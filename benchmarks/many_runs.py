@@ -1,6 +1,6 @@
 """Seeds of a Wasserstein run in one command, beside a command for each. Every command finds its programs in the cache.
 
-On a GPU, `--seeds 16 --epochs 0 --table` times whole runs, and then the Wasserstein paper's Table II.
+On a GPU, `--seeds 16 --dim 100 --epochs 0 --table` times whole runs, and then the Wasserstein paper's Table II.
 """
 
 import argparse

@@ -16,6 +16,7 @@ import numpy as np
 from tkg_jax._util.errors import TkgError, import_extra, is_out_of_memory, require
 from tkg_jax._util.hardware import refuse_forked_process, warn_of_idle_gpu
 from tkg_jax._util.progress import progress_bar
+from tkg_jax._util.sharding import holds_sharded, shard
 from tkg_jax.data.growth import with_observed_in_splits
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
@@ -98,8 +99,6 @@ class RunInTraining:
         )
 
         self._leads, self._tensorboard = hosts.is_first_host(), tensorboard
-        self._takes_part = self._leads or len(trainer.table_devices) > 1
-        """Whether this host validates and saves."""
         self.progress = progress and self._leads
         self._label = "" if groups is None else f"{folder.path.name}  "
         self._describes_data = data is not None and groups is None
@@ -110,6 +109,11 @@ class RunInTraining:
     def epoch(self) -> int:
         """The number of the next epoch."""
         return last_epoch(self.log) + 1 if self.log else 0 if self._start else self.trainer.first_epoch
+
+    @property
+    def _takes_part(self) -> bool:
+        """Whether this host validates and saves. All do if each holds a slice of the state."""
+        return self._leads or holds_sharded(self.state)
 
     def begin(self, folders: ExitStack) -> Self:
         """Lock the folder, until `end` or until `folders` closes. Then lay it out, and restore or make the state."""
@@ -141,7 +145,8 @@ class RunInTraining:
 
     def _find_state(self) -> None:
         folder, trainer, log = self.folder, self.trainer, self.log
-        self.state = _last_state(folder, trainer, last_epoch(log)) if log else first_state(trainer, self._start)
+        state = _last_state(folder, trainer, last_epoch(log)) if log else first_state(trainer, self._start)
+        self.state = shard(state, len(trainer.graph.entities), trainer.table_devices)
         hosts.from_every_host(0)  # No host is still reading when the first begins to write.
         if self._leads:
             folder.replace_settings(trainer.settings)

@@ -160,7 +160,7 @@ def _name(identity: _Identity, everyone: list[_Identity]) -> str:
 
 def _require_alike(first: Run, run: Run, **given: Any) -> None:
     """Refuse two runs with different protocols, before the ranking, which takes long."""
-    paths = {each.forecasts: each.path for each in (first, run)}
+    paths = {each.task.protocol().history is not None: each.path for each in (first, run)}
     require(
         len(paths) == 1 or given["history"] == "train-only",
         f"The runs have different protocols: {paths.get(True)} reads a history, and {paths.get(False)} reads none. "

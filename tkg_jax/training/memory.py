@@ -18,7 +18,7 @@ _NARROWEST = 8
 
 
 def require_memory(trainer: Trainer, fixed: str = "") -> None:
-    """The state, and then a batch's largest arrays. `fixed` tells what a run that resumes cannot change."""
+    """Refuse a model whose state or batch does not fit. The message ends with `fixed`: what resuming cannot change."""
     state, available = state_bytes(trainer), devices.memory_bytes()
     if state >= available:
         widths = _widths_that_fit(trainer, _STATE_SHARE * available)
@@ -41,13 +41,13 @@ def runs_that_fit(trainer: Trainer) -> int:
 
 
 def state_bytes(trainer: Trainer) -> int:
-    """A floor for one device: the weights and the optimizer's state, their copy that is being saved, the gradients."""
+    """Return the least that one device holds: the state, its copy that waits to be saved, and the gradients."""
     per_entity, others = _state_bytes_by_kind(trainer)
     return per_entity * math.ceil(len(trainer.graph.entities) / len(trainer.table_devices)) + others
 
 
 def _state_bytes_by_kind(trainer: Trainer) -> tuple[int, int]:
-    """Of one entity's rows, and of all that is no table of entities."""
+    """Return the bytes of one entity's rows, and those of all arrays that are no table of entities."""
     state, entities = trainer.shapes(), len(trainer.graph.entities)
     leaves = jax.tree.leaves((state, state, state.params))
     tables = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if is_table(leaf, entities))
@@ -55,7 +55,7 @@ def _state_bytes_by_kind(trainer: Trainer) -> tuple[int, int]:
 
 
 def _devices_needed(trainer: Trainer) -> str:
-    """A sentence, if more devices would help. Each entity costs its rows, and its scores in a batch."""
+    """Say how many devices would do, if more would help. Each entity costs its rows, and its scores in a batch."""
     if not trainer.shards_entities:
         return ""
     (per_entity, others), entities = _state_bytes_by_kind(trainer), len(trainer.graph.entities)
