@@ -1,4 +1,4 @@
-"""Users' names as the text of a picture: literal, short enough to fit, and in a font that has their letters."""
+"""Names of entities and relations as plot labels: escaped, short enough to fit, and in a font with their letters."""
 
 import textwrap
 import unicodedata
@@ -14,7 +14,7 @@ _OTHER_SCRIPTS = (
     *("Arial Unicode", "Hiragino Sans", "PingFang"),  # macOS
     *("Segoe UI", "Microsoft YaHei", "Malgun Gothic", "Nirmala UI"),  # Windows
 )
-"""How the names of fonts with many scripts begin."""
+"""Prefixes of the names of fonts that cover non-Latin scripts."""
 
 
 def font_families() -> list[str]:

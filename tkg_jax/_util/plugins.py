@@ -23,7 +23,7 @@ _KIND_OF_SETTING = {kind: kind for kind in ("loss", "sampler", "backbone", "opti
 
 
 class Plugin(NamedTuple):
-    """A part that a user has registered."""
+    """A model, a loss or another part that a user has registered."""
 
     kind: str
     name: str
@@ -45,7 +45,7 @@ def load_plugin(source: str | os.PathLike[str]) -> None:
     path = Path(source).expanduser()
     is_file = path.suffix.lower() == ".py" or len(path.parts) > 1
     require(not is_file or path.is_file(), f"There is no plug-in file {path}. Check its path.")
-    with _blaming(str(source)):
+    with _reporting_load_errors(str(source)):
         if is_file:
             _run_file(path)
         else:
@@ -56,19 +56,19 @@ def load_plugin(source: str | os.PathLike[str]) -> None:
 def load_installed() -> None:
     """Load the plug-ins that installed packages announce."""
     for entry in metadata.entry_points(group=ENTRY_POINTS):
-        with _blaming(entry.value):
+        with _reporting_load_errors(entry.value):
             entry.load()
 
 
 def remember(kind: str, name: str, part: Any) -> None:
-    """Record a part's fingerprint and source. That is the module that registers it, as the part may be a library's."""
+    """Record a part's fingerprint and the module that registers it, which need not be the module that defines it."""
     callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next(scope for scope in callers if scope.get("__name__", "").partition(".")[0] != "tkg_jax")
     has_definition = inspect.isfunction(part) or inspect.isclass(part)
     file = defining_file(part) if has_definition else _file_of(caller)
-    code = ast.unparse(ast.parse(file.read_bytes())) if file else _typed_code(part)
-    which = part.__qualname__ if has_definition else ""
-    fingerprint = hashlib.sha256(f"{which}\n{code}".encode()).hexdigest()[:16]
+    code = ast.unparse(ast.parse(file.read_bytes())) if file else _interactive_code(part)
+    qualname = part.__qualname__ if has_definition else ""
+    fingerprint = hashlib.sha256(f"{qualname}\n{code}".encode()).hexdigest()[:16]
     REGISTERED[kind, name] = Plugin(kind, name, _source_of(caller), fingerprint)
 
 
@@ -90,6 +90,7 @@ def _source_of(scope: Mapping[str, Any]) -> str:
 
 
 def used_by(model: str, settings: Mapping[str, Any]) -> list[Plugin]:
+    """Return the plug-ins that a model's name and its settings refer to."""
     named = [("model", model), *((kind, settings.get(setting)) for setting, kind in _KIND_OF_SETTING.items())]
     named += [("columns", name) for name in str(settings.get("columns")).split("+")]
     return [REGISTERED[key] for key in dict.fromkeys(named) if key in REGISTERED]
@@ -122,7 +123,7 @@ def _run_file(path: Path) -> None:
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
 
 
-def _typed_code(part: Any) -> str:
+def _interactive_code(part: Any) -> str:
     """Return the source of a part that was typed in. A notebook keeps it, and a plain session does not."""
     try:
         return inspect.getsource(part)
@@ -131,7 +132,7 @@ def _typed_code(part: Any) -> str:
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _reporting_load_errors(source: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What a user may say about a table. It stands outside `data`, so that `--help` need not import pandas."""
+"""The options for reading and splitting tables. They are outside `data`, so that `--help` need not import pandas."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -10,12 +10,13 @@ ROLES = ("subject", "relation", "object", "time", "start", "end")
 KIND_ROLES = "subject_kind", "object_kind"
 COLUMN_ROLES = *ROLES, *KIND_ROLES, "weight"
 FEATURE_TABLES = "entity_features", "relation_features"
-"""The options that name further tables. They apply to any data, and are not remembered."""
+"""The options that name tables of features. They apply to any data, and are not saved with the other options."""
 SPLITTING = "split", "valid_share", "test_share", "valid_from", "test_from"
-"""The options that apply to a benchmark too."""
+"""The options that set the split. They apply to built-in data sets as well as to tables."""
 FIXED_BY_A_RUN = "period", "tgb", *SPLITTING
+"""The options that cannot be given for a run that exists already."""
 TEXT_LISTS = "missing", "as_name"
-"""The options that may be repeated. What `observe` is given adds to what the run remembers."""
+"""The options that may be repeated. Values given to `observe` are added to those saved with the run."""
 NOBODY = "(nobody)"
 
 
@@ -25,6 +26,8 @@ def _option(explanation: str, default: Any = None) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """How to turn tables into a graph. Each field is a keyword of `load` and a command-line option."""
+
     subject_column: str | None = _option("The subjects' column, by name or by number from 1.")
     relation_column: str | None = _option("The relations' column.")
     object_column: str | None = _option("The objects' column.")
@@ -48,8 +51,8 @@ class Reading:
     skip_bad_lines: bool = _option("Drop and count the lines that cannot be split into their fields.", False)
     keep_one_sided: bool = _option(f"Keep events with one actor. The other becomes {NOBODY}.", False)
     mirror: bool = _option("Also add each fact with its subject and object swapped.", False)
-    overlap: str | None = _option("add or repeat: whether a row in two of the tables is a further event or the same.")
-    period: str | None = _option("Such as 15min, 6h, day, week, month or 4year. Default: as the dates are spaced.")
+    overlap: str | None = _option("For a row in two tables: add counts it twice, and repeat counts it once.")
+    period: str | None = _option("The time step: 15min, 6h, day, week, month, 4year... Default: the dates' spacing.")
     split: str | None = _option("time or random. Default: time, but random to train a completion model.")
     valid_share: float | None = _option("The share of the facts that validates. Default: 0.1.")
     test_share: float | None = _option("The share of the facts that tests. Default: 0.1.")

@@ -10,20 +10,23 @@ from tkg_jax.data.graph import TIME, Facts, Graph
 from tkg_jax.predictor import Explanation, Predictor
 
 _LISTED = 20
-"""An answer lists at most this many of its meetings."""
+"""The most facts between an answer and the query's entity that are listed as evidence."""
 
 
 def evidence_columns(
     predictor: Predictor, facts: Facts, asked: Int[np.ndarray, " facts"], horizon: int
 ) -> dict[str, list[Any]]:
-    """Return the columns that explain each fact as an answer. `asked` holds the column that its query left out."""
+    """Return table columns that explain each fact as an answer, from the history before `horizon`.
+
+    `asked` is the part that each query left out, such as `OBJECT`. A time query is explained like an object query.
+    """
     cells: dict[int, dict[str, Any]] = {}
     for column in np.unique(asked):
         rows = np.flatnonzero(asked == column)
         explanations = predictor.explain(facts[rows], SIDES.get(column, "object"), horizon)
         cells |= zip(rows, (_cells(predictor.graph, explanation) for explanation in explanations), strict=True)
-    shared = [name for name in cells.get(0, {"evidence": []}) if all(name in row for row in cells.values())]
-    return {name: [row[name] for _, row in sorted(cells.items())] for name in shared}
+    in_every_row = [name for name in cells.get(0, {"evidence": []}) if all(name in row for row in cells.values())]
+    return {name: [row[name] for _, row in sorted(cells.items())] for name in in_every_row}
 
 
 def _cells(graph: Graph, explanation: Explanation) -> dict[str, Any]:

@@ -69,8 +69,11 @@ class QueryTexts:
         return np.column_stack([subject, relation, object_, self.times(graph)])
 
     def entities(self, graph: Graph, side: Side, relation: Int[np.ndarray, " queries"]) -> Int[np.ndarray, " queries"]:
-        """Look up one side's names. One that several kinds share means the kind that the relation has had there."""
-        kinds_by_relation = [*map(frozenset, relation_kinds(graph, side)), frozenset[str]()]  # The last is BLANK's.
+        """Return the ids of the subjects or the objects.
+
+        If entities of several kinds share a name, choose the kind that the relation has had on this side.
+        """
+        kinds_by_relation = [*map(frozenset, relation_kinds(graph, side)), frozenset[str]()]  # For BLANK, which is -1.
         group_of_relation, groups = pd.factorize(pd.Series(kinds_by_relation))
         ids, group = np.empty(len(relation), int), group_of_relation[relation]
         for number in np.unique(group):
@@ -81,7 +84,10 @@ class QueryTexts:
         return ids
 
     def blank_question_marks(self, facts: Facts, askable: tuple[int, ...]) -> None:
-        """Where `?` is also a name in the graph, take it for the question in each query that has no blank."""
+        """Set a part written as `?` to `BLANK`, in place, if its query leaves none of the `askable` columns blank.
+
+        This matters only if the graph has an entity or a relation named `?`.
+        """
         asks = (self.texts[list(PARTS[:TIME])] == "?").to_numpy() & (facts[:, askable] != BLANK).all(axis=1)[:, None]
         self.refuse(asks.sum(axis=1) > 1, "'?' is also a name here. Leave the part that is asked for blank.")
         facts[:, :TIME][asks] = BLANK
@@ -94,7 +100,7 @@ class QueryTexts:
     def times(self, graph: Graph) -> Int[np.ndarray, " queries"]:
         codes, distinct = pd.factorize(self.texts["time"].replace("?", ""))
         texts, calendar, own_format = distinct.tolist(), graph.calendar, str(graph.reading.get("date_format"))
-        # The run's pattern settles day and month. One that begins with the year could misread a time as it is printed.
+        # The data's format tells day from month. A year-first one, such as %Y-%d-%m, could misread our ISO dates.
         is_needed = own_format.startswith("%") and not own_format.startswith(("%Y", "%G"))
         date_format = self.date_format or (own_format if is_needed else None)
         try:
@@ -117,7 +123,7 @@ def _with_kinds(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _look_up(texts: pd.Series, find: Callable[[list[str]], np.ndarray]) -> Int[np.ndarray, " texts"]:
-    if (texts == "").all():  # A name that is not found costs a search through all spellings.
+    if (texts == "").all():  # Skip the slow search of other spellings for an empty column.
         return np.full(len(texts), BLANK)
     codes, distinct = pd.factorize(texts)
     normal = [unicodedata.normalize("NFC", text) for text in distinct]
@@ -131,6 +137,7 @@ def _which_kind(graph: Graph, name: str) -> str:
 
 
 def _bucket_times(texts: list[str], calendar: IntervalCalendar, date_format: str | None) -> Int[np.ndarray, " texts"]:
+    """Return the time id of the bucket of years that holds each date, or `BLANK` where no date is given."""
     seconds = parse_for(Calendar("1970", "year"), texts, date_format).value
     known, first, last = seconds != UNKNOWN, calendar.buckets[0][0], calendar.buckets[-1][1]
     years = (seconds * known).astype("datetime64[s]").astype("datetime64[Y]").astype(int) + 1970
@@ -143,7 +150,7 @@ def _bucket_times(texts: list[str], calendar: IntervalCalendar, date_format: str
 def entity_ids(
     graph: Graph, names: Iterable[Any], column: int = SUBJECT, relation: int = BLANK
 ) -> Int[np.ndarray, " names"]:
-    """Look entities up. A name that several kinds share means the kind that the relation has had in that column."""
+    """Return the entities' ids. If several kinds share a name, choose the one the relation has had in that column."""
     texts = QueryTexts(_with_kinds(pd.DataFrame({SIDES[column]: [text_of(name).strip() for name in names]})))
     entities = texts.entities(graph, SIDES[column], np.full(len(texts.texts), relation))
     require(BLANK not in entities, "An entity's name is blank. Give a name.")

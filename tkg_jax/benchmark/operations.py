@@ -1,6 +1,6 @@
 """Counting the floating-point operations of a program, from its jaxpr.
 
-XLA's own count takes a loop for one turn and a switch for its largest branch, and some backends offer none.
+XLA's own count treats a loop as one iteration and a switch as its largest branch, and some backends offer none.
 A term of a matrix product counts as two operations, and other arithmetic as one for each element.
 """
 
@@ -28,7 +28,7 @@ _ARITHMETIC = {
 
 
 def operations_of_steps(steps: Steps) -> float:
-    """Count the operations of all the steps on all devices, consuming the state."""
+    """Count the operations of all the steps on all devices. The state is donated, so it cannot be used again."""
     counting = steps._replace(function=_count_steps, static=steps.static | {"counted": steps.function})
     ((_, operations),) = run_steps([counting], ignore_progress)
     return operations
@@ -38,51 +38,55 @@ def _count_steps(
     state: PyTree, *arguments: PyTree, counted: Callable[..., Any], axis_name: str | None, **static: Any
 ) -> tuple[PyTree, Float[Array, ""]]:
     program = jax.make_jaxpr(partial(counted, **static, axis_name=axis_name))(state, *arguments)
-    return state, sum_over_devices(_as_run(program, *jax.tree.leaves((state, arguments))), axis_name)
+    return state, sum_over_devices(_count_executed(program, *jax.tree.leaves((state, arguments))), axis_name)
 
 
-def _as_run(program: ClosedJaxpr, *arguments: ArrayLike) -> Float[Array, ""]:
-    """Count by the turns and branches that these arguments take. The compiler drops all that decides neither."""
+def _count_executed(program: ClosedJaxpr, *arguments: ArrayLike) -> Float[Array, ""]:
+    """Count the operations of the loop iterations and branches that these arguments lead to.
+
+    Only the values that control flow depends on are computed. XLA removes the rest as dead code.
+    """
     jaxpr = _without_dead_code(program.jaxpr)
-    total = jnp.float32(sum(_of_equation(equation) for equation in jaxpr.eqns if not _decides(equation)))
-    for equation in filter(_decides, jaxpr.eqns):
-        up_to_it = _without_dead_code(jaxpr.replace(outvars=equation.invars))
-        operands, params = jaxpr_as_fun(ClosedJaxpr(up_to_it, program.consts))(*arguments), equation.params
+    total = jnp.float32(sum(_count_equation(equation) for equation in jaxpr.eqns if not _has_control_flow(equation)))
+    for equation in filter(_has_control_flow, jaxpr.eqns):
+        operands_jaxpr = _without_dead_code(jaxpr.replace(outvars=equation.invars))
+        operands, params = jaxpr_as_fun(ClosedJaxpr(operands_jaxpr, program.consts))(*arguments), equation.params
         if equation.primitive.name == "cond":
-            total += jax.lax.switch(operands[0], [partial(_as_run, way) for way in params["branches"]], *operands[1:])
+            branches = [partial(_count_executed, branch) for branch in params["branches"]]
+            total += jax.lax.switch(operands[0], branches, *operands[1:])
         elif equation.primitive.name == "while":
-            total += _of_loop(operands, **params)
+            total += _count_loop(operands, **params)
         else:
-            total += _as_run(params["jaxpr"], *operands)
+            total += _count_executed(params["jaxpr"], *operands)
     return total
 
 
-def _decides(equation: JaxprEqn) -> bool:
+def _has_control_flow(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
-    return name in ("cond", "while") or (name == "jit" and any(map(_decides, equation.params["jaxpr"].eqns)))
+    return name in ("cond", "while") or (name == "jit" and any(map(_has_control_flow, equation.params["jaxpr"].eqns)))
 
 
-def _of_loop(
+def _count_loop(
     operands: list[Array], cond_jaxpr: ClosedJaxpr, body_jaxpr: ClosedJaxpr, cond_nconsts: int, body_nconsts: int
 ) -> Float[Array, ""]:
-    of_test, of_body = operands[:cond_nconsts], operands[cond_nconsts:][:body_nconsts]
+    cond_consts, body_consts = operands[:cond_nconsts], operands[cond_nconsts:][:body_nconsts]
 
-    def goes_on(so_far: tuple[list[Array], Array]) -> Array:
-        return jaxpr_as_fun(cond_jaxpr)(*of_test, *so_far[0])[0].any()
+    def condition(so_far: tuple[list[Array], Array]) -> Array:
+        return jaxpr_as_fun(cond_jaxpr)(*cond_consts, *so_far[0])[0].any()
 
-    def turn(so_far: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+    def iterate(so_far: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
         carry, total = so_far
-        return jaxpr_as_fun(body_jaxpr)(*of_body, *carry), total + _as_run(body_jaxpr, *of_body, *carry)
+        return jaxpr_as_fun(body_jaxpr)(*body_consts, *carry), total + _count_executed(body_jaxpr, *body_consts, *carry)
 
-    return jax.lax.while_loop(goes_on, turn, (operands[cond_nconsts + body_nconsts :], jnp.float32(0)))[1]
+    return jax.lax.while_loop(condition, iterate, (operands[cond_nconsts + body_nconsts :], jnp.float32(0)))[1]
 
 
 def operations_of(jaxpr: Jaxpr) -> int:
-    """Count without the arguments: a switch as its largest branch, and a loop of unknown length as one turn."""
-    return sum(map(_of_equation, _without_dead_code(jaxpr).eqns))
+    """Count without the arguments: a switch as its largest branch, and a loop of unknown length as one iteration."""
+    return sum(map(_count_equation, _without_dead_code(jaxpr).eqns))
 
 
-def _of_equation(equation: JaxprEqn) -> int:
+def _count_equation(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
     if name == "dot_general":

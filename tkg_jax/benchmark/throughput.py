@@ -1,4 +1,4 @@
-"""`bench`: the speed of any model in training and in ranking, with compiling apart."""
+"""`bench`: the speed of any model in training and in ranking, with compile time reported separately."""
 
 import os
 import sys
@@ -43,7 +43,7 @@ def bench(
 
     Args:
         data: whatever `load` takes, or "generated".
-        model: a name from `tkg-jax models`. By default Tally, for the task that the split sets.
+        model: a name from `tkg-jax models`. By default Tally, as a forecaster or for completion, as the split suits.
         sizes: the numbers of `facts`, `entities`, `relations` and `times` of generated data.
         profile: a folder for a trace of one more epoch and validation.
         reading: keywords of `load`.
@@ -52,7 +52,8 @@ def bench(
 
     Returns:
         What `tkg-jax bench --json` prints. `training` and `ranking` each have `facts_per_second`, `compile_seconds`,
-        `compilations`, `peak_bytes`, `flops_per_step` and `share_of_machine`. A run of no epochs has no `training`.
+        `compilations`, `peak_bytes`, `flops_per_step` and `share_of_machine`. The last is the FLOP/s reached,
+        divided by those of a large matrix product. With 0 epochs, `training` is None.
     """
     refuse_forked_process()
     warn_of_idle_gpu()
@@ -85,7 +86,7 @@ def bench(
 
 
 class _Trial:
-    """A training in progress, which no folder keeps."""
+    """A training run that is held in memory and never saved."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.state, self.epoch = trainer, first_state(trainer, None), 0
@@ -106,7 +107,7 @@ def _measure_training(run: _Trial, progress: bool) -> Figures:
 
 
 def _count_training(run: _Trial) -> Figures:
-    """Count an epoch's steps and operations, consuming the state. A model that is fitted on the host has neither."""
+    """Count an epoch's steps and operations, which are None for a model fitted on the host. The state is donated."""
     epoch = run.trainer.steps(run.state, run.epoch + 1)
     if not epoch:
         return {"steps": None, "flops_per_step": None}

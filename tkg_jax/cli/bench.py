@@ -16,20 +16,20 @@ from tkg_jax.cli.output import print_json
 _SIZES = "Generated data"
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "facts_per_second": ("facts a second", "{:,.0f}".format),
-    "seconds": ("an epoch; a validation", "{:,.3f} s".format),
+    "seconds": ("time per epoch or validation", "{:,.3f} s".format),
     "compile_seconds": ("compiling", "{:,.1f} s".format),
     "compilations": ("programs compiled", "{:,}".format),
     "peak_bytes": ("peak memory", lambda size: f"{size / 1e9:,.2f} GB"),
     "steps": ("steps", "{:,}".format),
     "flops_per_step": ("operations a step", "{:.3g}".format),
-    "share_of_machine": ("share of the machine's rate", "{:.1%}".format),
+    "share_of_machine": ("share of the machine's FLOP/s", "{:.1%}".format),
 }
 
 
 @reads_tables()
 @changes_settings
 def bench(
-    data: Annotated[list[str] | None, Argument(help=f"{DATA_HELP} Or the word generated.")] = None,
+    data: Annotated[list[str] | None, Argument(help=f"{DATA_HELP} Or the word generated, for synthetic data.")] = None,
     model: options.Model = None,
     data_option: Annotated[list[str] | None, Option("--data", help="The same as DATA.")] = None,
     profile: Annotated[
@@ -42,7 +42,7 @@ def bench(
     as_json: AsJson = False,
     **others: Any,
 ) -> None:
-    """Measure how fast a model trains and ranks, with compiling apart. It keeps no run."""
+    """Measure how fast a model trains and ranks. Compile time is reported separately, and no run is saved."""
     require(not (data and data_option), "The data is given twice. Leave --data out.")
     settings, reading = settings_and_reading(others)
     sizes = given({"facts": facts, "entities": entities, "relations": relations, "times": times})

@@ -18,7 +18,7 @@ from tkg_jax.studies.results_table import PROTOCOL_OPTIONS
 _FACTS_SHOWN = 5
 _CONDITIONAL = "These probabilities are conditional: they assume that such a fact happens."
 _PERIODS_SHOWN = 14
-_TRACK_RECORD_COLUMNS = {
+_FORECAST_METRICS = {
     "precision": ("precision", ".1%"),
     "mean_probability": ("mean probability", ".1%"),
     "recall": ("recall", ".1%"),
@@ -61,6 +61,7 @@ def print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def print_observed(counts: Mapping[str, Any]) -> None:
+    """Print what `observe` changed in a run's history."""
     if "rows" in counts:
         print(describe_rows(counts["rows"]))
         _print_changes(counts)
@@ -91,6 +92,7 @@ def _print_changes(counts: Mapping[str, Any]) -> None:
 
 
 def print_undone(counts: Mapping[str, Any]) -> None:
+    """Print what `observe --undo` removed and restored."""
     removed = _sizes(*(counts[f"removed_{kind}"] for kind in ("entities", "relations", "facts")))
     restored = f", {counted(counts['restored_facts'], 'fact')} restored" if counts["restored_facts"] else ""
     print(f"{removed} removed{restored}; the history ends at {counts['last']}")
@@ -101,26 +103,27 @@ def _sizes(entities: int, relations: int, facts: int) -> str:
 
 
 def print_answers(answers: pd.DataFrame) -> None:
-    _print_without_reasons(answers)
+    _print_without_explanations(answers)
     if "probability" in answers:
         conditions = set(answers.get("condition", ()))
         print(printable(conditions.pop() if len(conditions) == 1 else _CONDITIONAL), "`forecast` assumes nothing.")
-    _print_reasons(answers)
+    _print_explanations(answers)
 
 
-def _lists_of(answers: pd.DataFrame) -> list[Any]:
+def _list_columns(answers: pd.DataFrame) -> list[Any]:
     return [name for name in answers if len(answers) and isinstance(answers[name].iloc[0], list)]
 
 
-def _print_without_reasons(answers: pd.DataFrame) -> None:
-    print_frame(answers.drop(columns=[*_lists_of(answers), "evidence_count", "note", "condition"], errors="ignore"))
+def _print_without_explanations(answers: pd.DataFrame) -> None:
+    print_frame(answers.drop(columns=[*_list_columns(answers), "evidence_count", "note", "condition"], errors="ignore"))
 
 
-def _print_reasons(answers: pd.DataFrame) -> None:
-    chains = [name for name in _lists_of(answers) if name not in ("evidence", "rules")]
+def _print_explanations(answers: pd.DataFrame) -> None:
+    chains = [name for name in _list_columns(answers) if name not in ("evidence", "rules")]
     for answer in answers.to_dict("records") if "evidence_count" in answers else ():
         _print_evidence(answer)
         for chain in (chain for name in chains for chain in answer[name]):
+            # A path through a third entity has two facts, or only one if that entity is in the subject's group.
             print("    by way of a partner:" if len(chain) > 1 else "    by way of the same group:")
             for fact in chain:
                 print(f"        {_dated(fact)}")
@@ -167,8 +170,8 @@ def print_events(events: pd.DataFrame) -> None:
             print(f"{first} has begun, with {counted(so_far, 'fact')} so far.")
         when = f"in {'the rest of ' * bool(so_far)}{first}" if first == last else f"from {first} until {last}"
         print(f"The probability that each event happens {when}:")
-    _print_without_reasons(events)
-    _print_reasons(events)
+    _print_without_explanations(events)
+    _print_explanations(events)
 
 
 def print_surprises(events: pd.DataFrame) -> None:
@@ -184,42 +187,42 @@ def print_backtest(record: Mapping[str, Any]) -> None:
     if len(shown) < len(periods):
         print(f"The latest {len(shown)} periods. --json has them all.")
     rows = (
-        [period["time"], f"{period['happened']:,}", *(_figure(period, name) for name in _TRACK_RECORD_COLUMNS)]
+        [period["time"], f"{period['happened']:,}", *(_figure(period, name) for name in _FORECAST_METRICS)]
         for period in shown
     )
-    print_table(["period", "events", *(title for title, _ in _TRACK_RECORD_COLUMNS.values())], rows)
+    print_table(["period", "events", *(title for title, _ in _FORECAST_METRICS.values())], rows)
     span = f"{counted(len(periods), 'period')}, from {periods[0]['time']} until {periods[-1]['time']}"
     print(f"The top {record['top']} of {span}, with 95% intervals:")
-    _print_track_record(record, record["frequency"])
+    _print_forecast_metrics(record, record["frequency"])
 
 
 def print_forecast_evaluation(result: Mapping[str, Any]) -> None:
     print("{split} split, the top {top} of each of {periods} periods with facts, data {fingerprint}".format(**result))
     if result["in_sample"]:
         print("These figures are in-sample: the best epoch was chosen on this split.")
-    _print_track_record(result["model"], result["frequency"])
+    _print_forecast_metrics(result["model"], result["frequency"])
 
 
-def _print_track_record(*methods: Mapping[str, Any]) -> None:
+def _print_forecast_metrics(*methods: Mapping[str, Any]) -> None:
     names = "the model", "the most frequent recent facts"
     rows = (
-        [title, *(_figure(own, name) + _range(own["intervals"][name], form) for own in methods)]
-        for name, (title, form) in _TRACK_RECORD_COLUMNS.items()
+        [title, *(_figure(method, name) + _interval_text(method["intervals"][name], form) for method in methods)]
+        for name, (title, form) in _FORECAST_METRICS.items()
     )
     print_table(["", *names], rows)
     bins = []
     for name, method in zip(("the model", "frequency"), methods, strict=True):
-        for own in method["reliability"]:
-            happened = f"{own['happened']:.1%}{_range(own['interval'], '.1%')}"
-            bins.append([name, f"{own['events']:,}", f"{own['probability']:.1%}", happened])
+        for bin_ in method["reliability"]:
+            happened = f"{bin_['happened']:.1%}{_interval_text(bin_['interval'], '.1%')}"
+            bins.append([name, f"{bin_['events']:,}", f"{bin_['probability']:.1%}", happened])
     print_table(["reliability", "events", "forecast", "happened"], bins)
 
 
 def _figure(figures: Mapping[str, Any], name: str) -> str:
-    return "" if figures[name] is None else format(figures[name], _TRACK_RECORD_COLUMNS[name][1])
+    return "" if figures[name] is None else format(figures[name], _FORECAST_METRICS[name][1])
 
 
-def _range(interval: Sequence[float] | None, form: str) -> str:
+def _interval_text(interval: Sequence[float] | None, form: str) -> str:
     return f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
 
 

@@ -1,4 +1,4 @@
-"""What training minimises: a loss of a fact's score against its negatives' scores, within a constraint."""
+"""The losses that compare a fact's score with its negatives' scores, and the constraints on the weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -76,7 +76,7 @@ def shorten_rows(weights: Weights, bound: float) -> Weights:
     return weights * bound / jnp.linalg.norm(weights, axis=-1, keepdims=True).clip(min=bound)
 
 
-# A run cannot save a function that was passed to `train`. The entries under `PASSED` let it open and predict anyway.
+# A function passed to `train` is saved only as the name `PASSED`. These placeholders let such a run load and predict.
 LOSSES = Parts(
     "loss", {"wasserstein": wasserstein, "margin": hinge, "logistic": logistic, "softmax": softmax, PASSED: softmax}
 )
@@ -102,10 +102,13 @@ def parse_bounds(bounds: str) -> dict[str, float]:
 
 
 def constrain(params: PyTree, constraint: Constraint, bound: float, bounds: str) -> PyTree:
-    """Put each table back within its bound. That makes every built-in critic Lipschitz in its entities' rows."""
-    own = parse_bounds(bounds)
+    """Constrain each table to its entry in `bounds`, or to `bound` if it has none.
+
+    That makes every built-in critic Lipschitz in its entities' rows.
+    """
+    by_table = parse_bounds(bounds)
     tables = jax.tree.map_with_path(
-        lambda path, table: constraint(table, own.get(path[-1].key, bound)), params["params"]
+        lambda path, table: constraint(table, by_table.get(path[-1].key, bound)), params["params"]
     )
     return params | {"params": tables}
 

@@ -25,7 +25,7 @@ def sum_over_coordinates(
     """
     rows = jax.tree.map(lambda values: values.T[:, :, None], queries)
     columns = jax.tree.map(lambda values: values[:, None], candidates)
-    if accelerator_bytes():
+    if accelerator_bytes():  # On a GPU or TPU, XLA fuses the terms into the sum.
         return term(rows, columns).sum(axis=0)
 
     dim = len(jax.tree.leaves(rows)[0])
@@ -33,7 +33,7 @@ def sum_over_coordinates(
 
     blocks = jax.tree.map(lambda values: values.reshape(-1, size, *values.shape[1:]), (rows, columns))
 
-    # Each pass fetches the block of the next, as XLA does not vectorise a loop that looks its own block up.
+    # Each pass slices the next pass's block, since XLA does not vectorise a loop body that slices its own.
     def add_pass(number: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         total, block = carry
         terms = (term(*_at(block, coordinate)) for coordinate in range(size))

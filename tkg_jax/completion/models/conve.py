@@ -1,7 +1,8 @@
 """ConvE: Dettmers, Minervini, Stenetorp and Riedel, "Convolutional 2D Knowledge Graph Embeddings", 2018.
 https://arxiv.org/abs/1707.01476
 
-f = relu(W vec(relu(conv([s; r])))) . o + b_o, with batch normalisation. A row holds the embedding, then b.
+f = relu(W vec(relu(conv([s; r])))) . o + b_o, with batch normalisation.
+An entity's row holds its embedding and its bias b.
 """
 
 import math
@@ -40,6 +41,6 @@ class ConvE(ProductModel):
         image = jnp.hstack([subject[:, :-1], self.relation[relation]]).reshape(len(subject), 2 * self.height, -1, 1)
         batch = self.whole_batch(len(subject))
         maps = nn.relu(self.map_norm(self.convolve(self.drop(self.image_norm(image, batch))), batch))
-        maps *= self.drop(jnp.ones((len(maps), 1, 1, self.filters)))
+        maps *= self.drop(jnp.ones((len(maps), 1, 1, self.filters)))  # Drops whole feature maps.
         hidden = nn.relu(self.hidden_norm(self.drop(self.project(maps.reshape(len(maps), -1))), batch))
         return jnp.hstack([hidden, jnp.ones((len(hidden), 1))])

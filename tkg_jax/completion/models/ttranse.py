@@ -27,6 +27,7 @@ class TTransE(DistanceModel):
         return self.drop(subject) + sign * (self.relation[relation] + self.time[time])
 
     def embed(self, rows: Rows, time: Ids) -> Rows:
+        """Return e + t, for export and plots. The score does not use this, and adds t only to the query."""
         return rows + self.time[time]
 
     def features(self, subject: Rows, relation: Ids, time: Ids) -> list[Rows]:

@@ -41,14 +41,18 @@ class GraphLayer(nn.Module):
         relations: Float[Array, "relations dim"],
         snapshot: Snapshots,
     ) -> Float[Array, "entities *copies dim"]:
-        """Return the entities' new vectors. To save work, messages are averaged before the linear layer is applied."""
+        """Return the entities' new vectors. To save work, messages are averaged before the linear layer is applied.
+
+        `copies` holds independent states of an entity, such as CEN's one for each length of history.
+        """
         shape, copies = (entities.shape[-1],) * 2, range(1, entities.ndim - 1)
+        # `idle_loop` is the self-loop weight of the entities that have no edge in this snapshot.
         from_edges, loop, idle_loop = (self.param(name, relu_xavier, shape) for name in ("edges", "loop", "idle_loop"))
         active = entities[snapshot.entity]
         messages = active[snapshot.source] + jnp.expand_dims(relations[snapshot.relation], copies)
         means = segment_sum(messages * jnp.expand_dims(snapshot.weight[:, None], copies), snapshot.target, len(active))
-        of_all = (entities @ idle_loop).at[snapshot.entity].set(means @ from_edges + active @ loop, mode="drop")
-        return drop(self, nn.leaky_relu(of_all, SLOPE), self.dropout)
+        output = (entities @ idle_loop).at[snapshot.entity].set(means @ from_edges + active @ loop, mode="drop")
+        return drop(self, nn.leaky_relu(output, SLOPE), self.dropout)
 
 
 class ConvDecoder(nn.Module):
@@ -100,7 +104,7 @@ class ConvDecoder(nn.Module):
         maps = drop(self, nn.relu(map_norm(patches, facts, kernel)), self.dropout)
         hidden = drop(self, linear @ maps.reshape(-1, rows), self.dropout)
         # Candidates have a length of about 1, so a narrower query must start larger to give logits of the same size.
-        output_norm = WeightedBatchNorm(self.axis_name, first_scale=math.sqrt(_AUTHORS_DIM / dim), name="output_norm")
+        output_norm = WeightedBatchNorm(self.axis_name, init_scale=math.sqrt(_AUTHORS_DIM / dim), name="output_norm")
         return nn.relu(output_norm(hidden[:, None], facts))[:, 0].T
 
 
@@ -111,24 +115,24 @@ class WeightedBatchNorm(nn.Module):
     """
 
     axis_name: str | None = None
-    first_scale: float = 1
+    init_scale: float = 1
 
     @nn.compact
     def __call__(
         self,
-        values: Float[Array, "inputs places rows"],
+        values: Float[Array, "inputs width rows"],
         facts: Float[Array, " rows"] | None,
         kernel: Float[Array, "features inputs"] | None = None,
-    ) -> Float[Array, "features places rows"]:
+    ) -> Float[Array, "features width rows"]:
         """Return `kernel @ values`, normalised. Its statistics are derived from those of the much smaller `values`."""
-        inputs, places, rows = values.shape
+        inputs, width, rows = values.shape
         kernel = jnp.eye(inputs) if kernel is None else kernel
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, len(kernel))
         running_variance = self.variable("batch_stats", "var", jnp.ones, len(kernel))
         columns = values.reshape(inputs, -1)
         mean, variance = running_mean.value, running_variance.value
         if facts is not None:
-            shares = jnp.tile(facts / (places * sum_over_devices(facts.sum(), self.axis_name)), places)
+            shares = jnp.tile(facts / (width * sum_over_devices(facts.sum(), self.axis_name)), width)
             centre = sum_over_devices(columns @ shares, self.axis_name)
             deviations = columns - centre[:, None]
             covariance = sum_over_devices((deviations * shares) @ deviations.T, self.axis_name)
@@ -137,7 +141,7 @@ class WeightedBatchNorm(nn.Module):
             if not self.is_initializing():
                 running_mean.value = _MOMENTUM * running_mean.value + (1 - _MOMENTUM) * mean
                 running_variance.value = _MOMENTUM * running_variance.value + (1 - _MOMENTUM) * variance
-        scale = self.param("scale", nn.initializers.constant(self.first_scale), len(kernel))
+        scale = self.param("scale", nn.initializers.constant(self.init_scale), len(kernel))
         gain = scale * jax.lax.rsqrt(variance + _EPSILON)
         shift = self.param("bias", nn.initializers.zeros, len(kernel)) - gain * mean
-        return ((gain[:, None] * kernel) @ columns + shift[:, None]).reshape(-1, places, rows)
+        return ((gain[:, None] * kernel) @ columns + shift[:, None]).reshape(-1, width, rows)
