@@ -80,8 +80,8 @@ def train_many(
         runs = checked_runs(first.graph, first.model, members, progress=progress, **options)
     if progress and hosts.is_first_host():
         print(*describe_loading(first.graph), f"Training {counted(len(runs), 'run')}.", sep="\n", file=sys.stderr)
-    for run in runs if on_epoch else ():
-        run.on_epoch = partial(_with_name, on_epoch, run.folder.path.name)
+    for run in runs:
+        run.on_epoch = partial(_with_name, on_epoch, run.folder.path.name) if on_epoch else None
     return train_on_all_hosts(runs, wave_size)
 
 
