@@ -1,13 +1,14 @@
 """A comparison with its intervals and differences, as a table and as a picture."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from tkg_jax._util.fonts import font_families, shortened, wrapped
 from tkg_jax.studies.typesetting import TextTable, one_line
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SMALLEST_P = 0.001
 _NAMING = "name", "data", "relation", "answer"
@@ -76,8 +77,12 @@ def _span(low: float, high: float, sign: str) -> str:
     return "" if pd.isna(low) else f"{_percent(low, sign)} to {_percent(high, sign)}"
 
 
-def plot(frame: pd.DataFrame) -> Figure:
+def plot(frame: pd.DataFrame) -> "Figure":
     """Draw a panel for the groups and one for their differences, each with the rows that have the most queries."""
+    from matplotlib.figure import Figure  # It is slow to import, and most comparisons are not drawn.
+
+    from tkg_jax._util.fonts import font_families, shortened, wrapped
+
     frame = frame.assign(label=frame.filter(_NAMING).map(shortened).agg(": ".join, axis=1))
     panels = [rows.nlargest(_ROWS_DRAWN, "queries") for _, rows in frame.groupby("kind", sort=False)]
     heights = [len(rows) + 2 for rows in panels]

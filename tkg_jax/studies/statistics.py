@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
-from matplotlib.figure import Figure
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax.data.graph import ENTITY_SIDES, RELATION, TIME
@@ -18,6 +17,9 @@ from tkg_jax.evaluation.metrics import Evaluation, metrics_of
 from tkg_jax.studies import reports, results_table
 from tkg_jax.studies.results_table import METRICS
 from tkg_jax.studies.typesetting import TextTable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 BREAKDOWNS = "relation", "answer", "data"
 Entry = dict[str, Any]
@@ -145,7 +147,7 @@ class Comparison:
         """Return a `tabular`, which needs the package booktabs."""
         return self._table(by).latex()
 
-    def plot(self, by: str | None = None) -> Figure:
+    def plot(self, by: str | None = None) -> "Figure":
         return reports.plot(self._long_frame(None if self.is_by_data(by) else by))
 
     def is_by_data(self, by: str | None) -> bool:
