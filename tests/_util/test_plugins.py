@@ -110,7 +110,7 @@ def test_a_models_fields_are_its_own_and_its_settings_can_be_pickled(plugin, tmp
     with pytest.raises(TkgError, match="Unknown shape 'square'"):
         trainer_of("mine", GRAPH, shape="square")
     of_first_release = {"temperature": 2.0, "seed": 4}
-    today = migrate_manifest({"model": "mine", "settings": of_first_release})["settings"]
+    today = migrate_manifest(1, {"model": "mine", "settings": of_first_release})["settings"]
     assert today.items() >= (of_first_release | {"model_temperature": 2, "model_seed": 4}).items()
 
 

@@ -68,6 +68,13 @@ def test_embeddings_are_exported_by_name(command, runs, tmp_path):
         np.testing.assert_allclose(read(tmp_path / name).set_index("name").loc[expected.index], expected, rtol=1e-6)
 
 
+def test_the_evidence_for_a_table_of_queries_names_a_predicted_time(command, runs, tmp_path):
+    (path := tmp_path / "q.csv").write_text("subject,relation,object,time\nFern Bay,visits,Elm Bay,?\n")
+    query = "predict", runs("tcomplex").path, "--queries", path, "--top", 1
+    (answer,) = json.loads(command(*query, "--json")[1])
+    assert f"query 0, 1. visits, {answer['time']}:" in command(*query, "--explain")[1]
+
+
 def test_a_file_of_queries(command, run, tmp_path):
     (path := tmp_path / "q.csv").write_text("Subject;Relation;Object\nFern Bay;visits;\n\n?;visits;Fern Bay\n")
     answers = json.loads(command("predict", run.path, "--queries", path, "--top", 1, "--json")[1])

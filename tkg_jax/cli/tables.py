@@ -137,7 +137,9 @@ def print_in_sample_note(answers: pd.DataFrame) -> None:
 def _print_evidence(answer: Mapping[Any, Any]) -> None:
     facts, count = answer["evidence"][:_FACTS_SHOWN], answer["evidence_count"]
     query = f"query {answer['query']}, " if "query" in answer else ""
-    if "score" in answer:
+    if query and "score" in answer and pd.isna(answer.get("entity")):  # A row does not say which of the two was asked.
+        name = "{relation}, {time}".format(**answer)
+    elif "score" in answer:
         name = next(answer[part] for part in ("entity", "relation", "time") if not pd.isna(answer.get(part)))
     else:
         name = "{subject} | {relation} | {object}".format(**answer)
