@@ -31,7 +31,7 @@ _FACTS_FOR_WEIGHTS = 5000
 _FACTS_FOR_SCALES, _SCORES_FOR_SCALES = 500, 4_000_000
 """A scale is fitted on whole rows of scores: those of so many facts, or of fewer if they would have more entries."""
 _LOG_SCALES = np.log([1e-3, 1e3])
-_HIGHEST = 80
+_MAX_LOG_PROBABILITY = 80
 """An entity that is not known yet may have a log probability above 0. Its exponential must still be finite."""
 _FINEST_STEPS, _MOST_TRIALS = 20, 70
 """Weights are multiples of 1 / steps, with the most steps that give no more than so many trials."""
@@ -54,7 +54,7 @@ class Mixture(GivesProbabilities):
     def of_members(self, queries: Queries) -> Float[Array, "members queries entities"]:
         """Return each member's calibrated log probabilities.
 
-        They sum to 1 over the entities that are known at the cutoff, so a later name changes no earlier forecast.
+        They sum to 1 over the entities that are known at the cutoff, so adding an entity changes no earlier forecast.
         """
         scores = [as_array(member.score(queries)) for member in self._members]
         return _calibrated(scores, self._scales, self._first_times < self.task.cutoff(queries.horizon))
@@ -116,13 +116,13 @@ def _choose_scale(member: Predictor, evaluator: Evaluator) -> float:
 
 
 def _choose_weights(everyone: Mixture, members: int, evaluator: Evaluator, report: Report) -> list[float]:
-    """Return the weights, of those on a grid, with the best MRR. The grid has each member alone."""
+    """Return the weights, of those on a grid, with the best MRR. The grid includes each member alone."""
     trials = _trials(members)
     totals = np.zeros(len(trials))
     for done, (side, number) in enumerate(evaluator.order, 1):
         queries, facts, _ = evaluator.batches[side][number]
         probabilities, unpadded = (
-            jnp.exp(everyone.of_members(queries).clip(max=_HIGHEST)),
+            jnp.exp(everyone.of_members(queries).clip(max=_MAX_LOG_PROBABILITY)),
             np.unique(facts, return_index=True)[1],
         )
         for trial, weights in enumerate(trials):
@@ -133,7 +133,7 @@ def _choose_weights(everyone: Mixture, members: int, evaluator: Evaluator, repor
 
 
 def _weighted_sum(probabilities: Array, weights: np.ndarray, queries: Queries) -> Float[Array, "queries entities"]:
-    """Score in the order that `_mix` does, without an exponential for each trial."""
+    """Return scores that rank as those of `_mix` do, without an exponential for each trial."""
     return jnp.einsum("m,mqe->qe", weights, probabilities, precision="highest")
 
 

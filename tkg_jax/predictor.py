@@ -27,7 +27,7 @@ class Effects(NamedTuple):
     rules: list[str]
     of_rules: Float[np.ndarray, " rules"]
     note: str
-    """Why there is little to show, if that is so."""
+    """The reason why few or no facts and rules are listed, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Predictor(ABC):
     def score_columns(
         self, best: Float[np.ndarray, "queries top"], log_total: Callable[[], Float[np.ndarray, " queries"]]
     ) -> dict[str, Float[np.ndarray, "queries top"]]:
-        """Return the columns that show the scores of the best answers. `log_total` is over all possible answers."""
+        """Return the best answers' score columns. `log_total` gives the log-sum-exp over all possible answers."""
         return {"score": best}
 
 

@@ -24,7 +24,7 @@ def require(condition: object, message: str) -> None:
 
 def warn_of(messages: Iterable[str]) -> None:
     for message in messages:
-        # `warn` would show each text once in a process, and so keep from `train` what `inspect` has said.
+        # `warn` shows each text once per process, so `train` would not repeat a warning that `inspect` gave.
         warnings.warn_explicit(message, TkgWarning, "tkg_jax", 0)
 
 

@@ -19,7 +19,7 @@ _CONTROL_FLOW = re.compile(r"^jit\([^/]*/|\b(?:while|body|cond|branch_\d+_fun|cl
 def tracing(folder: Path) -> Iterator[None]:
     """Write a trace of the context for XProf, and `perfetto_trace.json.gz` beside it."""
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # An event for each Python call would slow the host, and bury our regions.
+    options.python_tracer_level = 0  # An event for each Python call would slow the host, and bury our scopes.
     with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
         yield
     if jax.default_backend() == "cpu":  # On an accelerator, the profiler gives the scopes itself.

@@ -35,7 +35,7 @@ class TouchedRows(NamedTuple):
     entities: Int[Array, " rows"]
     """The entity in each row of the small table. An entity may have several rows."""
     row_of: Int[Array, " entities"]
-    """For each entity, the one row of the small table that the step uses and writes back."""
+    """Each entity's row in the small table: the one that the step uses and writes back."""
 
     @classmethod
     def of(cls, ids: Int[Array, "..."], entities: int, axis_name: str | None) -> "TouchedRows":

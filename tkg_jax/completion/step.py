@@ -1,4 +1,4 @@
-"""One update of a scoring model against negatives, whoever drew them."""
+"""One update of a scoring model against negatives, which a sampler draws or the caller gives."""
 
 from dataclasses import replace
 from functools import partial
@@ -181,8 +181,8 @@ def _update(
 def _losses(
     model: ScoringModel, batch: Examples, negatives: Negatives | None, settings: CompletionSettings
 ) -> tuple[Loss, Float[Array, " batch"]]:
-    """Return each fact's loss, and its lead over its negatives. Without `negatives`, all other entities serve."""
-    # One look-up for all rows, because each look-up costs a table of gradients.
+    """Return each fact's loss, and its score minus its negatives' mean. With None, all other entities are negatives."""
+    # One look-up for all rows, because the gradient of each look-up is as large as the whole table.
     ids = [batch.subject, batch.answer] + ([] if negatives is None else [negatives.entities])
     rows = model.lookup(jnp.column_stack(ids))
     subject, answer = rows[:, 0], rows[:, 1]

@@ -38,7 +38,7 @@ class Slices(NamedTuple):
 class Timeline:
     """Facts sorted by (subject, relation, time), so that any span of a query's past is a slice.
 
-    There is no cursor: each look-up names its own time.
+    Look-ups keep no state, so they may come in any order of time.
 
     Attributes:
         answers: `[facts]`, their objects, in that order.

@@ -9,7 +9,7 @@ _FAR = 10
 """A gap is far when it is this many times the usual one, and in a calendar also lasts most of a year."""
 _MOST_OF_A_YEAR = {"minute": 300 * 24 * 60, "day": 300, "month": 10, "year": 1}
 _RECURRING = 5
-"""The number of barely far gaps at which they count as normal, as between seasons or in sparse first years."""
+"""If this many gaps are up to twice the threshold, they are normal, as between seasons or in sparse first years."""
 _FEW = 0.1
 """Up to this share of the rows can be outliers just by being few. More must lie far beyond the span of the rest."""
 

@@ -65,7 +65,7 @@ def describe_features(summary: Mapping[str, Any]) -> list[str]:
 
 
 def describe_loading(graph: Graph) -> list[str]:
-    """Return lines that account for the rows, for their times, and for the oddities among them."""
+    """Return lines on the rows that were kept and dropped, their range of time, any notes, and the features."""
     first, last = graph.calendar.extent(graph.facts[:, TIME])
     times = f"The facts run from {first} to {last}"
     if graph.calendar.is_ordered:

@@ -1,4 +1,4 @@
-"""A graph's facts as scoring models see them: at points in time, and from both ends."""
+"""A graph's facts as scoring models see them: at points in time, with an interval as its start and its end."""
 
 import numpy as np
 from jaxtyping import Int
@@ -10,7 +10,7 @@ class TimePoints:
     """A fact with an interval becomes two: (relation begins, start bucket) and (relation ends, end bucket).
 
     If one end is unknown, the other is used twice. A fact at a point in time stays as it is.
-    `askable` holds, for each of the model's times, the graph's time that means it.
+    `askable[t]` is the graph's time id for the model's time t, which is a period or a bucket of years.
     """
 
     def __init__(self, graph: Graph) -> None:

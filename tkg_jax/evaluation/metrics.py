@@ -42,7 +42,7 @@ class Evaluation:
     unseen: Bool[np.ndarray, " facts"] | None = field(default=None, repr=False)
     """Whether the fact's subject or object had no fact at all: in its history, or else in the training split."""
     top: Mapping[Side, Int[np.ndarray, " facts"]] = field(default_factory=dict, repr=False)
-    """The best-scored of each answer and its unfiltered candidates on each side, if that was asked for."""
+    """Each query's top prediction after filtering, on each side, if that was asked for."""
     graph: Graph | None = field(default=None, repr=False)
     """The graph that was ranked, which gives the ids their names."""
 

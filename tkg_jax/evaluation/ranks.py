@@ -41,7 +41,7 @@ class RankCounts(NamedTuple):
     self_first: Bool[Array | np.ndarray, " facts"] | Float[Array | np.ndarray, " facts"]
     """Whether the query's own entity beats all others. It is NaN among given candidates, which may lack that entity."""
     top: Int[np.ndarray, " facts"] | None = None
-    """The best-scored of the answer and the candidates that compete with it, if that was asked for."""
+    """The top prediction after filtering, if that was asked for."""
 
 
 def mean_rank(higher: Any, tied: Any) -> Any:
@@ -90,10 +90,10 @@ def _rank_unmasked(scores: Array, answer: Array, removed: Array) -> Float[Array,
 def count_in_rows(
     scores: Float[Array, "queries answers"], question: Question, true_answers: Int[Array, " index"], room: int
 ) -> RankCounts:
-    """Compare each fact's answer with its whole row. `question.removed` slices `true_answers`, within `room`."""
+    """Compare each fact's answer with its whole row. `question.removed` slices `true_answers`, padded to `room`."""
     row, answer, own, removed, exclude_self = jax.tree.map(jnp.asarray, question)
     of_answer, at_own = scores[row, answer], (jnp.arange(len(scores)), own)
-    # 0 times a score is NaN just where that is not finite. A CPU sums floats far sooner than it reduces booleans.
+    # 0 times a score is NaN just where that is not finite. A CPU sums floats far faster than it reduces booleans.
     is_finite = jnp.sum(0 * scores, axis=1) == 0
     filtered = fill_entries(scores, true_answers, removed, -jnp.inf, room)
 
@@ -129,7 +129,7 @@ def _count(
     answer: Int[Array, " facts"],
     of_answer: Float[Array, " facts"],
 ) -> tuple[Int[Array, " facts"], Int[Array, " facts"]]:
-    """Count the candidates above each answer, and those that tie. Filtered ones are minus infinity, as it may be."""
+    """Count the candidates above each answer, and those that tie. Filtered columns, even the answer's, are -inf."""
 
     def count(fact: tuple[Array, Array]) -> tuple[Array, Array]:
         row, score = fact

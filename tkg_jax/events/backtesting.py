@@ -23,7 +23,7 @@ from tkg_jax.tasks import Task
 _NOT_EXPECTED = 1e-6
 """An empty period is scored unless its probability of having any fact, as of the snapshot before, was below this."""
 _EMPTY_PERIODS, _EMPTY_PER_SNAPSHOT = 366, 2
-"""A backtest scores at most the larger of these numbers of empty periods."""
+"""A backtest scores at most this many empty periods, or this many per snapshot if that is more."""
 
 
 def backtest_periods(
@@ -47,12 +47,12 @@ def backtest_split(forecaster: EventForecaster, split: str, top: int, progress: 
 def surprises_of(forecaster: EventForecaster, period: int, top: int, selection: Selection) -> pd.DataFrame:
     """List a period's least expected events, and the most expected that did not come. `BLANK` is the last period."""
     graph, (_, period) = forecaster.graph, _scorable(forecaster.task, period, period)
-    ahead = Forecast(forecaster, forecaster.schedule.expect(period, period, period))
-    happened = _what_happened(ahead, selection)
-    is_seen = ahead.candidates.allowed.is_seen(happened.T, ahead.cutoff)
-    of_happened = ahead.probabilities(happened[is_seen])
+    forecast = Forecast(forecaster, forecaster.schedule.expect(period, period, period))
+    happened = _what_happened(forecast, selection)
+    is_seen = forecast.candidates.allowed.is_seen(happened.T, forecast.cutoff)
+    of_happened = forecast.probabilities(happened[is_seen])
     least = largest(-of_happened, top)
-    missed, of_missed = ahead.likeliest(top, selection, without=happened)
+    missed, of_missed = forecast.likeliest(top, selection, without=happened)
     events = pd.DataFrame(
         {
             "happened": np.repeat([True, False], [len(least), len(missed)]),
@@ -68,7 +68,7 @@ def surprises_of(forecaster: EventForecaster, period: int, top: int, selection: 
 def _scorable(task: Task, first: int, last: int) -> tuple[int, int]:
     """Fill in the `BLANK` ends of a range, and refuse it unless all of it lies between training and the history's end.
 
-    Validation counts as learned from, since it chose the best epoch. A period that has only begun must be named.
+    Validation counts as learned from, since it chose the best epoch. An incomplete period is left out by default.
     """
     label, end = task.graph.calendar.label, task.graph.next_time - 1
     learned = max(task.last_fitted_time, int(task.graph.valid[:, TIME].max()))
@@ -116,33 +116,34 @@ def _replay(
     baseline, listed, counts = Frequency(history, is_wanted, top, spans[0][0].first), [], {}
     with progress_bar("Forecasting", visible=progress) as report:
         for span, weight in spans:
-            ahead = Forecast(forecaster, span)
+            forecast = Forecast(forecaster, span)
             baseline.advance(span.first)
-            happened = _what_happened(ahead, selection)
-            listed.append(_listed_events(ahead, baseline, top, selection, happened, weight))
+            happened = _what_happened(forecast, selection)
+            listed.append(_listed_events(forecast, baseline, top, selection, happened, weight))
             counts[span.first] = len(happened)
-            if len(ahead.happened):
-                _ = examples[history.count_before(span.first)]  # For later fits, while its candidates are at hand.
+            if len(forecast.happened):
+                _ = examples[history.count_before(span.first)]  # Cache it for calibration while that is cheap.
             report(len(counts) / len(spans))
     return pd.DataFrame({name: np.concatenate([own[name] for own in listed]) for name in listed[0]}), pd.Series(counts)
 
 
-def _what_happened(ahead: Forecast, selection: Selection) -> Triples:
-    return ahead.happened[selection.keeps(ahead.happened, are_new=ahead.candidates.activity.is_new(ahead.happened))]
+def _what_happened(forecast: Forecast, selection: Selection) -> Triples:
+    happened = forecast.happened
+    return happened[selection.keeps(happened, are_new=forecast.candidates.activity.is_new(happened))]
 
 
 def _listed_events(
-    ahead: Forecast, baseline: Frequency, top: int, selection: Selection, happened: Triples, weight: float
+    forecast: Forecast, baseline: Frequency, top: int, selection: Selection, happened: Triples, weight: float
 ) -> dict[str, np.ndarray]:
-    (of_model, probabilities), frequent = ahead.likeliest(top, selection), baseline.likeliest()
+    (of_model, probabilities), frequent = forecast.likeliest(top, selection), baseline.likeliest()
     others = frequent[~is_among(of_model, frequent)]
     triples = np.vstack([of_model, others])
     return {
         **dict(zip(("subject", "relation", "object"), triples.T, strict=True)),
-        "time": np.full(len(triples), ahead.span.first),
+        "time": np.full(len(triples), forecast.span.first),
         "happened": is_among(happened, triples),
-        "model": np.append(probabilities, ahead.probabilities(others)),
-        "frequency": ahead.span.has_snapshot * baseline.probabilities(triples),
+        "model": np.append(probabilities, forecast.probabilities(others)),
+        "frequency": forecast.span.has_snapshot * baseline.probabilities(triples),
         "listed_by_model": np.arange(len(triples)) < len(of_model),
         "listed_by_frequency": is_among(frequent, triples),
         "weight": np.full(len(triples), weight),

@@ -1,4 +1,4 @@
-"""The probabilities of the events of a span, by id. `forecast` and `backtest` both ask this."""
+"""The probability that each triple of ids occurs in a range of periods, for both `forecast` and `backtest`."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -20,8 +20,8 @@ from tkg_jax.events.examples import CalibrationExamples, ExampleCache
 from tkg_jax.events.schedule import SnapshotSchedule, Span
 from tkg_jax.predictor import GivesProbabilities, Predictor
 
-_CONTENDERS = 4
-"""Where several probabilities are mixed, each nominates this many times the events that are wanted."""
+_SHORTLIST_FACTOR = 4
+"""Before several estimates are mixed, each shortlists this many times the number of events that were asked for."""
 _NO_EVENTS = np.zeros((0, 3), int)
 
 
@@ -35,7 +35,7 @@ class EventForecaster:
     Args:
         predictor: one that `can_forecast_events`.
         cache: where to keep the examples that the calibration has scored, for later processes.
-        inherit: returns the fits that were made before the predictor trained on all facts, if it did.
+        inherit: returns the calibration of the earlier run, if this predictor was retrained on all facts.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class EventForecaster:
         time, relations = queries.time, len(self.graph.relations)
         require(time > self.history.times[0], "A relation is forecast from earlier facts. Ask for a later time.")
         span = self.schedule.expect(min(time, self.graph.next_time), time, time)._replace(has_snapshot=1)
+        # In a query for the relation, `queries.relation` holds the object.
         columns = np.broadcast_arrays(queries.subject[:, None], np.arange(relations), queries.relation[:, None])
         probability = Forecast(self, span).probabilities(np.stack(columns, axis=-1).reshape(-1, 3))
         self.examples.save()
@@ -84,7 +85,7 @@ class Forecast:
     """The events of a span, from the facts before it.
 
     Attributes:
-        happened: the events that the span is known to have had. They take no part in the probabilities.
+        happened: the events that the span is known to have had. The probabilities do not use them.
     """
 
     def __init__(self, forecaster: EventForecaster, span: Span) -> None:
@@ -92,11 +93,11 @@ class Forecast:
         happened = as_events(self.graph, history.between(span.first, span.last)[:, :TIME])
         self.happened = happened[distinct_rows(happened)]
         latest = self.graph.num_times - 1
-        self._share = share_observed(self.graph) if span.first > latest else 1
+        self._observed = share_observed(self.graph) if span.first > latest else 1
         self._so_far = history.between(latest, latest)[:, :TIME]
         self._outlooks = []
-        if self._share < 1:
-            self._of_begun = _Outlook(forecaster, Span(latest, latest), latest)
+        if self._observed < 1:
+            self._of_incomplete = _Outlook(forecaster, Span(latest, latest), latest)
             self._outlooks.append(_Outlook(forecaster, span._replace(gap=span.gap + 1), latest))
         self._outlooks.append(_Outlook(forecaster, span, span.first if len(happened) else span.last))
         self.cutoff, self.candidates = self._outlooks[-1].cutoff, self._outlooks[-1].candidates
@@ -105,17 +106,17 @@ class Forecast:
         self, top: int, selection: Selection, without: Triples = _NO_EVENTS
     ) -> tuple[Triples, Float[np.ndarray, " facts"]]:
         """Return the best events first, and ties in the order of the ids."""
-        is_mixed = is_mirrored(self.graph) or self._share < 1
-        contenders = []
+        is_mixed = is_mirrored(self.graph) or self._observed < 1
+        shortlists = []
         for outlook in self._outlooks:
             events = outlook.candidates.for_a_list(top, selection)
             triples, probability = events.triples, outlook.probabilities(events)
             is_left = ~is_among(without, as_events(self.graph, triples))
-            best = np.flatnonzero(is_left)[largest(probability[is_left], _CONTENDERS * top if is_mixed else top)]
+            best = np.flatnonzero(is_left)[largest(probability[is_left], _SHORTLIST_FACTOR * top if is_mixed else top)]
             if not is_mixed:
                 return triples[best], self.span.has_snapshot * probability[best]
-            contenders.append(triples[best])
-        triples = as_events(self.graph, np.vstack(contenders))
+            shortlists.append(triples[best])
+        triples = as_events(self.graph, np.vstack(shortlists))
         triples = triples[distinct_rows(triples)]
         triples = triples[selection.keeps(triples, are_new=self.candidates.activity.is_new(triples))]
         probability = self._both_ways(triples)
@@ -132,23 +133,23 @@ class Forecast:
         return self._directed(np.vstack([triples, triples[:, ::-1]])).reshape(2, -1).mean(axis=0)
 
     def _directed(self, triples: Triples) -> Float[np.ndarray, " facts"]:
-        """After a period that has only begun, mix the forecast that skips it with the one that takes it as whole."""
-        outlooks = self._outlooks if self._share == 1 else [self._of_begun, *self._outlooks]
+        """If the last period is incomplete, mix the forecast that skips it with the one that treats it as complete."""
+        outlooks = self._outlooks if self._observed == 1 else [self._of_incomplete, *self._outlooks]
         estimates = [outlook.probabilities(outlook.candidates.describe(triples)) for outlook in outlooks]
-        if self._share == 1:
+        if self._observed == 1:
             return estimates[0]
         prior, skipping, as_whole = estimates
         has_come = is_among(self._so_far, triples)
         # By Bayes' rule, a fact that has not come yet keeps this share of its probability for the period.
-        kept = (1 - self._share) / (1 - self._share * np.where(has_come, 0, prior))
-        # The rest of the period can only add to the history of a fact that has come.
+        kept = (1 - self._observed) / (1 - self._observed * np.where(has_come, 0, prior))
+        # For a fact that has already come, the rest of the period can only add evidence, so never lower its estimate.
         return as_whole + kept * np.where(has_come, (skipping - as_whole).clip(min=0), skipping - as_whole)
 
 
 def _just_ended(graph: Graph) -> tuple[Triples, float]:
     """Return the intervals that end with the history, and the share of earlier ends after which the fact went on.
 
-    The facts alone do not show these ends, so a model takes them to last.
+    A model cannot see these ends and expects the facts to go on, so that share is used to cap their probability.
     """
     ends = graph.known_ends
     is_latest = ends[:, TIME] == graph.num_times - 1

@@ -1,4 +1,4 @@
-"""Pictures of a track record."""
+"""Plots of a backtest: precision over time, and reliability diagrams."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ Bins = Mapping[str, list[dict[str, Any]]]
 """The bins of each method's reliability plot."""
 
 _AREA_OF_ALL_DOTS = 600
-_POINTS = 60
+_MAX_UNSMOOTHED_PERIODS = 60
 """A line over more periods shows their moving mean."""
 _SLANT = 30
 """The angle of the dates on an axis, in degrees. Level ones with a time of day would run together."""
@@ -25,7 +25,7 @@ _SLANT = 30
 def track_record(title: str, graph: Graph, by_period: Mapping[str, pd.DataFrame], bins: Bins) -> Figure:
     figure = Figure((11, 4.5), layout="constrained")
     over_time, by_bin = figure.subplots(1, 2, width_ratios=(3, 2))
-    width = -(-len(by_period["model"]) // _POINTS)
+    width = -(-len(by_period["model"]) // _MAX_UNSMOOTHED_PERIODS)
     means = {method: own.rolling(width, min_periods=1).mean() for method, own in by_period.items()}
     over_time.plot(means["model"]["precision"], "C0.-", label="model: happened")
     over_time.plot(means["model"]["mean_probability"], "C0--", label="model: forecast")
@@ -57,7 +57,7 @@ def _draw_reliability(axes: Axes, title: str, bins: Bins) -> None:
 
 def label_times(axes: Axes, graph: Graph, first: int) -> None:
     """Write dates along the horizontal axis, whose 0 is the graph's time `first`."""
-    last = TimePoints(graph).times - 1 if first else np.inf
+    last = TimePoints(graph).times - 1 if first else np.inf  # Only buckets begin above 0, and none follows the last.
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     label = FuncFormatter(lambda time, _: str(graph.calendar.label(first + int(time))) if 0 <= time <= last else "")
     axes.xaxis.set_major_formatter(label)

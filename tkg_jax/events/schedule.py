@@ -13,7 +13,7 @@ from tkg_jax.data.calendar import Calendar
 from tkg_jax.tasks import Task, usual_gap
 
 _PERIODS_READ = 50_000
-"""Only the end of the history is read: one to two times so many periods."""
+"""Only the end of a long history is read: between this many periods and twice as many."""
 _SMOOTHINGS = 1e-9, 0.05, 0.5
 """The newest period's weight in a moving average. The first gives the plain mean."""
 _REGULAR = 0.25
@@ -39,6 +39,7 @@ class _Average(NamedTuple):
     """A moving average over the periods of each phase of a cycle. An entry depends on no later period."""
 
     cycle: int
+    """The cycle's position among those that `_phases` yields."""
     phases: Int[np.ndarray, " periods"]
     shares: Float[np.ndarray, " periods"]
     errors: Float[np.ndarray, " periods+1"]
@@ -72,13 +73,13 @@ class SnapshotSchedule:
             return np.ones(len(periods))
         rhythm = _rhythm(latest)
         start = max(int(self._times[0]), (cutoff // _PERIODS_READ - 1) * _PERIODS_READ)
-        judged, known = max(latest[0] - start, 0), cutoff - start
-        come_round_twice = (
+        errors_from, known = max(latest[0] - start, 0), cutoff - start
+        seen_twice = (
             average
             for average in self._averages(start, rhythm)
             if not average.cycle or known > 2 * average.distinct_phases[known - 1]
         )
-        best = min(come_round_twice, key=lambda average: average.errors[known] - average.errors[judged])
+        best = min(seen_twice, key=lambda average: average.errors[known] - average.errors[errors_from])
         by_phase = pd.Series(best.shares[:known]).groupby(best.phases[:known]).last()
         phases = next(islice(self._phases(periods, rhythm), best.cycle, None))
         return by_phase.reindex(phases, fill_value=len(latest) / (cutoff - latest[0])).to_numpy()

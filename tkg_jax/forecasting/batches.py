@@ -36,9 +36,9 @@ class Batches:
     def __init__(
         self, facts: Facts, model: Forecaster, index: Index, devices: int = 1, online: bool = False, padded: bool = True
     ) -> None:
-        """With `online`, the facts come after training. All then have a history, and they are taken in time order.
+        """Cut the facts into batches. Unless `padded` is set, they stay unpadded until `pad_alike` is called.
 
-        Unless they are `padded` at once, the batches wait for `pad_alike`.
+        With `online`, the facts come after training. All then have a history, and they are taken in time order.
         """
         self._model, self.index, self._devices = model, index, devices
         self._batching, self._is_sequential = model.batching(), model.carries_state() or online

@@ -1,6 +1,6 @@
 """The interface of a forecaster: which past it reads, and how it scores.
 
-The library does the rest: batches, shapes, devices, the cutoff, precision, memory checks and growth.
+The library does the rest: batches, shapes, devices, the cutoff, precision, memory checks and new entities.
 """
 
 import math
@@ -114,7 +114,7 @@ class Batching:
     answers: int | None = None
     """About how many logits a query has in training, if that is not all of them."""
     max_shapes: int = field(default_factory=lambda: 1 if accelerator_bytes() else 3)
-    """The most shapes for each side's batches. On an accelerator, a choice between loops makes the host wait."""
+    """The most shapes for each side's batches. On an accelerator, switching between shapes stalls the host."""
     compiling: float = 5 * COMPILING_A_STEP
     """The work of compiling the step for one more shape, in logits."""
     choose_shapes: Callable[..., Any] = choose_shapes
@@ -123,7 +123,7 @@ class Batching:
     def divide(
         self, snapshots: Sequence[Asked], index: Index, batch_size: int
     ) -> Iterator[tuple[int, Int[np.ndarray, " queries"]]]:
-        """Yield each snapshot's number of steps, and the position at which each of its queries is dealt to them."""
+        """Yield each snapshot's number of steps and its queries' positions. Position p goes to step p % steps."""
         for asked in snapshots:
             yield math.ceil(np.size(asked.subject) / batch_size), np.arange(np.size(asked.subject))
 
@@ -165,7 +165,7 @@ class Forecaster(nn.Module):
     ignores_spare_entities: ClassVar[bool] = False
     """Whether entities without name, facts or weights leave the others' logits as they are.
 
-    After `observe`, scoring then pads the entities with such, so that a few new names need no new compilation.
+    After `observe`, scoring then adds such dummy entities, so that a few new ones need no new compilation.
     """
 
     reads_side: ClassVar[bool] = True
@@ -304,7 +304,7 @@ class Forecaster(nn.Module):
     def log_softmax(self, logits: Float[Array, "queries answers"]) -> Float[Array, "queries answers"]:
         """Normalise over the answers, less any newcomers that have had no fact before the cutoff.
 
-        A model that mixes several softmaxes takes each by this, or a later name would change their shares.
+        A model that mixes several softmaxes must use this for each, or an entity added later would change their shares.
         """
         if not self.has_variable(*KNOWN_ANSWERS):
             return jax.nn.log_softmax(logits)

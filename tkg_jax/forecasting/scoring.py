@@ -1,4 +1,4 @@
-"""Scoring with a trained forecaster: in few shapes, at full precision, and never past the cutoff."""
+"""Scoring with a trained forecaster: padded to few compiled shapes, at full precision, from facts before the cutoff."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class IndexedHistory:
         """The indexes of all sides that share this model's compiled code."""
 
     def capacity(self, queries: int) -> Shape:
-        """Return the shape in which to score about this many queries. It is the same for all sides that are alike."""
+        """Return the shape in which to score about this many queries. Sides that share code get the same one."""
         shapes = [index.capacity(queries) for index in self.alike]
         return shapes[0]._make(map(max, zip(*shapes, strict=True)))
 
@@ -37,7 +37,7 @@ class IndexedHistory:
 class NetworkScorer:
     """A model with its weights and history. It keeps the latest cutoff's encoding, as batches come in time order.
 
-    An answer takes part in the softmax at the cutoffs after its `known_since`. Without that, all answers always do.
+    The softmax leaves out each answer whose `known_since` is not before the cutoff. With None, it leaves out none.
     `settings` come from `Settings.for_steps`.
     """
 

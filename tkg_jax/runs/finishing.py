@@ -26,16 +26,16 @@ def finish(run: RunOrPath, *, out: str | os.PathLike[str], progress: bool = True
     """
     run = ready_to_answer(run)
     run.task.require_finishable()
-    # The probabilities of events can be fitted only while some facts are held out.
+    # Event probabilities can be calibrated only while some facts are held out.
     fits = run.event_forecaster.calibration.all_fits(run.graph.num_times) if run.forecasts_events else None
     own: dict[str, Any] = asdict(run.settings)
     own |= {"epochs": max(run.best_epoch, run.trainer.first_epoch), "train_on": "all"}
     if weights := starting_weights(run):
-        own |= {"init": weights, "allow_overlap": True}  # The run itself has passed the guard, or was told to.
+        own |= {"init": weights, "allow_overlap": True}  # The run passed the leakage check, or waived it.
     if isinstance(settings.get("optimizer"), optax.GradientTransformation):
         del own["learning_rate"], own["schedule"]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The setting .* has no effect")  # All are given, and not by the user.
+        warnings.filterwarnings("ignore", "The setting .* has no effect")  # The user did not choose these.
         final = train(run.graph, run.model, out=out, resume=True, progress=progress, **own | settings)
     if fits is not None:
         save_fits(final.path, fits)

@@ -1,4 +1,4 @@
-"""The one training loop. It trains a wave of runs epoch by epoch, and a single run is a wave of one."""
+"""The one training loop. It advances a wave of runs, which train side by side. A single run is a wave of one."""
 
 import os
 import time
@@ -87,7 +87,7 @@ def train_wave(
     """
     wave: list[RunInTraining] = []
     widths: set[int] = set()
-    # The saver ends first, so each run's last epoch is saved while its folder is still locked.
+    # The saver exits first, so each run's last epoch is saved while its folder is still locked.
     with ExitStack() as folders, Saver() as saver:
 
         def goes_on(run: RunInTraining) -> bool:
@@ -124,7 +124,7 @@ def _train_epochs(
 ) -> list[tuple[RunInTraining, Figures]]:
     """Advance each run's state by an epoch, and return the entries for the logs of those that did not fail.
 
-    Runs whose steps are the same program go under one `vmap`. `widths` collects how many it has been compiled for.
+    Runs whose steps are the same program go under one `vmap`. `widths` collects the sizes that it was compiled for.
     """
     by_program: dict[Hashable, dict[RunInTraining, list[Steps]]] = defaultdict(dict)
     for run in wave:
@@ -161,7 +161,7 @@ def _train_together(
 
 
 def train_epoch(trainer: Trainer, state: TrainState, epoch: int, report: Report) -> tuple[TrainState, Figures]:
-    """Train one epoch at the run's precision, and wait for it. Starting weights are an epoch without a step."""
+    """Train one epoch at the run's precision, and wait for it. An epoch before `first_epoch` takes no step."""
     if epoch < trainer.first_epoch:
         return state, {}
     with precision_of(trainer.settings):

@@ -18,7 +18,7 @@ from tkg_jax.training import devices, hosts
 from tkg_jax.training.step import TrainState
 
 SHARE_OF_TIME = 0.1
-"""Saving takes at most this share of the time, unless that would put more than `SECONDS_AT_RISK` at risk."""
+"""Saving takes at most this share of the time, unless a crash would then lose more than `SECONDS_AT_RISK`."""
 SECONDS_AT_RISK = 60
 _LARGE_STATE = 1 / 8
 """The share of a device's memory above which a state is not copied while an earlier copy is being saved."""
@@ -34,7 +34,7 @@ class _Unsaved(NamedTuple):
 
 
 class Saver:
-    """Keeps a copy of each run's last state and best weights, since the next epoch consumes the state itself."""
+    """Keeps a copy of each run's last state and best weights, since the next epoch donates the state's buffers."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -55,7 +55,7 @@ class Saver:
     def keep(self, folder: RunFolder, log: Log, state: TrainState, evaluated: PyTree = None) -> None:
         """Take note of an epoch that has ended, and of any weights for evaluation that differ from the state's."""
         if hosts.train_together() and holds_sharded(state):
-            return folder.commit(log, state, None, evaluated)  # The hosts exchange messages to save, as to train.
+            return folder.commit(log, state, None, evaluated)  # A collective, which must not overlap training.
         on_one_device = sum(leaf.nbytes // len(leaf.devices()) for leaf in jax.tree.leaves(state))
         if on_one_device > _LARGE_STATE * devices.memory_bytes():
             self._wait()
@@ -67,7 +67,7 @@ class Saver:
         self._unsaved[folder] = _Unsaved(log.copy(), state, best_params, evaluated)
 
     def save_if_due(self) -> None:
-        """Start to save all that is unsaved, if that is cheap by now or if too much would be at risk by the next call.
+        """Start to save all that is unsaved, if that is cheap by now or if waiting would risk too much training time.
 
         Hosts that train together save every epoch, since one that gets a signal may be stuck waiting for another.
         """

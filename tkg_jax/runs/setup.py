@@ -79,7 +79,7 @@ def resumed_trainer(
     )
     if data is not None or not folder.is_started:
         own = saved.graph["reading"]
-        # A benchmark, which has no account of rows, is split anew only by options that are given.
+        # A benchmark has no row counts. It is split anew only by explicit options, so repeat the run's own.
         graph = _load(data, reading if saved.graph["rows"] else own | dict(reading), own, weights)
         require(
             is_run_of(saved, graph),
@@ -110,7 +110,7 @@ def trainer_on(data: Data, reading: Mapping[str, Any], weights: Weights) -> Trai
 
 
 def find_start(folder: RunFolder, trainer: Trainer, weights: Weights | None, allow_overlap: bool) -> Start | None:
-    """Return the weights that a run without an epoch starts from, or None for the model's own initial weights."""
+    """Return the starting weights of a run that has no epoch yet, or None for the model's own initial weights."""
     if folder.is_started and (saved := folder.read_start()):
         # Its settings may still change, so the weights are checked again.
         checked = start_from(weights_in(saved, trainer), trainer, allow_overlap=bool(saved.account["overlap"]))

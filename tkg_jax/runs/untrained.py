@@ -42,7 +42,7 @@ class EnsembleSettings(UntrainedSettings):
 class EnsembleTrainer(Trainer[EnsembleSettings]):
     """Holds a trainer for each member. Its parameters are theirs, under the keys "0", "1" and so on."""
 
-    task_type = Completion  # It suits any graph. The members' own tasks then decide.
+    task_type = Completion  # This task accepts any graph. The real one comes from the members.
 
     def __init__(self, model: str, graph: Graph, settings: EnsembleSettings) -> None:
         super().__init__(model, graph, settings)

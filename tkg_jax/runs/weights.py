@@ -37,10 +37,10 @@ _NAMES_SHOWN = 3
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """A model's arrays, with all that gives them their meaning."""
+    """A model's arrays, with its settings, its graph and a record of the facts that they have seen."""
 
     source: str
-    """What messages call them."""
+    """The name of these weights in messages."""
     model: str
     settings: Settings
     graph: Graph
@@ -118,7 +118,7 @@ def weights_in(start: Start, trainer: Trainer) -> Weights:
 
 
 def own_weights(params: PyTree, trainer: Trainer) -> Weights:
-    """Make weights of a tree like a run's `params`, or of one network's variables, which then play every part."""
+    """Make weights of a tree like a run's `params`, or of one network's variables, which every sub-network gets."""
     given, wanted = named(jax.device_get(params)), named(trainer.shapes().params)
     is_one_network = not given.keys() & wanted.keys()
     has_sides = any(name.partition(".")[0] in ENTITY_SIDES for name in wanted)
@@ -205,7 +205,7 @@ def _may_be_pretrained(trainer: Trainer) -> bool:
 
 class Carried(NamedTuple):
     arrays: Arrays
-    """All that the new model has."""
+    """Every array of the new model."""
     is_newcomer: dict[str, Bool[np.ndarray, " ids"]]
     """Whether each id lacked a row in the weights, for each kind of id that has rows."""
 
@@ -249,7 +249,7 @@ def _require_fit(name: str, expected: tuple[int, ...], weights: Weights, trainer
 
 
 def _at_new_origin(weights: Weights, graph: Graph) -> Arrays:
-    """Return the arrays for a graph that begins at another time. They change if the model counts from the beginning."""
+    """Return the arrays for a graph that begins at another time. They change if the model reads absolute time steps."""
     model = FORECASTERS.get(weights.model) or SCORING_MODELS.get(weights.model)
     if move := getattr(model, "with_later_origin", None):
         periods, years = remapping.origin_shift(weights.graph, graph)

@@ -24,7 +24,7 @@ _DROPOUT = 0.05, 0.5
 
 
 def default_space(settings: Settings, fixed: Mapping[str, Any]) -> Space:
-    """Return the rates that this model and recipe read. Compiled code takes them as arguments, so trials share it."""
+    """Return a range for each traced hyperparameter that the run uses. Trials can then share their compiled code."""
     rates = settings.traced_values()
     ignored = unread(settings, rates) if isinstance(settings, CompletionSettings) else {}
     if isinstance(fixed.get("optimizer"), optax.GradientTransformation):

@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def mrr(self) -> float | None:
-        """The best on validation."""
+        """The best validation MRR of any epoch."""
         return max((mrr for _, mrr in self.curve), default=None)
 
 

@@ -40,7 +40,7 @@ class Trainer(ABC, Generic[SettingsT]):
 
     task_type: ClassVar[type[Task]] = Forecasting
     first_epoch: ClassVar[int] = 1
-    """With 0, the starting weights are validated and kept as an epoch, so the best epoch is never worse than they."""
+    """The number of the first epoch. If it is 0, the starting weights are validated too, and may be the best epoch."""
     newcomers: Newcomers | Mapping[str, Any] = "mean"
     """One rule for all arrays, or a tree of rules with the keys of the weights' top levels."""
     shards_entities: bool = False

@@ -71,7 +71,7 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
     A `partial` table, of queries, needs only two of them. `clock` asks for times of day where there is a choice.
     """
     is_numbered = reading.no_header or any(map(str.isdecimal, reading.columns.values()))
-    passed: list[Candidate] = []
+    rejected: list[Candidate] = []
     misses: list[_Miss] = []
     for candidate in candidates:
         if not any(map(str.strip, candidate.cells)) or (candidate.is_comment and is_numbered):
@@ -84,13 +84,13 @@ def find_header(label: str, candidates: Iterable[Candidate], reading: Reading, *
             enough = not _lacking(found, layout, reading) or (partial and layout is USUAL and len(found) >= 2)
             if enough and found.keys() >= reading.columns.keys() and len(names) >= len(set(reading.columns.values())):
                 positions = _settled(label, names, found)
-                above = (other for other in passed if other.separator == candidate.separator and not other.is_comment)
+                above = (other for other in rejected if other.separator == candidate.separator and not other.is_comment)
                 facts_above = [other.line for other in above if _is_fact(other.cells, positions, reading)]
                 lines_above = candidate.line - 1 if implicit else candidate.line
                 return Header(layout, positions, names, lines_above, candidate.separator, facts_above)
             misses.append(_Miss(candidate, names if any(names) else candidate.cells, found, layout))
-        passed.append(candidate)
-    require(passed, f"{label} is empty. Give a table with a header and rows.")
+        rejected.append(candidate)
+    require(rejected, f"{label} is empty. Give a table with a header and rows.")
     raise _no_header(label, _likeliest_header(misses), reading)
 
 
@@ -100,7 +100,7 @@ def _likeliest_header(misses: Sequence[_Miss]) -> _Miss:
     separators = [separator for separator, _ in Counter(separator_of.values()).most_common(1)]
 
     def closeness(miss: _Miss) -> tuple[bool, int, int]:
-        # One word such as `end` may be any cell of a row with a date.
+        # In a line with a date, one match such as `end` is more likely a cell of data than a column's name.
         is_chance = len(miss.found) == 1 and any(cell.strip()[:1].isdecimal() for cell in miss.names)
         return miss.row.separator in separators, len(miss.found) - is_chance, len(miss.names)
 
@@ -126,13 +126,13 @@ def _implicit_names(cells: Sequence[str], reading: Reading) -> list[str] | None:
     """Return names for the columns if this row is the first fact, or None if it may be a header."""
     numbered = {role: int(given) - 1 for role, given in reading.columns.items() if given.isdecimal()}
     # pandas writes the columns' own numbers where a frame has no names.
-    counts_up = any(list(map(str.strip, cells)) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
+    is_range = any(list(map(str.strip, cells)) == [str(first + n) for n in range(len(cells))] for first in (0, 1))
     times = [cells[position].strip() for position in _time_positions(numbered) if position < len(cells)]
     # A first fact may have a blank or impossible date, but a column's name has a letter.
     is_unnamed = any(
         is_time(t, reading.date_format) or MARKER.fullmatch(t) or not re.match(r".*[^\W\d]", t) for t in times
     )
-    is_fact = numbered.keys() >= {"subject", "object"} and is_unnamed and not counts_up
+    is_fact = numbered.keys() >= {"subject", "object"} and is_unnamed and not is_range
     return gdelt_names(cells) or ([""] * len(cells) if reading.no_header or is_fact else None)
 
 

@@ -103,7 +103,7 @@ def split_in_time(
 
 
 def hold_out_at_random(facts: Facts, calendar: Calendar | IntervalCalendar, share: float) -> tuple[Facts, Facts]:
-    """Return the facts that stay, and about `share` of them that are held out, each with its twins."""
+    """Return the facts that stay, and about `share` of them that are held out, in whole `twin_groups`."""
     groups = twin_groups(facts, calendar)
     is_held = np.random.default_rng(0).permutation(groups.max() + 1)[groups] < share * (groups.max() + 1)
     return facts[~is_held], facts[is_held]

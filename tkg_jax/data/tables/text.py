@@ -40,7 +40,7 @@ def long_cells() -> Iterator[None]:
 
 
 def top_rows(text: TextIO) -> list[Candidate]:
-    """Split each of the first lines by each separator, the commonest first, and by spaces if most have none."""
+    """Split each of the first lines by each separator, the commonest first, and by spaces if separators are rare."""
     lines = [line.rstrip("\r\n") for line in islice(io.StringIO(text.read(_TOP_CHARACTERS), newline=""), TOP_LINES)]
     text.seek(0)
 
@@ -79,7 +79,7 @@ def _ends_in_list(header: Header, top: Sequence[Candidate]) -> bool:
     rows = [cells for cells in below if any(cells)]
     if width - 1 in header.positions.values() or not rows or min(map(len, rows)) <= width:
         return False
-    # R writes a name of its own before each row, and none above them.
+    # R writes row names as a first column that has no cell in the header.
     may_have_row_names = max(map(len, rows)) == width + 1 and len({cells[0] for cells in rows}) == len(rows)
     lists = pd.to_numeric(pd.Series([cell for cells in rows for cell in cells[width - 1 :]]), errors="coerce")
     return not may_have_row_names and lists.notna().mean() > 0.5

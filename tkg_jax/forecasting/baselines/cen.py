@@ -1,7 +1,7 @@
 """CEN: Li, Guan, Jin, Peng, Lyu, Zhu, Bai, Li, Guo and Cheng, "Complex Evolutional Pattern Learning for Temporal
 Knowledge Graph Reasoning", ACL 2022. Equation numbers are those of `docs/sequence-models.md`.
 
-It uses only names that `tkg_jax.history`, `tkg_jax.layers`, `tkg_jax.models` and `tkg_jax.steps` export.
+All that it imports is also public, in `tkg_jax.history`, `tkg_jax.layers`, `tkg_jax.models` or `tkg_jax.steps`.
 
 <https://arxiv.org/abs/2203.07782>
 """

@@ -33,7 +33,7 @@ from tkg_jax.training.step import TrainState
 from tkg_jax.training.trainer import IsNewcomer, Trainer
 
 _BYTES_PER_TABLE_ENTRY = 32
-"""The memory needed per entry of the popularity table: four float32 copies, doubled to leave half of it free."""
+"""The bytes per entry of the popularity table: four float32 copies, doubled to leave half of the memory free."""
 
 
 class _FittedOnValidation(Forecasting):

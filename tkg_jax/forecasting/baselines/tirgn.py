@@ -1,7 +1,7 @@
 """TiRGN: Li, Sun and Zhao, "TiRGN: Time-Guided Recurrent Graph Network with Local-Global Historical Patterns for
 Temporal Knowledge Graph Reasoning", IJCAI 2022. Equation numbers are those of `docs/sequence-models.md`.
 
-It uses only names that `tkg_jax.history`, `tkg_jax.layers`, `tkg_jax.models` and `tkg_jax.steps` export.
+All that it imports is also public, in `tkg_jax.history`, `tkg_jax.layers`, `tkg_jax.models` or `tkg_jax.steps`.
 
 <https://www.ijcai.org/proceedings/2022/299>
 """
@@ -30,7 +30,7 @@ _TIME_UNIT = 1000
 _KEEP_BIAS = 2.0
 """The bias of the GRU's update gate. It first keeps 88% of a state, which stays within the angle of equation 7."""
 _HISTORY_FAVOUR = 10.0
-"""How much likelier a query's earlier answers are to be sampled. The global mode needs most of them as rivals."""
+"""How much likelier a query's earlier answers are to be sampled. The global mode needs most of them as negatives."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ class AnswerShape(NamedTuple):
 
 
 class HistoryColumns(NamedTuple):
-    """The history matrix as a list of its ones.
+    """The multi-hot matrix of each query's earlier answers, as a list of its ones.
 
     Attributes:
         row: the query of each entry.
@@ -76,7 +76,7 @@ class HistoryColumns(NamedTuple):
 
 
 class SnapshotQueries(NamedTuple):
-    """Queries (subject, `relations[slot]`, ?, time). A relation that many share is multiplied out once."""
+    """Queries (subject, `relations[slot]`, ?, time). A relation that many share is projected only once."""
 
     subject: Int[ArrayLike, " queries"]
     slot: Int[ArrayLike, " queries"]
@@ -85,7 +85,7 @@ class SnapshotQueries(NamedTuple):
     columns: HistoryColumns | None = None
     """The history as a list of its ones. With it the loss skips most of the copy logits."""
     subjects: Int[ArrayLike, " subjects"] | None = None
-    """The distinct subjects. With them, one that many queries share is multiplied out once too."""
+    """The distinct subjects. With them, one that many queries share is projected only once too."""
     subject_slot: Int[ArrayLike, " queries"] | None = None
     """Each query's place in `subjects`."""
 
