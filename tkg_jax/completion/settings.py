@@ -88,7 +88,7 @@ class CompletionSettings(Settings):
 
     traced: ClassVar[tuple[str, ...]] = (
         *("learning_rate", "generator_learning_rate", "n3", "smoothness"),
-        *("margin", "lipschitz", "bound", "temperature", "adversarial_scale"),
+        *("margin", "lipschitz", "bound", "temperature", "adversarial_scale", "entropy_bonus"),
     )
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key
 
+from tkg_jax._util.settings import is_zero
 from tkg_jax.completion.samplers import Examples, Keys, query_keys
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
@@ -88,7 +89,7 @@ def reward_among_all(
         row = _row_of_sample(noisy / settings.temperature, critic.entity_table())
         score = critic.score(subject, batch.relation, batch.time, row[:, None])[:, 0]
     entropy = _expected_value(raw, stop_gradient(log_probabilities), stop_gradient(-log_probabilities))
-    return Reward(score, entropy if settings.entropy_bonus else stop_gradient(entropy))
+    return Reward(score, stop_gradient(entropy) if is_zero(settings.entropy_bonus) else entropy)
 
 
 @jax.custom_jvp

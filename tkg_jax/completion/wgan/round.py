@@ -22,6 +22,7 @@ from flax import struct
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key, PyTree
 
+from tkg_jax._util.settings import is_zero
 from tkg_jax.completion.samplers import Examples
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
@@ -140,7 +141,7 @@ def make_generator(critic: ScoringModel, settings: CompletionSettings) -> Genera
         return Generator(settings.backbone(critic.sizes, dim=settings.generator_dim))
     if settings.standardise:
         return Follower(critic, gain=_INPUT_LENGTH, normalised=True)
-    return Follower(critic, gain=1 / (settings.entropy_bonus or 1))
+    return Follower(critic, gain=1 if is_zero(settings.entropy_bonus) else 1 / settings.entropy_bonus)
 
 
 def generator_optimizer_of(settings: CompletionSettings) -> optax.GradientTransformation:
