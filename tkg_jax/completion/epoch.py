@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
+from tkg_jax.completion.objective import share_at_bound
 from tkg_jax.completion.samplers import ByFrequency, Examples, Frequencies, Sampling
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
@@ -16,11 +17,14 @@ from tkg_jax.completion.step import StepInfo, Sums, critic_optimizer, sampled_st
 from tkg_jax.completion.wgan.generator import TrainingSet
 from tkg_jax.completion.wgan.round import WganState, generator_optimizer_of, wgan_round
 from tkg_jax.data.graph import OBJECT, TIME, Facts
-from tkg_jax.data.shapes import cut_snapshots, pad
+from tkg_jax.data.shapes import pad
 from tkg_jax.training.step import Hyperparameters, TrainState
 
 Players = dict[str, TrainState]
 """The state of the `critic`, which is the scoring model, and of the `generator` if there is one."""
+
+_ROWS_FOR_DIAGNOSTICS = 8192
+"""The share of weights at the bound is estimated from this many rows of a longer table."""
 
 
 class Plan(NamedTuple):
@@ -32,7 +36,7 @@ class Plan(NamedTuple):
 
     def by_device(self, devices: int) -> "Plan":
         """Stack each device's share of every batch along a new first axis."""
-        example, weight = (np.stack(np.split(values, devices, axis=-1)) for values in (self.example, self.weight))
+        example, weight = (np.moveaxis(values.reshape(*values.shape[:-1], devices, -1), -2, 0) for values in self[:2])
         return Plan(example, weight, np.tile(self.seed, (devices, 1)))
 
 
@@ -43,15 +47,24 @@ def plan_epoch(examples: Facts, settings: CompletionSettings, epoch: int, steps:
         order = rng.permutation(len(examples))
     else:
         order = rng.permutation(facts) + facts * rng.integers(2, size=facts)
-    cuts = cut_snapshots(examples[order, TIME] * settings.batch_by_time, size)
-    batches = [order[cuts[i]] for i in rng.permutation(len(cuts))]
+    groups = np.array([len(order)])
+    if settings.batch_by_time:
+        times = examples[order, TIME]
+        order, groups = order[np.argsort(times, kind="stable")], np.bincount(times)
 
-    rounds = -(-len(batches) // steps)
+    # Each group is cut into batches, of which the last may be short. The batches are then shuffled.
+    counts, ends = -(-groups // size), np.cumsum(groups)
+    number_in_group = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    starts = np.repeat(ends - groups, counts) + size * number_in_group
+    shuffle = rng.permutation(len(starts))
+    positions = starts[shuffle, None] + np.arange(size)
+    is_real = positions < np.repeat(ends, counts)[shuffle, None]
     # Padding repeats an example of its own batch, and so shares its time.
-    example = pad(np.stack([pad(batch, size, batch[0]) for batch in batches]), rounds * steps)
-    weight = pad(np.arange(size) < np.array([[len(batch)] for batch in batches]), rounds * steps)
-    shape = rounds, steps, size
-    return Plan(example.reshape(shape), weight.reshape(shape).astype(np.float32), rng.integers(2**31, size=rounds))
+    example = order[np.where(is_real, positions, positions[:, :1])]
+
+    rounds = -(-len(starts) // steps)
+    example, weight = (pad(values, rounds * steps).reshape(rounds, steps, size) for values in (example, is_real))
+    return Plan(example.astype(np.int32), weight.astype(np.float32), rng.integers(2**31, size=rounds).astype(np.int32))
 
 
 def train_rounds(
@@ -64,7 +77,7 @@ def train_rounds(
     critic: ScoringModel,
     axis_name: str | None,
 ) -> tuple[TrainState, Sums]:
-    """Take the plan's rounds from `span[0]` to `span[1]`, and sum their diagnostics."""
+    """Take the plan's rounds from `span[0]` to `span[1]`, and return the sums of their diagnostics."""
     settings, total_steps = hyperparameters
     critic, sampler = critic.clone(dropout=settings.dropout), settings.sampler.function
     options: dict[str, Any] = dict(
@@ -95,7 +108,16 @@ def train_rounds(
 
     zeros = dict.fromkeys(_logged(settings), jnp.zeros(()))
     players, sums = jax.lax.fori_loop(span[0], span[1], one_round, (split_state(state), zeros))
+    if settings.constraint != "none":
+        sums["at_bound"] = _at_bound(players["critic"].params, settings, is_last=span[1] == len(plan.seed))
     return join_states(players), sums
+
+
+def _at_bound(params: PyTree, settings: CompletionSettings, is_last: Bool[Array, ""]) -> Float[Array, ""]:
+    """Return the share of the weights at their bound, or 0 before the epoch's last call, since calls are summed."""
+    rows = None if settings.sampler == "none" else _ROWS_FOR_DIAGNOSTICS  # Sharded tables are quickest read whole.
+    share = partial(share_at_bound, params, settings.constraint, settings.bound, settings.bounds, rows)
+    return jax.lax.cond(is_last, share, lambda: jnp.zeros(()))
 
 
 def _logged(settings: CompletionSettings) -> list[str]:

@@ -1,5 +1,6 @@
 """The losses that compare a fact's score with its negatives' scores, and the constraints on the weights."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -113,9 +114,20 @@ def constrain(params: PyTree, constraint: Constraint, bound: float, bounds: str)
     return params | {"params": tables}
 
 
-def share_at_bound(params: PyTree, constraint: Constraint, bound: float, bounds: str) -> Float[Array, ""]:
-    """Return the share of the weights that the constraint would keep from growing."""
-    grown = {"params": jax.tree.map(lambda table: table * (1 + 2 * _ROUNDING), params["params"])}
+def share_at_bound(
+    params: PyTree, constraint: Constraint, bound: float, bounds: str, rows: int | None = None
+) -> Float[Array, ""]:
+    """Return the share of the weights that the constraint would keep from growing.
+
+    With `rows`, it reads at most so many evenly spaced rows of each table.
+    """
+
+    def grow(table: Weights) -> Weights:
+        sample = table[:: math.ceil(len(table) / rows)] if rows and table.ndim else table
+        return sample * (1 + 2 * _ROUNDING)
+
+    grown = {"params": jax.tree.map(grow, params["params"])}
     tables = zip(jax.tree.leaves(grown), jax.tree.leaves(constrain(grown, constraint, bound, bounds)), strict=True)
-    held = [jnp.abs(after) < jnp.abs(before) * (1 - _ROUNDING) for before, after in tables]
-    return sum(jnp.sum(table, dtype=float) for table in held) / sum(float(table.size) for table in held)  # type: ignore[return-value]
+    shares = [jnp.mean(jnp.abs(after) < jnp.abs(before) * (1 - _ROUNDING)) for before, after in tables]
+    sizes = jnp.array([float(table.size) for table in jax.tree.leaves(params["params"])])
+    return jnp.average(jnp.array(shares), weights=sizes)

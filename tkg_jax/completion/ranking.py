@@ -21,7 +21,8 @@ _GROUP_ON_CPU = 32
 def ready_to_rank(variables: PyTree, model: ScoringModel) -> PyTree:
     """Shard the variables by entity over this host's devices, and add the arrays of `model.encode`."""
     variables = shard(variables, model.sizes.entities, devices.local_in_use())
-    return variables | {"encoded": _encode(variables, model)}
+    encodes = model.reads_graph or type(model).encode is not ScoringModel.encode
+    return variables | {"encoded": _encode(variables, model)} if encodes else variables
 
 
 @partial(jit, static_argnames="model")

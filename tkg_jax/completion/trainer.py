@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
 from tkg_jax._util.settings import PASSED
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.completion import recipes
-from tkg_jax.completion.epoch import join_states, plan_epoch, split_state, train_rounds
+from tkg_jax.completion.epoch import Plan, join_states, plan_epoch, split_state, train_rounds
 from tkg_jax.completion.models import SCORING_MODELS
-from tkg_jax.completion.objective import parse_bounds, share_at_bound
+from tkg_jax.completion.objective import parse_bounds
 from tkg_jax.completion.predictor import ScoringPredictor, TemporalScoringPredictor
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
@@ -62,6 +63,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         self.critic = critic(with_edges, **own)
         self.shards_entities = settings.sampler == "none"
         self._static_critic = self.critic.clone(dropout=settings.for_modules().dropout)  # type: ignore[attr-defined]
+        self._next_plan: dict[int, Future[Plan]] = {}
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
@@ -86,10 +88,10 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         )
         if not self.shards_entities:
             devices.require_divisible(self.settings.batch_size)
-        params = jax.eval_shape(self.init).params["critic"]
-        temporal_regulariser = jax.eval_shape(lambda params: self.critic.bind(params).roughness(), params)
+        params = self.shapes().params["critic"]
         require(
-            temporal_regulariser is not None or not self.settings.smoothness,
+            not self.settings.smoothness
+            or jax.eval_shape(lambda params: self.critic.bind(params).roughness(), params) is not None,
             f"{self.model} has no table of times to smooth. Leave the smoothness setting out.",
         )
         tables = sorted({path[-1].key for path, _ in jax.tree.leaves_with_path(params["params"])})
@@ -98,27 +100,39 @@ class CompletionTrainer(Trainer[CompletionSettings]):
 
     def init(self, params: PyTree = None) -> TrainState:
         if params is None:
-            return _init(jax.random.key(self.settings.seed), self.settings.for_steps(), self._static_critic)
+            return _init(np.int32(self.settings.seed), self.settings.for_steps(), self._static_critic)
         optimizers = {"critic": critic_optimizer(self.settings, 1), "generator": generator_optimizer_of(self.settings)}
         return TrainState(params, {name: optimizers[name].init(params[name]) for name in params})
+
+    def shapes(self) -> TrainState:
+        return self._shapes
 
     def steps(self, state: TrainState, epoch: int) -> list[devices.Steps]:
         settings = self.settings
         if self.critic.restarts_optimizer(epoch):
             fresh = _fresh_optimizer(split_state(state)["critic"], settings.for_steps())
             state = state._replace(optimizer=state.optimizer | {"critic": fresh})
-        plan = plan_epoch(self._examples, settings, epoch, settings.critic_steps if settings.sampler == "wgan" else 1)
+        plan = self._plan(epoch)
         shares = plan.by_device(1 if self.shards_entities else devices.count())
         static, updates = {"critic": self._static_critic.in_epoch(epoch)}, int(plan.weight.any(axis=-1).sum())
         return [self._steps(train_rounds, static, state, self._placed_data, [shares], len(plan.seed), updates)]
 
+    def _plan(self, epoch: int) -> Plan:
+        """Return the epoch's plan, and begin to draw the next in a thread, so that no device waits for it."""
+        settings, ahead = self.settings, self._next_plan.pop(epoch, None)
+        steps = settings.critic_steps if settings.sampler == "wgan" else 1
+        draw = partial(plan_epoch, self._examples, settings, steps=steps)
+        plan = ahead.result() if ahead else draw(epoch)
+        if epoch < settings.epochs:
+            thread = ThreadPoolExecutor(1)
+            self._next_plan = {epoch + 1: thread.submit(draw, epoch + 1)}
+            thread.shutdown(wait=False)
+        return plan
+
     def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
-        ((state, sums),), settings = results, self.settings
+        ((state, sums),) = results
         queries = sums.pop("queries")
-        figures = {name: value / queries for name, value in sums.items()}
-        if settings.constraint != "none":
-            share = _share_at_bound(state.params["critic"], settings.constraint, settings.bound, settings.bounds)
-            figures["at_bound"] = float(share)
+        figures = {name: value if name == "at_bound" else value / queries for name, value in sums.items()}
         for message in self._warnings_about_epoch(figures):
             warnings.warn(message, TkgWarning, stacklevel=1)
         return state, figures
@@ -143,11 +157,15 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         return kind(self.task, self.points, self._static_critic, params["critic"])
 
     def batch_bytes(self) -> tuple[int, str]:
-        settings, width = self.settings, jax.eval_shape(self.init).params["critic"]["params"].get("entity")
+        settings, width = self.settings, self.shapes().params["critic"]["params"].get("entity")
         all_scores = self.critic.sizes.entities * (settings.sampler in ("none", "wgan"))
         sampled = (settings.negatives + 2) * (settings.sampler != "none") * (0 if width is None else width.shape[-1])
         remedy = "Lower --batch-size, or use --sampler uniform." if all_scores else "Lower --batch-size or --negatives."
         return _BYTES_PER_VALUE * settings.batch_size // devices.count() * (all_scores + sampled), remedy
+
+    @shared_property
+    def _shapes(self) -> TrainState:
+        return super().shapes()
 
     @shared_property
     def _examples(self) -> Int[np.ndarray, "examples 4"]:
@@ -157,9 +175,6 @@ class CompletionTrainer(Trainer[CompletionSettings]):
     def _placed_data(self) -> TrainingSet:
         has_generator = self.settings.sampler == "wgan"
         return self._on_devices(training_set(self._examples) if has_generator else TrainingSet(self._examples, None))
-
-
-_share_at_bound = jit(partitioned(axis=None)(share_at_bound), static_argnames=("constraint", "bounds"))
 
 
 @jit
@@ -175,7 +190,8 @@ def _fresh_optimizer(state: TrainState, settings: CompletionSettings) -> optax.O
 
 
 @partial(jit, static_argnames="critic")
-def _init(key: Array, settings: CompletionSettings, critic: ScoringModel) -> TrainState:
+def _init(seed: Int[Array, ""], settings: CompletionSettings, critic: ScoringModel) -> TrainState:
+    key = jax.random.key(seed)
     if settings.sampler == "wgan":
         return join_states(init_wgan(key, critic=critic, settings=settings)._asdict())
     return join_states({"critic": init_sampled(key, model=critic, settings=settings)})

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Key, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import score_entities
@@ -129,7 +129,7 @@ class MostAnswers:
 class KnownAnswers(NamedTuple):
     """Each query's answers among the training facts, as slices of `answers`."""
 
-    answers: Int[Array, " index"]
+    answers: Int[ArrayLike, " index"]
     same_time: Slices
     any_time: Slices
     most_answers: MostAnswers
@@ -181,7 +181,7 @@ def training_set(examples: Facts) -> TrainingSet:
     same_time = index.occurrences.between(subject, relation, time, time + 1)
     any_time = index.vocabulary.before(subject, relation, FOREVER)
     any_time = any_time._replace(start=any_time.start + len(index.occurrences.answers))
-    answers = jnp.concatenate([index.occurrences.answers, index.vocabulary.answers])
+    answers = np.concatenate([index.occurrences.answers, index.vocabulary.answers])
     most_answers = MostAnswers(int(np.max(same_time.length)), int(np.max(any_time.length)))
     return TrainingSet(examples, KnownAnswers(answers, same_time, any_time, most_answers))
 
