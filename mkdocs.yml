@@ -25,6 +25,7 @@ nav:
       - Your own forecaster: own-forecaster.md
       - Your own model: own-model.md
       - Changing CyGNet: own-cygnet.md
+      - Your own generator: own-generator.md
       - Changing Tally: own-tally.md
       - Plug-ins: plugins.md
       - Scaling: scaling.md

@@ -14,7 +14,7 @@ import tkg_jax
 from tests.helpers import SMALL_CYGNET, frame_of
 from tkg_jax._util.plugins import REGISTERED
 from tkg_jax.cli import main
-from tkg_jax.completion.settings import BACKBONES, LOSSES, SAMPLERS
+from tkg_jax.completion.settings import BACKBONES, GENERATORS, LOSSES, SAMPLERS
 from tkg_jax.data import sample_graph
 from tkg_jax.models import FORECASTERS, SCORING_MODELS
 from tkg_jax.runs.untrained import OWN_TRAINERS
@@ -94,7 +94,7 @@ def runs(graph, tmp_path_factory):
 def own_registry():
     """What a test registers is removed afterwards."""
     tables = FORECASTERS, SCORING_MODELS, REGISTERED, LOSSES, OPTIMIZERS, SAMPLERS, BACKBONES, SCHEDULES
-    tables += ADDED_COLUMNS, SCORERS, OWN_TRAINERS
+    tables += ADDED_COLUMNS, SCORERS, OWN_TRAINERS, GENERATORS
     with contextlib.ExitStack() as stack:
         for table in tables:
             stack.enter_context(mock.patch.dict(table))

@@ -3,7 +3,7 @@
 from tkg_jax.completion.models.batch_norm import BatchNorm
 from tkg_jax.completion.models.distance import DistanceModel
 from tkg_jax.completion.scoring import ProductModel, ScoringModel, Sizes
-from tkg_jax.completion.wgan.generator import Generator
+from tkg_jax.completion.wgan.generator import Generator, GeneratorModel
 from tkg_jax.forecasting.cygnet import CyGNet, CyGNetForecaster, CyGNetSettings
 from tkg_jax.forecasting.echo.forecaster import Echo
 from tkg_jax.forecasting.echo.network import EchoSettings
@@ -26,6 +26,7 @@ __all__ = [
     "Forecaster",
     "ForecasterSettings",
     "Generator",
+    "GeneratorModel",
     "ProductModel",
     "ScoringModel",
     "Sizes",

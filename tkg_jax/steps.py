@@ -4,7 +4,8 @@ from tkg_jax.completion.objective import Contrast, register_loss
 from tkg_jax.completion.samplers import Examples, Frequencies, Negatives, Sampling, register_sampler
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, init_sampled, sampled_step
-from tkg_jax.completion.wgan.generator import register_backbone, training_set
+from tkg_jax.completion.wgan.known import training_set
+from tkg_jax.completion.wgan.registry import register_backbone, register_generator
 from tkg_jax.completion.wgan.round import WganInfo, WganState, init_wgan, wgan_round
 from tkg_jax.forecasting.cygnet import SnapshotBatch, snapshot_step
 from tkg_jax.forecasting.forecaster import Batch
@@ -44,6 +45,7 @@ __all__ = [
     "init_sampled",
     "init_wgan",
     "register_backbone",
+    "register_generator",
     "register_loss",
     "register_optimizer",
     "register_sampler",

@@ -1,4 +1,4 @@
-"""Checks that any forecaster must pass, for your own tests. Each raises an `AssertionError` that says what differs.
+"""Checks of your own forecaster, generator or columns. Each raises an `AssertionError` that says what differs.
 
 They use random weights and train nothing, so they take as long as compiling the model does. Small settings help.
 """
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from tkg_jax._util.errors import require, require_choice
 from tkg_jax._util.plugins import load_installed
+from tkg_jax.completion.wgan.checks import check_generator
 from tkg_jax.data.features import FeatureTable
 from tkg_jax.data.graph import ENTITY_SIDES, OBJECT, SPLITS, TIME, Facts, Graph, Side, orient
 from tkg_jax.data.index import FOREVER
@@ -32,7 +33,15 @@ from tkg_jax.tally.checks import check_columns
 from tkg_jax.training.devices import AXIS
 from tkg_jax.training.trainer import Trainer
 
-__all__ = ["check_columns", "check_devices", "check_forecaster", "check_future", "check_padding", "check_queries"]
+__all__ = [
+    "check_columns",
+    "check_devices",
+    "check_forecaster",
+    "check_future",
+    "check_generator",
+    "check_padding",
+    "check_queries",
+]
 
 _QUERIES, _FACTS, _HEADROOM = 36, 40, 4
 """The sizes that all checks pad their batches to, so that they share compiled code."""

@@ -75,6 +75,7 @@ EFFECTS = {
     "learning_rate": (one_step, {}, 0.2, {"critic"}),
     "uniform_share": (one_step, dict(sampler="frequency"), 0.5, STEP),
     "correct_proposal": (one_step, dict(sampler="frequency"), True, STEP),
+    "generator": (one_round, {}, "kbgan", ROUND),
     "backbone": (one_round, {}, "critic", ROUND),
     "generator_dim": (one_round, {}, 3, ROUND),
     "generator_optimizer": (one_round, {}, "adagrad", {"generator"}),

@@ -12,7 +12,7 @@ from tkg_jax import TkgError
 from tkg_jax.completion.epoch import plan_epoch
 from tkg_jax.completion.samplers import Sampling, Shared, draw_others, query_keys
 from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.generator import draw_from_softmax, whole_blocks
+from tkg_jax.completion.wgan.generator import _padding, draw_from_softmax
 from tkg_jax.completion.wgan.gradients import _row_of_sample, gumbel_rows, noisy_logits_of_draws, straight_through
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, sampled_step
@@ -106,13 +106,11 @@ KEYS = query_keys(jax.random.key(0), 20_000, None)
 
 
 def test_padding_to_whole_blocks_keeps_their_size():
-    assert all(whole_blocks(n) >= n and whole_blocks(n) % math.isqrt(whole_blocks(n)) == 0 for n in range(1, 3000))
+    assert all((n + _padding(n)) % math.isqrt(n + _padding(n)) == 0 for n in range(1, 3000))
 
 
 def test_draws_follow_the_softmax():
-    padded = np.pad(LOGITS, (0, whole_blocks(11) - 11), constant_values=-1e4)
-    drawn, log_total = jax.jit(draw_from_softmax, static_argnums=2)(KEYS, np.tile(padded, (len(KEYS), 1)), 3)
-    np.testing.assert_allclose(log_total, np.log(np.exp(LOGITS).sum()), rtol=1e-5)
+    drawn = jax.jit(draw_from_softmax, static_argnums=2)(KEYS, np.tile(LOGITS, (len(KEYS), 1)), 3)
     found = shares(drawn, 11)
     np.testing.assert_allclose(found, np.exp(log_softmax(LOGITS)), atol=0.006)
     assert found[2] == found[6] == 0

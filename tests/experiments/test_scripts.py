@@ -33,6 +33,7 @@ SMALLEST = {
     "sequence_models": "--models cygnet",
     "wgan_figure4": f"{CRITIC} --dims 4",
     "wgan_figure5": f"{CRITIC} --entities e0 e1",
+    "wgan_generators": f"{CRITIC} --pools 4 --rates 0.01",
     "wgan_own_model": "--seeds 1 --arms generator",
     "wgan_table2": PAIR,
     "wgan_table3": PAIR,

@@ -38,7 +38,7 @@ def first_epoch(model, **changes):
         (
             "tcomplex",
             dict(dim=4, recipe="wasserstein", batch_size=32),
-            dict(generator_learning_rate=1, dropout=0.3, n3=0.1),
+            dict(generator_learning_rate=1, entropy_bonus=3, dropout=0.3, n3=0.1),
         ),
     ],
 )

@@ -17,9 +17,8 @@ from tkg_jax._util.errors import TkgError, require, warn_of
 
 ENTRY_POINTS = "tkg_jax.plugins"
 _MODULE_PREFIX = "tkg_jax_plugin_"
-_KIND_OF_SETTING = {kind: kind for kind in ("loss", "sampler", "backbone", "optimizer", "schedule", "scorer")} | {
-    "generator_optimizer": "optimizer"
-}
+_KINDS = "loss", "sampler", "generator", "backbone", "optimizer", "schedule", "scorer"
+_KIND_OF_SETTING = {kind: kind for kind in _KINDS} | {"generator_optimizer": "optimizer"}
 
 
 class Plugin(NamedTuple):

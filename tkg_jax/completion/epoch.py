@@ -14,7 +14,7 @@ from tkg_jax.completion.samplers import ByFrequency, Examples, Frequencies, Samp
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, critic_optimizer, sampled_step
-from tkg_jax.completion.wgan.generator import TrainingSet
+from tkg_jax.completion.wgan.known import TrainingSet
 from tkg_jax.completion.wgan.round import WganState, generator_optimizer_of, wgan_round
 from tkg_jax.data.graph import OBJECT, TIME, Facts
 from tkg_jax.data.shapes import pad
@@ -96,8 +96,9 @@ def train_rounds(
     def one_round(index: Int[Array, ""], carry: tuple[Players, Sums]) -> tuple[Players, Sums]:
         players, sums = carry
         rows, key = plan.example[index], jax.random.key(plan.seed[index])
-        batches = Examples(*jnp.moveaxis(data.examples[rows], -1, 0), plan.weight[index])
-        if settings.sampler == "wgan":
+        subject, relation, answer, time = jnp.moveaxis(data.examples[rows], -1, 0)
+        batches = Examples(subject, relation, answer, time, jnp.asarray(plan.weight[index]))
+        if data.known is not None:
             play = partial(wgan_round, critic=critic, generator_optimizer=generator_optimizer_of(settings), **options)
             both, info = play(WganState(**players), key, batches, data.known.of(rows))
             players = both._asdict()

@@ -15,6 +15,7 @@ from tkg_jax._util.errors import require, require_choice
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.scoring import Recipe, ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
+from tkg_jax.completion.wgan.registry import GENERATORS
 
 _TRAINER_SETTINGS = {field.name for field in dataclasses.fields(CompletionSettings)}
 _FIELDS_THAT_ARE_NO_SETTINGS = "sizes", "parent", "name"
@@ -104,7 +105,7 @@ _NO_EARLY_STOP = dict(patience=1000)
 def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, Any]) -> CompletionSettings:
     """Return the model's settings under the chosen recipe, with the user's changes.
 
-    Asking for the wgan sampler selects the wgan recipe, unless another is named.
+    Asking for the wgan sampler selects the wgan recipe, unless another is named. A generator may change the recipe.
     """
     recipe = changes.get("recipe", "wgan" if changes.get("sampler") == "wgan" else "default")
     sampler = changes.get("sampler", model.defaults.get("sampler"))
@@ -117,8 +118,10 @@ def choose_settings(model: type[ScoringModel], data: str, changes: Mapping[str, 
     }
     require_choice("recipe", recipe, recipes)
     ours = {} if recipe == "published" else model.defaults
-    defaults = settings_class(model)()  # type: ignore[arg-type]
-    return defaults.updated(**{**ours, **recipes[recipe], "recipe": recipe, **changes})
+    chosen = {**ours, **recipes[recipe], "recipe": recipe}
+    if {**chosen, **changes}.get("sampler") == "wgan" and "generator" in changes:
+        chosen |= getattr(GENERATORS.resolve(changes["generator"]).function, "defaults", {})
+    return settings_class(model)().updated(**{**chosen, **changes})  # type: ignore[arg-type]
 
 
 def _wasserstein(model: type[ScoringModel], changes: Mapping[str, Any]) -> Recipe:

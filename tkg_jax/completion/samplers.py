@@ -257,7 +257,9 @@ def draw_uniform_share(
     """Return which negatives are to be uniform, uniform entities for them, and a key per query to draw the others."""
     which_keys, uniform_keys, rest = (query_keys(k, len(batch.answer), axis_name) for k in jax.random.split(key, 3))
     count = settings.negatives
-    is_uniform = jax.vmap(lambda key: jax.random.bernoulli(key, settings.uniform_share, (count,)))(which_keys)
+    is_uniform = jnp.zeros((len(batch.answer), count), bool)
+    if settings.uniform_share:  # Each random draw takes long to compile.
+        is_uniform = jax.vmap(lambda key: jax.random.bernoulli(key, settings.uniform_share, (count,)))(which_keys)
     return is_uniform, draw_others(uniform_keys, batch.answer, count, entities), rest
 
 

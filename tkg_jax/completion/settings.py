@@ -10,7 +10,9 @@ from tkg_jax._util.plugins import REGISTERED
 from tkg_jax._util.settings import PASSED, Count, CountOrZero, Positive, Settings, Share, Weight
 from tkg_jax.completion.objective import CONSTRAINTS, LOSSES, parse_bounds
 from tkg_jax.completion.samplers import SAMPLERS
-from tkg_jax.completion.wgan.generator import BACKBONES
+from tkg_jax.completion.wgan.gradients import GRADIENTS, RELAXATIONS
+from tkg_jax.completion.wgan.known import MASKS
+from tkg_jax.completion.wgan.registry import BACKBONES, GENERATORS
 from tkg_jax.training.optimizers import Optimizer, Schedule
 
 _PLUGIN = "a plug-in"
@@ -19,15 +21,15 @@ _SAMPLED = {"sampler": ("uniform", "frequency", "shared", "self-adversarial", "w
 _NOT_UNIFORM = {"sampler": ("frequency", "shared", "wgan")}
 _CONSTRAINED = {"constraint": ("clip", "norm", _PLUGIN)}
 _WGAN = {"sampler": ("wgan",)}
-_OWN_BACKBONE = _WGAN | {"backbone": ("ttranse", "ta-distmult", "de-simple", _PLUGIN)}
-_STRAIGHT_THROUGH = _WGAN | {"generator_gradient": ("straight-through",)}
+_OWN_BACKBONE = _WGAN | {"backbone": ("ttranse", "ta-distmult", "de-simple", "distmult", _PLUGIN)}
+_STRAIGHT_THROUGH = _WGAN | {"generator_gradient": ("straight-through", _PLUGIN)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionSettings(Settings):
     """How a scoring model is trained: its parts, and their numbers.
 
-    `sampler`, `loss`, `constraint`, `backbone`, `schedule` and both optimizers take a name or the object itself, as in
+    A part, such as `sampler`, `loss`, `generator` or `generator_gradient`, takes a name or the object itself, as in
     `CompletionSettings(loss=my_loss)`. A name is looked up here, once, and the steps get the object.
     """
 
@@ -62,24 +64,26 @@ class CompletionSettings(Settings):
     learning_rate: Positive = 0.1
     schedule: Schedule = "constant"
 
+    generator: Annotated[Any, GENERATORS] = field(default="linear", metadata=_WGAN)
+    """The model that proposes negatives: `linear`, which is the paper's, or `kbgan`."""
     critic_steps: Count = field(default=5, metadata=_WGAN)
     backbone: Annotated[Any, BACKBONES] = field(default="ttranse", metadata=_WGAN)
     """The model whose embeddings of the query the generator reads. Under `critic`, it has none of its own."""
     generator_dim: Count = field(default=100, metadata=_OWN_BACKBONE)
     generator_candidates: CountOrZero = field(default=0, metadata=_WGAN)
-    """Each batch draws its negatives among at most so many random entities. 0 takes all."""
+    """Each batch, or under KBGAN each query, draws its negatives among at most so many random entities. 0 takes all."""
     generator_optimizer: Optimizer = field(default="same", metadata=_WGAN)
     generator_learning_rate: Positive = field(default=0.1, metadata=_WGAN)
-    generator_gradient: Literal["straight-through", "exact"] = field(default="straight-through", metadata=_WGAN)
-    """`exact` differentiates the expected score, for which the critic must score all entities."""
-    relaxation: Literal["all", "drawn"] = field(default="all", metadata=_STRAIGHT_THROUGH)
-    """The entities that the Gumbel-Softmax spans: all, or the `negatives` with the highest noisy logits."""
+    generator_gradient: Annotated[Any, GRADIENTS] = field(default="straight-through", metadata=_WGAN)
+    """Also `reinforce`, or `exact`, which differentiates the expected score and so scores all candidates."""
+    relaxation: Annotated[Any, RELAXATIONS] = field(default="all", metadata=_STRAIGHT_THROUGH)
+    """The entities that the Gumbel-Softmax spans: all candidates, or the `negatives` with the highest noisy logits."""
     temperature: Positive = field(default=1.0, metadata=_STRAIGHT_THROUGH)
     """The temperature of the Gumbel-Softmax."""
     entropy_bonus: Weight = field(default=0.0, metadata=_WGAN)
     standardise: bool = field(default=False, metadata=_STRAIGHT_THROUGH | {"relaxation": ("drawn",)})
     """Give the generator the critic's scores, and its query vector, on a scale of 1."""
-    mask: Literal["none", "same-time", "any-time"] = field(default="same-time", metadata=_WGAN)
+    mask: Annotated[Any, MASKS] = field(default="same-time", metadata=_WGAN)
     """The training answers that the generator may not propose."""
     uniform_share: Share = field(default=0.0, metadata=_NOT_UNIFORM)
     """The probability that a negative is drawn uniformly, in place of a generated or frequent one."""

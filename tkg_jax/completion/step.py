@@ -187,7 +187,7 @@ def _losses(
     rows = model.lookup(jnp.column_stack(ids))
     subject, answer = rows[:, 0], rows[:, 1]
     if negatives is None:
-        scores = score_all(model, subject, batch, settings)
+        scores = model.score_all(subject, batch.relation, batch.time[0] if settings.batch_by_time else batch.time)
         positive = jnp.take_along_axis(scores, batch.answer[:, None], axis=1)[:, 0]
         contrast = Contrast(positive, scores, 1 - jax.nn.one_hot(batch.answer, scores.shape[1]))
         gaps = positive - contrast.mean(scores)
@@ -214,10 +214,3 @@ def _losses(
     if not is_zero(settings.smoothness) and (temporal_regulariser := model.roughness()) is not None:
         losses += settings.smoothness * temporal_regulariser
     return losses, gaps
-
-
-def score_all(
-    model: ScoringModel, subject: Float[Array, "batch width"], batch: Examples, settings: CompletionSettings
-) -> Float[Array, "batch entities"]:
-    """Return the scores of all entities, and tell the model if the whole batch has the same time."""
-    return model.score_all(subject, batch.relation, batch.time[0] if settings.batch_by_time else batch.time)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Int, PyTree
 
 from tkg_jax._util.compiler import jit
 from tkg_jax._util.errors import TkgWarning, require, require_choice, warn_of
+from tkg_jax._util.plugins import REGISTERED
 from tkg_jax._util.settings import PASSED
 from tkg_jax._util.sharding import partitioned
 from tkg_jax.completion import recipes
@@ -21,17 +22,18 @@ from tkg_jax.completion.epoch import Plan, join_states, plan_epoch, split_state,
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.objective import parse_bounds
 from tkg_jax.completion.predictor import ScoringPredictor, TemporalScoringPredictor
+from tkg_jax.completion.samplers import is_corrected
 from tkg_jax.completion.scoring import ScoringModel, Sizes
 from tkg_jax.completion.settings import CompletionSettings, unread
 from tkg_jax.completion.step import critic_optimizer, init_sampled
-from tkg_jax.completion.wgan.generator import TrainingSet, training_set
+from tkg_jax.completion.wgan.known import TrainingSet, training_set
 from tkg_jax.completion.wgan.round import generator_optimizer_of, init_wgan
 from tkg_jax.data.graph import Graph, with_inverses
 from tkg_jax.data.time_points import TimePoints
 from tkg_jax.tasks import Completion, EmbeddingCompletion, StaticCompletion
 from tkg_jax.training import devices
 from tkg_jax.training.sharing import shared_on_devices, shared_property
-from tkg_jax.training.step import TrainState
+from tkg_jax.training.step import Hyperparameters, TrainState
 from tkg_jax.training.trainer import Figures, IsNewcomer, Trainer
 
 _SATURATED = 0.9
@@ -82,10 +84,11 @@ class CompletionTrainer(Trainer[CompletionSettings]):
             yield f"The authors of {self.model} give no settings for {data}, so it gets those for {other}."
 
     def prepare(self) -> None:
-        require(
-            self.settings.sampler != "wgan" or self.settings.backbone != PASSED,
-            "A run cannot open without its backbone's class. Register it with register_backbone, and pass its name.",
-        )
+        for part in ("generator", "backbone") if self.settings.sampler == "wgan" else ():
+            require(
+                getattr(self.settings, part) != PASSED,
+                f"A run cannot open without its {part}'s class. Register it with register_{part}, and pass its name.",
+            )
         if not self.shards_entities:
             devices.require_divisible(self.settings.batch_size)
         params = self.shapes().params["critic"]
@@ -97,6 +100,20 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         tables = sorted({path[-1].key for path, _ in jax.tree.leaves_with_path(params["params"])})
         for table in parse_bounds(self.settings.bounds):
             require_choice(f"table of {self.model} in bounds:", table, tables)
+        is_registered = ("generator", self.settings.generator) in REGISTERED
+        if self.settings.sampler == "wgan" and (is_registered or self.settings.generator_gradient == PASSED):
+            self._trace_rounds()
+
+    def _trace_rounds(self) -> None:
+        """Let the loop check the shapes that a user's generator or gradient returns, without computing anything."""
+        examples, settings = self._examples[:2], self.settings.for_steps()
+        arguments = (
+            training_set(examples),
+            plan_epoch(examples, settings, 1),
+            Hyperparameters(settings, 1),
+            np.arange(2),
+        )
+        jax.eval_shape(partial(train_rounds, critic=self._static_critic, axis_name=None), self.shapes(), *arguments)
 
     def init(self, params: PyTree = None) -> TrainState:
         if params is None:
@@ -159,6 +176,8 @@ class CompletionTrainer(Trainer[CompletionSettings]):
     def batch_bytes(self) -> tuple[int, str]:
         settings, width = self.settings, self.shapes().params["critic"]["params"].get("entity")
         all_scores = self.critic.sizes.entities * (settings.sampler in ("none", "wgan"))
+        if settings.sampler == "wgan" and settings.generator_candidates and not is_corrected(settings):
+            all_scores = min(all_scores, settings.generator_candidates)
         sampled = (settings.negatives + 2) * (settings.sampler != "none") * (0 if width is None else width.shape[-1])
         remedy = "Lower --batch-size, or use --sampler uniform." if all_scores else "Lower --batch-size or --negatives."
         return _BYTES_PER_VALUE * settings.batch_size // devices.count() * (all_scores + sampled), remedy

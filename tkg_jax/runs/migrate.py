@@ -94,6 +94,8 @@ def _with_later_settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     """Add the settings that releases up to 0.3.0 lacked, with the values that give their scores."""
     if model in ("tally", "tally-completion"):
         saved = {"ties": "ids", "columns": "none"} | saved
+    if "critic_steps" in saved:  # A scoring model.
+        saved = {"generator": "linear"} | saved
     if "edges_per_entity" in saved and "copy_dim" in saved:  # Echo, or a subclass.
         saved = {"qualifier": "first"} | saved
     return saved

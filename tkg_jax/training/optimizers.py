@@ -242,7 +242,8 @@ def with_objects_as_parts(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_objects_again(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
     """Refuse to resume without the objects that were passed to `train`, which a manifest cannot hold."""
-    for setting in "optimizer", "schedule", "generator_optimizer", "loss", "sampler", "constraint":
+    of_generator = "generator_optimizer", "generator_gradient", "relaxation", "mask"
+    for setting in "optimizer", "schedule", "loss", "sampler", "constraint", *of_generator:
         keyword = "learning_rate" if setting == "schedule" and setting not in changes else setting
         given = changes.get(keyword)
         is_object = isinstance(given, optax.GradientTransformation) or (callable(given) and not isinstance(given, str))

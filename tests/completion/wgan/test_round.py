@@ -1,23 +1,26 @@
+import re
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 
 import tkg_jax
 from tests.completion.formulas import DATES, FORMULAS, R
 from tests.helpers import float64, log_softmax, random_facts, randomised
+from tkg_jax.completion.recipes import choose_settings
 from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.generator import CandidateSample, Follower, generate
+from tkg_jax.completion.wgan.generator import CandidateSample, GeneratorBatch
 from tkg_jax.completion.wgan.gradients import gumbel_rows, standardised
-from tkg_jax.completion.wgan.round import generator_optimizer_of
+from tkg_jax.completion.wgan.round import _Round, generator_optimizer_of
 from tkg_jax.data import Graph
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.models import SCORING_MODELS, Generator, Sizes
-from tkg_jax.steps import CompletionSettings, Examples, WganState, sampled_step, training_set, wgan_round
+from tkg_jax.steps import CompletionSettings, Examples, WganState, init_wgan, sampled_step, training_set, wgan_round
 from tkg_jax.training.step import SettingsState
 
 N = 9
@@ -35,10 +38,23 @@ SETTINGS = CompletionSettings(
 )
 
 
+@cache
+def generator_shapes(generator):
+    return jax.eval_shape(
+        partial(init_wgan, critic=CRITIC, generator=generator, settings=SETTINGS), KEY
+    ).generator.params
+
+
+def proposed(state, settings, generator=GENERATOR, key=KEY):
+    """Return what the round draws for the first batch."""
+    this = _Round(CRITIC, generator, settings, None, BATCHES, KNOWN)
+    return jax.jit(lambda state: this.propose(state, key, 0))(state)
+
+
 def initial(settings=SETTINGS):
     query = FIRST.subject, FIRST.relation, FIRST.time
     critic = randomised(jax.eval_shape(CRITIC.init, KEY, *query, FIRST.answer[:, None]))
-    generator = randomised(jax.eval_shape(GENERATOR.init, KEY, *query), seed=1)
+    generator = randomised(generator_shapes(GENERATOR), seed=1)
     return WganState(
         SettingsState(critic, critic_optimizer(settings).init(critic)),
         SettingsState(generator, generator_optimizer_of(settings).init(generator)),
@@ -101,7 +117,7 @@ FOLLOWING = SETTINGS.updated(
     temperature=2,
     negatives=200,
 )
-FOLLOWER = Follower(CRITIC, gain=2)
+FOLLOWER = Generator(None, gain=2)
 ONE_BATCH = jax.tree.map(lambda values: values[:1], BATCHES)
 
 
@@ -140,7 +156,7 @@ def test_standardised_scores_follow_the_formula_and_equal_ones_give_no_reward():
 
 def test_a_standardised_generator_takes_the_same_step_at_any_scale_of_the_critic():
     settings = FOLLOWING.updated(standardise=True, learning_rate=1e-20, generator_learning_rate=1, bound=1e3)
-    play, weight = compiled(settings, Follower(CRITIC, normalised=True)), initial().critic.params["params"]["entity"]
+    play, weight = compiled(settings, Generator(None, normalised=True)), initial().critic.params["params"]["entity"]
     params = {"params": {"weight": np.pad(weight, ((0, 0), (0, 1))), "bias": np.zeros(N, np.float32)}}
     generator, critic = SettingsState(params, generator_optimizer_of(settings).init(params)), initial(settings).critic
     moved = []
@@ -158,15 +174,13 @@ def test_every_entity_is_a_candidate_equally_often(entities, most):
         jax.vmap(lambda key: CandidateSample.draw(key, entities, most).entities)(jax.random.split(KEY, 4000))
     )
     np.testing.assert_allclose(np.bincount(drawn.ravel())[:entities] / len(drawn), 1 / stride, atol=0.03)
-    assert np.sum(drawn < entities, axis=1).max() <= (most or entities)
+    assert np.sum(drawn < entities, axis=2).max() <= (most or entities)
 
 
 def test_the_critic_descends_the_wasserstein_loss_as_its_control_does():
     settings = FOLLOWING
     start, state, info = follow(initial().critic.params["params"]["entity"], settings)
-    draw_key = jax.random.split(jax.random.fold_in(jax.random.split(KEY)[0], 0))[0]
-    generator = FOLLOWER.facing(start.generator.params, start.critic.params)
-    negatives = jax.jit(lambda: generate(generator, draw_key, FIRST, KNOWN.of(0), settings, None).negatives)()
+    negatives = proposed(start, settings, FOLLOWER, first_draw_key()).negatives
 
     scores = critic_scores(start.critic.params)
     loss = np.take_along_axis(scores, np.array(negatives.entities), 1).mean() - scores[range(8), FIRST.answer].mean()
@@ -223,11 +237,64 @@ def test_no_gradient_crosses_between_the_players():
     assert info.entropy == pytest.approx(-np.sum(probabilities * log_probabilities, axis=1).mean(), rel=1e-5)
 
 
+def first_draw_key():
+    return jax.random.split(jax.random.fold_in(jax.random.split(KEY)[0], 0))[0]
+
+
+@pytest.mark.parametrize("negatives", [1, 3])
+def test_reinforce_follows_the_formula(negatives):
+    settings = SETTINGS.updated(
+        optimizer="sgd", generator_gradient="reinforce", negatives=negatives, entropy_bonus=0.5, mask="none"
+    )
+    start = initial(settings)
+    state, _ = compiled(settings)(start, KEY, ONE_BATCH, KNOWN.of(np.arange(1)))
+    drawn = np.array(proposed(start, settings, key=first_draw_key()).drawn)
+    log_probs = log_softmax(generator_logits(start.generator.params))
+    gain = np.take_along_axis(critic_scores(state.critic.params) - 0.5 * log_probs, drawn, 1)
+    baseline = gain.mean() if negatives == 1 else (gain.sum(axis=1, keepdims=True) - gain) / 2
+    gradient = (gain - baseline)[:, :, None] * (np.eye(N)[drawn] - np.exp(log_probs)[:, None])
+    moved = state.generator.params["params"]["bias"] - start.generator.params["params"]["bias"]
+    np.testing.assert_allclose(moved, 0.1 * gradient.mean(axis=(0, 1)), atol=1e-6)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_only_the_candidates_rows_are_updated_unless_the_optimizers_state_has_no_rows(flat):
+    """Momentum moves every row that is updated, with or without a gradient."""
+
+    def with_momentum(rate):
+        return optax.flatten(optax.sgd(rate, momentum=0.5)) if flat else optax.sgd(rate, momentum=0.5)
+
+    settings = SETTINGS.updated(
+        generator_optimizer=with_momentum, generator_candidates=5, generator_gradient="exact", mask="none"
+    )
+    start = initial(settings)
+    start = start._replace(
+        generator=start.generator._replace(optimizer=jax.tree.map(np.ones_like, start.generator.optimizer))
+    )
+    state, _ = compiled(settings)(start, KEY, ONE_BATCH, KNOWN.of(np.arange(1)))
+    is_candidate = np.isin(np.arange(N), CandidateSample.draw(jax.random.fold_in(first_draw_key(), 3), N, 5).entities)
+
+    probabilities = np.exp(log_softmax(np.where(is_candidate, generator_logits(start.generator.params), -np.inf)))
+    scores = critic_scores(state.critic.params)
+    gradient = np.mean(probabilities * (scores - np.sum(probabilities * scores, axis=1, keepdims=True)), axis=0)
+    moved = state.generator.params["params"]["bias"] - start.generator.params["params"]["bias"]
+    np.testing.assert_allclose(moved, 0.1 * (gradient - 0.5 * (is_candidate | flat)), atol=1e-6)
+
+
+def test_no_operation_of_the_wasserstein_recipes_round_but_a_scatter_makes_a_table_of_all_entities():
+    critic = SCORING_MODELS["tcomplex"](Sizes(100_003, R, 4), dim=3)
+    players = dict(critic=critic, settings=choose_settings(type(critic), "", {"recipe": "wasserstein"}))
+    state = jax.eval_shape(partial(init_wgan, **players), KEY)
+    text = str(jax.make_jaxpr(partial(wgan_round, **players))(state, KEY, ONE_BATCH, KNOWN.of(np.arange(1))))
+    operations = set(re.findall(r"f32\[(?:\d+,)*100003[\d,]*\] = (\w+)", text))
+    assert "scatter" in operations and operations <= {"scatter", "stop_gradient", "optimization_barrier", "scan"}
+
+
 @pytest.mark.parametrize(("mask", "share"), [("none", 0), ("same-time", 0), ("any-time", 0.25)])
 def test_samples_follow_the_masked_softmax(mask, share):
     settings = SETTINGS.updated(mask=mask, uniform_share=share, negatives=20_000, loss="softmax", correct_proposal=True)
     params = initial().generator.params
-    proposal = jax.jit(lambda params: generate(GENERATOR.bind(params), KEY, FIRST, KNOWN.of(0), settings, None))(params)
+    proposal = proposed(initial(), settings)
     negatives, false_share = proposal.negatives, KNOWN.of(0).true_share(proposal.negatives.entities)
     logits, is_answer = generator_logits(params), np.eye(N)[FIRST.answer]
     allowed = np.exp(logits) * ((mask == "none") | ~true_answers(mask == "any-time"))
@@ -237,7 +304,7 @@ def test_samples_follow_the_masked_softmax(mask, share):
     np.testing.assert_allclose(false_share, np.sum(found * true_answers(any_time=False), axis=1), atol=1e-4)
 
     of_drawn = np.take_along_axis(allowed / allowed.sum(axis=1, keepdims=True), np.array(proposal.drawn), 1)
-    np.testing.assert_allclose(np.exp(proposal.log_probability), of_drawn, rtol=1e-4)
+    np.testing.assert_allclose(np.exp(proposal.log_prob), of_drawn, rtol=1e-4)
 
     probability = (1 - share) * np.exp(logits) / allowed.sum(axis=1, keepdims=True) + share / N
     weights = np.sum(probability * is_answer, axis=1, keepdims=True) / np.take_along_axis(
@@ -250,7 +317,13 @@ def test_samples_follow_the_masked_softmax(mask, share):
 def test_other_backbones_see_entity_relation_side_and_time(name):
     generator = Generator(SCORING_MODELS[name](SIZES, dim=4))
     query = np.array([0, 1, 0, 0, 0]), np.array([0, 0, 1, R, 0]), np.array([0, 0, 0, 0, 1])
-    logits = jax.jit(generator.apply)(randomised(jax.eval_shape(generator.init, KEY, *query)), *query)
+
+    @jax.jit
+    def logits_of(params):
+        batch = GeneratorBatch.of(*query, CRITIC, None)
+        return generator.apply(params, batch, batch.candidates.entities)
+
+    logits = logits_of(randomised(generator_shapes(generator)))
     assert (np.abs(logits[1:] - logits[0]).max(axis=1) > 1e-3).all()
 
 
@@ -267,7 +340,10 @@ with pytest.raises(tkg_jax.TkgError, match="batch of 30 does not divide over 4 d
 
 UNDER_SGD = {
     "wgan": dict(sampler="wgan", generator_gradient="straight-through"),
-    "wasserstein": dict(recipe="wasserstein", generator_optimizer="sgd"),
+    "wasserstein": dict(recipe="wasserstein", generator_optimizer="sgd", generator_candidates=5),
+    "kbgan": dict(
+        recipe="wasserstein", generator="kbgan", negatives=1, generator_optimizer="sgd", generator_learning_rate=1
+    ),
     "frequency": dict(sampler="frequency", negatives=4),
 }
 

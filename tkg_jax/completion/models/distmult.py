@@ -24,5 +24,8 @@ class DistMult(ProductModel):
     def query(self, subject: Rows, relation: Ids, time: Ids) -> Rows:
         return self.drop(subject * self.relation[self.direction(relation)[0]])
 
+    def features(self, subject: Rows, relation: Ids, time: Ids) -> list[Rows]:
+        return [subject, self.relation[self.direction(relation)[0]]]
+
     def n3(self, subject: Rows, relation: Ids, time: Ids, answer: Rows) -> Float[Array, " batch"]:
         return cubed(subject) + cubed(self.relation[self.direction(relation)[0]]) + cubed(answer)

@@ -1,284 +1,291 @@
-"""The generator of negatives: its network, the answers that it may not propose, and its draws."""
+"""What a generator of negatives offers and what it is given, and the paper's generator."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, Key, PyTree
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from tkg_jax._util.errors import require
 from tkg_jax._util.maths import score_entities
-from tkg_jax._util.settings import Parts
-from tkg_jax.completion.models import SCORING_MODELS
-from tkg_jax.completion.samplers import Examples, Keys, Negatives, SamplerSettings, correction, draw_uniform_share
-from tkg_jax.completion.scoring import Ids, Rows, ScoringModel
-from tkg_jax.data.graph import MAX_IDS, Facts
-from tkg_jax.data.index import FOREVER, HistoryIndex, Slices
+from tkg_jax._util.settings import is_zero
+from tkg_jax.completion.samplers import Keys
+from tkg_jax.completion.scoring import Ids, Recipe, ScoringModel
+from tkg_jax.completion.wgan.known import Answers
+from tkg_jax.data.graph import MAX_IDS
+
+Entities = Int[Array, "#batch count"]
+"""Some entities for each query, or one row of them for all queries."""
+LogProbabilities = Float[Array, "batch count"]
 
 MASKED = -1e4
-"""The logit of an entity that may not be proposed. It is finite, so that its probability times its log is 0."""
-_PADDING_LOGIT = 10 * MASKED
+"""This is added to the logit of a forbidden entity. It is finite, so that its probability times its log is 0."""
+_PADDING_LOGIT = 100 * MASKED
 """The logit of a column that is only padding. It is below `MASKED`, so it is not drawn even if all are masked."""
-_CANDIDATE_STREAM = 3
-"""This is folded into the key to draw the candidates. `draw_uniform_share` uses the streams 0 to 2 of the same key."""
-_LOG_PROBABILITY_LIMIT = 30
-"""Log probabilities are clipped to plus or minus this, so that the ratio of two probabilities fits float32."""
-
-BACKBONES = Parts(
-    "backbone", {name: SCORING_MODELS[name] for name in ("ttranse", "ta-distmult", "de-simple")} | {"critic": None}
-)
+_INPUT_LENGTH = 8.0
+"""The L2 norm of a standardised generator's input. With less, it learns more slowly than the critic."""
 
 
-class Generator(nn.Module):
-    """One linear layer over the backbone's embeddings of the query and a flag for its side.
+@struct.dataclass
+class CandidateSample:
+    """A sample of the entities, to draw negatives among: one from each run of `stride` ids."""
 
-    Its softmax over all entities proposes negatives. From Dai, Guo and Eickhoff, 2024: https://arxiv.org/abs/2205.01873
-
-    Attributes:
-        backbone: a scoring model that defines `features`. The generator trains its own copy of that model's weights.
-    """
-
-    backbone: ScoringModel
-
-    def __call__(self, subject: Ids, relation: Ids, time: Ids) -> Float[Array, "batch entities"]:
-        return score_entities(*self.factors(subject, relation, time))
-
-    @nn.compact
-    def factors(
-        self, subject: Ids, relation: Ids, time: Ids
-    ) -> tuple[Float[Array, "batch inputs"], Float[Array, "entities inputs"]]:
-        """Return the layer's inputs and weights, whose product is the logits. The last input is 1, for the bias."""
-        embeddings = self.embeddings(self.backbone.lookup(subject), relation, time)
-        inputs = jnp.hstack([*embeddings, self.backbone.direction(relation)[1]])
-        # Zeros make the first negatives uniform.
-        weight = self.param("weight", nn.initializers.zeros, (self.backbone.sizes.entities, inputs.shape[1]))
-        bias = self.param("bias", nn.initializers.zeros, (len(weight),))
-        return jnp.column_stack([inputs, jnp.ones(len(inputs))]), jnp.column_stack([weight, bias])
-
-    def embeddings(self, subject: Rows, relation: Ids, time: Ids) -> list[Float[Array, "batch _"]]:
-        """Return the embeddings of the query that the linear layer reads."""
-        return self.backbone.features(subject, relation, time)
-
-    @nn.nowrap
-    def trained_part(self, variables: PyTree) -> PyTree:
-        """Return those of the variables from `init` that the generator trains and saves."""
-        return variables
-
-    @nn.nowrap
-    def facing(self, params: PyTree, critic_params: PyTree) -> "Generator":
-        """Return the generator bound to its `trained_part`, and to any weights that it reads from the critic."""
-        return self.bind(params)
-
-
-class Follower(Generator):
-    """A generator that reads the critic's query vector in place of embeddings of its own. It never updates the critic.
-
-    A linear layer over separate embeddings can only add up what the entity, the relation and the time each suggest. It
-    cannot imitate a critic that multiplies them, and this generator can.
-    """
-
-    gain: float = 1.0
-    """A factor on the input. At 1 / `entropy_bonus`, the best weights are the critic's entity table, on its scale."""
-    normalised: bool = False
-    """Whether to scale the query vector to length 1 first, so that the layer learns equally fast under any critic."""
-
-    def embeddings(self, subject: Rows, relation: Ids, time: Ids) -> list[Float[Array, "batch _"]]:
-        vector = self.backbone.query_vector(subject, relation, time)
-        if self.normalised:
-            vector /= jnp.linalg.norm(vector, axis=1, keepdims=True).clip(min=jnp.finfo(vector.dtype).tiny)
-        return [self.gain * vector]
-
-    @nn.nowrap
-    def trained_part(self, variables: PyTree) -> PyTree:
-        return {"params": {name: variables["params"][name] for name in ("weight", "bias")}}
-
-    @nn.nowrap
-    def facing(self, params: PyTree, critic_params: PyTree) -> Generator:
-        borrowed = jax.lax.stop_gradient(critic_params)
-        return self.bind({kind: params.get(kind, {}) | {"backbone": tree} for kind, tree in borrowed.items()})
-
-
-def register_backbone(name: str, backbone: type[ScoringModel]) -> None:
-    """Add a way for the generator to embed a query, as a value of the setting `backbone`.
-
-    Args:
-        name: what the setting calls it.
-        backbone: a `ScoringModel` that makes `self.entity` and defines `features`. It need not score.
-    """
-    is_model = isinstance(backbone, type) and issubclass(backbone, ScoringModel)
-    require(
-        is_model and backbone.features is not ScoringModel.features,
-        f"What was given for {name!r} is no backbone. Give a subclass of ScoringModel that defines features.",
-    )
-    BACKBONES.register(name, backbone)
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class MostAnswers:
-    """The most answers that any query has. These static numbers give all batches the same shapes."""
-
-    same_time: int
-    any_time: int
-
-
-class KnownAnswers(NamedTuple):
-    """Each query's answers among the training facts, as slices of `answers`."""
-
-    answers: Int[ArrayLike, " index"]
-    same_time: Slices
-    any_time: Slices
-    most_answers: MostAnswers
-
-    def of(self, queries: Int[Array, "..."] | int) -> "KnownAnswers":
-        """Return the known answers of these rows of the training examples."""
-        slices = self.same_time, self.any_time
-        same_time, any_time = jax.tree.map(lambda values: jnp.asarray(values)[queries], slices)
-        return self._replace(same_time=same_time, any_time=any_time)
-
-    def masked(
-        self, logits: Float[Array, "batch columns"], mask: str, candidates: "CandidateSample | None" = None
-    ) -> Float[Array, "batch columns"]:
-        """Return the logits with `MASKED` for each known answer that the setting `mask` forbids."""
-        if mask == "none":
-            return logits
-        forbidden = self._padded_answers("same_time" if mask == "same-time" else "any_time")
-        columns = forbidden if candidates is None else candidates.column_of(forbidden)
-        return logits.at[jnp.arange(len(logits))[:, None], columns].set(MASKED, mode="drop")
-
-    def true_share(self, entities: Int[Array, "batch negatives"]) -> Float[Array, " batch"]:
-        """Return the share of each query's `entities` that are true answers at the query's time."""
-        return (entities[:, :, None] == self._padded_answers("same_time")[:, None]).any(axis=2).mean(axis=1)
-
-    def _padded_answers(self, span: str) -> Int[Array, "batch most_answers"]:
-        """Return each query's `same_time` or `any_time` answers, padded with an id that no entity has."""
-        start, length = (values[:, None] for values in getattr(self, span))
-        place = jnp.arange(getattr(self.most_answers, span))
-        return jnp.where(place < length, jnp.asarray(self.answers)[start + place], MAX_IDS)
-
-
-class TrainingSet(NamedTuple):
-    """The training examples, and the known answers to the query of each. Only a generator needs those."""
-
-    examples: Int[np.ndarray, "examples 4"]
-    known: KnownAnswers | None
-
-
-def training_set(examples: Facts) -> TrainingSet:
-    """Index the answers that a generator may be kept from proposing.
-
-    Args:
-        examples: rows of (subject, relation, answer, time). To train both sides, use `with_inverses`.
-
-    Returns:
-        The examples, and `known`. `wgan_round` takes `known.of(rows)`, for the rows that make up its batches.
-    """
-    index, (subject, relation, _, time) = HistoryIndex(examples), examples.T
-    same_time = index.occurrences.between(subject, relation, time, time + 1)
-    any_time = index.vocabulary.before(subject, relation, FOREVER)
-    any_time = any_time._replace(start=any_time.start + len(index.occurrences.answers))
-    answers = np.concatenate([index.occurrences.answers, index.vocabulary.answers])
-    most_answers = MostAnswers(int(np.max(same_time.length)), int(np.max(any_time.length)))
-    return TrainingSet(examples, KnownAnswers(answers, same_time, any_time, most_answers))
-
-
-class CandidateSample(NamedTuple):
-    """A sample of the entities, among which a batch draws its negatives: one from each run of `stride` ids."""
-
-    entities: Int[Array, " whole_blocks"]
-    """The sampled ids. The last few may be padding, which is beyond every entity's id."""
-    stride: int
+    entities: Int[Array, "1 candidates"]
+    """The sampled ids. If the last run is short, the last may be beyond every entity's id."""
+    stride: int = struct.field(pytree_node=False)
 
     @classmethod
-    def draw(cls, key: Key[Array, ""], entities: int, most: int) -> "CandidateSample":
-        """Sample about `most` of the entities, or take all of them if `most` is 0."""
-        stride = math.ceil(entities / most) if most else 1
-        count = whole_blocks(math.ceil(entities / stride))
-        return cls(stride * jnp.arange(count) + jax.random.randint(key, (count,), 0, stride), stride)
+    def draw(cls, key: Key[Array, ""], entities: int, most: int) -> Self:
+        """Sample at most `most` of the entities, or take all of them if `most` is 0."""
+        if not 0 < most < entities:
+            return cls.of_all(entities)
+        stride = math.ceil(entities / most)
+        first = jnp.arange(0, entities, stride)
+        return cls((first + jax.random.randint(key, first.shape, 0, stride))[None], stride)
+
+    @classmethod
+    def of_all(cls, entities: int) -> Self:
+        return cls(jnp.arange(entities)[None], 1)
 
     def column_of(self, entities: Int[Array, "*n"]) -> Int[Array, "*n"]:
         """Return each entity's position in the sample, or an index out of range if it is not in the sample."""
         column = entities // self.stride
-        return jnp.where(self.entities[column] == entities, column, MAX_IDS)
+        return jnp.where(self.entities[0, column] == entities, column, MAX_IDS)
+
+    def take(self, state: PyTree, tables: tuple[str, ...]) -> PyTree:
+        """Return the state with the named tables, of the parameters or the optimizer, cut down to the sample's rows."""
+
+        def rows(path: jax.tree_util.KeyPath, leaf: Array) -> Array:
+            return leaf.at[self.entities[0]].get(mode="fill", fill_value=0) if _is_among(path, tables) else leaf
+
+        return state if self.stride == 1 else jax.tree.map_with_path(rows, state)
+
+    def put(self, state: PyTree, updated: PyTree, tables: tuple[str, ...]) -> PyTree:
+        """Return `updated` with the rows of its named tables written back into the whole tables of `state`."""
+
+        def write(path: jax.tree_util.KeyPath, old: Array, new: Array) -> Array:
+            return old.at[self.entities[0]].set(new, mode="drop") if _is_among(path, tables) else new
+
+        # Without the barrier, XLA copies a whole table so that one update can still read it after the other.
+        return (
+            updated
+            if self.stride == 1
+            else jax.tree.map_with_path(write, *jax.lax.optimization_barrier((state, updated)))
+        )
 
 
-class GeneratorSettings(SamplerSettings, Protocol):
-    """The fields of `CompletionSettings` that `generate` reads."""
-
-    @property
-    def mask(self) -> str: ...
-    @property
-    def generator_candidates(self) -> int: ...
+def _is_among(path: jax.tree_util.KeyPath, tables: tuple[str, ...]) -> bool:
+    return any(path[-2:] == (jax.tree_util.DictKey("params"), jax.tree_util.DictKey(name)) for name in tables)
 
 
-class Proposal(NamedTuple):
-    """The negatives that a generator proposes for a batch."""
+class GeneratorBatch(NamedTuple):
+    """The queries that a generator proposes negatives for, and all else that it may read."""
 
-    drawn: Int[Array, "batch negatives"]
-    """Independent samples from the generator's softmax."""
-    log_probability: Float[Array, "batch negatives"]
-    """The log of each sample's probability under the generator."""
-    negatives: Negatives
-    """The negatives that the critic trains on: the samples, with a `uniform_share` replaced by uniform draws."""
+    subject: Ids
+    relation: Ids
+    time: Ids
+    critic: ScoringModel
+    """The scoring model, bound to its current weights. No gradient reaches them."""
+    forbidden: Answers
+    """The known answers that the setting `mask` rules out."""
+    candidates: CandidateSample
+    """All entities, unless the generator has `candidate_tables`."""
+    keys: Keys
+    """A key per query that `sample` and `log_prob` share, for a distribution that is itself random."""
+    is_relative: bool = False
+    """Whether the caller only compares a query's entities with each other, so `log_prob` may skip its normaliser."""
 
+    @classmethod
+    def of(cls, subject: Ids, relation: Ids, time: Ids, critic: ScoringModel, keys: Keys) -> Self:
+        """Return a batch for which every entity is a candidate, and none is forbidden."""
+        nothing = jnp.zeros((len(subject), 0), int)
+        return cls(subject, relation, time, critic, nothing, CandidateSample.of_all(critic.sizes.entities), keys)
 
-def generate(
-    generator: Generator,
-    key: Key[Array, ""],
-    batch: Examples,
-    known: KnownAnswers,
-    settings: GeneratorSettings,
-    axis_name: str | None,
-) -> Proposal:
-    """Draw a batch's negatives from a bound generator. This is the forward pass of its hard Gumbel-Softmax."""
-    size = generator.backbone.sizes.entities
-    is_uniform, others, draw_keys = draw_uniform_share(key, batch, size, settings, axis_name)
-    inputs, table = generator.factors(batch.subject, batch.relation, batch.time)
-    candidates = CandidateSample.draw(jax.random.fold_in(key, _CANDIDATE_STREAM), size, settings.generator_candidates)
-    rows = table.at[candidates.entities].get(mode="fill", fill_value=0)
-    rows = rows.at[:, -1].add(jnp.where(candidates.entities < size, 0, _PADDING_LOGIT))
-    logits = known.masked(score_entities(inputs, rows), settings.mask, candidates)
-    columns, log_total = draw_from_softmax(draw_keys, logits, settings.negatives)
-    log_total += math.log(candidates.stride)  # Each candidate stands for `stride` entities.
-    drawn = candidates.entities[columns].clip(max=size - 1)
-    of_drawn = jnp.take_along_axis(logits, columns, axis=1)
+    def allows(self, entities: Entities) -> Bool[Array, "batch count"]:
+        """Return whether each entity exists, and may be proposed for its query."""
+        is_forbidden = (entities[:, :, None] == self.forbidden[:, None]).any(axis=2)
+        return ~is_forbidden & (entities >= 0) & (entities < self.critic.sizes.entities)
 
-    # These probabilities ignore the mask: the answer needs one, and a true fact drawn uniformly then counts less.
-    unmasked = jnp.sum(inputs[:, None] * table[jnp.column_stack([batch.answer, others])], axis=-1)
-    of_negatives = jnp.where(is_uniform, unmasked[:, 1:], of_drawn)
-    log_probability = jnp.column_stack([unmasked[:, 0], of_negatives]) - log_total
-    probability = jnp.exp(log_probability.clip(-_LOG_PROBABILITY_LIMIT, _LOG_PROBABILITY_LIMIT))
-    negatives = Negatives(jnp.where(is_uniform, others, drawn), correction(probability, size, settings))
-    return Proposal(drawn, of_drawn - log_total, negatives)
+    def masked(self, logits: Float[Array, "batch columns"]) -> Float[Array, "batch columns"]:
+        """Lower the logits of the forbidden among all candidates. For that many, this is quicker than `allows`."""
+        if not self.forbidden.size:
+            return logits
+        columns = self.candidates.column_of(self.forbidden)
+        return logits.at[jnp.arange(len(logits))[:, None], columns].add(MASKED, mode="drop")
 
 
-def whole_blocks(entities: int) -> int:
-    """Round a number of entities up to a number of logits that `draw_from_softmax` can split into equal blocks.
+class GeneratorModel(nn.Module):
+    """The base class of generators: a distribution over the entities for each query.
 
-    Pad the weights to this length and not the logits, which would take a slow pass over the whole batch.
+    A subclass defines `sample` and `log_prob`. The critic trains on the samples, and the generator learns only through
+    `log_prob`. `tkg_jax.testing.check_generator` checks that the two agree.
     """
-    return entities + -entities % math.isqrt(entities)
 
+    defaults: ClassVar[Recipe] = {}
+    """The generator's changes to the recipe."""
+    candidate_tables: ClassVar[tuple[str, ...]] = ()
+    """The names of those of its own parameters that have a row for each of `batch.candidates`.
 
-def draw_from_softmax(
-    keys: Keys, logits: Float[Array, "batch whole_blocks"], count: int
-) -> tuple[Int[Array, "batch count"], Float[Array, "batch 1"]]:
-    """Return samples with replacement from each row's softmax, and the log of the softmax's denominator.
-
-    It picks a block of entities and then one inside it, which avoids noise or a running sum over them all.
+    They are saved with a row per entity. Under the setting `generator_candidates`, a round binds and updates only the
+    rows of a sample, so that its cost does not grow with the entities.
     """
-    batch, size = len(logits), math.isqrt(logits.shape[1])
-    blocks, peak = logits.reshape(batch, -1, size), logits.max(axis=1)[:, None, None]
-    # Without the barrier, XLA sums all the logits again for the denominator.
-    totals = jax.lax.optimization_barrier(jnp.exp(blocks - peak).sum(axis=2))
+
+    @classmethod
+    def from_settings(cls, critic: ScoringModel, settings: Any) -> Self:
+        """Return the generator for this critic and these `CompletionSettings`. By default, it reads neither."""
+        return cls()
+
+    def sample(self, batch: GeneratorBatch, keys: Keys, count: int) -> Int[Array, "batch count"]:
+        """Draw `count` entities for each query, with replacement, given a key per query."""
+        raise NotImplementedError
+
+    def log_prob(self, batch: GeneratorBatch, entities: Entities) -> LogProbabilities:
+        """Return the log of the probability with which `sample` draws each of these entities for its query.
+
+        If that depends on `batch.keys`, the probability need only be right on average over them. A generator that
+        avoids forbidden entities gives each of them the value that it would have on the scale of the others.
+        """
+        raise NotImplementedError
+
+
+def require_generator(generator: Any, name: str) -> None:
+    """Refuse what is no subclass of `GeneratorModel`, or lacks one of its two methods."""
+    require(
+        isinstance(generator, type) and issubclass(generator, GeneratorModel),
+        f"What was given for {name!r} is no generator's class. Give a subclass of GeneratorModel.",
+    )
+    missing = [part for part in ("sample", "log_prob") if not any(part in vars(base) for base in _own_bases(generator))]
+    require(not missing, f"{generator.__name__} lacks {' and '.join(missing)}. A generator needs sample and log_prob.")
+
+
+def _own_bases(generator: type) -> list[type]:
+    return [base for base in generator.__mro__ if base not in GeneratorModel.__mro__]
+
+
+def checked_sample(generator: GeneratorModel, batch: GeneratorBatch, keys: Keys, count: int) -> Entities:
+    """Return the samples of a bound generator, refusing a wrong shape or type."""
+    drawn, shape = jnp.asarray(generator.sample(batch, keys, count)), (len(batch.subject), count)
+    require(
+        drawn.shape == shape and jnp.issubdtype(drawn.dtype, jnp.integer),
+        f"{type(generator).__name__}.sample must return whole numbers of shape [batch, count], here {shape}, "
+        f"not {drawn.dtype} {drawn.shape}.",
+    )
+    return drawn
+
+
+def checked_log_prob(generator: GeneratorModel, batch: GeneratorBatch, entities: Entities) -> LogProbabilities:
+    """Return the log probabilities of a bound generator, refusing a wrong shape."""
+    values, shape = jnp.asarray(generator.log_prob(batch, entities)), (len(batch.subject), entities.shape[1])
+    require(
+        values.shape == shape,
+        f"{type(generator).__name__}.log_prob must return a number for each query and entity: given entities of shape "
+        f"{entities.shape}, that is {shape}, not {values.shape}.",
+    )
+    return values
+
+
+class Generator(GeneratorModel):
+    """One linear layer over embeddings of the query and a flag for its side, and then a softmax over the entities.
+
+    From Dai, Guo and Eickhoff, 2024: https://arxiv.org/abs/2205.01873
+
+    Attributes:
+        backbone: a scoring model that defines `features`. The generator trains its own copy of that model's weights.
+            With None, it reads the critic's query vector. A layer over separate embeddings can only add up what the
+            entity, the relation and the time each suggest, and cannot imitate a critic that multiplies them.
+        gain: a factor on the critic's query vector. At 1 / `entropy_bonus`, the best weights are the critic's own.
+        normalised: whether to scale that vector to length 1 first, so that the layer learns equally fast under any
+            critic.
+    """
+
+    backbone: ScoringModel | None
+    gain: float = 1.0
+    normalised: bool = False
+
+    candidate_tables: ClassVar[tuple[str, ...]] = ("weight", "bias")
+
+    @classmethod
+    def from_settings(cls, critic: ScoringModel, settings: Any) -> Self:
+        if settings.backbone.function is not None:
+            return cls(settings.backbone(critic.sizes, dim=settings.generator_dim))
+        if settings.standardise:
+            return cls(None, gain=_INPUT_LENGTH, normalised=True)
+        return cls(None, gain=1 if is_zero(settings.entropy_bonus) else 1 / settings.entropy_bonus)
+
+    @nn.compact
+    def __call__(self, batch: GeneratorBatch, entities: Entities) -> Float[Array, "batch count"]:
+        """Return the entities' logits, which both `sample` and `log_prob` read. Only candidates have real ones."""
+        inputs = jnp.hstack([*self._embeddings(batch), batch.critic.direction(batch.relation)[1]])
+        # Zeros make the first negatives uniform.
+        weight = self.param("weight", nn.initializers.zeros, (batch.candidates.entities.size, inputs.shape[1]))
+        bias = self.param("bias", nn.initializers.zeros, (len(weight),))
+        columns = batch.candidates.column_of(entities)
+        is_candidate = (columns < len(weight)) & (entities < batch.critic.sizes.entities)
+        rows, biases = weight[columns], jnp.where(is_candidate, bias[columns], _PADDING_LOGIT)
+        if len(entities) > 1:
+            return jnp.sum(inputs[:, None] * rows, axis=-1) + biases
+        # As the weight of a last input of 1, the bias takes no pass of its own over the logits.
+        return score_entities(jnp.column_stack([inputs, jnp.ones(len(inputs))]), jnp.column_stack([rows[0], biases[0]]))
+
+    def _embeddings(self, batch: GeneratorBatch) -> list[Float[Array, "batch _"]]:
+        if self.backbone is not None:
+            return self.backbone.features(self.backbone.lookup(batch.subject), batch.relation, batch.time)
+        vector = batch.critic.query_vector(batch.critic.lookup(batch.subject), batch.relation, batch.time)
+        if self.normalised:
+            vector /= jnp.linalg.norm(vector, axis=1, keepdims=True).clip(min=jnp.finfo(vector.dtype).tiny)
+        return [self.gain * vector]
+
+    def sample(self, batch: GeneratorBatch, keys: Keys, count: int) -> Int[Array, "batch count"]:
+        return batch.candidates.entities[0, draw_from_softmax(keys, self._allowed_logits(batch), count)]
+
+    def log_prob(self, batch: GeneratorBatch, entities: Entities) -> LogProbabilities:
+        if batch.is_relative:
+            return self(batch, entities)
+        allowed = self._allowed_logits(batch)  # The compiler computes these once for both methods.
+        _, peak, totals = _in_blocks(allowed)
+        # Each candidate stands for `stride` entities.
+        log_total = peak[:, 0] + jnp.log(totals.sum(axis=1, keepdims=True)) + math.log(batch.candidates.stride)
+        if batch.forbidden.size:
+            return self(batch, entities) - log_total
+        columns = batch.candidates.column_of(entities)
+        return jnp.take_along_axis(allowed, columns, axis=1, mode="fill", fill_value=MASKED) - log_total
+
+    def _allowed_logits(self, batch: GeneratorBatch) -> Float[Array, "batch whole_blocks"]:
+        """Return the candidates' masked logits. Padding their ids spares a slow pass to pad the logits."""
+        candidates = batch.candidates.entities
+        padded = jnp.pad(candidates, ((0, 0), (0, _padding(candidates.size))), constant_values=MAX_IDS)
+        return batch.masked(self(batch, padded))
+
+
+def draw_from_softmax(keys: Keys, logits: Float[Array, "batch columns"], count: int) -> Int[Array, "batch count"]:
+    """Return samples with replacement from each row's softmax.
+
+    It picks a block of columns and then one inside it, which avoids noise or a running sum over them all.
+    """
+    blocks, peak, totals = _in_blocks(logits)
     quantile = 1 - jax.vmap(lambda key: jax.random.uniform(key, (2, count)), out_axes=1)(keys)
     block = _inverse_cdf(totals[:, None], quantile[0])
-    inside = _inverse_cdf(jnp.exp(blocks[jnp.arange(batch)[:, None], block] - peak), quantile[1])
-    return block * size + inside, peak[:, 0] + jnp.log(totals.sum(axis=1, keepdims=True))
+    inside = _inverse_cdf(jnp.exp(blocks[jnp.arange(len(logits))[:, None], block] - peak), quantile[1])
+    return block * blocks.shape[2] + inside
+
+
+def _in_blocks(
+    logits: Float[Array, "batch columns"],
+) -> tuple[Float[Array, "batch blocks size"], Float[Array, "batch 1 1"], Float[Array, "batch blocks"]]:
+    """Return the logits in blocks, each row's highest, and each block's sum of exponentials relative to that."""
+    padded = jnp.pad(logits, ((0, 0), (0, _padding(logits.shape[1]))), constant_values=_PADDING_LOGIT)
+    size = math.isqrt(padded.shape[1])
+    blocks, peak = padded.reshape(len(logits), -1, size), jax.lax.stop_gradient(logits).max(axis=1)[:, None, None]
+    # Without the barrier, XLA sums all the logits again for the denominator.
+    return blocks, peak, jax.lax.optimization_barrier(jnp.exp(blocks - peak).sum(axis=2))
+
+
+def _padding(columns: int) -> int:
+    """Return how many more columns make equal blocks, about as many as each is long."""
+    return -columns % math.isqrt(columns)
 
 
 def _inverse_cdf(weights: Float[Array, "*n options"], quantile: Float[Array, "*n"]) -> Int[Array, "*n"]:

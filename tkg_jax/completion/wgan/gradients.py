@@ -1,18 +1,18 @@
 """The generator's objective, in forms that have a gradient although drawing a negative is a discrete choice."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key
 
-from tkg_jax._util.settings import is_zero
-from tkg_jax.completion.samplers import Examples, Keys, query_keys
-from tkg_jax.completion.scoring import ScoringModel
-from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.step import score_all
-from tkg_jax.completion.wgan.generator import MASKED, Generator, KnownAnswers, Proposal
+from tkg_jax._util.settings import PASSED, Parts, is_zero
+from tkg_jax.completion.samplers import Keys, query_keys
+from tkg_jax.completion.wgan.generator import MASKED, Entities, GeneratorBatch, LogProbabilities
+from tkg_jax.training.step import sum_over_devices
 
 _LEAST_SPREAD = 1e-5
 """The smallest standard deviation that scores are divided by. Closer scores differ mostly by rounding."""
@@ -22,74 +22,138 @@ _SMALLEST_POOL = 2**16
 """The fewest values in that pool."""
 
 
+class GradientInput(NamedTuple):
+    """What a generator's gradient is estimated from."""
+
+    log_prob: Callable[[Entities], LogProbabilities]
+    """The generator's `log_prob` for this batch. Only this and `logits` have a gradient."""
+    logits: Callable[[Entities], LogProbabilities]
+    """The same up to a constant for each query, which may be quicker."""
+    drawn: Int[Array, "batch negatives"]
+    """The generator's samples."""
+    drawn_log_prob: LogProbabilities
+    """The log probabilities with which they were drawn."""
+    batch: GeneratorBatch
+    """The queries, with the critic after its updates."""
+    share: Float[Array, " batch"]
+    """Each query's weight, as a share of that of all devices' queries."""
+    key: Key[Array, ""]
+    settings: Any
+    axis_name: str | None
+
+    def scores(self) -> Float[Array, "batch negatives"]:
+        """Return the critic's scores of the drawn entities."""
+        return self.batch.critic(self.batch.subject, self.batch.relation, self.batch.time, self.drawn)
+
+
 class Reward(NamedTuple):
-    """The two terms that the generator maximises, for each query."""
+    """The two terms that the generator maximises, for each query, or numbers that have their gradients."""
 
     score: Float[Array, " batch"]
     """The critic's score of the generated negative."""
     entropy: Float[Array, " batch"]
-    """The entropy of the generator's softmax, or an unbiased estimate of it."""
+    """The entropy of the generator's distribution, or an estimate of it."""
 
 
-def reward_among_drawn(
-    generator: Generator,
-    critic: ScoringModel,
-    key: Key[Array, ""],
-    batch: Examples,
-    proposal: Proposal,
-    settings: CompletionSettings,
-    axis_name: str | None,
-) -> Reward:
+def straight_through_gradient(given: GradientInput) -> Reward:
+    """Return the reward of a hard Gumbel-Softmax sample. The setting `relaxation` says which entities it spans."""
+    return given.settings.relaxation(given)
+
+
+def relax_drawn(given: GradientInput) -> Reward:
     """Return the reward under a straight-through Gumbel-Softmax that spans only the drawn entities.
 
     These are the entities with the highest noisy logits. The score and the entropy are estimated from the same sample,
     so their gradients cancel, for every draw and temperature, exactly when the generator is softmax(score /
     entropy_bonus).
     """
-    inputs, table = generator.factors(batch.subject, batch.relation, batch.time)
-    logits = jnp.sum(inputs[:, None] * table[proposal.drawn], axis=-1)
-    noise = noisy_logits_of_draws(query_keys(key, len(logits), axis_name), proposal.drawn) - stop_gradient(logits)
-    sample = straight_through(logits + noise, settings.temperature)
-    scores = critic(batch.subject, batch.relation, batch.time, proposal.drawn)
-    if settings.standardise:
-        scores = standardised(scores)
-    return Reward(jnp.sum(sample * scores, axis=1), -jnp.sum(sample * proposal.log_probability, axis=1))
+    logits, keys = given.logits(given.drawn), query_keys(given.key, len(given.drawn), given.axis_name)
+    noise = noisy_logits_of_draws(keys, given.drawn) - stop_gradient(logits)
+    sample = straight_through(logits + noise, given.settings.temperature)
+    scores = standardised(given.scores()) if given.settings.standardise else given.scores()
+    return Reward(jnp.sum(sample * scores, axis=1), -jnp.sum(sample * given.drawn_log_prob, axis=1))
+
+
+def relax_all(given: GradientInput) -> Reward:
+    """Return the reward under a straight-through Gumbel-Softmax over all candidates, through the critic's slope."""
+    batch, critic, softmax = given.batch, given.batch.critic, _CandidateSoftmax.of(given)
+    noisy = softmax.masked + gumbel_rows(given.key, softmax.logits.shape, given.axis_name)
+    table = critic.entity_table() if batch.candidates.stride == 1 else critic.lookup(batch.candidates.entities[0])
+    row = _row_of_sample(noisy / given.settings.temperature, table)
+    score = critic.score(critic.lookup(batch.subject), batch.relation, batch.time, row[:, None])[:, 0]
+    return Reward(score, softmax.entropy(given))
+
+
+def exact_gradient(given: GradientInput) -> Reward:
+    """Return the expected score over all candidates, which the critic must therefore score."""
+    batch, critic, softmax = given.batch, given.batch.critic, _CandidateSoftmax.of(given)
+    subject = critic.lookup(batch.subject)
+    if batch.candidates.stride == 1:
+        scores = critic.score_all(
+            subject, batch.relation, batch.time[0] if given.settings.batch_by_time else batch.time
+        )
+    else:
+        scores = critic.score_shared(subject, batch.relation, batch.time, critic.lookup(batch.candidates.entities[0]))
+    # The `where` also keeps XLA from fusing the product with the sum that follows, which is slow on a CPU.
+    scores = jnp.where(softmax.log_probs < MASKED / 2, 0, scores)
+    return Reward(_expected_value(softmax.logits, softmax.log_probs, scores), softmax.entropy(given))
+
+
+def reinforce_gradient(given: GradientInput) -> Reward:
+    """Return the means over the drawn entities, with the gradient of REINFORCE (Williams, 1992).
+
+    A sample's baseline is the mean of its query's other samples, or the batch's mean if each query has only one.
+    """
+    log_probs, count = given.log_prob(given.drawn), given.drawn.shape[1]
+
+    def mean(values: Float[Array, "batch negatives"]) -> Float[Array, " batch"]:
+        if count > 1:
+            baseline = (values.sum(axis=1, keepdims=True) - values) / (count - 1)
+        else:
+            baseline = sum_over_devices(given.share @ values, given.axis_name)
+        return jnp.mean(values + (values - baseline) * (log_probs - stop_gradient(log_probs)), axis=1)
+
+    return Reward(mean(given.scores()), mean(-given.drawn_log_prob))
+
+
+# A run cannot save a function that was passed to `train`. The entries under `PASSED` let it open and predict anyway.
+GRADIENTS = Parts(
+    "generator_gradient",
+    {
+        "straight-through": straight_through_gradient,
+        "exact": exact_gradient,
+        "reinforce": reinforce_gradient,
+        PASSED: reinforce_gradient,
+    },
+)
+RELAXATIONS = Parts("relaxation", {"all": relax_all, "drawn": relax_drawn, PASSED: relax_all})
+
+
+class _CandidateSoftmax(NamedTuple):
+    """The generator's distribution over all candidates."""
+
+    logits: Float[Array, "batch candidates"]
+    masked: Float[Array, "batch candidates"]
+    log_probs: Float[Array, "batch candidates"]
+    """These have no gradient."""
+
+    @classmethod
+    def of(cls, given: GradientInput) -> Self:
+        logits = given.logits(given.batch.candidates.entities)
+        masked = given.batch.masked(logits)
+        return cls(logits, masked, stop_gradient(masked - jax.nn.logsumexp(masked, axis=1, keepdims=True)))
+
+    def entropy(self, given: GradientInput) -> Float[Array, " batch"]:
+        """Return the entropy over all entities, of which each candidate stands for `stride`."""
+        entropy = _expected_value(self.logits, self.log_probs, -self.log_probs)
+        entropy += math.log(given.batch.candidates.stride)
+        return stop_gradient(entropy) if is_zero(given.settings.entropy_bonus) else entropy
 
 
 def standardised(scores: Float[Array, "batch negatives"]) -> Float[Array, "batch negatives"]:
     """Scale each query's scores to mean 0 and deviation 1, so that growing scores never outweigh the entropy bonus."""
     deviation = scores - scores.mean(axis=1, keepdims=True)
     return deviation / deviation.std(axis=1, keepdims=True).clip(min=_LEAST_SPREAD)
-
-
-def reward_among_all(
-    generator: Generator,
-    critic: ScoringModel,
-    key: Key[Array, ""],
-    batch: Examples,
-    known: KnownAnswers,
-    settings: CompletionSettings,
-    axis_name: str | None,
-) -> Reward:
-    """Return the reward from the softmax over all entities. Its entropy is exact.
-
-    The score is the exact expectation under `generator_gradient="exact"`, and otherwise that of a straight-through
-    sample.
-    """
-    raw = generator(batch.subject, batch.relation, batch.time)
-    logits = known.masked(raw, settings.mask)
-    log_probabilities = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    subject = critic.lookup(batch.subject)
-    if settings.generator_gradient == "exact":
-        # The `where` also keeps XLA from fusing the product with the sum that follows, which is slow on a CPU.
-        scores = jnp.where(logits == MASKED, 0, score_all(critic, subject, batch, settings))
-        score = _expected_value(raw, stop_gradient(log_probabilities), scores)
-    else:
-        noisy = logits + gumbel_rows(key, logits.shape, axis_name)
-        row = _row_of_sample(noisy / settings.temperature, critic.entity_table())
-        score = critic.score(subject, batch.relation, batch.time, row[:, None])[:, 0]
-    entropy = _expected_value(raw, stop_gradient(log_probabilities), stop_gradient(-log_probabilities))
-    return Reward(score, stop_gradient(entropy) if is_zero(settings.entropy_bonus) else entropy)
 
 
 @jax.custom_jvp

@@ -22,13 +22,21 @@ from flax import struct
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from tkg_jax._util.settings import is_zero
-from tkg_jax.completion.samplers import Examples
+from tkg_jax._util.errors import require
+from tkg_jax.completion.samplers import Examples, Negatives, correction, draw_uniform_share, is_corrected, query_keys
 from tkg_jax.completion.scoring import ScoringModel
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.step import StepInfo, Sums, init_sampled, sampled_step
-from tkg_jax.completion.wgan.generator import Follower, Generator, KnownAnswers, Proposal, generate
-from tkg_jax.completion.wgan.gradients import reward_among_all, reward_among_drawn
+from tkg_jax.completion.wgan.generator import (
+    CandidateSample,
+    GeneratorBatch,
+    GeneratorModel,
+    checked_log_prob,
+    checked_sample,
+    require_generator,
+)
+from tkg_jax.completion.wgan.gradients import GradientInput
+from tkg_jax.completion.wgan.known import KnownAnswers
 from tkg_jax.training.step import (
     SettingsState,
     TrainState,
@@ -39,8 +47,10 @@ from tkg_jax.training.step import (
     sum_over_devices,
 )
 
-_INPUT_LENGTH = 8.0
-"""The L2 norm of a standardised generator's input. With less, it learns more slowly than the critic."""
+_CANDIDATE_STREAM, _GENERATOR_STREAM = 3, 4
+"""These are folded into a step's key for the candidates and for `batch.keys`. `draw_uniform_share` uses 0 to 2."""
+_LOG_PROBABILITY_LIMIT = 30
+"""Log probabilities are clipped to plus or minus this, so that the ratio of two probabilities fits float32."""
 
 
 class WganState(NamedTuple):
@@ -66,25 +76,31 @@ class WganInfo(StepInfo):
 
 
 def init_wgan(
-    key: Key[Array, ""], *, critic: ScoringModel, generator: Generator | None = None, settings: CompletionSettings
+    key: Key[Array, ""], *, critic: ScoringModel, generator: GeneratorModel | None = None, settings: CompletionSettings
 ) -> WganState:
     """Return the first state of `wgan_round`. Give both the same keywords.
 
     Args:
         key: seeds the weights.
         critic: the scoring model.
-        generator: by default, the settings' backbone makes it.
+        generator: by default, the one that the settings name.
         settings: those of the round. They name both optimizers, and the critic starts within their constraint.
 
     Returns:
         The state of both players.
     """
-    generator, one = generator or make_generator(critic, settings), jnp.zeros(1, int)
-    params = generator.trained_part(generator.init(jax.random.split(key)[1], one, one, one))
-    return WganState(
-        init_sampled(key, model=critic, settings=settings),
-        SettingsState.of(_maker_of_optimizer(settings), (params, generator_optimizer_of(settings).init(params))),
-    )
+    generator, start = generator or make_generator(critic, settings), init_sampled(key, model=critic, settings=settings)
+    require_generator(type(generator), "generator")
+    # Unequal numbers of queries and samples show a wrong shape here, before any training.
+    ids, keys = jnp.zeros(2, int), jax.random.split(key)
+    batch = GeneratorBatch.of(ids, ids, ids, critic.bind(start.params), keys)
+
+    def use(generator: GeneratorModel) -> None:
+        checked_log_prob(generator, batch, checked_sample(generator, batch, keys, 3))
+
+    params = generator.init(keys[1], method=use)
+    optimizer_state = generator_optimizer_of(settings).init(params)
+    return WganState(start, SettingsState.of(_maker_of_optimizer(settings), (params, optimizer_state)))
 
 
 @on_any_mesh
@@ -95,7 +111,7 @@ def wgan_round(
     known: KnownAnswers,
     *,
     critic: ScoringModel,
-    generator: Generator | None = None,
+    generator: GeneratorModel | None = None,
     settings: CompletionSettings,
     axis_name: str | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -112,7 +128,7 @@ def wgan_round(
             the critic as it is, and gives the generator no gradient.
         known: `training_set(examples).known.of(rows)`, for the rows of `examples` that make up `batches`.
         critic: the scoring model.
-        generator: the module that proposes negatives. By default, the settings' backbone makes it.
+        generator: the module that proposes negatives. By default, the one that the settings name.
         settings: the loss, the constraint, the optimizers and the generator's options.
         axis_name: under `pmap` or `shard_map`, its axis. Every device gets the same state and key, and its share of
             each batch.
@@ -128,20 +144,21 @@ def wgan_round(
     step_keys = jax.vmap(partial(jax.random.fold_in, critic_key))(jnp.arange(len(batches.weight)))
     draw_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(step_keys)
 
-    proposals = this.propose(state, draw_keys)
-    trained_critic, sums = this.train_critic(state.critic, dropout_keys, proposals, optimizer)
-    trained_generator, entropy = this.train_generator(
-        state.generator, generator_key, trained_critic.params, _at(proposals, 0), generator_optimizer
-    )
+    with jax.named_scope("draw_negatives"):
+        # The generator does not change between the batches.
+        proposals = jax.lax.map(lambda step: this.propose(state, draw_keys[step], step), jnp.arange(len(draw_keys)))
+    with jax.named_scope("update_critic"):
+        trained_critic, sums = this.train_critic(state.critic, dropout_keys, proposals, optimizer)
+    with jax.named_scope("update_generator"):
+        trained_generator, entropy = this.train_generator(
+            state.generator, generator_key, trained_critic.params, _at(proposals, 0), generator_optimizer
+        )
     return WganState(trained_critic, trained_generator), WganInfo(sums | {"entropy": entropy * sums["queries"]})
 
 
-def make_generator(critic: ScoringModel, settings: CompletionSettings) -> Generator:
-    if settings.backbone.function is not None:
-        return Generator(settings.backbone(critic.sizes, dim=settings.generator_dim))
-    if settings.standardise:
-        return Follower(critic, gain=_INPUT_LENGTH, normalised=True)
-    return Follower(critic, gain=1 if is_zero(settings.entropy_bonus) else 1 / settings.entropy_bonus)
+def make_generator(critic: ScoringModel, settings: CompletionSettings) -> GeneratorModel:
+    require_generator(settings.generator.function, "generator")
+    return settings.generator.function.from_settings(critic, settings)
 
 
 def generator_optimizer_of(settings: CompletionSettings) -> optax.GradientTransformation:
@@ -152,25 +169,58 @@ def _maker_of_optimizer(settings: CompletionSettings) -> Callable[..., optax.Gra
     return settings.generator_optimizer.function or settings.optimizer.function
 
 
+class Proposal(NamedTuple):
+    """The negatives that a generator proposes for a batch, and what they were drawn from."""
+
+    drawn: Int[Array, "batch negatives"]
+    """The generator's samples."""
+    log_prob: Float[Array, "batch negatives"]
+    negatives: Negatives
+    """The negatives that the critic trains on: the samples, with a `uniform_share` replaced by uniform draws."""
+    candidates: CandidateSample
+    key: Key[Array, ""]
+
+
 class _Round(NamedTuple):
     """The arguments that stay the same throughout a round."""
 
     critic: ScoringModel
-    generator: Generator
+    generator: GeneratorModel
     settings: CompletionSettings
     axis_name: str | None
     batches: Examples
     known: KnownAnswers
 
-    def propose(self, state: WganState, keys: Key[Array, " steps"]) -> Proposal:
-        """Draw the negatives of all batches at once, since the generator does not change between them."""
+    def propose(self, state: WganState, key: Key[Array, ""], step: Int[Array, ""] | int) -> Proposal:
+        """Draw the negatives of one batch."""
+        settings, tables, size = self.settings, self.generator.candidate_tables, self.critic.sizes.entities
+        most = settings.generator_candidates if tables else 0
+        candidates = CandidateSample.draw(jax.random.fold_in(key, _CANDIDATE_STREAM), size, most)
+        batch = self.generator_batch(step, key, state.critic.params, candidates)
+        generator = self.generator.bind(candidates.take(state.generator.params, tables))
 
-        def draw(step: Int[Array, ""]) -> Proposal:
-            generator = self.generator.facing(state.generator.params, state.critic.params)
-            batch, known = _at(self.batches, step), self.known.of(step)
-            return generate(generator, keys[step], batch, known, self.settings, self.axis_name)
+        examples = _at(self.batches, step)
+        is_uniform, others, keys = draw_uniform_share(key, examples, size, settings, self.axis_name)
+        drawn = checked_sample(generator, batch, keys, settings.negatives)
+        entities, weight = jnp.where(is_uniform, others, drawn), jnp.float32(is_uniform | batch.allows(drawn))
+        if is_corrected(settings):
+            # The answer and the uniform negatives need probabilities too, whether or not they are candidates.
+            whole = self.generator.bind(state.generator.params)
+            among_all = batch._replace(candidates=CandidateSample.of_all(size))
+            log_probs = checked_log_prob(whole, among_all, jnp.column_stack([examples.answer, entities]))
+            probability = jnp.exp(log_probs.clip(-_LOG_PROBABILITY_LIMIT, _LOG_PROBABILITY_LIMIT))
+            weight *= correction(probability, size, settings)
+        # JAX silently clamps an id that is out of range. A NaN weight makes the loss show the mistake.
+        negatives = Negatives(entities, jnp.where((entities >= 0) & (entities < size), weight, jnp.nan))
+        return Proposal(drawn, checked_log_prob(generator, batch, drawn), negatives, candidates, key)
 
-        return jax.lax.map(draw, jnp.arange(len(keys)))
+    def generator_batch(
+        self, step: Int[Array, ""] | int, key: Key[Array, ""], critic_params: PyTree, candidates: CandidateSample
+    ) -> GeneratorBatch:
+        subject, relation, _, time, _ = _at(self.batches, step)
+        critic, forbidden = self.critic.bind(stop_gradient(critic_params)), self.settings.mask(self.known.of(step))
+        keys = query_keys(jax.random.fold_in(key, _GENERATOR_STREAM), len(subject), self.axis_name)
+        return GeneratorBatch(subject, relation, time, critic, forbidden, candidates, keys)
 
     def train_critic(
         self,
@@ -202,27 +252,45 @@ class _Round(NamedTuple):
         optimizer: optax.GradientTransformation | None,
     ) -> tuple[TrainState, Float[Array, ""]]:
         """Update the generator on the first batch, against the trained critic. Also return its mean entropy."""
-        batch, settings, axis_name = _at(self.batches, 0), self.settings, self.axis_name
-        queries = sum_over_devices(batch.weight.sum(), axis_name)
-        share = batch.weight / jnp.where(queries > 0, queries, 1)
-        critic, uniform_entropy = self.critic.bind(trained_critic), math.log(self.critic.sizes.entities)
+        settings, axis_name, weight = self.settings, self.axis_name, self.batches.weight[0]
+        batch = self.generator_batch(0, proposal.key, trained_critic, proposal.candidates)
+        queries = sum_over_devices(weight.sum(), axis_name)
+        share, bonus = weight / jnp.where(queries > 0, queries, 1), jnp.asarray(settings.entropy_bonus)
+        if settings.standardise:
+            bonus *= (math.log(self.critic.sizes.entities) + proposal.log_prob.mean(axis=1)).clip(min=0)
 
         def local_loss(params: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
-            generator = self.generator.facing(params, trained_critic)
-            if settings.relaxation == "drawn" and settings.generator_gradient == "straight-through":
-                reward = reward_among_drawn(generator, critic, key, batch, proposal, settings, axis_name)
-            else:
-                reward = reward_among_all(generator, critic, key, batch, self.known.of(0), settings, axis_name)
-            bonus = jnp.asarray(settings.entropy_bonus)
-            if settings.standardise:
-                bonus *= stop_gradient(uniform_entropy + proposal.log_probability.mean(axis=1)).clip(min=0)
-            losses = -reward.score - bonus * reward.entropy  # (2)
-            return losses @ share, reward.entropy @ share
+            generator = self.generator.bind(params)
+            log_prob = partial(checked_log_prob, generator, batch)
+            logits = partial(checked_log_prob, generator, batch._replace(is_relative=True))
+            given = GradientInput(log_prob, logits, *proposal[:2], batch, share, key, settings, axis_name)
+            reward = settings.generator_gradient(given)
+            shapes = [jnp.shape(term) for term in jax.tree.leaves(reward)]
+            require(
+                shapes == [share.shape] * 2,
+                f"The generator_gradient must return a score and an entropy for each query, two arrays of shape "
+                f"{share.shape}, not {', '.join(map(str, shapes)) or None}.",
+            )
+            score, entropy = reward
+            return (-score - bonus * entropy) @ share, entropy @ share  # (2)
 
         if optimizer is None:
             optimizer = generator_optimizer_of(settings)
             require_made_by(state, _maker_of_optimizer(settings), "generator_optimizer")
-        return apply_gradients(optimizer, state, gradient_over_devices(local_loss, axis_name))
+        candidates, tables = proposal.candidates, self.generator.candidate_tables
+        if not _mirrors_params(state):
+            whole = gradient_over_devices(lambda params: local_loss(candidates.take(params, tables)), axis_name)
+            return apply_gradients(optimizer, state, whole)
+        # Only the candidates' rows are updated. Under Adam, the others' moments wait until they are candidates again.
+        rows = candidates.take(state, tables)
+        rows, entropy = apply_gradients(optimizer, rows, gradient_over_devices(local_loss, axis_name))
+        return candidates.put(state, rows, tables), entropy
+
+
+def _mirrors_params(state: TrainState) -> bool:
+    """Return whether an optimizer's state has only numbers and copies of the parameters, and so can be cut by rows."""
+    shapes = {(), *(leaf.shape for leaf in jax.tree.leaves(state.params))}
+    return all(leaf.shape in shapes for leaf in jax.tree.leaves(state.optimizer))
 
 
 def _at(arrays: PyTree, step: Int[Array, ""] | int) -> PyTree:
