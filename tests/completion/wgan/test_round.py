@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 from functools import cache, partial
+from unittest import mock
 
 import chex
 import jax
@@ -258,8 +259,11 @@ def test_reinforce_follows_the_formula(negatives):
 
 
 @pytest.mark.parametrize("flat", [False, True])
-def test_only_the_candidates_rows_are_updated_unless_the_optimizers_state_has_no_rows(flat):
+def test_on_a_large_graph_only_the_candidates_rows_are_updated_unless_the_optimizers_state_has_no_rows(
+    flat, monkeypatch
+):
     """Momentum moves every row that is updated, with or without a gradient."""
+    monkeypatch.setattr("tkg_jax.completion.wgan.round._LONGEST_DENSE_STRIDE", 1)
 
     def with_momentum(rate):
         return optax.flatten(optax.sgd(rate, momentum=0.5)) if flat else optax.sgd(rate, momentum=0.5)
@@ -353,7 +357,8 @@ def train_under_sgd(out, name):
     facts = random_facts(0, 100, times=4)
     graph = Graph(tuple("abcdefghi"), tuple("rst"), facts, facts[:9], facts[:9])
     settings = UNDER_SGD[name] | dict(optimizer="sgd", smoothness=0.5, dim=4, epochs=2, batch_size=16)
-    return tkg_jax.train(graph, "ttranse", out=out, progress=False, **settings)
+    with mock.patch("tkg_jax.completion.wgan.round._LONGEST_DENSE_STRIDE", 1):  # As on a large graph.
+        return tkg_jax.train(graph, "ttranse", out=out, progress=False, **settings)
 
 
 def test_four_devices_agree_with_one(tmp_path, request):

@@ -222,13 +222,13 @@ class Generator(GeneratorModel):
         # Zeros make the first negatives uniform.
         weight = self.param("weight", nn.initializers.zeros, (batch.candidates.entities.size, inputs.shape[1]))
         bias = self.param("bias", nn.initializers.zeros, (len(weight),))
-        columns = batch.candidates.column_of(entities)
-        is_candidate = (columns < len(weight)) & (entities < batch.critic.sizes.entities)
-        rows, biases = weight[columns], jnp.where(is_candidate, bias[columns], _PADDING_LOGIT)
-        if len(entities) > 1:
-            return jnp.sum(inputs[:, None] * rows, axis=-1) + biases
         # As the weight of a last input of 1, the bias takes no pass of its own over the logits.
-        return score_entities(jnp.column_stack([inputs, jnp.ones(len(inputs))]), jnp.column_stack([rows[0], biases[0]]))
+        inputs, table = jnp.column_stack([inputs, jnp.ones(len(inputs))]), jnp.column_stack([weight, bias])
+        columns = batch.candidates.column_of(entities)
+        offset = jnp.where((columns < len(table)) & (entities < batch.critic.sizes.entities), 0, _PADDING_LOGIT)
+        if len(entities) > 1:
+            return jnp.sum(inputs[:, None] * table[columns], axis=-1) + offset
+        return score_entities(inputs, table[columns[0]] + offset.T * (jnp.arange(table.shape[1]) == table.shape[1] - 1))
 
     def _embeddings(self, batch: GeneratorBatch) -> list[Float[Array, "batch _"]]:
         if self.backbone is not None:

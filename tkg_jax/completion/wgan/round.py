@@ -49,6 +49,8 @@ from tkg_jax.training.step import (
 
 _CANDIDATE_STREAM, _GENERATOR_STREAM = 3, 4
 """These are folded into a step's key for the candidates and for `batch.keys`. `draw_uniform_share` uses 0 to 2."""
+_LONGEST_DENSE_STRIDE = 16
+"""With at most this many entities for each candidate, the optimizer's usual update of all rows costs little."""
 _LOG_PROBABILITY_LIMIT = 30
 """Log probabilities are clipped to plus or minus this, so that the ratio of two probabilities fits float32."""
 
@@ -278,7 +280,7 @@ class _Round(NamedTuple):
             optimizer = generator_optimizer_of(settings)
             require_made_by(state, _maker_of_optimizer(settings), "generator_optimizer")
         candidates, tables = proposal.candidates, self.generator.candidate_tables
-        if not _mirrors_params(state):
+        if candidates.stride <= _LONGEST_DENSE_STRIDE or not _mirrors_params(state):
             whole = gradient_over_devices(lambda params: local_loss(candidates.take(params, tables)), axis_name)
             return apply_gradients(optimizer, state, whole)
         # Only the candidates' rows are updated. Under Adam, the others' moments wait until they are candidates again.
