@@ -18,7 +18,8 @@ for model, settings in json.loads(sys.argv[1]).items():
     names[model] = programs(graph, model, {"dim": 8, "epochs": 2} | settings)
 print(json.dumps(names))
 """
-CASES = {"cygnet": {}, "boxte": {}, "tcomplex": {"recipe": "wasserstein"}}
+# BoxTE's small batch touches so few rows that its optimizer is tried for sparse updates.
+CASES = {"cygnet": {}, "boxte": {"batch_size": 2, "optimizer": "adam"}, "tcomplex": {"recipe": "wasserstein"}}
 
 
 def test_training_and_testing_compile_at_most_twelve_programs(request):

@@ -26,6 +26,10 @@ _PROBED_RATE = 0.5
 """The value that a traced setting takes in that trial. At 0 or 1, a decay would seem to do nothing."""
 
 
+class RowwiseOptimizer(optax.GradientTransformationExtraArgs):
+    """Marks an optimizer that is known to leave rows without a gradient unchanged, so that no trial is compiled."""
+
+
 class TouchedRows(NamedTuple):
     """The rows of the entity table that a step reads.
 
@@ -77,14 +81,15 @@ def _leaves_other_rows_alone(optimizer: optax.GradientTransformation, params: Py
 
     It finds out by running the optimizer on tiny tables, while the step is being traced.
     """
+    if isinstance(optimizer, RowwiseOptimizer):
+        return True
     tiny = jax.tree.map(lambda leaf: np.ones(np.minimum(leaf.shape, _PROBED_ROWS).astype(int), leaf.dtype), params)
     try:
         probe = jax.make_jaxpr(jax.vmap(partial(_updates_agree, optimizer, tiny)))(np.array(_PROBED_STEPS))
         # The optimizer may hold traced rates, which have no value yet.
         numbers = [np.full(n.shape, _PROBED_RATE, n.dtype) if isinstance(n, Tracer) else n for n in probe.consts]
-        run = jax.jit(jaxpr_as_fun(ClosedJaxpr(probe.jaxpr, numbers)))
-        with jax.ensure_compile_time_eval():
-            return bool(np.all(run(np.array(_PROBED_STEPS))))
+        with jax.core.eval_context():  # This runs it now, as one program.
+            return bool(np.all(jax.jit(jaxpr_as_fun(ClosedJaxpr(probe.jaxpr, numbers)))(np.array(_PROBED_STEPS))))
     except (TypeError, ValueError):  # The optimizer does not take tables of another shape.
         return False
 

@@ -16,8 +16,8 @@ from tkg_jax.completion.objective import Contrast, Loss, constrain, lipschitz_pe
 from tkg_jax.completion.samplers import Examples, Negatives, Sampling, as_sampler, query_keys
 from tkg_jax.completion.scoring import ScoringModel, WholeBatch
 from tkg_jax.completion.settings import CompletionSettings
-from tkg_jax.completion.sparse import TouchedRows, suits_sparse_updates
-from tkg_jax.training.optimizers import constant
+from tkg_jax.completion.sparse import RowwiseOptimizer, TouchedRows, suits_sparse_updates
+from tkg_jax.training.optimizers import adagrad, constant
 from tkg_jax.training.step import (
     SettingsState,
     TrainState,
@@ -146,7 +146,8 @@ def critic_optimizer(
         steps is not None or settings.schedule.function is constant,
         "A single step does not know the training's length. Leave the setting schedule out, and pass an optimizer.",
     )
-    return settings.optimizer(settings.schedule(settings.learning_rate, steps))
+    optimizer = settings.optimizer(settings.schedule(settings.learning_rate, steps))
+    return RowwiseOptimizer(*optimizer) if settings.optimizer.function in (adagrad, optax.sgd) else optimizer
 
 
 def _update(
