@@ -67,6 +67,14 @@ def test_a_signal_within_an_epoch_keeps_those_before(graph, cygnet_run, tmp_path
     chex.assert_trees_all_equal(tkg_jax.train(None, out=tmp_path, resume=True).params, cygnet_run.params)
 
 
+def test_a_failed_save_loses_no_other_run():
+    broken, healthy = mock.Mock(**{"commit.side_effect": OSError("full")}), mock.Mock()
+    with pytest.raises(OSError, match="full"), saver.Saver() as saving:
+        for folder in broken, healthy:
+            saving.keep(folder, [{"epoch": 1, "fingerprint": ""}], TrainState(jax.device_put(np.ones(1)), ()))
+    assert healthy.commit.called
+
+
 def test_a_failed_save_stops_the_run_and_no_later_epoch_is_saved(graph, cygnet_run, tmp_path, monkeypatch):
     def commit(folder, log, *rest, original=RunFolder.commit):
         if len(log) == 2:

@@ -2,6 +2,7 @@ import json
 
 import chex
 import numpy as np
+import optax
 import pytest
 
 import tkg_jax
@@ -83,6 +84,15 @@ def test_each_run_ends_on_its_own_and_a_waiting_one_takes_its_place(tmp_path, wi
     assert_same(runs[2], alone)
 
 
+def test_a_wave_that_runs_out_of_memory_is_halved(tmp_path, monkeypatch):
+    def run_steps(runs, report, width):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
+
+    monkeypatch.setattr(loop, "run_steps", run_steps)  # One run alone does not come here.
+    runs = tkg_jax.train_many(GRAPH, "ttranse", out=tmp_path, seeds=4, wave_size=4, epochs=2, **WGAN)
+    assert [len(tkg_jax.open_run(run.path).log) for run in runs] == [2] * 4
+
+
 def test_the_command_goes_on_after_a_kill_adds_new_runs_and_ends_with_the_table_of_compare(command, tmp_path):
     def kill(entry):
         if entry["run"].endswith("seed=1"):
@@ -93,6 +103,8 @@ def test_the_command_goes_on_after_a_kill_adds_new_runs_and_ends_with_the_table_
         tkg_jax.train_many(
             data, "ttranse", out=out, seeds=2, grid={"learning_rate": [0.05]}, on_epoch=kill, epochs=2, **WGAN
         )
+    with pytest.raises(TkgError, match="has epochs = 2, and the new runs would get"):
+        tkg_jax.train_many(data, "ttranse", out=out, seeds=3, grid={"learning_rate": [0.05]}, **WGAN)
     finished = files_in(out / "learning_rate=0.05,seed=0")
     flags = [f"--set={name}={value}" for name, value in WGAN.items() if name != "progress"]
     arguments = "--epochs=2", "--seeds=2", "--grid", "learning-rate=5e-2, 0.01", *flags
@@ -111,6 +123,7 @@ def test_the_command_goes_on_after_a_kill_adds_new_runs_and_ends_with_the_table_
         (dict(grid={"learning_rate": [0.1, -1]}), "above 0, not -1"),
         (dict(grid={"learning_rate": []}), "a list of values"),
         (dict(grid={"sampler": "uniform"}), "a list of values"),
+        (dict(grid={"learning_rate": [optax.constant_schedule(0.1)]}), "takes no objects"),
         (dict(grid={"dim": [4, 2**31]}), "needs over"),
         (dict(grid={"dim": [4]}, dim=8), "Give it once"),
         (dict(grid={"seed": [4]}, seeds=2), "Give one of them"),

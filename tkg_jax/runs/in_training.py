@@ -200,11 +200,17 @@ class RunInTraining:
     def end(self) -> None:
         """Free the state and the folder of a run that is over and saved."""
         vars(self).pop("state", None)
+        self._start = None if self.log else self._start
         if not self.error:
             hosts.from_every_host(0)  # No host opens the run before its last epoch is saved.
         self._lock.close()
         if self._leads and self._has_trained and self._is_finished():
             stopping.warn_if_at_chance(self.log, self.trainer, self._label)
+
+    def again(self) -> Self:
+        """Let a run that has failed and ended begin again, from its last epoch."""
+        self.error, self._is_new = None, False
+        return self
 
     @contextmanager
     def failing_alone(self, *others: "RunInTraining") -> Iterator[None]:

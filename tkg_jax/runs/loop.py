@@ -76,7 +76,7 @@ def train_in_turn(runs: Sequence[RunInTraining]) -> None:
 
 def train_wave(
     waiting: Iterator[RunInTraining], size: int, shows_bar: bool, interrupt: Callable[[], None] = lambda: None
-) -> None:
+) -> list[RunInTraining]:
     """Train up to `size` runs together. When one ends or fails, a waiting one takes its place.
 
     Args:
@@ -84,7 +84,11 @@ def train_wave(
         size: the most runs in a step.
         shows_bar: show the progress of each epoch on a terminal.
         interrupt: is called often, and may raise to stop the training.
+
+    Returns:
+        The runs that were taken.
     """
+    taken: list[RunInTraining] = []
     wave: list[RunInTraining] = []
     widths: set[int] = set()
     # The saver exits first, so each run's last epoch is saved while its folder is still locked.
@@ -100,9 +104,10 @@ def train_wave(
             wave = list(filter(goes_on, wave))
             while newcomers := list(islice(waiting, size - len(wave))):
                 interrupt()
+                taken += newcomers
                 wave += filter(goes_on, [run.begin(folders) for run in newcomers])
             if not wave:
-                return
+                return taken
 
             label = f"Epoch {wave[0].epoch}/{wave[0].trainer.settings.epochs}"
             with progress_bar(label if len(wave) == 1 else f"{len(wave)} runs", visible=shows_bar) as show:
@@ -114,6 +119,7 @@ def train_wave(
 
                 trained = _train_epochs(wave, widths, report)
             for run, entry in trained:
+                interrupt()
                 with run.failing_alone():
                     run.record(entry, saver, shows_bar)
             saver.save_if_due()
@@ -129,15 +135,17 @@ def _train_epochs(
     by_program: dict[Hashable, dict[RunInTraining, list[Steps]]] = defaultdict(dict)
     for run in wave:
         can_join = (len(wave) > 1 or widths) and run.epoch >= run.trainer.first_epoch
-        steps = run.trainer.steps(run.state, run.epoch) if can_join else []
-        by_program[tuple(part.program for part in steps) or run][run] = steps
+        with run.failing_alone(), precision_of(run.trainer.settings):
+            steps = run.trainer.steps(run.state, run.epoch) if can_join else []
+            by_program[tuple(part.program for part in steps) or run][run] = steps
 
     trained = []
     for together, report_part in divide(report, list(by_program.values())):
         first, started = next(iter(together)), time.perf_counter()
         with first.failing_alone(*together), count_compilations() as compiled:
             if together[first]:
-                widths.add(width := min((width for width in widths if width >= len(together)), default=len(together)))
+                wide_enough = [width for width in widths if width >= len(together) and len(by_program) == 1]
+                widths.add(width := min(wide_enough, default=len(together)))
                 results = _train_together(together, width, report_part)
             else:
                 results = [train_epoch(first.trainer, first.state, first.epoch, report_part)]

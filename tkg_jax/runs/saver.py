@@ -40,6 +40,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._unsaved: dict[RunFolder, _Unsaved] = {}
         self._saving: Future[None] | None = None
+        self._failures: dict[RunFolder, BaseException] = {}
         self._cost = 0.0
         """The seconds that the latest save took for one run."""
         self._saved_at = self._asked_at = time.monotonic()
@@ -50,7 +51,7 @@ class Saver:
     def __exit__(self, *error: object) -> None:
         with self._thread:
             self._start(*self._unsaved)
-            self._wait()
+        self.raise_if_failed()
 
     def keep(self, folder: RunFolder, log: Log, state: TrainState, evaluated: PyTree = None) -> None:
         """Take note of an epoch that has ended, and of any weights for evaluation that differ from the state's."""
@@ -71,6 +72,7 @@ class Saver:
 
         Hosts that train together save every epoch, since one that gets a signal may be stuck waiting for another.
         """
+        self.raise_if_failed()
         now = time.monotonic()
         elapsed, until_next_call, self._asked_at = now - self._saved_at, now - self._asked_at, now
         is_idle = self._saving is None or self._saving.done()
@@ -84,12 +86,13 @@ class Saver:
         """Save a run that has ended, and wait until it is on disk."""
         self._start(*self._unsaved.keys() & {folder})
         self._wait()
+        self.raise_if_failed()
         if not self._unsaved:
             self._saved_at = time.monotonic()
 
     def raise_if_failed(self) -> None:
-        if self._saving and self._saving.done():
-            self._wait()
+        for error in list(self._failures.values()):
+            raise error
 
     def _start(self, *folders: RunFolder) -> None:
         self._wait()
@@ -101,14 +104,16 @@ class Saver:
     def _commit(self, unsaved: dict[RunFolder, _Unsaved]) -> None:
         for folder, epoch in unsaved.items():
             started = time.monotonic()
-            folder.commit(*epoch)
+            try:
+                if folder not in self._failures:  # A later epoch may need the best weights that failed to be saved.
+                    folder.commit(*epoch)
+            except BaseException as error:  # The other runs are still saved before it is raised.
+                self._failures[folder] = error
             self._cost = time.monotonic() - started
 
     def _wait(self) -> None:
-        """Wait for the save under way. If it failed, raise its error, and give up the later epochs, which need it."""
-        if self._saving and (error := self._saving.exception()):
-            self._saving, self._unsaved = None, {}
-            raise error
+        if self._saving:
+            self._saving.result()
 
 
 class _Signalled(BaseException):

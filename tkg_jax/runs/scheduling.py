@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from tkg_jax._util.errors import require, warn_of
+from tkg_jax._util.errors import is_out_of_memory, require, warn_of
 from tkg_jax.data.graph import Graph
 from tkg_jax.runs.in_training import RunInTraining
 from tkg_jax.runs.loop import train_wave
@@ -29,8 +29,13 @@ def checked_runs(
 ) -> list[RunInTraining]:
     """Make a run for one device from each folder and its settings. The options are those of `RunInTraining`."""
     groups: dict[Hashable, BuiltOnce] = {}
+    runs: list[RunInTraining] = []
     with devices.only_on(jax.local_devices()[0]):
-        return [RunInTraining(graph, model, out, own, groups=groups, **options) for out, own in members.items()]
+        for out, own in members.items():
+            runs.append(RunInTraining(graph, model, out, own, groups=groups, **options))
+            if runs[-1].trainer.shared is not runs[0].trainer.shared:  # The memory is for one group at a time.
+                runs[-1].trainer.shared.free_devices()
+    return runs
 
 
 def train_on_all_hosts(runs: Sequence[RunInTraining], wave_size: int | None = None) -> list[Run]:
@@ -55,21 +60,25 @@ def train_side_by_side(runs: Sequence[RunInTraining], wave_size: int | None = No
     own, groups = jax.local_devices()[: len(runs)], defaultdict[BuiltOnce, list[RunInTraining]](list)
     for run in runs:
         groups[run.trainer.shared].append(run)
-    waves: list[tuple[Iterator[RunInTraining], int]] = []
-    for group in groups.values():
+    waves: list[tuple[BuiltOnce, Iterator[RunInTraining], int]] = []
+    for shared, group in groups.items():
         with devices.only_on(own[0]):
             size = wave_size or (1 if own[0].platform == "cpu" else min(runs_that_fit(group[0].trainer), _LARGEST_WAVE))
-        waves.append((iter(group), min(size, math.ceil(len(runs) / len(own)))))
-    stopped = Event()
+        waves.append((shared, iter(group), min(size, math.ceil(len(runs) / len(own)))))
+    stopped, precision = Event(), jax.default_matmul_precision.value  # A new thread would not inherit it.
 
     def interrupt() -> None:
         if stopped.is_set():
             raise CancelledError
 
     def work(device: jax.Device) -> None:
-        with devices.only_on(device):
-            for waiting, size in waves:
-                train_wave(waiting, size, runs[0].progress and len(own) == 1, interrupt)
+        with devices.only_on(device), jax.default_matmul_precision(precision):
+            for shared, waiting, size in waves:
+                while size:  # The size is an estimate, so runs that lack memory get another try in a smaller wave.
+                    taken, size = train_wave(waiting, size, runs[0].progress and len(own) == 1, interrupt), size // 2
+                    waiting = iter([run.again() for run in taken if size and run.error and is_out_of_memory(run.error)])
+                if len(waves) > 1:
+                    shared.free_devices()
 
     with unwinding_on_signals(), ThreadPoolExecutor(len(own) or 1) as threads:
         try:

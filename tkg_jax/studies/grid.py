@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import optax
+
 from tkg_jax._util.errors import counted, require
-from tkg_jax._util.settings import PASSED, Settings
+from tkg_jax._util.settings import Settings, frozen
 from tkg_jax.data.loading import Data
 from tkg_jax.data.summary import describe_loading
 from tkg_jax.runs.folder import RunFolder
@@ -21,7 +23,7 @@ from tkg_jax.runs.in_training import OnEpoch
 from tkg_jax.runs.run import Run
 from tkg_jax.runs.scheduling import checked_runs, train_on_all_hosts
 from tkg_jax.runs.setup import new_trainer
-from tkg_jax.runs.weights import Init, weights_of
+from tkg_jax.runs.weights import Init, inherited_settings, weights_of
 from tkg_jax.training import hosts
 from tkg_jax.training.optimizers import with_objects_as_parts
 
@@ -69,13 +71,15 @@ def train_many(
     _require_room(folder)
     weights = None if init is None else weights_of(init)
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-    members = {}
     with _warning_once_of_each():
         first = new_trainer(model, data, reading or {}, settings | points[0], weights)
+        members, chosen, inherited = {}, {}, inherited_settings(weights) if weights else {}
         for point, more in product(points, range(seeds)):
-            checked = first.choose_settings(first.model, first.graph, with_objects_as_parts(settings | point))
-            seed = checked.seed + more
-            members[folder / _name(checked, grid, seed)] = settings | point | {"seed": seed}
+            own = first.choose_settings(first.model, first.graph, inherited | with_objects_as_parts(settings | point))
+            own = own.updated(seed=own.seed + more)
+            path = folder / _name(own, grid)
+            members[path], chosen[path] = settings | point | {"seed": own.seed}, own
+        _require_as_before(chosen, given={*settings, *grid})
         options: dict[str, Any] = dict(init=weights, allow_overlap=allow_overlap, tensorboard=tensorboard)
         runs = checked_runs(first.graph, first.model, members, progress=progress, **options)
     if progress and hosts.is_first_host():
@@ -92,6 +96,10 @@ def _require_valid(seeds: int, grid: Mapping[str, Any], wave_size: int | None, s
     for name, values in grid.items():
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Iterator)
         require(is_list and len(values), f"The grid needs a list of values for {name}, not {values!r}.")
+        require(
+            not any(callable(value) or isinstance(value, optax.GradientTransformation) for value in values),
+            f"A grid names its runs by their values, so it takes no objects for {name}. Register them, and list names.",
+        )
         require(name not in settings, f"{name} is both in the grid and a setting of all runs. Give it once.")
         members *= len(values)
     require(seeds == 1 or "seed" not in grid, "Both --seeds and the grid choose the seeds. Give one of them.")
@@ -103,12 +111,22 @@ def _require_room(folder: Path) -> None:
     require(is_ours, f"{folder} already exists, and holds no runs of a grid. Choose another --out.")
 
 
-def _name(settings: Settings, grid: Iterable[str], seed: int) -> str:
+def _require_as_before(members: Mapping[Path, Settings], given: Collection[str]) -> None:
+    """Refuse to give new runs a default where the runs that are there have another value."""
+    begun = [folder for folder in map(RunFolder, members) if folder.is_started]
+    for folder in begun if len(begun) < len(members) else ():
+        for name, saved in folder.read_manifest().settings.items():
+            now = getattr(members[folder.path], name, saved)
+            require(
+                name in given or now == frozen(saved),
+                f"{folder.path} has {name} = {saved}, and the new runs would get {now}. Give the settings as before.",
+            )
+
+
+def _name(settings: Settings, grid: Iterable[str]) -> str:
     """Name a run's folder after its values, however they were spelled and in whichever order."""
-    values = {name: getattr(settings, name) for name in sorted(grid) if name != "seed"} | {"seed": seed}
-    for name, value in values.items():
-        require(value != PASSED, f"A grid names its runs by their values. Register each {name}, and list the names.")
-    return ",".join(f"{name}={quote(str(value), safe='+')}" for name, value in values.items())
+    names = [*sorted(set(grid) - {"seed"}), "seed"]
+    return ",".join(f"{name}={quote(str(getattr(settings, name)), safe='+')}" for name in names)
 
 
 def _with_name(on_epoch: OnEpoch, name: str, entry: Mapping[str, Any]) -> object:

@@ -23,6 +23,12 @@ class BuiltOnce:
                 self._built[key] = build()
         return self._built[key]
 
+    def free_devices(self) -> None:
+        """Forget what was built for the devices in use. It is built again if it is needed."""
+        for key in list(self._built):
+            if isinstance(key, tuple) and devices.in_use() in key:
+                del self._built[key]
+
 
 class shared_property(Generic[_Built]):
     """A trainer's `cached_property` that is kept in its `shared`. It must not read the seed or a traced number."""
