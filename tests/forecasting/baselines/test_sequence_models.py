@@ -101,7 +101,7 @@ def test_an_epoch_carries_the_state_once_through_each_snapshot():
 
 def test_waves_repeat_no_entity_and_keep_each_entitys_order():
     snapshot = random_facts(0, 300, entities=200, times=1)
-    seats = np.array(events._seats(snapshot))
+    seats = np.array(events._slots(snapshot))
     waves = seats // events.WAVE_WIDTH
     assert len(set(seats)) == len(seats) and np.bincount(waves).max() == events.WAVE_WIDTH
     for entity in range(200):
