@@ -99,7 +99,7 @@ def test_it_learns_reloads_resumes_and_grows(model, tmp_path, compilations, monk
     if model != "recurrency":
         other = trainer_of(model, SAMPLE, **vars(trainer.settings) | {"seed": 5, "patience": 9, "epochs": 7})
         with compilations() as compiled:
-            other.train_epoch(other.init(), 1, ignore_progress)
+            other.train_epoch(jax.device_put(other.init(), jax.devices()[0]), 1, ignore_progress)  # As `train` does.
         assert compiled == []
         swapped = type(trainer)(model, replace(SAMPLE, test=SAMPLE.test[:, [2, 1, 0, 3]]), trainer.settings)
         chex.assert_trees_all_equal(*(each.train_epoch(each.init(), 1, ignore_progress) for each in (trainer, swapped)))
