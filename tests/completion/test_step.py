@@ -12,7 +12,7 @@ from tkg_jax import TkgError
 from tkg_jax.completion.epoch import plan_epoch
 from tkg_jax.completion.samplers import Sampling, Shared, draw_others, query_keys
 from tkg_jax.completion.step import critic_optimizer
-from tkg_jax.completion.wgan.generator import _padding, draw_from_softmax
+from tkg_jax.completion.wgan.generator import BlockSoftmax, _padding
 from tkg_jax.completion.wgan.gradients import _row_of_sample, gumbel_rows, noisy_logits_of_draws, straight_through
 from tkg_jax.models import SCORING_MODELS, Sizes
 from tkg_jax.steps import CompletionSettings, Examples, Frequencies, Negatives, sampled_step
@@ -110,7 +110,9 @@ def test_padding_to_whole_blocks_keeps_their_size():
 
 
 def test_draws_follow_the_softmax():
-    drawn = jax.jit(draw_from_softmax, static_argnums=2)(KEYS, np.tile(LOGITS, (len(KEYS), 1)), 3)
+    softmax = jax.jit(BlockSoftmax.of)(np.tile(LOGITS, (len(KEYS), 1)))
+    np.testing.assert_allclose(softmax.log_total, np.log(np.exp(LOGITS).sum()), rtol=1e-5)
+    drawn = jax.jit(BlockSoftmax.draw, static_argnums=2)(softmax, KEYS, 3)
     found = shares(drawn, 11)
     np.testing.assert_allclose(found, np.exp(log_softmax(LOGITS)), atol=0.006)
     assert found[2] == found[6] == 0

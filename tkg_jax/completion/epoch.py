@@ -83,24 +83,27 @@ def train_rounds(
     options: dict[str, Any] = dict(
         settings=settings, axis_name=axis_name, optimizer=critic_optimizer(settings, total_steps)
     )
-    frequencies = Frequencies.of(data.examples[:, OBJECT], critic.sizes.entities)
+    examples = jnp.asarray(data.examples)
+    frequencies = Frequencies.of(examples[:, OBJECT], critic.sizes.entities)
 
     def sampled_round(state: TrainState, key: Key[Array, ""], batch: Examples) -> tuple[TrainState, StepInfo]:
         negatives = None
         if isinstance(sampler, ByFrequency):  # The step would count all examples each time.
             key, draw_key = jax.random.split(key)
-            sampling = Sampling(settings.negatives, critic.bind(state.params), data.examples, settings, axis_name)
+            sampling = Sampling(settings.negatives, critic.bind(state.params), examples, settings, axis_name)
             negatives = sampler.draw_by(frequencies, draw_key, batch, sampling)
-        return sampled_step(state, key, batch, negatives, model=critic, examples=data.examples, **options)
+        return sampled_step(state, key, batch, negatives, model=critic, examples=examples, **options)
 
     def one_round(index: Int[Array, ""], carry: tuple[Players, Sums]) -> tuple[Players, Sums]:
         players, sums = carry
         rows, key = plan.example[index], jax.random.key(plan.seed[index])
-        subject, relation, answer, time = jnp.moveaxis(data.examples[rows], -1, 0)
+        subject, relation, answer, time = jnp.moveaxis(examples[rows], -1, 0)
         batches = Examples(subject, relation, answer, time, jnp.asarray(plan.weight[index]))
+        info: StepInfo
         if data.known is not None:
-            play = partial(wgan_round, critic=critic, generator_optimizer=generator_optimizer_of(settings), **options)
-            both, info = play(WganState(**players), key, batches, data.known.of(rows))
+            both, known = WganState(**players), data.known.of(rows)
+            own = {"critic": critic, "generator_optimizer": generator_optimizer_of(settings)}
+            both, info = wgan_round(both, key, batches, known, **options | own)
             players = both._asdict()
         else:
             trained, info = sampled_round(players["critic"], key, jax.tree.map(itemgetter(0), batches))

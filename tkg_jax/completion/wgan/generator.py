@@ -239,48 +239,62 @@ class Generator(GeneratorModel):
         return [self.gain * vector]
 
     def sample(self, batch: GeneratorBatch, keys: Keys, count: int) -> Int[Array, "batch count"]:
-        return batch.candidates.entities[0, draw_from_softmax(keys, self._allowed_logits(batch), count)]
+        return batch.candidates.entities[0, self._softmax(batch).draw(keys, count)]
 
     def log_prob(self, batch: GeneratorBatch, entities: Entities) -> LogProbabilities:
         if batch.is_relative:
             return self(batch, entities)
-        allowed = self._allowed_logits(batch)  # The compiler computes these once for both methods.
-        _, peak, totals = _in_blocks(allowed)
-        # Each candidate stands for `stride` entities.
-        log_total = peak[:, 0] + jnp.log(totals.sum(axis=1, keepdims=True)) + math.log(batch.candidates.stride)
+        softmax = self._softmax(batch)
+        log_total = softmax.log_total + math.log(batch.candidates.stride)  # A candidate stands for `stride` entities.
         if batch.forbidden.size:
             return self(batch, entities) - log_total
-        columns = batch.candidates.column_of(entities)
-        return jnp.take_along_axis(allowed, columns, axis=1, mode="fill", fill_value=MASKED) - log_total
+        logits, columns = softmax.blocks.reshape(len(log_total), -1), batch.candidates.column_of(entities)
+        return jnp.take_along_axis(logits, columns, axis=1, mode="fill", fill_value=MASKED) - log_total
 
-    def _allowed_logits(self, batch: GeneratorBatch) -> Float[Array, "batch whole_blocks"]:
-        """Return the candidates' masked logits. Padding their ids spares a slow pass to pad the logits."""
-        candidates = batch.candidates.entities
-        padded = jnp.pad(candidates, ((0, 0), (0, _padding(candidates.size))), constant_values=MAX_IDS)
-        return batch.masked(self(batch, padded))
+    def _softmax(self, batch: GeneratorBatch) -> "BlockSoftmax":
+        """Return the distribution over the allowed candidates. With a mutable `cache`, both methods share it."""
+        cached_batch, softmax = self.get_variable("cache", "softmax", (None, None))
+        if cached_batch is not batch:
+            # Padding the ids spares a slow pass to pad the logits.
+            candidates = batch.candidates.entities
+            padded = jnp.pad(candidates, ((0, 0), (0, _padding(candidates.size))), constant_values=MAX_IDS)
+            softmax = BlockSoftmax.of(batch.masked(self(batch, padded)))
+        if self.is_mutable_collection("cache") and not self.is_initializing():
+            self.put_variable("cache", "softmax", (batch, softmax))
+        return softmax
 
 
-def draw_from_softmax(keys: Keys, logits: Float[Array, "batch columns"], count: int) -> Int[Array, "batch count"]:
-    """Return samples with replacement from each row's softmax.
+class BlockSoftmax(NamedTuple):
+    """Each row's softmax, drawn from by picking a block of columns and then one inside it.
 
-    It picks a block of columns and then one inside it, which avoids noise or a running sum over them all.
+    That avoids noise or a running sum over all columns.
     """
-    blocks, peak, totals = _in_blocks(logits)
-    quantile = 1 - jax.vmap(lambda key: jax.random.uniform(key, (2, count)), out_axes=1)(keys)
-    block = _inverse_cdf(totals[:, None], quantile[0])
-    inside = _inverse_cdf(jnp.exp(blocks[jnp.arange(len(logits))[:, None], block] - peak), quantile[1])
-    return block * blocks.shape[2] + inside
 
+    blocks: Float[Array, "batch blocks size"]
+    peak: Float[Array, "batch 1 1"]
+    """Each row's highest logit."""
+    totals: Float[Array, "batch blocks"]
+    """Each block's sum of exponentials, relative to the peak."""
 
-def _in_blocks(
-    logits: Float[Array, "batch columns"],
-) -> tuple[Float[Array, "batch blocks size"], Float[Array, "batch 1 1"], Float[Array, "batch blocks"]]:
-    """Return the logits in blocks, each row's highest, and each block's sum of exponentials relative to that."""
-    padded = jnp.pad(logits, ((0, 0), (0, _padding(logits.shape[1]))), constant_values=_PADDING_LOGIT)
-    size = math.isqrt(padded.shape[1])
-    blocks, peak = padded.reshape(len(logits), -1, size), jax.lax.stop_gradient(logits).max(axis=1)[:, None, None]
-    # Without the barrier, XLA sums all the logits again for the denominator.
-    return blocks, peak, jax.lax.optimization_barrier(jnp.exp(blocks - peak).sum(axis=2))
+    @classmethod
+    def of(cls, logits: Float[Array, "batch columns"]) -> Self:
+        padded = jnp.pad(logits, ((0, 0), (0, _padding(logits.shape[1]))), constant_values=_PADDING_LOGIT)
+        blocks = padded.reshape(len(logits), -1, math.isqrt(padded.shape[1]))
+        peak = jax.lax.stop_gradient(logits).max(axis=1)[:, None, None]
+        # Without the barrier, XLA sums all the logits again for the denominator.
+        return cls(blocks, peak, jax.lax.optimization_barrier(jnp.exp(blocks - peak).sum(axis=2)))
+
+    @property
+    def log_total(self) -> Float[Array, "batch 1"]:
+        """The log of the softmax's denominator."""
+        return self.peak[:, 0] + jnp.log(self.totals.sum(axis=1, keepdims=True))
+
+    def draw(self, keys: Keys, count: int) -> Int[Array, "batch count"]:
+        """Return the columns of samples with replacement."""
+        quantile = 1 - jax.vmap(lambda key: jax.random.uniform(key, (2, count)), out_axes=1)(keys)
+        block = _inverse_cdf(self.totals[:, None], quantile[0])
+        inside = _inverse_cdf(jnp.exp(self.blocks[jnp.arange(len(block))[:, None], block] - self.peak), quantile[1])
+        return block * self.blocks.shape[2] + inside
 
 
 def _padding(columns: int) -> int:

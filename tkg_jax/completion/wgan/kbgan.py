@@ -17,12 +17,12 @@ from tkg_jax.completion.samplers import Keys
 from tkg_jax.completion.scoring import Recipe, ScoringModel
 from tkg_jax.completion.wgan.generator import (
     MASKED,
+    BlockSoftmax,
     CandidateSample,
     Entities,
     GeneratorBatch,
     GeneratorModel,
     LogProbabilities,
-    draw_from_softmax,
 )
 
 
@@ -55,7 +55,7 @@ class KBGAN(GeneratorModel):
 
     def sample(self, batch: GeneratorBatch, keys: Keys, count: int) -> Int[Array, "batch count"]:
         pool, logits, _ = self._pool(batch)
-        drawn = jnp.take_along_axis(pool, draw_from_softmax(keys, logits, count), axis=1)
+        drawn = jnp.take_along_axis(pool, BlockSoftmax.of(logits).draw(keys, count), axis=1)
         return drawn.clip(max=self.backbone.sizes.entities - 1)  # If a whole pool is masked, any of it may be drawn.
 
     def log_prob(self, batch: GeneratorBatch, entities: Entities) -> LogProbabilities:

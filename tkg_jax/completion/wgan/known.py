@@ -53,7 +53,7 @@ class KnownAnswers(NamedTuple):
         return (entities[:, :, None] == self.at_same_time()[:, None]).any(axis=2).mean(axis=1)
 
     def _padded(self, slices: Slices, width: int) -> Answers:
-        start, length = (values[:, None] for values in slices)
+        start, length = (jnp.asarray(values)[:, None] for values in slices)
         place = jnp.arange(width)
         return jnp.where(place < length, jnp.asarray(self.answers)[start + place], MAX_IDS)
 

@@ -199,7 +199,7 @@ class _Round(NamedTuple):
         most = settings.generator_candidates if tables else 0
         candidates = CandidateSample.draw(jax.random.fold_in(key, _CANDIDATE_STREAM), size, most)
         batch = self.generator_batch(step, key, state.critic.params, candidates)
-        generator = self.generator.bind(candidates.take(state.generator.params, tables))
+        generator = self.generator.bind(candidates.take(state.generator.params, tables), mutable="cache")
 
         examples = _at(self.batches, step)
         is_uniform, others, keys = draw_uniform_share(key, examples, size, settings, self.axis_name)
@@ -207,8 +207,10 @@ class _Round(NamedTuple):
         entities, weight = jnp.where(is_uniform, others, drawn), jnp.float32(is_uniform | batch.allows(drawn))
         if is_corrected(settings):
             # The answer and the uniform negatives need probabilities too, whether or not they are candidates.
-            whole = self.generator.bind(state.generator.params)
-            among_all = batch._replace(candidates=CandidateSample.of_all(size))
+            whole, among_all = generator, batch
+            if candidates.stride > 1:
+                whole = self.generator.bind(state.generator.params)
+                among_all = batch._replace(candidates=CandidateSample.of_all(size))
             log_probs = checked_log_prob(whole, among_all, jnp.column_stack([examples.answer, entities]))
             probability = jnp.exp(log_probs.clip(-_LOG_PROBABILITY_LIMIT, _LOG_PROBABILITY_LIMIT))
             weight *= correction(probability, size, settings)
