@@ -88,7 +88,7 @@ _WASSERSTEIN: Recipe = dict(
     schedule="constant",
     epochs=100,
     validate_every=3,
-    patience=2,
+    patience=4,
 )
 """The wasserstein recipe. The critic keeps the optimizer, the rate and the regularisers of its default recipe."""
 
