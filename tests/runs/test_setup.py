@@ -73,7 +73,7 @@ def test_a_run_resumes_on_devices_that_do_not_divide_its_batch(runs, tmp_path):
 )
 def test_the_width_that_is_blamed_is_the_one_to_lower(command, graph, tmp_path, monkeypatch, model, width, others):
     monkeypatch.setattr(devices, "memory_bytes", lambda: 100_000_000)
-    monkeypatch.setattr("tkg_jax.runs.loop._train_epochs", lambda *_: None)  # The refusal comes before that.
+    monkeypatch.setattr("tkg_jax.runs.stopping.is_finished", lambda *_: True)  # The refusal comes before that.
     frame_of(graph).to_csv(data := tmp_path / "events.csv")
     train = "train", data, "--model", model, "--out", tmp_path / "run", *others, "--set", f"{width}=100000"
     status, _, refusal = command(*train)

@@ -1,5 +1,6 @@
 """The commands that train and measure. Each imports what it needs when it runs, to keep `--help` quick."""
 
+import shlex
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -103,7 +104,8 @@ def train(
     elif is_first_host():
         epochs = counted(last_epoch(run.log), "epoch")
         print(f"Trained {run.model} for {epochs}, of which epoch {run.best_epoch} is the best.")
-        print(printable(f"Next: tkg-jax evaluate {out}, or tkg-jax predict {out} --subject NAME --relation NAME"))
+        typed = printable(shlex.quote(str(out)))
+        print(f"Next: tkg-jax evaluate {typed}, or tkg-jax predict {typed} --subject NAME --relation NAME")
 
 
 def _compare_in(folder: Path, trained: "list[tkg_jax.Run]") -> None:
