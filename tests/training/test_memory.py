@@ -19,9 +19,9 @@ def test_a_model_that_does_not_fit_is_told_the_fewest_devices_that_hold_it(monke
         require_memory(trainer)
     needed = int(re.search(r"it needs (\d+) such devices", str(refusal.value))[1])
 
-    monkeypatch.setattr(jax, "device_count", lambda: needed)
+    monkeypatch.setattr(devices, "in_use", lambda: (*jax.devices(),) * needed)
     require_memory(trainer)
-    monkeypatch.setattr(jax, "device_count", lambda: needed - 1)
+    monkeypatch.setattr(devices, "in_use", lambda: (*jax.devices(),) * (needed - 1))
     with pytest.raises(TkgError, match=f"it needs {needed} such devices"):
         require_memory(trainer)
 

@@ -12,7 +12,6 @@ from typing import NamedTuple, Self
 import jax
 from jaxtyping import PyTree
 
-from tkg_jax._util.sharding import holds_sharded
 from tkg_jax.runs.folder import Log, RunFolder, best_epoch, last_epoch
 from tkg_jax.training import devices, hosts
 from tkg_jax.training.step import TrainState
@@ -55,8 +54,8 @@ class Saver:
 
     def keep(self, folder: RunFolder, log: Log, state: TrainState, evaluated: PyTree = None) -> None:
         """Take note of an epoch that has ended, and of any weights for evaluation that differ from the state's."""
-        if hosts.train_together() and holds_sharded(state):
-            return folder.commit(log, state, None, evaluated)  # A collective, which must not overlap training.
+        if hosts.train_together():  # A host that gets a signal may be stuck waiting for another, and cannot save then.
+            return folder.commit(log, state, None, evaluated)
         on_one_device = sum(leaf.nbytes // len(leaf.devices()) for leaf in jax.tree.leaves(state))
         if on_one_device > _LARGE_STATE * devices.memory_bytes():
             self._wait()
@@ -68,17 +67,14 @@ class Saver:
         self._unsaved[folder] = _Unsaved(log.copy(), state, best_params, evaluated)
 
     def save_if_due(self) -> None:
-        """Start to save all that is unsaved, if that is cheap by now or if waiting would risk too much training time.
-
-        Hosts that train together save every epoch, since one that gets a signal may be stuck waiting for another.
-        """
+        """Start to save all that is unsaved, if that is cheap by now or if waiting would risk too much work."""
         self.raise_if_failed()
         now = time.monotonic()
         elapsed, until_next_call, self._asked_at = now - self._saved_at, now - self._asked_at, now
         is_idle = self._saving is None or self._saving.done()
         cost = self._cost * len(self._unsaved)
         is_cheap = is_idle and cost <= SHARE_OF_TIME * elapsed
-        if is_cheap or elapsed + until_next_call + cost > SECONDS_AT_RISK or hosts.train_together():
+        if is_cheap or elapsed + until_next_call + cost > SECONDS_AT_RISK:
             self._start(*self._unsaved)
             self._saved_at = now
 
