@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from enum import Enum
+from functools import cache
 from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
@@ -140,7 +141,7 @@ class Settings:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self), include_extras=True)
+        hints = _hints_of(type(self))
         for name in (field.name for field in fields(self)):
             if getattr(self, name) is not Placeholder.TRACED:
                 object.__setattr__(self, name, _checked(name, getattr(self, name), hints[name]))
@@ -153,7 +154,7 @@ class Settings:
     def require_fitting(self, name: str, value: Any) -> None:
         """Check one value on its own, whatever the other settings are."""
         require_choice("setting", name, [field.name for field in fields(self)])
-        _checked(name, value, get_type_hints(type(self), include_extras=True)[name])
+        _checked(name, value, _hints_of(type(self))[name])
 
     def traced_values(self) -> dict[str, Any]:
         """Return the `traced` settings by name, except those that are 0: compiled code leaves their terms out."""
@@ -189,6 +190,11 @@ class Settings:
 def is_zero(rate: Any) -> bool:
     """Tell whether a number is known to be 0. A tracer never is, so its term is computed whatever its value."""
     return isinstance(rate, Real) and rate == 0
+
+
+@cache
+def _hints_of(settings: type) -> dict[str, Any]:
+    return get_type_hints(settings, include_extras=True)
 
 
 def _checked(name: str, value: Any, hint: Any) -> Any:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -65,7 +64,7 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         self.critic = critic(with_edges, **own)
         self.shards_entities = settings.sampler == "none"
         self._static_critic = self.critic.clone(dropout=settings.for_modules().dropout)  # type: ignore[attr-defined]
-        self._next_plan: dict[int, Future[Plan]] = {}
+        self._next_plan: dict[int, Plan] = {}
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> CompletionSettings:
@@ -129,22 +128,20 @@ class CompletionTrainer(Trainer[CompletionSettings]):
         if self.critic.restarts_optimizer(epoch):
             fresh = _fresh_optimizer(split_state(state)["critic"], settings.for_steps())
             state = state._replace(optimizer=state.optimizer | {"critic": fresh})
-        plan = self._plan(epoch)
+        plan = self._next_plan.pop(epoch, None) or self._plan(epoch)
         shares = plan.by_device(1 if self.shards_entities else devices.count())
+
+        def plans() -> Iterator[Plan]:
+            yield shares
+            if epoch < settings.epochs:  # The devices are still busy with this epoch's last steps.
+                self._next_plan = {epoch + 1: self._plan(epoch + 1)}
+
         static, updates = {"critic": self._static_critic.in_epoch(epoch)}, int(plan.weight.any(axis=-1).sum())
-        return [self._steps(train_rounds, static, state, self._placed_data, [shares], len(plan.seed), updates)]
+        return [self._steps(train_rounds, static, state, self._placed_data, plans(), len(plan.seed), updates)]
 
     def _plan(self, epoch: int) -> Plan:
-        """Return the epoch's plan, and begin to draw the next in a thread, so that no device waits for it."""
-        settings, ahead = self.settings, self._next_plan.pop(epoch, None)
-        steps = settings.critic_steps if settings.sampler == "wgan" else 1
-        draw = partial(plan_epoch, self._examples, settings, steps=steps)
-        plan = ahead.result() if ahead else draw(epoch)
-        if epoch < settings.epochs:
-            thread = ThreadPoolExecutor(1)
-            self._next_plan = {epoch + 1: thread.submit(draw, epoch + 1)}
-            thread.shutdown(wait=False)
-        return plan
+        steps = self.settings.critic_steps if self.settings.sampler == "wgan" else 1
+        return plan_epoch(self._examples, self.settings, epoch, steps)
 
     def end_epoch(self, results: Sequence[tuple[TrainState, Figures]]) -> tuple[TrainState, Figures]:
         ((state, sums),) = results

@@ -19,8 +19,8 @@ _COST_OF_A_CALL = 1 / 8
 """A call to the scorer costs as much as this share of the largest batch's rows, whatever its size."""
 _MULTIPLE = 8
 
-_SCORES_IN_CACHE = 3_000_000
-"""A CPU is fastest while a batch's scores stay in its cache, unless the table is then read too often."""
+_SCORES_ON_CPU = 1_500_000
+"""The scores in a batch on a CPU. With twice as many, each batch got fresh pages and ranking took 2.5 times as long."""
 _BYTES_PER_SCORE = 256
 """The accelerator's memory to allow for one score. A model holds several floats for it, and training needs most."""
 _LEAST, _MOST_ON_CPU, _MOST_ON_ACCELERATOR = 32, 2048, 8192
@@ -49,7 +49,7 @@ class BatchShape(NamedTuple):
 def default_batch_size(answers: int) -> int:
     """Return how many queries to score at once on this device, if each has so many possible answers."""
     memory = accelerator_bytes()
-    scores, most = (memory // _BYTES_PER_SCORE, _MOST_ON_ACCELERATOR) if memory else (_SCORES_IN_CACHE, _MOST_ON_CPU)
+    scores, most = (memory // _BYTES_PER_SCORE, _MOST_ON_ACCELERATOR) if memory else (_SCORES_ON_CPU, _MOST_ON_CPU)
     return int(np.clip(scores // answers // 8 * 8, _LEAST, most))
 
 

@@ -57,7 +57,7 @@ class Saver:
         if hosts.train_together():  # A host that gets a signal may be stuck waiting for another, and cannot save then.
             return folder.commit(log, state, None, evaluated)
         on_one_device = sum(leaf.nbytes // len(leaf.devices()) for leaf in jax.tree.leaves(state))
-        if on_one_device > _LARGE_STATE * devices.memory_bytes():
+        if self._saving and not self._saving.done() and on_one_device > _LARGE_STATE * devices.memory_bytes():
             self._wait()
         (state, evaluated), earlier = jax.device_put((state, evaluated), may_alias=False), self._unsaved.get(folder)
         if best_epoch(log) == last_epoch(log):

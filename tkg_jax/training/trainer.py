@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import jax
@@ -131,8 +131,12 @@ class Trainer(ABC, Generic[SettingsT]):
         """Complete the fields of `Steps`. A schedule counts the epoch's `updates`, which by default are its steps."""
         total_steps = np.int32(self.settings.epochs * (length if updates is None else updates))
         entities = len(self.graph.entities) if self.shards_entities else None
-        hyperparameters = Hyperparameters(self.settings.for_steps(), total_steps)
+        hyperparameters = Hyperparameters(self._step_settings, total_steps)
         return Steps(function, static, state, data, plans, hyperparameters, length, entities)
+
+    @cached_property
+    def _step_settings(self) -> SettingsT:
+        return self.settings.for_steps()
 
     def _on_devices(self, data: PyTree) -> PyTree:
         return copy_to_devices(data, self.shards_entities)
