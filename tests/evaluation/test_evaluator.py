@@ -147,7 +147,7 @@ def test_a_query_with_very_many_answers():
 
 
 @pytest.mark.parametrize(
-    ("memory", "sizes"), [(None, [2048, 296, 32]), (2**34, [8192, 6704, 64])], ids=["cpu", "accelerator"]
+    ("memory", "sizes"), [(None, [2048, 144, 32]), (2**34, [8192, 6704, 64])], ids=["cpu", "accelerator"]
 )
 def test_the_default_batch_shrinks_as_the_entities_grow(monkeypatch, memory, sizes):
     monkeypatch.setattr("tkg_jax.evaluation.batches.accelerator_bytes", lambda: memory)

@@ -78,7 +78,7 @@ def test_batches_for_ranking_grow_with_the_device(monkeypatch):
         for module in "evaluation.batches", "forecasting.echo.index":
             monkeypatch.setattr(f"tkg_jax.{module}.accelerator_bytes", lambda memory=memory: memory and int(memory))
         sizes.append((default_batch_size(50_000), index.capacity(100).queries))
-    assert sizes == [(56, 64), (624, 1024), (6248, 1024)]
+    assert sizes == [(32, 64), (624, 1024), (6248, 1024)]
 
 
 def test_a_gpu_that_jax_does_not_see_is_named(cygnet_run, tmp_path, monkeypatch):
