@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
@@ -192,9 +192,7 @@ def is_zero(rate: Any) -> bool:
     return isinstance(rate, Real) and rate == 0
 
 
-@cache
-def _hints_of(settings: type) -> dict[str, Any]:
-    return get_type_hints(settings, include_extras=True)
+_hints_of: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
 def _checked(name: str, value: Any, hint: Any) -> Any:
