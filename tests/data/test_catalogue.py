@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import re
+import shutil
 import threading
 from dataclasses import replace
 from functools import partial
@@ -61,6 +62,21 @@ def test_a_failed_download_says_where_to_put_the_file(served, monkeypatch):
         load("toy")
 
 
+def test_an_archive_is_checked_and_gives_the_missing_files_whatever_it_calls_them(served, tmp_path, monkeypatch):
+    (served / "valid.txt").rename(served / "dev")
+    archive = shutil.move(shutil.make_archive(tmp_path / "all", "zip", served), served / "all.zip")
+    zipped = replace(CATALOGUE["toy"], url=CATALOGUE["toy"].url + archive.name, archive="0" * 64)
+    monkeypatch.setitem(CATALOGUE, "toy", zipped)
+    with pytest.raises(TkgError, match=r"all.zip has the wrong checksum"):
+        load("toy")
+    monkeypatch.setitem(CATALOGUE, "toy", replace(zipped, archive=hashlib.sha256(archive.read_bytes()).hexdigest()))
+    assert load("toy").valid.tolist() == [[1, 0, 0, 1]]
+    (edited := tmp_path / "data" / "toy" / "test.txt").write_bytes(b"1\t0\t1\t48\n")
+    (edited.parent / "train.txt").unlink()
+    with pytest.raises(TkgError, match=r"test.txt has the wrong checksum"):
+        load("toy")
+
+
 def test_git_blob_ids(tmp_path):
     (path := tmp_path / "file").write_bytes(b"hello\n")
     assert _matches(path, "git:ce013625030ba8dba906f756967f9e9ca394464a")
@@ -68,7 +84,7 @@ def test_git_blob_ids(tmp_path):
 
 
 def test_every_entry_is_pinned():
-    assert len(CATALOGUE) == 11
+    assert len(CATALOGUE) == 12
     for benchmark in CATALOGUE.values():
         assert re.search("/[0-9a-f]{40}/", benchmark.url)
         assert {"train.txt", "test.txt"} <= set(benchmark.files)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 import tomllib
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -23,6 +24,8 @@ class Benchmark:
     files: Mapping[str, str]
     """Each file's checksum."""
     calendar: Calendar | None = None
+    archive: str | None = None
+    """The checksum of the zip file at `url`, for a set whose files come in one."""
 
 
 _ENTRIES = tomllib.loads(resources.files(__package__).joinpath("catalogue.toml").read_text("utf-8"))
@@ -37,7 +40,9 @@ def fetch(benchmark: Benchmark) -> Path:
     folder = _folder_of(benchmark.name)
     for name, checksum in benchmark.files.items():
         path = folder / name
-        if not path.exists():
+        if not path.exists() and benchmark.archive:
+            _unpack(benchmark, benchmark.archive, folder)
+        elif not path.exists():
             _download(benchmark.url + name, path, checksum)
         require(
             _matches(path, checksum),
@@ -45,6 +50,19 @@ def fetch(benchmark: Benchmark) -> Path:
             f"Move it away to download it again, or give the folder's path to use it as it is.",
         )
     return folder
+
+
+def _unpack(benchmark: Benchmark, checksum: str, folder: Path) -> None:
+    """Write the missing files from the set's archive. Their checksums find them, whatever their names are there."""
+    archive = folder / benchmark.url.rpartition("/")[2]
+    if not (archive.exists() and _matches(archive, checksum)):
+        _download(benchmark.url, archive, checksum)
+    missing = {of_file: folder / name for name, of_file in benchmark.files.items() if not (folder / name).exists()}
+    with zipfile.ZipFile(archive) as members:
+        for content in map(members.read, members.namelist()):
+            if path := missing.get(hashlib.sha256(content).hexdigest()):
+                with writing_whole(path) as partial:
+                    partial.write_bytes(content)
 
 
 def _folder_of(name: str) -> Path:
