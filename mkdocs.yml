@@ -29,7 +29,7 @@ nav:
       - Changing Tally: own-tally.md
       - Plug-ins: plugins.md
       - Scaling: scaling.md
-      - TGB: tgb.md
+      - TGB and DyGLib: tgb.md
       - Experiments: experiments.md
   - Explanation:
       - Concepts: concepts.md
@@ -43,6 +43,7 @@ nav:
       - Overview and method: results.md
       - Forecasting: results/forecasting.md
       - Completion: results/completion.md
+      - Streams of events: results/streams.md
       - Tally's evidence and pretraining: results/tally.md
       - Forecasts of events: results/events.md
       - CyGNet's paper: results/cygnet.md

@@ -40,11 +40,11 @@ class Experiment:
         self.graphs: dict[str, tkg_jax.Graph] = {}
         tkg_jax.use_compilation_cache()
 
-    def data_sets(self) -> Iterator[str]:
+    def data_sets(self, **reading: Any) -> Iterator[str]:
         """Those that can be had. The report gives the reason for each of the others."""
         for data in self.arguments.data:
             try:
-                self.graphs = {data: tkg_jax.load(data)}
+                self.graphs = {data: tkg_jax.load(data, **reading)}
             except (tkg_jax.TkgError, OSError) as error:
                 self.report.table([data, "result"], [["every cell", f"not run: {error}"]])
             else:

@@ -41,7 +41,7 @@ INTERVALS = "subject,relation,object,start,end\n"
         (
             HEADER + "a,r,b,1000-01-01 00:00\na,r,b,2014-01-01 00:00\n",
             {"period": "15min"},
-            "limit of 10,000,000 periods",
+            "limit of 33,000,000 periods",
         ),
         (
             INTERVALS + "".join(f"a{i},r,b,1000-01-01,2000-01-01\n" for i in range(200)),

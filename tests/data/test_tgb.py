@@ -117,3 +117,90 @@ def test_any_other_pickle_is_refused_and_runs_nothing(tmp_path, monkeypatch, con
     with pytest.raises(TkgError, match=cause):
         read_arrays(path)
     assert not (tmp_path / "ran").exists()
+
+
+LINKS = [
+    (2, 0, 0),
+    (0, 1, 7),
+    (0, 1, 7),
+    (1, 1, 9),
+    (2, 0, 20),
+    (2, 1, 21),
+    (0, 0, 50),
+    (1, 0, 51),
+    (1, 2, 80),
+    (1, 2, 80),
+]
+LINKS.append((2, 2, 16_000_000))
+
+
+def write_links(path, header, row):
+    path.write_text("\n".join([header, *(row.format(*link) for link in LINKS)]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("file", "header", "row", "name", "ends"),
+    [
+        (
+            "tgbl-wiki_edgelist_v2.csv",
+            "user_id,item_id,timestamp,state,features",
+            "{},{},{}.0,0,.1,.2",
+            "tgbl-wiki",
+            [2, 3, 0, 4],
+        ),
+        ("tgbl-coin_edgelist_v2.csv", "day,src,dst,weight", "{2},0xa{0},0xa{1},8.0", "tgbl-coin", [0, 1, 1, 2]),
+        ("ml_mooc.csv", ",u,i,ts,label,idx", "0,{},{},{}.25,0,1", "mooc", [2, 0, 0, 1]),
+        ("mail.csv", "from,to,time", "{},{},{}", "mail", [0, 1, 1, 2]),
+    ],
+)
+def test_edges_keep_the_benchmarks_ids_their_repeats_and_their_seconds(tmp_path, file, header, row, name, ends):
+    path = write_links(tmp_path / file, header, row)
+    graph = tkg_jax.load(path if name == "mail" else tmp_path, tgb=True)
+    assert graph.name == name and graph.train[:2, [0, 2]].ravel().tolist() == ends
+    assert [split[:, 3].tolist() for split in (graph.train, graph.valid, graph.test)] == [
+        [0, 7, 7, 9, 20, 21, 50, 51],
+        [80, 80],
+        [16_000_000],
+    ]
+
+
+def test_the_candidates_of_edges_are_the_sets_negatives_or_all_destinations_of_a_bare_file(tmp_path):
+    path = write_links(tmp_path / "tgbl-review_edgelist_v2.csv", "ts,source,target", "{2},u{0},i{1}")
+    assert read_tgb(path).candidates("valid")["object"].tolist() == [[1, 3, 5]] * 2
+    with pytest.raises(TkgError, match=r"tgbl-review_val_ns_v2.pkl is missing"):
+        read_tgb(tmp_path).candidates("valid")
+    for split in "val", "test":
+        (tmp_path / f"tgbl-review_{split}_ns_v2.pkl").write_bytes(pickle.dumps({(4, 5, 80): np.array([3])}))
+    assert read_tgb(tmp_path).candidates("valid")["object"].tolist() == [[3]] * 2
+    with pytest.raises(TkgError, match=r"no negatives for \(source, destination, time\) \(0, 5, 16000000\)"):
+        read_tgb(tmp_path).candidates("test")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "cause"),
+    [
+        ("a,b,c", "{},{},{}", "line 1: expected a source"),
+        ("u,i,ts", "-{},{},{}", "line 2: expected an id of at least 0"),
+        ("u,i,ts", "{}0000000,{},{}", "over 10,000,000 ids"),
+        ("u,i,ts", "{},{},soon", "line 2: expected a whole number"),
+        ("ts,head,tail,relation", "{2},{0},{1},0", "has relations"),
+    ],
+)
+def test_a_wrong_file_of_edges_gets_one_line(tmp_path, header, row, cause):
+    with pytest.raises(TkgError, match=cause):
+        tkg_jax.load(write_links(tmp_path / "edges.csv", header, row), tgb=True)
+
+
+@pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
+@pytest.mark.parametrize(
+    ("model", "flags", "advice"),
+    [("cygnet", ["--tgb"], "--date-format seconds --period hour"), ("tcomplex", [], "--period 10000")],
+)
+def test_a_model_of_periods_refuses_a_stream_and_names_a_period_that_does(tmp_path, command, model, flags, advice):
+    (path := tmp_path / "edges.csv").write_text(
+        "u,i,ts\n" + "".join(f"{n % 7},{n % 5},{n * n * 1600 + n}\n" for n in range(100))
+    )
+    status, _, error = command("train", path, *flags, "--model", model, "--out", tmp_path / "run")
+    assert status == 2 and f"{advice}." in error and not (tmp_path / "run").exists()
+    assert json.loads(command("inspect", path, *advice.split(), "--json")[1])["times"] <= 5000

@@ -68,7 +68,7 @@ def report_of(data, monkeypatch):
 
 def test_no_script_is_left_out():
     scripts = {path.stem for path in FOLDER.glob("*.py") if "Experiment(" in path.read_text("utf-8")}
-    assert scripts == {*SMALLEST, "tally_scores", "warm_start"}
+    assert scripts == {*SMALLEST, "streams", "tally_scores", "warm_start"}
 
 
 @pytest.mark.filterwarnings("ignore::tkg_jax.TkgWarning")
@@ -83,6 +83,17 @@ def test_a_script_writes_its_results_with_their_origin(script, report_of, data):
     if script == "echo_ablation":  # One variant has run. The others must be settings that exist, and that differ.
         variants = report_of.names["VARIANTS"].values()
         assert len({EchoSettings(**variant) for variant in variants}) == len(variants)
+
+
+def test_edgebank_learns_after_each_batch_of_200(tmp_path, monkeypatch):
+    # Of the 300 test rows, all of one new pair, the first 200 tie with the other new destination, below a known one.
+    rows = [(0, 1)] * 1699 + [(3, 2)] + [(0, 3)] * 300
+    (path := tmp_path / "edges.csv").write_text("u,i,ts\n" + "".join(f"{u},{i},{t}\n" for t, (u, i) in enumerate(rows)))
+    monkeypatch.setattr(
+        sys, "argv", ["streams.py", "--data", str(path), "--studies", "edgebank", "--runs", str(tmp_path)]
+    )
+    runpy.run_path(str(FOLDER / "streams.py"), run_name="__main__")
+    assert f"| {100 * (2 / 3 / 2.5 + 1 / 3 / 1.5):.2f} |" in (tmp_path / "streams.md").read_text("utf-8")
 
 
 @pytest.fixture

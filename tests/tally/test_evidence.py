@@ -12,7 +12,8 @@ from tkg_jax.tally import columns as col
 from tkg_jax.tally import rules
 from tkg_jax.tally.counting import _nth_highest
 from tkg_jax.tally.evidence import EvidenceCounter
-from tkg_jax.tally.index import strengths, unit_of_time
+from tkg_jax.tally.index import strengths
+from tkg_jax.tally.scales import unit_of_time
 
 NAMES = "Peru", "Police (Peru)", "Army_(Peru)", "Chad", "Police (Chad)", "Fiji", "Mali", "Oman", "Togo"
 

@@ -84,3 +84,20 @@ def test_each_source_of_the_pretraining_has_its_record(task):
     from tally_pretraining import SHARES
 
     assert {name.removesuffix("-short") for name in SHARES[task]} <= pretraining_sources(task == "forecasting").keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "tgb", "source"),
+    [
+        ("CanParl", 0, True, "canparl"),
+        ("tgbl-enron", 0, True, "enron"),
+        ("ml_enron.csv", 0, False, "enron"),
+        ("renamed", 125_235, True, "enron"),
+        ("enron", 0, False, None),
+        ("USLegis", 0, True, None),
+    ],
+)
+def test_the_edge_lists_of_enron_and_canparl_are_known_by_their_title_or_their_rows(name, rows, tgb, source):
+    graph = replace(SEEN, name=name, reading={"tgb": tgb})
+    graph = replace(graph, observed=np.resize(graph.test, (max(rows - len(graph.facts), 0), 4)))
+    assert trainer.TallyTrainer.overlap_with_pretraining(graph) == source

@@ -328,7 +328,7 @@ def test_it_is_tuned_and_compared(forecaster, tmp_path):
 
 OF_THE_WEIGHTS = dict(
     steps_per_epoch=5, batch_size=8, learning_rate=0.01, weight_decay=0.5, leniency=0.5, optimizer="sgd",
-    schedule="constant", pretrained=False, ties="ids", without="rules",
+    schedule="constant", pretrained=False, ties="ids", without="rules", shortest_scale=0.1, longest_scale=9000,
 )  # fmt: skip
 
 

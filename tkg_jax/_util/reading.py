@@ -60,7 +60,7 @@ class Reading:
     test_from: str | None = _option("The date at which the test begins, in place of a share.")
     entity_features: str | None = _option("A table with a row for each entity: its name, and then numbers.")
     relation_features: str | None = _option("The same for the relations.")
-    tgb: bool = _option("The data is the folder of a TGB set. Use TGB's own ids, times and split.", False)
+    tgb: bool = _option("The data is a set of TGB or DyGLib. Use its own ids, times and split.", False)
 
     def __post_init__(self) -> None:
         require_choice("split", self.split or "time", ("time", "random"))

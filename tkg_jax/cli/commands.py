@@ -140,7 +140,10 @@ def evaluate(
     ] = None,
     times: Annotated[bool, Option("--times", help="Completion: also rank each fact's time.")] = False,
     candidates: options.Candidates = None,
-    tgb: Annotated[Path | None, Option(help="The folder of the run's TGB set, for its official score.")] = None,
+    tgb: Annotated[Path | None, Option(help="The folder or file of the run's TGB set, for its official score.")] = None,
+    average_precision: Annotated[
+        bool, Option("--average-precision", help="Also score each fact against one random object, as DyGLib does.")
+    ] = False,
     ranks: Annotated[Path | None, Option(help="Write each query's rank to this new CSV or Parquet file.")] = None,
     names: Annotated[bool, Option("--names", help="With --ranks: names in place of ids, and the top answer.")] = False,
     forecasts: Annotated[
@@ -162,7 +165,10 @@ def evaluate(
     if forecasts:
         require(not other, "--forecasts scores the run's own data. Leave --data and its options out.")
         of_ranking = history, exclude_self, online_rate, times, candidates, tgb, ranks, filter != "time-aware"
-        require(not any(of_ranking), "--forecasts ranks nothing. Leave out the options for ranking, such as --filter.")
+        require(
+            not any(of_ranking) and not average_precision,
+            "--forecasts ranks nothing. Leave out the options for ranking, such as --filter.",
+        )
         return _evaluate_forecasts(run, plot, as_json, split=split, in_sample=in_sample, **given({"top": top}))
     of_forecasts = top is not None, plot, in_sample
     require(not any(of_forecasts), "--top, --plot and --in-sample are for --forecasts. Add that, or leave them out.")
@@ -176,6 +182,7 @@ def evaluate(
         candidates=candidates,
         tgb=tgb,
         top_answers=names,
+        average_precision=average_precision,
     )
     if ranks:
         write_table(result.to_frame(names), ranks)

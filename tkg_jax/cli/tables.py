@@ -262,3 +262,5 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     if result["self_first"] is not None:
         print(f"{result['self_first']:.1%} of the queries score their own entity first.", end=" ")
     print(f"{result['tied']:.1%} tie with another candidate.")
+    if "average_precision" in result:
+        print(f"Average precision, against one random object each: {100 * result['average_precision']:.2f}")

@@ -67,9 +67,9 @@ class Calendar:
         """Return the beginning of each period as `datetime64`. The calendar must have dates."""
         return self.moments(np.arange(num_times))
 
-    def spans(self, num_times: int) -> TimeSpans:
-        """Return the span of each time, by which graphs with different calendars are compared."""
-        times = np.arange(num_times)[:, None] + [0, 1]
+    def spans(self, times: Int[np.ndarray, " times"]) -> TimeSpans:
+        """Return the span of each of these times, by which graphs with different calendars are compared."""
+        times = times.astype(np.int64)[:, None] + [0, 1]
         return _minutes(self.moments(times)) if self.has_dates else int(self.origin) + times * self.stride
 
     def moments(self, times: Int[np.ndarray, "..."]) -> np.ndarray:
@@ -129,10 +129,9 @@ class IntervalCalendar:
         """Return each bucket's first year as `datetime64`. Years before Christ count as year 0."""
         return np.datetime64("0000") + np.array([max(first, 0) for first, _ in self.buckets])
 
-    def spans(self, num_times: int) -> TimeSpans:
-        """Return the span of each interval, and then of each bucket."""
-        buckets = self.periods_of(np.arange(self.bucket_times.stop))
-        years = np.array(self.buckets)[buckets, [0, 1]] + [0, 1]
+    def spans(self, times: Int[np.ndarray, " times"]) -> TimeSpans:
+        """Return the span of each of these intervals or buckets."""
+        years = np.array(self.buckets)[self.periods_of(times), [0, 1]] + [0, 1]
         return _minutes(np.datetime64("0000") + years)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Int
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
 from tkg_jax.data.cells import INTEGER, Cells, whole_number
-from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
+from tkg_jax.data.graph import MAX_IDS, MAX_TIMES, OBJECT, RELATION, SPLITS, SUBJECT, TIME, Graph, hold_out
 from tkg_jax.data.intervals import PARTIAL_DATE, read_intervals
 from tkg_jax.data.named_times import Times, with_named_times
 from tkg_jax.data.outliers import find_outlier
@@ -120,9 +120,9 @@ def _read_points(files: Mapping[str, Cells], dated: bool) -> tuple[list[Int[np.n
     else:
         calendar = Calendar(str(first), "step", int(np.gcd.reduce(distinct - first)) or 1)
     require(
-        (distinct[-1] - first) // calendar.stride < MAX_IDS,
+        (distinct[-1] - first) // calendar.stride < MAX_TIMES,
         f"The times in {files['train'].path} run from {first} to {distinct[-1]}, "
-        f"past the limit of {MAX_IDS:,} steps. Use a coarser unit.",
+        f"past the limit of {MAX_TIMES:,} steps. Use a coarser unit.",
     )
     return [(time - first) // calendar.stride for time in times], calendar
 

@@ -26,7 +26,9 @@ ENTITY_SIDES: tuple[Side, ...] = ("object", "subject")
 SPLITS = ("train", "valid", "test")
 
 MAX_IDS = 10_000_000
-"""The limit on entities, on relations and on time steps. Below it, float32 counts ranks exactly."""
+"""The limit on entities and on relations. Below it, float32 counts ranks exactly."""
+MAX_TIMES = 2_000_000_000
+"""The limit on time steps, which have 32 bits. In seconds, that is 63 years."""
 MAX_FACTS = 500_000_000
 """The limit on facts. With their inverses, they must be counted by 32 bits."""
 
@@ -90,7 +92,7 @@ class Graph:
             object.__setattr__(self, names, tuple(map(str, getattr(self, names))))
         require(len(self.kinds) in (0, len(self.entities)), "Give one kind for each entity, or none.")
         object.__setattr__(self, "open_triples", np.asarray(self.open_triples, np.int32).reshape(-1, 3))
-        sizes = len(self.entities), len(self.relations), len(self.entities), MAX_IDS
+        sizes = len(self.entities), len(self.relations), len(self.entities), MAX_TIMES
         for split in *SPLITS, "observed":
             facts = np.asarray(getattr(self, split))
             require(len(facts) <= MAX_FACTS, f"The {split} split has over {MAX_FACTS:,} facts, the limit. Use a part.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from tkg_jax.data.graph import MAX_IDS, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
+from tkg_jax.data.graph import MAX_TIMES, OBJECT, RELATION, SUBJECT, TIME, Facts, distinct_rows
 from tkg_jax.data.occurrences import sort_keys
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Ids = Int[np.ndarray, " queries"]
 
-FOREVER = MAX_IDS
+FOREVER = MAX_TIMES
 """A time after every fact."""
 
 

@@ -86,7 +86,7 @@ def _ready_made(data: Data, reading: Mapping[str, Any], defaults: Mapping[str, A
         if isinstance(first, Graph) and first.reading == reading:
             return first
         is_alone = isinstance(first, str | os.PathLike) and not others and len(reading) == 1
-        require(is_alone, "--tgb takes the folder of one set, and fixes how it is read. Leave the other options out.")
+        require(is_alone, "--tgb takes one set, and fixes how it is read. Leave the other options out.")
         return read_tgb(Path(first).expanduser()).graph
     if others or isinstance(first, pd.DataFrame):
         return None

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from tkg_jax._util.errors import require, warn_of
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar
-from tkg_jax.data.graph import MAX_IDS
+from tkg_jax.data.graph import MAX_TIMES
 from tkg_jax.data.tables.dates import DAY, MINUTE, PRECISIONS, STEP, UNKNOWN, parse_times
 
 Times = Sequence[Int[np.ndarray, " facts"]]
@@ -63,5 +63,5 @@ def _calendar_of(texts: Sequence[str]) -> tuple[Int[np.ndarray, " texts"], Calen
     offsets = (moments - moments[0]).astype(np.int64)
     require((np.diff(offsets) > 0).all(), "its dates do not rise with their ids")
     stride = int(np.gcd.reduce(offsets)) or 1
-    require(offsets[-1] // stride < MAX_IDS, f"its dates span over {MAX_IDS:,} periods")
+    require(offsets[-1] // stride < MAX_TIMES, f"its dates span over {MAX_TIMES:,} periods")
     return offsets // stride, Calendar(str(moments[0]), unit, stride)  # type: ignore[arg-type]

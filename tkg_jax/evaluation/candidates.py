@@ -50,9 +50,10 @@ class CandidateLists:
             f"The {side} candidates are {ids.dtype} of shape {ids.shape}. "
             f"Give a row of whole numbers for each of the {len(self._facts):,} {self._protocol.split} facts.",
         )
+        distinct = ids if ids.strides[0] else ids[:1]  # One row may be broadcast to all facts.
         require(
-            ids.min() >= PADDING and ids.max() < self._entities,
-            f"The {side} candidates run from {ids.min()} to {ids.max()}. "
+            distinct.min() >= PADDING and distinct.max() < self._entities,
+            f"The {side} candidates run from {distinct.min()} to {distinct.max()}. "
             f"Use ids from 0 to {self._entities - 1}, and {PADDING} to fill a row.",
         )
         return ids.astype(np.int32, copy=False)

@@ -16,6 +16,7 @@ from tkg_jax.data.index import FOREVER, HistoryIndex, first_times
 from tkg_jax.evaluation.batches import QueryBatch, choose_shape, default_batch_size, make_batches
 from tkg_jax.evaluation.candidates import CandidateLists, Candidates, as_matrix
 from tkg_jax.evaluation.metrics import Evaluation
+from tkg_jax.evaluation.precision import average_precision, object_pairs
 from tkg_jax.evaluation.protocol import Protocol, Queries, Scorer
 from tkg_jax.evaluation.ranks import Question, RankCounts, mean_rank
 from tkg_jax.evaluation.scores import NO_ANSWER, DenseScores, Eligible, Scores
@@ -49,6 +50,7 @@ class Evaluator:
         candidates: for each side, a row of ids per fact of the split, filled up with -1. Only these are ranked.
         sample: rank at most so many of the split's facts, always the same ones.
         top_answers: also find each query's best-scored candidate, for the table of ranks.
+        precision: also measure DyGLib's average precision, from the scores of the object queries.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Evaluator:
         candidates: Candidates | None = None,
         sample: int | None = None,
         top_answers: bool = False,
+        precision: bool = False,
     ) -> None:
         require(not (sample and candidates), "Candidates are given for a whole split. Leave the sample out.")
         self._lists = {
@@ -72,6 +75,11 @@ class Evaluator:
         entity_sides = tuple(sides or self._lists or ENTITY_SIDES)
         self.sides: tuple[Side, ...] = (*entity_sides, "relation") if relations else entity_sides
         self._finds_top = top_answers
+        require(
+            not precision or ("object" in self.sides and not sample),
+            "The average precision needs all queries for objects. Give candidates for those too, and no sample.",
+        )
+        self._pairs = object_pairs(graph, protocol.split) if precision else None
         facts = graph.split(protocol.split)
         ranked = np.sort(np.random.default_rng(0).permutation(len(facts))[:sample])
         self.facts, self._cutoffs = facts[ranked], protocol.cutoffs(graph)[ranked]
@@ -89,14 +97,26 @@ class Evaluator:
             self._unseen = _has_unseen_entity(self.facts, graph.facts, self._cutoffs, len(graph.entities))
 
     def __call__(self, scorer: Scorer, report: Report = ignore_progress) -> Evaluation:
-        counts = _rank_all(self.batches, lambda side, number: self.rank_batch(scorer, side, number), report)
+        of_pairs = np.zeros((len(self.facts), 2))
+
+        def rank(side: Side, number: int) -> RankCounts:
+            if self._pairs is None or side != "object":
+                return self.rank_batch(scorer, side, number)
+            queries, facts, row = self.batches[side][number]
+            scores = Scores.of(scorer(queries))
+            counts = self.rank_batch(lambda _: scores, side, number)
+            of_pairs[facts] = scores.at(row[:, None], self._pairs[facts])
+            return counts
+
+        counts = _rank_all(self.batches, rank, report)
         for side, of_side in counts.items():
             require(
                 of_side.is_finite.all(),
                 f"The model gave NaN or infinite scores to {np.sum(~of_side.is_finite)} {side} queries. "
                 f"If it diverged, train it with a lower learning rate.",
             )
-        return self._evaluation(counts)
+        precision = None if self._pairs is None else average_precision(of_pairs)
+        return replace(self._evaluation(counts), average_precision=precision)
 
     def warm_up(self, scorer: Scorer) -> None:
         """Compile what a call will need, by ranking one batch of each side.

@@ -45,6 +45,8 @@ class Evaluation:
     """Each query's top prediction after filtering, on each side, if that was asked for."""
     graph: Graph | None = field(default=None, repr=False)
     """The graph that was ranked, which gives the ids their names."""
+    average_precision: float | None = None
+    """DyGLib's measure, as a fraction, if that was asked for."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -96,6 +98,7 @@ class Evaluation:
             "protocol": protocol,
             "fingerprint": self.fingerprint,
             **self.metrics,
+            **({} if self.average_precision is None else {"average_precision": self.average_precision}),
             "self_first": None if math.isnan(self.self_first) else self.self_first,
             "tied": self.tied,
             "by_side": self.by_side,

@@ -40,6 +40,7 @@ def evaluate(
     reading: Mapping[str, Any] | None = None,
     allow_overlap: bool = False,
     top_answers: bool = False,
+    average_precision: bool = False,
 ) -> Evaluation:
     """Rank the answers of a held-out split with the run's best epoch. The run stays as it is.
 
@@ -55,11 +56,12 @@ def evaluate(
         online_rate: the learning rate under online history. By default, a tenth of the run's.
         times: for a completion model: also rank each fact's time.
         candidates: for each side, a row of ids per fact, or an `.npz` file of them. Only these are ranked.
-        tgb: the folder of the TGB set that the run was trained on, to get its official score.
+        tgb: the folder or the file of the TGB set that the run was trained on, to get its official score.
         data: other facts to score the run on, as `load` takes them. They bring their own splits and history.
         reading: keywords of `load`, for `data`.
         allow_overlap: score `data` even if the weights have seen what it holds out.
         top_answers: also find each query's best-scored candidate, for the result's `to_frame`.
+        average_precision: also score each fact against one random object, as DyGLib does.
     """
     warn_of_idle_gpu()
     run = ready_to_answer(run).before_observing()
@@ -81,7 +83,7 @@ def evaluate(
     if tgb is not None:
         require(candidates is None, "TGB has its own candidates. Leave --candidates out.")
         options = _official(predictor.graph, protocol, Path(tgb).expanduser())
-    options |= {"relations": "relation" in predictor.sides, "top_answers": top_answers}
+    options |= {"relations": "relation" in predictor.sides, "top_answers": top_answers, "precision": average_precision}
     of_times = {"time": rank_times(predictor.graph, protocol, ScoresTimes.of(predictor).score_times)} if times else {}
 
     scorer = LearnsOnline.of(predictor).online_scorer(online_rate) if history == "online" else predictor.score
@@ -110,15 +112,15 @@ def _warn_of_leak(leak: str | None, weights: str) -> None:
         warn_of([f"{weights} {leak}. These scores may be too high."])
 
 
-def _official(graph: Graph, protocol: Protocol, folder: Path) -> dict[str, Any]:
+def _official(graph: Graph, protocol: Protocol, path: Path) -> dict[str, Any]:
     """Return the evaluator's options for TGB's protocol."""
     require(
         protocol.filter == "time-aware" and protocol.history in (None, "single-step") and not protocol.exclude_self,
         "TGB fixes the protocol. Leave --filter, --history and --exclude-self out.",
     )
-    official = read_tgb(folder)
+    official = read_tgb(path)
     require(
         official.graph.facts_fingerprint == graph.facts_fingerprint,
-        f"The run does not have the ids and the split of {official.graph.name}. Train on {folder} with --tgb.",
+        f"The run does not have the ids and the split of {official.graph.name}. Train on {path} with --tgb.",
     )
     return {"sides": official.sides, "candidates": official.candidates(protocol.split)}

@@ -85,15 +85,15 @@ def _leak(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
 
 def _seen_period(seen: Seen, graph: Graph, held_out: Sequence[str]) -> str | None:
     """Say if the weights have seen held-out dates, whatever the names: two sources may spell one event differently."""
-    end, spans = int(seen.records[:, _END].max()), graph.calendar.spans(graph.num_times)
+    end, spans = int(seen.records[:, _END].max()), graph.calendar.spans
     last = np.datetime64(end - 1, "m") if seen.has_dates else seen.records[:, _BEGIN].max()
     until = f"have seen {seen.data} up to {str(last).removesuffix('T23:59')}"
     if not held_out:
         ending = f"{until}, and {graph.name} ends at {graph.calendar.label(graph.num_times - 1)}"
-        return ending if end > spans[-1, 1] else None
+        return ending if end > spans(np.array([graph.num_times - 1]))[0, 1] else None
     first = int(graph.split(held_out[0])[:, TIME].min())
     beginning = f"the {_SPLIT_NAMES[held_out[0]]} split of {graph.name} begins at {graph.calendar.label(first)}"
-    return f"{until}, and {beginning}" if end > spans[first, 0] else None
+    return f"{until}, and {beginning}" if end > spans(np.array([first]))[0, 0] else None
 
 
 def _share_a_clock(seen: Seen, graph: Graph) -> bool:
@@ -127,7 +127,7 @@ def _among(records: Records, known: Records, names: Sequence[int] = _TRIPLE) -> 
 def _records(graph: Graph, facts: Facts) -> Records:
     entities, relations = _hashes(graph.entities), _hashes(graph.relations)
     names = entities[facts[:, SUBJECT]], relations[facts[:, RELATION]], entities[facts[:, OBJECT]]
-    return np.column_stack([*names, graph.calendar.spans(graph.num_times)[facts[:, TIME]]])
+    return np.column_stack([*names, graph.calendar.spans(facts[:, TIME])])
 
 
 def _hashes(names: Sequence[str]) -> Int[np.ndarray, " names"]:

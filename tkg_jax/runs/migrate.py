@@ -93,7 +93,7 @@ def _settings_of_format_2(model: str, saved: dict[str, Any]) -> dict[str, Any]:
 def _with_later_settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     """Add the settings that releases up to 0.3.0 lacked, with the values that give their scores."""
     if model in ("tally", "tally-completion"):
-        saved = {"ties": "ids", "columns": "none"} | saved
+        saved = {"ties": "ids", "columns": "none", "shortest_scale": 0.5, "longest_scale": 2048.0} | saved
     if "critic_steps" in saved:  # A scoring model.
         saved = {"generator": "linear"} | saved
     if "edges_per_entity" in saved and "copy_dim" in saved:  # Echo, or a subclass.

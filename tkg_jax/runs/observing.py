@@ -10,7 +10,7 @@ from tkg_jax._util.errors import TkgError, counted, require, warn_of
 from tkg_jax._util.reading import FIXED_BY_A_RUN, SPLITTING, TEXT_LISTS, Reading, features_apart, flag
 from tkg_jax.data.calendar import Calendar
 from tkg_jax.data.coverage import whole_periods
-from tkg_jax.data.graph import MAX_IDS, TIME, Graph
+from tkg_jax.data.graph import MAX_TIMES, TIME, Graph
 from tkg_jax.data.growth import account_of_undoing, differences, refuse_unclear_overlap, with_events, with_time_passed
 from tkg_jax.data.loading import Data, as_list
 from tkg_jax.data.occurrences import period_and_offset
@@ -119,7 +119,7 @@ def _observed_through(graph: Graph, before: Graph, date: str, force: bool) -> Gr
         until >= before.observed_until,
         f"The run has been observed beyond {date} already. Leave --through out, or take that back with --undo.",
     )
-    require(period + 1 < MAX_IDS, f"--through {date} is past the limit of {MAX_IDS:,} periods. Correct it.")
+    require(period + 1 < MAX_TIMES, f"--through {date} is past the limit of {MAX_TIMES:,} periods. Correct it.")
     require(
         force or not first_far_gap(_known_times(graph, before), np.array([period]), calendar),
         f"--through {date} lies far beyond the history, which ends at {calendar.label(last)}, and would move every "

@@ -37,13 +37,15 @@ def counts_of(graph: Graph) -> dict[str, int]:
     return {"entities": len(graph.entities), "relations": len(graph.relations), "times": TimePoints(graph).times}
 
 
-def match(old: Graph, counts: Mapping[str, int], new: Graph) -> dict[str, Match]:
+def match(old: Graph, counts: Mapping[str, int], new: Graph, *, times: bool = True) -> dict[str, Match]:
     """Return the old id of each new one, by kind. Only the first `counts` old ids have rows, as a graph may grow."""
     if old.kinds and new.kinds:
         entities = ids_of(*(list(zip(graph.kinds, graph.entities, strict=True)) for graph in (old, new)))
     else:
         entities = ids_of(old.labels, new.labels)
-    found = {"entities": entities, "relations": ids_of(old.relations, new.relations), "times": _times(old, new)}
+    found = {"entities": entities, "relations": ids_of(old.relations, new.relations)}
+    if times:  # A stream has too many to list.
+        found["times"] = _times(old, new)
     return {kind: Match(np.where(ids < counts[kind], ids, NOT_FOUND), counts[kind]) for kind, ids in found.items()}
 
 
@@ -55,7 +57,7 @@ def _times(old: Graph, new: Graph) -> Int[np.ndarray, " times"]:
 
 
 def _spans_of_rows(graph: Graph) -> TimeSpans:
-    return graph.calendar.spans(graph.num_times)[TimePoints(graph).askable]
+    return graph.calendar.spans(np.array(TimePoints(graph).askable))
 
 
 def origin_shift(old: Graph, new: Graph) -> tuple[int, int]:

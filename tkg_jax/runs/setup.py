@@ -13,7 +13,7 @@ from tkg_jax.data.loading import Data, load_with_defaults
 from tkg_jax.runs.folder import RunFolder
 from tkg_jax.runs.manifest import Start
 from tkg_jax.runs.migrate import is_run_of
-from tkg_jax.runs.trainers import choose_trainer, make_trainer, trainer_for
+from tkg_jax.runs.trainers import choose_trainer, make_trainer, require_few_periods, trainer_for
 from tkg_jax.runs.weights import (
     Weights,
     as_params,
@@ -51,6 +51,7 @@ def new_trainer(
         model, inherited = weights.model, inherited_settings(weights)
     graph = _load(data, reading, _default_split(model, reading), weights)
     model = model or ("tally" if graph.is_chronological else "tally-completion")
+    require_few_periods(model, graph)
     trainer = _trainer(model, graph, {**inherited, **changes})
     trainer.warn_of_unread(changes)
     return trainer
@@ -106,6 +107,7 @@ def trainer_on(data: Data, reading: Mapping[str, Any], weights: Weights) -> Trai
     """Return a trainer of the weights' model with all their settings, to score other data."""
     graph = _load(data, reading, _default_split(weights.model, reading), weights)
     trainer_for(weights.model).task_type.require_suitable(graph)
+    require_few_periods(weights.model, graph)
     return make_trainer(weights.model, graph, settings_for_scoring(weights, graph))
 
 

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tkg_jax._util.errors import require_choice
+import numpy as np
+
+from tkg_jax._util.errors import TkgError, require_choice
 from tkg_jax._util.plugins import load_installed
 from tkg_jax._util.settings import Settings
 from tkg_jax.completion.models import SCORING_MODELS
 from tkg_jax.completion.settings import CompletionSettings
 from tkg_jax.completion.trainer import CompletionTrainer
-from tkg_jax.data.graph import Graph
+from tkg_jax.data.graph import TIME, Graph
+from tkg_jax.data.tables.periods import period_for
 from tkg_jax.forecasting.baselines.recurrency_trainer import RecurrencyTrainer
 from tkg_jax.forecasting.forecaster import Forecaster
 from tkg_jax.forecasting.registry import FORECASTERS
@@ -19,6 +22,8 @@ from tkg_jax.tally.trainer import TallyCompletionTrainer, TallyTrainer
 from tkg_jax.training.trainer import Trainer
 
 TALLIES: dict[str, type[Trainer]] = {"tally": TallyTrainer, "tally-completion": TallyCompletionTrainer}
+_MOST_PERIODS, _MOST_SNAPSHOTS, _ADVISED_PERIODS = 10_000_000, 100_000, 5_000
+"""Limits for the models that take a step, or keep a row, for each period or for each one with facts."""
 
 
 def trainer_for(model: str) -> type[Trainer]:
@@ -30,6 +35,25 @@ def trainer_for(model: str) -> type[Trainer]:
     if model in SCORING_MODELS:
         return CompletionTrainer
     return ForecasterTrainer if issubclass(FORECASTERS[model], Forecaster) else RecurrencyTrainer
+
+
+def require_few_periods(model: str, graph: Graph) -> None:
+    """Refuse a stream of events for a model whose cost grows with the number of periods."""
+    if model not in FORECASTERS and model not in SCORING_MODELS:
+        return
+    periods, calendar = graph.num_times, graph.calendar
+    if periods <= _MOST_SNAPSHOTS or not calendar.is_ordered:
+        return
+    snapshots = len(np.unique(graph.facts[:, TIME]))
+    is_static = model in SCORING_MODELS and not SCORING_MODELS[model].reads_time
+    if periods > _MOST_PERIODS or (snapshots > _MOST_SNAPSHOTS and not is_static):
+        is_tgb = bool(graph.reading.get("tgb"))
+        flags = f"--period {period_for(calendar, periods / _ADVISED_PERIODS, in_seconds=is_tgb)}"
+        remedy = f"read the file without --tgb, with --date-format seconds {flags}" if is_tgb else f"give {flags}"
+        raise TkgError(
+            f"{model} works period by period, and {graph.name} has {periods:,}, of which {snapshots:,} have facts. "
+            f"Use tally, or {remedy}."
+        )
 
 
 def make_trainer(model: str, graph: Graph, settings: Settings) -> Trainer:

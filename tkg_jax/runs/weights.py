@@ -218,7 +218,8 @@ class Carried(NamedTuple):
 def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) -> Carried:
     """Remap weights to another graph. New rows are those of `fresh`, or else those that `observe` would give."""
     wanted, axes = named(trainer.shapes().params), remapping.axes_of(trainer)
-    matches = remapping.match(weights.graph, weights.counts, trainer.graph)
+    kinds = {axis.kind for of_array in axes.values() for axis in of_array}
+    matches = remapping.match(weights.graph, weights.counts, trainer.graph, times="times" in kinds)
     for name in wanted.keys() & weights.arrays.keys() if fresh else wanted:
         _require_fit(name, remapping.old_shape(name, wanted[name].shape, axes[name], matches), weights, trainer)
     arrays = dict(fresh or {})
@@ -231,7 +232,6 @@ def carry_over(weights: Weights, trainer: Trainer, fresh: Arrays | None = None) 
     if move := getattr(FORECASTERS.get(weights.model), "with_other_names", None):
         old_names = weights.graph.entities[: weights.counts["entities"]]
         arrays |= move(weights.arrays, arrays, old_names, trainer.graph.entities)
-    kinds = {axis.kind for of_array in axes.values() for axis in of_array}
     return Carried(arrays, {kind: ids < 0 for kind, (ids, _) in matches.items() if kind in kinds})
 
 

@@ -7,6 +7,7 @@ Any added columns follow those of this file, and are zero in the first row.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ WIDTHS = CANDIDATES, 4 * CANDIDATES, 16 * CANDIDATES
 
 SCALES = 0.5, 2, 8, 32, 128, 2048
 """A fact of age a counts exp(-(a - 1) / (scale * unit)). The unit of time follows the data."""
+USUAL_SPAN = SCALES[0], SCALES[-1]
 AGES = 1 + len(SCALES)
 """A count has a column for the facts at the asked time itself, and then one for each scale."""
 SAME_TIME, LATEST, RECENT, WEEK, MONTH, SEASON, EVER = range(AGES)
@@ -42,11 +44,17 @@ NAMES: list[str] = []
 """The name of each column."""
 
 
-def _take(kind: str, name: str, parts: Sequence[str] = ()) -> int:
+def _take(
+    kind: str,
+    name: str,
+    parts: Sequence[str] = (),
+    names: list[str] = NAMES,
+    columns_of: dict[str, list[int]] = COLUMNS_OF,
+) -> int:
     """Reserve the next column for a kind of evidence, or one for each of the parts, and return the first."""
-    first = len(NAMES)
-    NAMES.extend([f"{name}: {part}" for part in parts] or [name])
-    COLUMNS_OF[kind] += range(first, len(NAMES))
+    first = len(names)
+    names.extend([f"{name}: {part}" for part in parts] or [name])
+    columns_of[kind] += range(first, len(names))
     return first
 
 
@@ -113,3 +121,34 @@ STALENESS = _take("list", "staleness")
 """How long before the asked time the history ends."""
 
 COLUMNS = STALENESS + 1
+
+# The further columns of a stream. They come last, after any added ones, and the scorer reads them as it does those.
+
+STREAM_NAMES: list[str] = []
+STREAM_COLUMNS_OF: dict[str, list[int]] = defaultdict(list)
+_take_further = partial(_take, names=STREAM_NAMES, columns_of=STREAM_COLUMNS_OF)
+
+LATEST_FACTS = 1, 2, 4, 16, 64, 1500
+WHOLE = 8
+"""A share of 1 is written as this, which is the size of the other columns."""
+
+MET_FURTHER = _take_further("meetings", "met", ("shortest", "shorter", "long", "longer", "longest"))
+AMONG_LATEST = _take_further("timing", "share of the latest", [str(latest) for latest in LATEST_FACTS])
+"""The candidate's share of so many of the subject's facts."""
+PARTNER_ORDER = _take_further("timing", "order among partners")
+"""One over the candidate's place among the subject's partners, the latest first."""
+MEETING_NEARNESS = _take_further("timing", "nearness of meeting", ("latest", "second", "oldest", "latest as asked"))
+CAME_NEXT = _take_further("timing", "came next", ("after the latest partner", "after another"))
+ITS_SHARE = _take_further("timing", "subject's share of its facts")
+ITS_ORDER = _take_further("timing", "subject's order in its facts")
+ITS_PARTNER = _take_further("popularity", "nearness of its latest other partner", ("meeting", "first fact"))
+WALKS = _take_further("hops", "walks", ("two hops", "two hops, lately", "three hops", "three hops, lately"))
+
+_OF_AN_ENTITY = *(f"nearness of fact {n}" for n in LATEST_FACTS[:-1]), "of the first", "facts", "newcomers", "repeats"
+FIRST_NEARNESS, FACTS, NEWCOMERS, REPEATS = range(len(_OF_AN_ENTITY))[-4:]
+"""The last two are the shares of an entity's facts whose partner was new to the graph, and was the one before."""
+OF_CANDIDATE = _take_further("popularity", "candidate", _OF_AN_ENTITY)
+OF_SUBJECT = _take_further("timing", "subject", _OF_AN_ENTITY)
+"""The columns from here on describe the subject, and are the same for all its candidates."""
+REPLIES = _take_further("timing", "replies", ("count", "nearness"))
+"""How many of the subject's latest facts followed a third entity's with the same partner, and how soon."""

@@ -10,7 +10,7 @@ import numba
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME
 
-SOURCES = "compiling", "columns", "counting", "index", "rules"
+SOURCES = "compiling", "columns", "counting", "index", "rules", "streams"
 """The modules of this package whose functions or constants are compiled."""
 
 

@@ -25,9 +25,11 @@ from tkg_jax.tally.rules import Rules, look_up, rule_age
 
 OWN_FACTS, GROUP_FACTS, RELATION_FACTS = 1500, 200, 200
 """The most facts that a query reads of its subject, of its group, and of its relation."""
+FIRST_FACTS = 500
+"""How many of its relation's facts a query reads in a stream, where these are the first of their triples."""
 NEIGHBOURS, NEIGHBOUR_FACTS = 8, 48
 """How many of the subject's closest partners and closest peers a query reads, and how many facts of each."""
-POOL = 1 + OWN_FACTS + GROUP_FACTS + RELATION_FACTS + 2 * NEIGHBOURS * NEIGHBOUR_FACTS
+POOL = 1 + OWN_FACTS + GROUP_FACTS + max(RELATION_FACTS, FIRST_FACTS) + 2 * NEIGHBOURS * NEIGHBOUR_FACTS
 """The most entities that one query's facts can name."""
 
 PRIOR_WEIGHTS = (
@@ -37,6 +39,8 @@ PRIOR_WEIGHTS = (
     *((col.OF_GROUP + col.LONG_AGO, 0.4), (col.OF_GROUP + col.AS_ASKED, 0.2), (col.IS_SUBJECT, 0.01)),
 )
 """A candidate's prior is the weighted sum of its shares of these columns' totals."""
+_OF_ANY_AGE, _FEW_PARTNERS = 0.5, 8
+"""In a stream, the partners also share this weight equally, as if there were so many more."""
 
 NEAR, CONFIDENT = 30, 5
 """Factors that bring nearness and the best rule's confidence, which are at most 1, to the size of the other counts."""
@@ -102,8 +106,11 @@ def count_evidence(
         _count_neighbours(index, pool, query, _PEER)
         group, relation = index.group[query.subject], query.relation
         _count_others(index, pool, query, index.by_group, group, GROUP_FACTS, col.OF_GROUP, 1.0, UNKNOWN)
-        _count_others(index, pool, query, index.by_relation, relation, RELATION_FACTS, col.OF_RELATION, 1.0, UNKNOWN)
+        most = FIRST_FACTS if index.forecasts_stream else RELATION_FACTS
+        _count_others(index, pool, query, index.by_relation, relation, most, col.OF_RELATION, 1.0, UNKNOWN)
         _describe_query(index, rules, pool, query, evidence[number, 0])
+        if index.forecasts_stream:
+            _adapt_priors(index, pool, query, partners)
         _list_best(index, pool, query, evidence[number], candidates[number])
         for place in range(pool.size[0]):
             holding[number] += pool.counts[place, col.MET_AS_ASKED + col.LATEST] > _STILL_HOLDS
@@ -280,6 +287,17 @@ def _describe_query(index: FactIndex, rules: Rules, pool: Pool, query: TallyQuer
     for rate in range(col.RATES):
         totals[col.REPEAT_RATES + rate] = rules.rates[query.fold, query.relation, rate]
     totals[col.STALENESS] = (query.time - query.cutoff) / index.unit
+
+
+@compiled
+def _adapt_priors(index: FactIndex, pool: Pool, query: TallyQuery, partners: int) -> None:
+    """Keep a stream's partners in the list when they are older than the scales, and drop what is never the answer."""
+    since = index.answer_since[query.relation // index.relations]
+    for place in range(pool.size[0]):
+        if 0 < place < partners:
+            pool.counts[place, col.PRIOR] += _OF_ANY_AGE / (partners + _FEW_PARTNERS)
+        if since[pool.entity[place]] >= query.cutoff:
+            pool.counts[place, col.PRIOR] = 0
 
 
 @compiled

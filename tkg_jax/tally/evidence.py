@@ -25,15 +25,17 @@ from tkg_jax.tally.index import (
     QueryRows,
     Rows,
     TallyQuery,
+    answer_times,
     build_index,
     copy_nearest,
     nearest,
     query_rows,
     strengths,
     tie_breakers,
-    unit_of_time,
 )
 from tkg_jax.tally.rules import ALL_FOLDS, FOLDS, Rules, count_rules
+from tkg_jax.tally.scales import unit_of_time
+from tkg_jax.tally.streams import count_stream, empty_marks, stream_of
 
 _RULE_EXAMPLES = 300_000
 _CYCLES = {"day": 7, "month": 12, "minute": 24 * 60}
@@ -62,6 +64,7 @@ class EvidenceCounter:
         without: a kind of evidence to leave out.
         ties: what orders the facts of one time.
         added: the classes of the columns to add.
+        span: the shortest and the longest scale. With others than the usual ones, the graph is read as a stream.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class EvidenceCounter:
         without: str = "nothing",
         ties: Ties = "names",
         added: Sequence[type[TallyColumns]] = (),
+        span: tuple[float, float] = col.USUAL_SPAN,
     ) -> None:
         self.graph, self.completes, self._without = graph, completes, without
         training = graph.train if training is None else training
@@ -89,11 +93,17 @@ class EvidenceCounter:
         counts = np.ones(len(rows)) if without == "counts" else graph.occurrences.counts_of(self.facts)
         strength, unit = strengths(counts, counts[: len(self.training)]), unit_of_time(self._own)
         order = tie_breakers(rows, graph.entities, graph.relations, ties)
-        self.index = build_index(rows, order, strength, group, len(graph.relations), unit, self._cycle(), completes)
+        is_stream, relations = span != col.USUAL_SPAN, len(graph.relations)
+        forecasts_stream = is_stream and not completes
+        since = answer_times(rows, self._own, len(group), forecasts_stream)
+        self.index = build_index(
+            rows, order, strength, group, relations, unit, self._cycle(), completes, forecasts_stream, since
+        )
+        self._stream = stream_of(self.index, *span) if is_stream else None
         self._fold_ends = np.quantile(self._own[:, TIME], np.arange(1, FOLDS) / FOLDS)
         self.rules: Rules = self._count_rules()
         self._of_thread = threading.local()
-        self.columns = *col.NAMES, *added_names(added, graph)
+        self.columns = *col.NAMES, *added_names(added, graph), *(col.STREAM_NAMES if is_stream else ())
         self._added = [columns(graph, self.facts) for columns in added]
 
     def interval_of(self, time: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
@@ -126,13 +136,18 @@ class EvidenceCounter:
             is_known = (queries[part] >= 0) & (queries[part] < size)  # Compiled code checks no index.
             require(is_known.all(), f"A query has a {part} that {self.graph.name} lacks. Use ids from 0 to {size - 1}.")
         if not hasattr(self._of_thread, "pool"):
-            self._of_thread.pool = empty_pool(self.index)
+            self._of_thread.pool, self._of_thread.marks = empty_pool(self.index), empty_marks(self.index)
         evidence = np.zeros((len(queries), 1 + candidates, len(self.columns)), np.float32)
         listed, holding = np.full((len(queries), candidates), UNKNOWN, np.int32), np.zeros(len(queries), np.int32)
         count_evidence(self.index, self.rules, self._of_thread.pool, queries.copy(), evidence, listed, holding)
         evidence[..., col.COLUMNS_OF.get(self._without, [])] = 0
         if self._added:
-            evidence[:, 1:, col.COLUMNS :] = self.added_columns(queries, listed)
+            added = self.added_columns(queries, listed)
+            evidence[:, 1:, col.COLUMNS : col.COLUMNS + added.shape[-1]] = added
+        if self._stream:
+            further = evidence[:, 1:, -len(col.STREAM_NAMES) :]
+            count_stream(self.index, self._stream, self._of_thread.marks, queries.copy(), listed, further)
+            further[..., col.STREAM_COLUMNS_OF.get(self._without, [])] = 0
         return Evidence(evidence, listed, np.take(WIDTHS, np.searchsorted(WIDTHS, 2 * holding), mode="clip"))
 
     def added_columns(

@@ -24,6 +24,8 @@ _FEWEST_MATCHES, _AGREEING, _OVER_CHANCE = 30, 0.8, 2
 
 A copy of a part need only have that share of the facts whose pair it knows, if that is twice what chance would give.
 """
+_EDGE_LISTS = {"enron": 125_235, "canparl": 74_478}
+"""The sources that DyGLib and TGB also offer, and their rows there. Those files have other ids, and no dates."""
 
 
 class PretrainingGraph(NamedTuple):
@@ -51,10 +53,19 @@ def pretraining_sources(forecasts: bool) -> dict[str, PretrainingGraph]:
     return {name: PretrainingGraph(**fields) for name, fields in load_pretrained(forecasts, "-sources").items()}
 
 
+def edge_list_of(graph: Graph) -> str | None:
+    """Return the source of which a graph is DyGLib's or TGB's edge list. Its title or its number of rows tells."""
+    for source, rows in _EDGE_LISTS.items():
+        has_title = graph.name.lower().startswith((f"ml_{source}", f"tgbl-{source}"))
+        if has_title or (graph.reading.get("tgb") and (graph.name.lower() == source or len(graph.facts) == rows)):
+            return source
+    return None
+
+
 def overlapping_source(graph: Graph, sources: Mapping[str, PretrainingGraph]) -> str | None:
     """Return the name of a source that the graph comes from, and whose seen period has some of its held-out facts."""
     facts, held_out = _hashed(graph, graph.facts), slice(len(graph.train), len(graph.facts) - len(graph.observed))
-    spans = graph.calendar.spans(graph.num_times)[facts[held_out, TIME]] if graph.calendar.has_dates else None
+    spans = graph.calendar.spans(facts[held_out, TIME]) if graph.calendar.has_dates else None
     # Steps may be numbered in hours, or in seconds.
     time = facts[:, TIME] // max(np.gcd.reduce(facts[:, TIME] - facts[0, TIME]), 1)
     sampled_pairs = _pairs(np.vstack([source.facts for source in sources.values()]))

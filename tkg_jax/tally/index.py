@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, with_inverses
-from tkg_jax.data.index import pack, unpack
+from tkg_jax.data.index import first_occurrences, first_times, pack, unpack
 from tkg_jax.tally.columns import AGES, SCALES, Ties
 from tkg_jax.tally.compiling import compiled
 
@@ -65,6 +65,10 @@ class FactIndex(NamedTuple):
     """The steps in a week, a year or a day, or 0 if the calendar has no such cycle."""
     completes: bool
     """Whether a query also reads the facts at and after its time."""
+    forecasts_stream: bool
+    """Whether the list is chosen as a stream's is. Then `by_relation` has only the first fact of each triple."""
+    answer_since: Int[np.ndarray, "2 entities"]
+    """After which time each entity is a likely object, and a likely subject. See `answer_times`."""
 
 
 class TallyQuery(NamedTuple):
@@ -108,17 +112,21 @@ def build_index(
     unit: float,
     cycle: int,
     completes: bool,
+    forecasts_stream: bool,
+    answer_since: Int[np.ndarray, "2 entities"],
 ) -> FactIndex:
     entities, rows = len(group), with_inverses(facts, relations)
     rows = rows[np.argsort(pack(rows[:, TIME], np.tile(tie_breaker, 2)), kind="stable")]
     in_groups = rows[(np.bincount(group) > 1)[group[rows[:, SUBJECT]]]]
     by_subject = _sorted_by(rows, rows[:, SUBJECT], entities)
+    # Most of a stream's events repeat one just before, and say little of whom a subject will meet anew.
+    of_relations = first_occurrences(rows, [SUBJECT, RELATION, OBJECT])[0] if forecasts_stream else rows
     return FactIndex(
         facts,
         by_subject,
         strength.astype(np.float32)[by_subject.rows[:, ID]],
         _sorted_by(in_groups, group[in_groups[:, SUBJECT]], entities),
-        _sorted_by(rows, rows[:, RELATION], 2 * relations),
+        _sorted_by(of_relations, of_relations[:, RELATION], 2 * relations),
         _totals(rows, np.zeros(len(rows), np.int32), entities, unit, completes),
         _totals(rows, rows[:, RELATION], entities, unit, completes),
         group,
@@ -126,14 +134,20 @@ def build_index(
         unit,
         cycle,
         completes,
+        forecasts_stream,
+        answer_since,
     )
 
 
-def unit_of_time(facts: Rows) -> float:
-    """Return the lower quartile of the waits between an entity's successive times, in steps."""
-    moments = np.unique(pack(facts[:, [SUBJECT, OBJECT]], facts[:, [TIME]]))
-    waits = np.diff(moments)[np.diff(unpack(moments)[0]) == 0]
-    return float(np.quantile(waits, 0.25)) if len(waits) else 1.0
+def answer_times(facts: Rows, training: Rows, entities: int, is_stream: bool) -> Int[np.ndarray, "2 entities"]:
+    """Return when each entity was first an object, and a subject; or else -1, so that all may always be either.
+
+    Times are given for a stream in which no entity is both, as with users and pages. There, partners of partners are
+    never the answer, and would fill the list.
+    """
+    if is_stream and not np.isin(training[:, SUBJECT], training[:, OBJECT]).any():
+        return np.stack([first_times(facts, [end], entities) for end in (OBJECT, SUBJECT)])
+    return np.full((2, entities), UNKNOWN, np.int32)
 
 
 def strengths(
@@ -265,24 +279,37 @@ def copy_nearest(
     entities: Int[np.ndarray, "queries n"],
     out: Int[np.ndarray, "queries n most 4"],
 ) -> None:
-    """Write to `out` each entity's nearest facts, less those between the subject and others that a query leaves out."""
+    """Write each entity's `readable` facts to `out`."""
     rows, found = index.by_subject.rows, np.empty(out.shape[2] + 1, np.int64)
     for number, row in enumerate(queries):
         query = query_of(row)
         for column in range(entities.shape[1]):
-            entity, written = np.int64(entities[number, column]), 0
+            entity = np.int64(entities[number, column])
             if entity == UNKNOWN:
                 continue
-            for fact in nearest(index.by_subject, entity, query, out.shape[2], index.completes, found):
-                relation, other = rows[fact, RELATION], rows[fact, OBJECT]
-                inverse = (relation + index.relations) % (2 * index.relations)
-                if entity == query.subject and (relation == query.muted or other == query.unmet):
-                    continue
-                if other == query.subject and (inverse == query.muted or entity == query.unmet):
-                    continue
+            for written, fact in enumerate(readable(index, entity, query, out.shape[2], index.completes, found)):
                 for part in range(END):
                     out[number, column, written, part] = rows[fact, part]
-                written += 1
+
+
+@compiled
+def readable(
+    index: FactIndex, entity: int, query: TallyQuery, most: int, completes: bool, found: np.ndarray
+) -> np.ndarray:
+    """Return an entity's `nearest` facts, less those between the subject and others that the query leaves out."""
+    rows, facts, kept = index.by_subject.rows, nearest(index.by_subject, entity, query, most, completes, found), 0
+    if query.muted == UNKNOWN and query.unmet == UNKNOWN:
+        return facts
+    for fact in facts:
+        relation, other = rows[fact, RELATION], rows[fact, OBJECT]
+        inverse = (relation + index.relations) % (2 * index.relations)
+        if entity == query.subject and (relation == query.muted or other == query.unmet):
+            continue
+        if other == query.subject and (inverse == query.muted or entity == query.unmet):
+            continue
+        found[kept] = fact
+        kept += 1
+    return found[:kept]
 
 
 @compiled

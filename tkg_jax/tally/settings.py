@@ -40,5 +40,12 @@ class TallySettings(Settings):
     """The network that compares the candidates: the built-in one, or one from `register_scorer`."""
     columns: Annotated[Any, ADDED_COLUMNS] = "none"
     """The names of the columns to add to the evidence, joined by `+`. By default, those of the graph's features."""
+    shortest_scale: Annotated[float, Range(1e-9, col.SCALES[0])] = col.SCALES[0]
+    longest_scale: Annotated[float, Range(col.SCALES[-1])] = col.SCALES[-1]
+    """The span of the scales, in units of time. By default it follows the data. A wider one adds a stream's columns."""
 
     traced: ClassVar = "learning_rate", "weight_decay", "leniency"
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.shortest_scale, self.longest_scale

@@ -18,6 +18,8 @@ from tkg_jax.tally.threads import in_threads
 
 _ROWS = 64 * CANDIDATES
 """The number of candidates in one call to the device, whatever the length of a list."""
+_UNSURE = 0.1
+"""In a stream, a query whose tail is likelier than this gets a longer list. The tail does not know what is recent."""
 
 _tally_step = jit(tally_step, static_argnames="scorer")
 
@@ -53,6 +55,8 @@ class ShortLister:
             log_probabilities, offset[waiting] = self._with_tail(candidates, log_probabilities, log_tail, cutoffs)
             entities.append(candidates[is_listed])
             scores.append(log_probabilities[is_listed])
+            if self.counter.index.forecasts_stream:
+                needed = np.maximum(needed, WIDTHS[1] * (log_tail > np.log(_UNSURE)))
             if not len(waiting := waiting[needed > width]):
                 break
         query, position = Slices(start[row].astype(int), length[row].astype(int)).entries()

@@ -14,11 +14,12 @@ from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import Graph
 from tkg_jax.predictor import Predictor
 from tkg_jax.tally.added import added_names, feature_columns
-from tkg_jax.tally.columns import COLUMNS, TallyBatch
+from tkg_jax.tally.columns import COLUMNS, STREAM_NAMES, USUAL_SPAN, TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
-from tkg_jax.tally.guard import overlapping_source, pretraining_sources
+from tkg_jax.tally.guard import edge_list_of, overlapping_source, pretraining_sources
 from tkg_jax.tally.network import tally_step, weight_shapes
 from tkg_jax.tally.pretrained import fits_pretrained, starting_weights
+from tkg_jax.tally.scales import span_of_scales
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
 from tkg_jax.tasks import Completion
@@ -35,6 +36,8 @@ FEWEST_FACTS = 200
 """On fewer facts, most rules rest on one or two examples, and training on them would only add noise."""
 _LARGE_GRAPH, _STEPS_ON_A_LARGE_GRAPH = 250_000, 900
 """Past so many training facts, the validation MRR still rises after the usual number of steps."""
+_RATE_ON_A_STREAM = 0.005
+"""The layer that reads a stream's columns is not pretrained, so it has further to go."""
 
 
 class TallyTrainer(Trainer[TallySettings]):
@@ -54,15 +57,19 @@ class TallyTrainer(Trainer[TallySettings]):
         """Return the source, if any, in which the pretrained weights may have seen the graph's held-out facts."""
         if graph.name in cls.overlapping_tgb_sets:
             return graph.name
-        return overlapping_source(graph, pretraining_sources(cls.task_type.forecasts))
+        return edge_list_of(graph) or overlapping_source(graph, pretraining_sources(cls.task_type.forecasts))
 
     @classmethod
     def choose_settings(cls, model: str, graph: Graph, changes: Mapping[str, Any]) -> TallySettings:
-        defaults = TallySettings(columns=feature_columns(graph))
+        has_span = changes.keys() >= {"shortest_scale", "longest_scale"}
+        shortest, longest = USUAL_SPAN if has_span else span_of_scales(graph)
+        defaults = TallySettings(columns=feature_columns(graph), shortest_scale=shortest, longest_scale=longest)
         if graph.name in CATALOGUE or graph.reading.get("tgb"):
             defaults = defaults.updated(ties="ids")
         if len(graph.train) > _LARGE_GRAPH:
             defaults = defaults.updated(steps_per_epoch=_STEPS_ON_A_LARGE_GRAPH)
+        if defaults.updated(**changes).span != USUAL_SPAN:
+            defaults = defaults.updated(learning_rate=_RATE_ON_A_STREAM)
         settings = defaults.updated(**changes)
         require(settings.optimizer != "same", "Only a generator takes the optimizer 'same'. Choose another.")
         require(
@@ -110,7 +117,9 @@ class TallyTrainer(Trainer[TallySettings]):
         from tkg_jax.tally.evidence import EvidenceCounter  # Numba is slow to import, and only Tally needs it.
 
         settings = self.settings
-        options = dict(without=settings.without, ties=settings.ties, added=settings.columns.function)
+        options = dict(
+            without=settings.without, ties=settings.ties, added=settings.columns.function, span=settings.span
+        )
         return EvidenceCounter(
             self.graph, completes=not self.task.forecasts, training=self.task.training_facts, **options
         )
@@ -158,7 +167,8 @@ class TallyCompletionTrainer(TallyTrainer):
 
 
 def _count_columns(graph: Graph, settings: TallySettings) -> int:
-    return COLUMNS + len(added_names(settings.columns.function, graph))
+    further = len(STREAM_NAMES) if settings.span != USUAL_SPAN else 0
+    return COLUMNS + len(added_names(settings.columns.function, graph)) + further
 
 
 def counter_of(graph: Graph, completes: bool, **changes: Any) -> "EvidenceCounter":

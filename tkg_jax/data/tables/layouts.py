@@ -9,6 +9,7 @@ from tkg_jax._util.reading import ROLES
 
 HELD_SHARE = 0.1
 """The usual share of the facts in the validation split, and in the test split."""
+TGB_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ EDGES = Layout(
     _named("src|source", _RELATION, "dst|destination|target", f"{_TIME}|ts|day"),
     implied_relation="links to",
 )
+DYGLIB = Layout("DyGLib", _named("u", _RELATION, "i", "ts"), implied_relation=EDGES.implied_relation)
 
 _ENDS = frozenset(
     "subject object head tail source target src dst dest destination tgt origin from to sender receiver recipient "  # noqa: SIM905
@@ -89,6 +91,7 @@ def layouts_for(names: Sequence[str]) -> list[Layout]:
     as_written = partial(replace, missing="", month_first=False, files_are_disjoint=False)
     in_part = [layout if layout.columns_among(names) >= _TELLING else as_written(layout) for layout in published]
     edges = [EDGES] if EDGES.columns_among(names) >= _TELLING else []
+    edges += [DYGLIB] if {"u", "i", "ts"} <= set(names) else []
     return [*whole, *in_part, USUAL, *edges]
 
 
@@ -99,7 +102,7 @@ def is_tgb_file(path: object) -> bool:
 
 def held_share(path: object) -> float:
     """Return the share of a file's facts that validates, and that tests. TGB holds out more, except of its YAGO."""
-    return 0.15 if is_tgb_file(path) and "tkgl-yago_edgelist" not in str(path) else HELD_SHARE
+    return TGB_SHARE if is_tgb_file(path) and "tkgl-yago_edgelist" not in str(path) else HELD_SHARE
 
 
 def name_the_same_things(subject: str, object_: str) -> bool:

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax.data.calendar import NUMPY_UNITS, Calendar, Unit
-from tkg_jax.data.graph import MAX_IDS
+from tkg_jax.data.graph import MAX_TIMES
 from tkg_jax.data.tables.dates import PRECISIONS, SECONDS_PER_DAY, STEP, UNKNOWN, BadDate, ParsedTimes, parse_times
 
 
@@ -44,6 +44,8 @@ _NEARLY_ALL = 0.9
 _SLACK_DAYS = 4
 """How far a regular date may move, since months differ in length and holidays shift it."""
 _MAX_OFFSET = np.iinfo(np.int32).max
+_MAX_DATED_PERIODS = 33_000_000
+"""In minutes, this is about as long as `MAX_TIMES` is in seconds. A date beyond it is likely a slip."""
 _TELLING_TIMES = 10
 """The least number of times that shows an even spacing. Fewer may be evenly spaced by chance."""
 
@@ -56,6 +58,15 @@ def parse_period(text: str) -> Period:
             require(is_possible, f"--period {text!r} is empty, or longer than any calendar. Use one like 6h or 4year.")
             return Period(unit, stride)
     raise TkgError(f"Unknown --period {text!r}. Use one like 15min, 6h, day, week, month, quarter or year.")
+
+
+def period_for(calendar: Calendar, steps: float, *, in_seconds: bool) -> str:
+    """Return a round `--period` of at least so many of a calendar's steps, whose plain numbers may be seconds."""
+    length = steps * calendar.stride * _SECONDS_IN.get(calendar.unit, 1)
+    if not (calendar.has_dates or in_seconds):
+        return str(10 ** int(np.ceil(np.log10(length))))
+    periods = {name: parse_period(name) for name in ("hour", "day", "week", "month")}
+    return next((name for name, (unit, stride) in periods.items() if stride * _SECONDS_IN[unit] >= length), "year")
 
 
 def is_below_a_day(period: Period | Calendar) -> bool:
@@ -140,7 +151,8 @@ def steps_of(
     steps = (_in_units(np.where(known, moments.value, 0), calendar.unit) - origin) // calendar.stride
     refuse(steps < 0, f"lies before the data, which begins at {calendar.label(0)}")
     narrow = "Correct it, or narrow the dates with --first-date or --last-date, or use a longer --period"
-    refuse(steps >= MAX_IDS, f"is past the limit of {MAX_IDS:,} periods after {calendar.label(0)}", narrow)
+    most = _MAX_DATED_PERIODS if calendar.has_dates else MAX_TIMES
+    refuse(steps >= most, f"is past the limit of {most:,} periods after {calendar.label(0)}", narrow)
     return np.where(known, steps, -1)
 
 

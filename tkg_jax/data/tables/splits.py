@@ -8,7 +8,7 @@ from jaxtyping import Int
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading
 from tkg_jax.data.calendar import Calendar, IntervalCalendar
-from tkg_jax.data.graph import MAX_IDS, OBJECT, SPLITS, SUBJECT, TIME, Facts, Graph
+from tkg_jax.data.graph import MAX_IDS, MAX_TIMES, OBJECT, SPLITS, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.tables.facts import TableFacts
 from tkg_jax.data.tables.layouts import HELD_SHARE, held_share
 from tkg_jax.data.tables.periods import step_at
@@ -137,7 +137,7 @@ def _overlapping(
     low, high = np.sort(rows[:, [SUBJECT, OBJECT]], axis=1).astype(np.int64).T
     _, pair = np.unique(low * MAX_IDS + high, return_inverse=True)
     # Each pair gets its own stretch of one long time line.
-    first, last = (pair * 2 * MAX_IDS + steps for steps in (first, last))
+    first, last = (pair * 2 * MAX_TIMES + steps for steps in (first, last))
     order = np.argsort(first)
     begins_group = first[order][1:] > np.maximum.accumulate(last[order])[:-1]
     groups = np.zeros(len(rows), np.int64)

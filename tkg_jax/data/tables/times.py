@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.reading import Reading, flag
 from tkg_jax.data.calendar import Calendar
-from tkg_jax.data.graph import MAX_IDS
+from tkg_jax.data.graph import MAX_TIMES
 from tkg_jax.data.occurrences import moment_of
 from tkg_jax.data.tables import conventions, dates
 from tkg_jax.data.tables.account import EARLIER, LATER, TOO_EARLY
@@ -159,7 +159,7 @@ class DatedTable(NamedTuple):
         steps, offsets = offsets_of(ends, calendar)
         unit = "m" if calendar.unit == "minute" else "D"
         labels = ends if in_steps else ends.astype("datetime64[s]").astype(f"datetime64[{unit}]").astype(str)
-        first_moment, last_moment = moment_of(steps.clip(max=MAX_IDS), offsets).tolist()
+        first_moment, last_moment = moment_of(steps.clip(max=MAX_TIMES), offsets).tolist()
         return DateRange(first_moment, last_moment, tuple(labels.tolist()))
 
 
@@ -210,7 +210,7 @@ def moment_after(option: str, text: str, calendar: Calendar) -> int:
     """Return the first moment after all that a text covers, as `moment_of` numbers it."""
     _, last = _extent(option, text, calendar.unit == "step", is_below_a_day(calendar))
     steps, offsets = offsets_of(np.array([last + 1]), calendar)
-    return int(moment_of(steps.clip(-1, MAX_IDS), offsets)[0])
+    return int(moment_of(steps.clip(-1, MAX_TIMES), offsets)[0])
 
 
 def _extent(option: str, text: str, in_steps: bool, utc: bool) -> tuple[int, int]:
