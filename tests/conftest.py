@@ -35,7 +35,18 @@ def pytest_configure():
     # Every test of Tally then fails at an index out of bounds, which would otherwise corrupt memory.
     os.environ["NUMBA_BOUNDSCHECK"] = "1"
     # JAX's caches hold millions of objects, which each full collection would walk.
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000, 10, 10_000)
+    # glibc would hand freed memory back to the system, and then fault each page in again.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_TOP_PAD_=str(2**26))
+
+
+def pytest_collection_modifyitems(items):
+    """Run the scripts last. Two workers would else begin with Tally at the same time, and both compile its counting."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/experiments/"))
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Pytest and Python would each search all objects for garbage, only to end the process.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -65,6 +76,7 @@ def room_for_compiled_code():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

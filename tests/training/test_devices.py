@@ -198,10 +198,10 @@ def test_bfloat16_changes_the_loss_only_by_rounding(model, runs, tmp_path):
 
 def test_online_learning_takes_a_batch_that_does_not_divide_over_the_devices(on_one_device):
     _, runs = on_one_device
+    expected = [tkg_jax.evaluate(run, history="online").metrics["mr"] for run in runs.values()]
     evaluate = (
         "import sys, tkg_jax\nfor run in sys.argv[1:]: print(tkg_jax.evaluate(run, history='online').metrics['mr'])"
     )
     command = [sys.executable, "-c", evaluate, *(run.path for run in runs.values())]
     output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "3"}, text=True)
-    expected = [tkg_jax.evaluate(run, history="online").metrics["mr"] for run in runs.values()]
     assert list(map(float, output.split())) == pytest.approx(expected)

@@ -92,13 +92,14 @@ def _settings_of_format_2(model: str, saved: dict[str, Any]) -> dict[str, Any]:
 
 def _with_later_settings(model: str, saved: dict[str, Any]) -> dict[str, Any]:
     """Add the settings that releases up to 0.3.0 lacked, with the values that give their scores."""
+    later: dict[str, Any] = {}
     if model in ("tally", "tally-completion"):
-        saved = {"ties": "ids", "columns": "none", "shortest_scale": 0.5, "longest_scale": 2048.0} | saved
+        later |= {"ties": "ids", "columns": "none", "shortest_scale": 0.5, "longest_scale": 2048.0}
     if "critic_steps" in saved:  # A scoring model.
-        saved = {"generator": "linear"} | saved
+        later |= {"generator": "linear"}
     if "edges_per_entity" in saved and "copy_dim" in saved:  # Echo, or a subclass.
-        saved = {"qualifier": "first"} | saved
-    return saved
+        later |= {"qualifier": "first"}
+    return saved | {name: value for name, value in later.items() if name not in saved}
 
 
 def _field_names(dataclass: Any) -> set[str]:

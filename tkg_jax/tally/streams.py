@@ -170,7 +170,7 @@ def _describe_subject(
     rows = index.by_subject.rows
     _describe_facts(index, stream, query, own, out[col.OF_SUBJECT :])
     for fact in own[:_WALKED]:
-        time = np.int64(rows[fact, TIME])
+        time: int = np.int64(rows[fact, TIME])  # type: ignore[assignment]
         then = TallyQuery(query.subject, query.relation, time, UNKNOWN, time, 0, query.hidden, query.muted, query.unmet)
         for before in readable(index, np.int64(rows[fact, OBJECT]), then, 1, False, found):
             if rows[before, OBJECT] != query.subject:
