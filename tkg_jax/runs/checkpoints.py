@@ -191,7 +191,7 @@ async def _write(array: np.ndarray, info: Any, arg: Any) -> None:
     """Write a whole array. Orbax would do so only in process 0, but the runs of a grid are saved by every host."""
     shapes = dict(global_shape=array.shape, local_shape=array.shape, dtype=array.dtype)
     spec = ocp.type_handlers.get_json_tspec_write(info, True, **shapes, process_index=jax.process_index(), arg=arg)
-    stored = await tensorstore.open(spec, create=True, open=True, context=info.ts_context)
+    stored = await tensorstore.open(spec, dtype=array.dtype, create=True, open=True, context=info.ts_context)
     await stored.write(array)
 
 
