@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -106,11 +107,9 @@ def pmap(
 
 
 def one_ahead(results: Iterable[_Result]) -> Iterator[_Result]:
-    """Yield each result once the one before it is computed, so the device is never idle and no work piles up."""
-    previous = None
-    for result in results:
-        jax.block_until_ready(previous)
-        yield (previous := result)
+    """Wait for each result, and yield it, once the next is under way. So no device idles, and no work piles up."""
+    for result, _ in pairwise(chain(results, [None])):
+        yield jax.block_until_ready(result)
 
 
 def use_compilation_cache() -> None:

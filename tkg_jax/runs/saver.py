@@ -56,8 +56,7 @@ class Saver:
         """Take note of an epoch that has ended, and of any weights for evaluation that differ from the state's."""
         if hosts.train_together():  # A host that gets a signal may be stuck waiting for another, and cannot save then.
             return folder.commit(log, state, None, evaluated)
-        on_one_device = sum(leaf.nbytes // len(leaf.devices()) for leaf in jax.tree.leaves(state))
-        if self._saving and not self._saving.done() and on_one_device > _LARGE_STATE * devices.memory_bytes():
+        if self._is_saving() and _bytes_on_one_device(state) > _LARGE_STATE * devices.memory_bytes():
             self._wait()
         (state, evaluated), earlier = jax.device_put((state, evaluated), may_alias=False), self._unsaved.get(folder)
         if best_epoch(log) == last_epoch(log):
@@ -71,9 +70,8 @@ class Saver:
         self.raise_if_failed()
         now = time.monotonic()
         elapsed, until_next_call, self._asked_at = now - self._saved_at, now - self._asked_at, now
-        is_idle = self._saving is None or self._saving.done()
         cost = self._cost * len(self._unsaved)
-        is_cheap = is_idle and cost <= SHARE_OF_TIME * elapsed
+        is_cheap = not self._is_saving() and cost <= SHARE_OF_TIME * elapsed
         if is_cheap or elapsed + until_next_call + cost > SECONDS_AT_RISK:
             self._start(*self._unsaved)
             self._saved_at = now
@@ -89,6 +87,9 @@ class Saver:
     def raise_if_failed(self) -> None:
         for error in list(self._failures.values()):
             raise error
+
+    def _is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
 
     def _start(self, *folders: RunFolder) -> None:
         self._wait()
@@ -110,6 +111,10 @@ class Saver:
     def _wait(self) -> None:
         if self._saving:
             self._saving.result()
+
+
+def _bytes_on_one_device(state: TrainState) -> int:
+    return sum(leaf.nbytes // len(leaf.devices()) for leaf in jax.tree.leaves(state))
 
 
 class _Signalled(BaseException):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from tkg_jax._util.compiler import jit, pmap
+from tkg_jax._util.compiler import jit, one_ahead, pmap
 from tkg_jax._util.errors import require
 from tkg_jax._util.hardware import accelerator_bytes, host_bytes
 from tkg_jax._util.progress import Report
@@ -127,9 +127,7 @@ def run_steps(runs: Sequence[Steps], report: Report, width: int = 1) -> list[tup
                 yield sums
             done += length
 
-    # A call's sums are read once the next call is under way, so the devices are never idle and no work piles up.
-    ended = (sums for sums, _ in pairwise(chain(calls(), [None])))
-    sums = [jax.tree.map(lambda leaf: leaf.addressable_data(0).item(), of_call) for of_call in ended]
+    sums = [jax.tree.map(lambda leaf: leaf.addressable_data(0).item(), of_call) for of_call in one_ahead(calls())]
     totals = jax.tree.map(lambda *parts: sum(parts), *sums)
     report(1)
     if not sharded:
