@@ -1,4 +1,4 @@
-"""From the names and dates of queries to ids, and back."""
+"""Translating the names and dates in queries into ids, and ids back into names."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping

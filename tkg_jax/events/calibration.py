@@ -1,4 +1,4 @@
-"""From a forecaster's conditional probabilities to the probability that an event happens, fitted on the recent past."""
+"""Turning a forecaster's conditional probabilities into those of events, by a fit on the recent past."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache

@@ -53,7 +53,7 @@ class Selection(NamedTuple):
     new: bool = False
     fact: tuple[int, int, int] | None = None
     as_asked: tuple[int, int, int] | None = None
-    """That fact as the user wrote it. Under `--mirror`, it may be the reverse."""
+    """The fact in the direction that the user wrote it. Under `--mirror`, `fact` may be its reverse."""
 
     def keeps(self, triples: Triples, *, are_new: Bool[np.ndarray, " facts"] | bool) -> Bool[np.ndarray, " facts"]:
         is_kept = np.full(len(triples), not self.new) | are_new

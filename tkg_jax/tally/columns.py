@@ -79,7 +79,7 @@ OLDEST_AS_ASKED = _take("timing", "oldest as asked")
 GAP_AS_ASKED = _take("timing", "gap as asked")
 """The wait between the two latest facts under the asked relation."""
 RUN_AS_ASKED = _take("timing", "run as asked")
-"""For how many units of time in a row that fact held, up to its latest time."""
+"""The units of time in a row for which the fact under the asked relation held, up to its latest time."""
 IN_CYCLE = _take("timing", "in cycle")
 """The count of facts on the asked weekday, hour of the day or month of the year."""
 LATER = _take("timing", "later", ("soon", "within a month", "within a month, as asked"))

@@ -40,7 +40,7 @@ PRIOR_WEIGHTS = (
 )
 """A candidate's prior is the weighted sum of its shares of these columns' totals."""
 _OF_ANY_AGE, _FEW_PARTNERS = 0.5, 8
-"""In a stream, the partners also share this weight equally, as if there were so many more."""
+"""The prior weight that a subject's partners share equally in a stream, and the number added to their count."""
 
 NEAR, CONFIDENT = 30, 5
 """Factors that bring nearness and the best rule's confidence, which are at most 1, to the size of the other counts."""

@@ -43,7 +43,7 @@ _CYCLES = {"day": 7, "month": 12, "minute": 24 * 60}
 _WITHOUT_HISTORY = 0.1
 """The earliest share of the training facts, which a forecaster is not asked about."""
 _STALE_SHARE, _MAX_STALENESS = 0.15, 32
-"""In this share of a forecaster's training queries the history ends early, by up to so many units of time."""
+"""The share of a forecaster's training queries whose history ends early, and the most units of time that it loses."""
 
 
 class Evidence(NamedTuple):

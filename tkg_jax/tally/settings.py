@@ -31,7 +31,7 @@ class TallySettings(Settings):
     validation_facts: Count = 10_000
     """Training validates on a fixed sample of at most so many facts."""
     predict_relations: bool = False
-    """In completion: `evaluate` also ranks each fact's relation."""
+    """Whether `evaluate` also ranks each fact's relation. Only completion can."""
     ties: col.Ties = "names"
     """Facts of one time are ordered by a hash of their names, or of their ids: a benchmark's ids never move."""
     without: Literal["nothing", col.Kind, "counts"] = "nothing"

@@ -1,4 +1,4 @@
-"""From queries to scores: the scorer compares a short list of candidates, and all other entities form the tail."""
+"""Scoring queries: the scorer compares a short list of candidates, and all other entities form the tail."""
 
 import flax.linen as nn
 import jax
@@ -19,7 +19,7 @@ from tkg_jax.tally.threads import in_threads
 _ROWS = 64 * CANDIDATES
 """The number of candidates in one call to the device, whatever the length of a list."""
 _UNSURE = 0.1
-"""In a stream, a query whose tail is likelier than this gets a longer list. The tail does not know what is recent."""
+"""The tail's probability above which a query in a stream gets a longer list, since the tail ignores recency."""
 
 _tally_step = jit(tally_step, static_argnames="scorer")
 

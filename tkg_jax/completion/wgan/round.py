@@ -50,7 +50,7 @@ from tkg_jax.training.step import (
 _CANDIDATE_STREAM, _GENERATOR_STREAM = 3, 4
 """These are folded into a step's key for the candidates and for `batch.keys`. `draw_uniform_share` uses 0 to 2."""
 _LONGEST_DENSE_STRIDE = 16
-"""With at most this many entities for each candidate, the optimizer's usual update of all rows costs little."""
+"""The most entities per candidate at which the generator still updates all its rows, since that costs little."""
 _LOG_PROBABILITY_LIMIT = 30
 """Log probabilities are clipped to plus or minus this, so that the ratio of two probabilities fits float32."""
 

@@ -45,7 +45,7 @@ _SLACK_DAYS = 4
 """How far a regular date may move, since months differ in length and holidays shift it."""
 _MAX_OFFSET = np.iinfo(np.int32).max
 _MAX_DATED_PERIODS = 33_000_000
-"""In minutes, this is about as long as `MAX_TIMES` is in seconds. A date beyond it is likely a slip."""
+"""The most periods that a table with dates may span: 63 years of minutes. A longer span is likely a mistyped date."""
 _TELLING_TIMES = 10
 """The least number of times that shows an even spacing. Fewer may be evenly spaced by chance."""
 

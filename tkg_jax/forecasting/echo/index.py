@@ -21,7 +21,7 @@ from tkg_jax.forecasting.history.qualifiers import Qualifier, groups_by_name
 from tkg_jax.forecasting.history.view import Index, lengthened, round_up
 
 FEW_ROLES = 8
-"""On a large graph, an entity has at most this many roles: its first ones, and one for all the later."""
+"""The most roles that an entity keeps on a large graph. The last of them stands for all its later roles."""
 OTHER_RELATIONS = 2 * MAX_IDS
 """The relation of that last role. It lies past every table's rows."""
 WORD_IDS = 4096
