@@ -1,8 +1,8 @@
 """Pretrain Tally on the training splits of many graphs, and score it on graphs that it has not seen.
 
 With --save it writes the weights that ship in the package, and the record of what they have seen.
-With --leave-out it pretrains once more for each named
-graph, without that graph or any that overlaps it, and gives the graph's test MRR with no step of gradient.
+With --leave-out it pretrains once more for each named graph, without that graph or any that overlaps it, and gives
+the graph's test MRR with no step of gradient. The task `streams` goes on from the shipped forecasting weights.
 """
 
 import argparse
@@ -22,32 +22,43 @@ from tkg_jax.data.catalogue import CATALOGUE
 from tkg_jax.data.graph import SPLITS
 from tkg_jax.evaluation import Protocol
 from tkg_jax.runs.trainers import choose_trainer
-from tkg_jax.tally.columns import TallyBatch
+from tkg_jax.tally.columns import USUAL_SPAN, TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.evidence import EvidenceCounter
 from tkg_jax.tally.guard import PretrainingGraph, source_of
-from tkg_jax.tally.pretrained import random_weights, save_arrays, shipped_file
+from tkg_jax.tally.pretrained import load_shipped, random_weights, save_arrays, shipped_file
+from tkg_jax.tally.scales import span_of_scales
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
 from tkg_jax.training.devices import Steps, run_steps
 from tkg_jax.training.step import Hyperparameters
 
 CORPUS = ["bitcoin-alpha", "canparl", "commits-pytest", "email-eu", "enron", "flights", "football", "pubmed", "travian"]
-READING = {"travian": {"period": "1h"}}
+STREAMS = {"email-eu-seconds": 451 * 86_400, "travian-seconds": 1_936_798}
+"""Corpus graphs with their times in seconds, and the second at which the training split of the coarser table ends."""
+READING = {"travian": {"period": "1h"}} | {
+    name: {"date_format": "step", "valid_from": str(end)} for name, end in STREAMS.items()
+}
 SHARES = {
     # To spare the benchmarks' test periods, ICEWS is taken from 2018 alone, and completion does without yago and
     # wiki, which overlap yago11k and wikidata12k.
     "forecasting": {"icews18": 5, "gdelt-short": 4, "yago": 1, "wiki": 1, **dict.fromkeys(CORPUS, 1)},
     "completion": {"icews18": 5, "gdelt-short": 4, **dict.fromkeys(CORPUS, 1)},
+    "streams": dict.fromkeys(STREAMS, 3),
 }
 """Each graph's share of the queries. A corpus graph with several relations gets another share with them merged."""
 GDELT_STEPS = 240 * 96
 """GDELT reports the same news as ICEWS, so all 240 training days of icews18 count as seen in it too."""
 SETTINGS = TallySettings(learning_rate=0.004)
+ON_STREAMS = TallySettings(learning_rate=0.002)
+
+
+def is_table(name: str) -> bool:
+    return name in CORPUS or name in STREAMS
 
 
 def load(name: str, corpus: Path) -> tkg_jax.Graph:
-    if name in CORPUS:
+    if is_table(name):
         return tkg_jax.load(corpus / f"{name}.tsv", **READING.get(name, {}))
     folder = Path(os.environ.get("TKG_JAX_DATA", ".")) / name
     return tkg_jax.load(folder if name == "gdelt-short" else name)
@@ -55,7 +66,7 @@ def load(name: str, corpus: Path) -> tkg_jax.Graph:
 
 def records_of(name: str, graph: tkg_jax.Graph) -> dict[str, PretrainingGraph]:
     """Return what the guard against leaks needs to know a source by."""
-    if name in CORPUS:
+    if is_table(name):
         return {name: source_of(graph)}
     steps = None
     if name == "gdelt-short":
@@ -70,9 +81,10 @@ def with_one_relation(graph: tkg_jax.Graph) -> tkg_jax.Graph:
     return replace(graph, relations=("any",), **splits)
 
 
-def count_queries(graph: tkg_jax.Graph, completes: bool, batches: int) -> TallyBatch:
+def count_queries(graph: tkg_jax.Graph, task: str, batches: int) -> TallyBatch:
     """Evidence once, for all pretrainings. The evidence is kept as 16-bit roots, to halve its memory."""
-    counter = EvidenceCounter(graph, completes=completes, ties="ids")
+    span = span_of_scales(graph) if task == "streams" else USUAL_SPAN
+    counter = EvidenceCounter(graph, completes=task == "completion", ties="ids", span=span)
 
     def batch(number: int) -> TallyBatch:
         evidence, labels = counter.training_batch(np.random.default_rng(number), SETTINGS.batch_size)
@@ -82,7 +94,7 @@ def count_queries(graph: tkg_jax.Graph, completes: bool, batches: int) -> TallyB
     return np.concatenate(roots), np.concatenate(labels)
 
 
-def pretrain(counted: list[TallyBatch], steps: int) -> PyTree:
+def pretrain(counted: list[TallyBatch], task: str, steps: int) -> PyTree:
     """Each batch mixes all graphs."""
     rng, sizes = np.random.default_rng(0), np.array([len(labels) for _, labels in counted])
 
@@ -97,7 +109,10 @@ def pretrain(counted: list[TallyBatch], steps: int) -> PyTree:
             evidence, labels = zip(*map(draw, counted, counts), strict=True)
             yield as_plan((np.concatenate(evidence), np.concatenate(labels)), jax.device_count())
 
-    start, hyperparameters = initial_state(random_weights(0), SETTINGS), Hyperparameters(SETTINGS.for_steps(), steps)
+    settings, weights = SETTINGS, random_weights(0, columns=counted[0][0].shape[-1])
+    if task == "streams":
+        settings, weights = ON_STREAMS, {"params": weights["params"] | load_shipped("forecasting")["params"]}
+    start, hyperparameters = initial_state(weights, settings), Hyperparameters(settings.for_steps(), steps)
     ((state, _),) = run_steps([Steps(train_steps, {}, start, None, batches(), hyperparameters, steps)], ignore_progress)
     return state.params
 
@@ -128,25 +143,27 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where the table is kept")
     arguments = parser.parse_args()
+    if arguments.leave_out and arguments.task != "forecasting":
+        parser.error("--leave-out is for the task forecasting.")
     tkg_jax.use_compilation_cache()
-    shares, completes = SHARES[arguments.task], arguments.task == "completion"
+    task, shares = arguments.task, SHARES[arguments.task]
     counted: list[tuple[str, TallyBatch]] = []
     seen: dict[str, PretrainingGraph] = {}
     for name in arguments.sources or shares:
         graph, batches = load(name, arguments.corpus), arguments.batches * shares[name]
         seen |= records_of(name, graph)
-        counted.append((name, count_queries(graph, completes, batches)))
-        if name in CORPUS and len(graph.relations) > 1:
-            counted.append((name, count_queries(with_one_relation(graph), completes, batches)))
+        counted.append((name, count_queries(graph, task, batches)))
+        if is_table(name) and len(graph.relations) > 1:
+            counted.append((name, count_queries(with_one_relation(graph), task, batches)))
     if arguments.save:
-        file = shipped_file(forecasts=not completes) if arguments.save is True else arguments.save
-        save_arrays(pretrain([batch for _, batch in counted], arguments.steps), file)
+        file = shipped_file(task) if arguments.save is True else arguments.save
+        save_arrays(pretrain([batch for _, batch in counted], task, arguments.steps), file)
     if arguments.save is True:
-        save_arrays({name: source._asdict() for name, source in seen.items()}, shipped_file(not completes, "-sources"))
+        save_arrays({name: source._asdict() for name, source in seen.items()}, shipped_file(f"{task}-sources"))
     report = Report(arguments.runs / "tally_pretraining.md", __doc__)
     for targets in (names.split(",") for names in arguments.leave_out):
         sources = [batch for name, batch in counted if not any(overlaps(name, target) for target in targets)]
-        params = pretrain(sources, arguments.steps)
+        params = pretrain(sources, task, arguments.steps)
         rows = [[name, *scores(params, name, load(name, arguments.corpus), arguments.runs)] for name in targets]
         report.table(["left out", "validation MRR", "test MRR", "Recurrency's test MRR"], rows)
 

@@ -20,7 +20,7 @@ from tkg_jax.steps import tally_batches, tally_evidence, tally_step
 from tkg_jax.tally import columns as col
 from tkg_jax.tally.added import ADDED_COLUMNS
 from tkg_jax.tally.network import SCORERS
-from tkg_jax.tally.pretrained import load_pretrained
+from tkg_jax.tally.pretrained import load_shipped
 from tkg_jax.tally.trainer import counter_of
 from tkg_jax.testing import check_columns
 
@@ -63,8 +63,8 @@ def test_the_evidence_is_what_a_run_scores_and_its_columns_have_names():
         met = facts[(facts[:, 0] == subject) & (facts[:, 3] < 28)]
         expected = [np.exp(-(27 - met[met[:, 2] == id_, 3]) / 8).sum() for id_ in ids]
         np.testing.assert_allclose(rows[:, columns.index("met: scale 8")], expected, rtol=1e-4)
-    listed = tally_step(load_pretrained(True), values).log_probabilities
-    scores = np.asarray(trainer.predictor(load_pretrained(True)).score(QUERIES))
+    listed = tally_step(load_shipped("forecasting"), values).log_probabilities
+    scores = np.asarray(trainer.predictor(load_shipped("forecasting")).score(QUERIES))
     assert np.array_equal(candidates[np.arange(8), listed.argmax(axis=1)], scores.argmax(axis=1))
 
 
@@ -132,7 +132,7 @@ def test_a_run_with_features_starts_from_the_pretrained_scores_and_learns_from_t
     plain = graph_of(np.column_stack([subjects, 0 * subjects, subjects % 8, subjects % 29]), 608, 1, 24, 27)
     graph = tkg_jax.load(plain, entity_features=pd.DataFrame(np.eye(8)[np.arange(608) % 8], plain.entities))
     run = tkg_jax.train(graph, out=tmp_path, **SMALL | dict(steps_per_epoch=40, learning_rate=0.03, epochs=1))
-    without = trainer_of("tally", plain).validate(load_pretrained(True))
+    without = trainer_of("tally", plain).validate(load_shipped("forecasting"))
     assert run.log[0]["valid"]["mrr"] == pytest.approx(without.metrics["mrr"], rel=1e-3)
     assert tkg_jax.evaluate(tmp_path).by_side["object"]["mrr"] > 0.9 > 0.5 > without.by_side["object"]["mrr"]
 

@@ -79,11 +79,11 @@ def test_a_title_counts_only_for_the_sets_of_tgb_which_have_no_names():
     assert [trainer_of(model, replace(SEEN, name=name)).settings.pretrained for model, name in titles] == [0, 0, 1]
 
 
-@pytest.mark.parametrize("task", ["forecasting", "completion"])
+@pytest.mark.parametrize("task", ["forecasting", "completion", "streams"])
 def test_each_source_of_the_pretraining_has_its_record(task):
     from tally_pretraining import SHARES
 
-    assert {name.removesuffix("-short") for name in SHARES[task]} <= pretraining_sources(task == "forecasting").keys()
+    assert {name.removesuffix("-short") for name in SHARES[task]} <= pretraining_sources(task != "completion").keys()
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from tests.tally import formulas
 from tkg_jax.steps import tally_step
 from tkg_jax.tally import columns as col
 from tkg_jax.tally.epoch import initial_state, train_steps
-from tkg_jax.tally.pretrained import load_pretrained, shipped_file
+from tkg_jax.tally.pretrained import load_shipped, shipped_file
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.training.step import Hyperparameters
 
-PARAMS = randomised(load_pretrained(True), scale=0.1)
+PARAMS = randomised(load_shipped("forecasting"), scale=0.1)
 
 
 def random_batch(queries=16):
@@ -44,5 +44,5 @@ def test_training_descends_the_steps_loss():
 
 
 def test_the_shipped_weights_are_small_and_differ_by_task():
-    assert sum(len(shipped_file(forecasts).read_bytes()) for forecasts in (True, False)) < 1_000_000
-    assert shipped_file(True).read_bytes() != shipped_file(False).read_bytes()
+    files = {shipped_file(name).read_bytes() for name in ("forecasting", "completion", "streams")}
+    assert len(files) == 3 and sum(map(len, files)) < 1_000_000

@@ -2,6 +2,7 @@ import json
 import tracemalloc
 from dataclasses import replace
 
+import chex
 import numpy as np
 import pytest
 
@@ -10,11 +11,12 @@ from tests.helpers import graph_of, random_facts, trainer_of
 from tkg_jax.data import Calendar
 from tkg_jax.data.graph import with_inverses
 from tkg_jax.evaluation import Queries
+from tkg_jax.models import TallyColumns, register_columns
 from tkg_jax.runs.migrate import migrate_manifest
 from tkg_jax.tally import columns as col
 from tkg_jax.tally.evidence import EvidenceCounter
 from tkg_jax.tally.network import tally_step
-from tkg_jax.tally.pretrained import load_pretrained
+from tkg_jax.tally.pretrained import load_shipped
 from tkg_jax.tally.scales import span_of_scales
 
 SPAN = 0.01, 50_000
@@ -105,15 +107,23 @@ def test_the_scales_are_the_usual_ones_until_the_data_outgrows_them():
     assert trainer_of("tally", graph, **saved).settings.span == (0.5, 2048)
 
 
-def test_a_stream_starts_from_the_pretrained_scores():
-    trainer = trainer_of("tally", stream())
-    evidence, _ = trainer.counter.training_batch(np.random.default_rng(0), 8)
-    wide, usual = (
-        tally_step(trainer.init().params, evidence),
-        tally_step(load_pretrained(True), evidence[..., : col.COLUMNS]),
-    )
-    assert evidence[..., col.COLUMNS :].any()
-    np.testing.assert_allclose(wide.log_probabilities, usual.log_probabilities, atol=1e-5)
+def test_a_stream_starts_from_the_weights_for_streams_whatever_columns_a_user_adds(own_registry):
+    def compute(self, queries, candidates):
+        return 1 + candidates[..., None]
+
+    register_columns("mine", type("Mine", (TallyColumns,), {"names": ("mine",), "compute": compute}))
+    trainers = [trainer_of("tally", stream(), columns=columns) for columns in ("none", "mine")]
+    plain, wider = (trainer.counter.training_batch(np.random.default_rng(0), 8)[0] for trainer in trainers)
+    chex.assert_trees_all_equal(trainers[0].init().params, shipped := load_shipped("streams"))
+    assert shipped["params"]["added"]["kernel"].any() and wider.shape[-1] == plain.shape[-1] + 1
+    expected, found = tally_step(shipped, plain), tally_step(trainers[1].init().params, wider)
+    np.testing.assert_allclose(found.log_probabilities, expected.log_probabilities, atol=1e-5)
+
+
+def test_completing_a_stream_starts_from_the_weights_for_completion():
+    params = trainer_of("tally-completion", stream()).init().params["params"]
+    assert not params.pop("added")["kernel"].any()
+    chex.assert_trees_all_equal(params, load_shipped("completion")["params"])
 
 
 @pytest.mark.parametrize("two_kinds", [False, True])
@@ -129,9 +139,6 @@ def test_no_event_from_the_querys_own_second_on_changes_its_score(two_kinds):
     graphs = as_stream(original.facts), as_stream(np.vstack([original.facts[original.facts[:, 3] < now], future]))
     trainers = [trainer_of("tally", graph) for graph in graphs]
     params = trainers[0].init().params
-    params["params"]["added"]["kernel"] = (
-        np.random.default_rng(0).normal(0, 0.2, (len(col.STREAM_NAMES), 64)).astype(np.float32)
-    )
     for time, is_same in (now, True), (now + 1, False):
         queries = Queries("object", *graphs[1].test[5:69, :2].T, time, time)
         assert np.array_equal(*(trainer.predictor(params).score(queries) for trainer in trainers)) == is_same

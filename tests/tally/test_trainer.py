@@ -15,7 +15,7 @@ from tkg_jax._util.settings import Settings
 from tkg_jax.data import with_inverses
 from tkg_jax.data.occurrences import Occurrences
 from tkg_jax.evaluation import Evaluator, Protocol, Queries
-from tkg_jax.tally.pretrained import load_pretrained
+from tkg_jax.tally.pretrained import load_shipped
 from tkg_jax.tally.settings import TallySettings
 
 SMALL = dict(batch_size=16, steps_per_epoch=6, progress=False)
@@ -93,7 +93,7 @@ def test_later_rows_of_a_table_change_no_earlier_score_however_their_names_sort(
         entity = np.array([graph.entities.index(name) for name in GRAPH.entities[:-1]])
         relation = np.array([graph.relations.index(name) for name in GRAPH.relations])
         queries = Queries("object", entity[GRAPH.test[:, 0]], relation[GRAPH.test[:, 1]], 28, 28)
-        return np.asarray(trainer_of("tally", graph).predictor(load_pretrained(True)).score(queries))[:, entity]
+        return np.asarray(trainer_of("tally", graph).predictor(load_shipped("forecasting")).score(queries))[:, entity]
 
     np.testing.assert_allclose(scores(longer), scores(table), atol=1e-5)
 
@@ -113,7 +113,7 @@ def test_on_a_small_graph_the_list_takes_all_the_probability():
     graph = graph_of(random_facts(0))
     scores = (
         trainer_of("tally", graph)
-        .predictor(load_pretrained(True))
+        .predictor(load_shipped("forecasting"))
         .score(Queries("subject", *graph.test.T[[2, 1]], 10, 10))
     )
     np.testing.assert_allclose(np.exp(np.asarray(scores)).sum(axis=1), 1, rtol=1e-5)
@@ -226,7 +226,7 @@ def test_held_out_facts_change_no_completion_weight_or_score(completer, tmp_path
 def test_no_epochs_keep_the_pretrained_weights_and_resuming_gives_the_whole_run(forecaster, tmp_path):
     run = tkg_jax.train(GRAPH, "tally", out=tmp_path, epochs=0, **SMALL)
     assert [entry["epoch"] for entry in run.log] == [0] == [run.best_epoch]
-    chex.assert_trees_all_equal(run.params, load_pretrained(True))
+    chex.assert_trees_all_equal(run.params, load_shipped("forecasting"))
     tkg_jax.train(None, out=tmp_path, resume=True, epochs=2, progress=False, on_epoch=lambda entry: True)
     run = tkg_jax.train(None, out=tmp_path, resume=True, progress=False)
     assert [entry["loss"] for entry in run.log] == [entry["loss"] for entry in forecaster.log]
@@ -236,7 +236,7 @@ def test_no_epochs_keep_the_pretrained_weights_and_resuming_gives_the_whole_run(
 def test_training_that_does_harm_returns_the_starting_weights(tmp_path):
     run = tkg_jax.train(GRAPH, "tally", out=tmp_path, learning_rate=1.0, epochs=1, **SMALL)
     assert run.log[1]["valid"]["mrr"] < run.log[0]["valid"]["mrr"]
-    chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, load_pretrained(True))
+    chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, load_shipped("forecasting"))
 
 
 def test_training_on_observed_facts_that_does_harm_keeps_the_weights_that_answered(tmp_path):
@@ -244,9 +244,9 @@ def test_training_on_observed_facts_that_does_harm_keeps_the_weights_that_answer
     for epochs, day in (2, "2020-01-31"), (3, "2020-02-01"):
         tkg_jax.observe(run, frame_of(GRAPH, GRAPH.test[:60]).assign(time=day))
         run = tkg_jax.train(None, out=tmp_path, resume=True, epochs=epochs, progress=False)
-        to_beat = run.trainer.validate(load_pretrained(True)).metrics["mrr"]
+        to_beat = run.trainer.validate(load_shipped("forecasting")).metrics["mrr"]
         assert run.log[-1]["valid"]["mrr"] < to_beat
-        chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, load_pretrained(True))
+        chex.assert_trees_all_equal(tkg_jax.open_run(tmp_path).params, load_shipped("forecasting"))
         assert run.log[-1]["earlier_best"]["valid"]["mrr"] == to_beat
 
 
@@ -278,7 +278,7 @@ def test_it_is_the_default_for_either_task(tmp_path):
 def test_a_tiny_graph_keeps_the_pretrained_weights_and_says_so(tmp_path):
     with pytest.warns(TkgWarning, match="too few to count rules on"):
         run = tkg_jax.train(graph_of(random_facts(0, 40)), "tally", out=tmp_path, progress=False)
-    chex.assert_trees_all_equal(run.params, load_pretrained(True))
+    chex.assert_trees_all_equal(run.params, load_shipped("forecasting"))
 
 
 def test_observed_names_and_facts_count_at_once_and_compile_nothing(forecaster, completer, tmp_path, compilations):

@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from tkg_jax.data.graph import OBJECT, RELATION, SUBJECT, TIME, Facts, Graph
 from tkg_jax.data.index import pack
-from tkg_jax.tally.pretrained import load_pretrained
+from tkg_jax.tally.pretrained import load_shipped
 
 _SAMPLE = 1024
 _FAMILIAR = 0.25
@@ -50,7 +50,8 @@ def source_of(graph: Graph, steps: int | None = None) -> PretrainingGraph:
 
 
 def pretraining_sources(forecasts: bool) -> dict[str, PretrainingGraph]:
-    return {name: PretrainingGraph(**fields) for name, fields in load_pretrained(forecasts, "-sources").items()}
+    files = ("forecasting-sources", "streams-sources") if forecasts else ("completion-sources",)
+    return {name: PretrainingGraph(**fields) for file in files for name, fields in load_shipped(file).items()}
 
 
 def edge_list_of(graph: Graph) -> str | None:

@@ -34,7 +34,8 @@ class TallyScorer(nn.Module):
         logit = w (h + relu(W h + W [field; context])) + log(prior) / 2
 
     Each W and w is its own linear layer. The logit that the answer is not listed is a layer over [field; context].
-    Any added columns a enter the relu of h as W asinh(a). That layer starts at 0, so it changes no pretrained score.
+    Any added columns a enter the relu of h as W asinh(a). Its rows for a user's columns start at 0, so they
+    change no pretrained score.
 
     Attributes:
         width: the number of features of h and of the context. The pretrained weights have 64.

@@ -18,13 +18,16 @@ from tkg_jax.tally.network import SCORERS
 from tkg_jax.tally.settings import TallySettings
 
 
-def shipped_file(forecasts: bool, ending: str = "") -> Traversable:
-    """Return the file of a task's weights, or with the ending `-sources`, the record of what they have seen."""
-    return resources.files("tkg_jax.tally") / "weights" / f"{'forecasting' if forecasts else 'completion'}{ending}.npz"
+def shipped_file(name: str) -> Traversable:
+    """Return the file of the weights for `forecasting`, `completion` or `streams`.
+
+    With `-sources` after its name, it is the record of what those weights have seen.
+    """
+    return resources.files("tkg_jax.tally") / "weights" / f"{name}.npz"
 
 
-def load_pretrained(forecasts: bool, ending: str = "") -> PyTree:
-    with shipped_file(forecasts, ending).open("rb") as file, np.load(file) as arrays:
+def load_shipped(name: str) -> PyTree:
+    with shipped_file(name).open("rb") as file, np.load(file) as arrays:
         return unflatten_dict(dict(arrays), sep=".")
 
 
@@ -37,15 +40,27 @@ def random_weights(seed: int, scorer: nn.Module = SCORERS["tally"], columns: int
     return scorer.init(jax.random.key(seed), jnp.zeros((1, 1 + col.CANDIDATES, columns)))
 
 
-def fits_pretrained(shapes: PyTree) -> bool:
-    """Return whether variables of these shapes have a place for each of the pretrained weights."""
+def pretrained_weights(settings: TallySettings, forecasts: bool, columns: int) -> PyTree:
+    """Return the shipped weights that suit a run whose evidence has so many columns."""
+    if not forecasts or settings.span == col.USUAL_SPAN:
+        return load_shipped("forecasting" if forecasts else "completion")
+    weights = load_shipped("streams")
+    # One layer reads a user's columns and then a stream's. Its rows for the user's start at 0.
+    layer, users = weights["params"]["added"], columns - col.COLUMNS - len(col.STREAM_NAMES)
+    layer["kernel"] = np.pad(layer["kernel"], ((users, 0), (0, 0)))
+    return weights
+
+
+def fits(shapes: PyTree, weights: PyTree) -> bool:
+    """Return whether variables of these shapes have a place for each of the weights."""
     places = {path: array.shape for path, array in flatten_dict(shapes).items()}
-    return all(places.get(path) == array.shape for path, array in flatten_dict(load_pretrained(True)).items())
+    return all(places.get(path) == array.shape for path, array in flatten_dict(weights).items())
 
 
 def starting_weights(settings: TallySettings, forecasts: bool, columns: int) -> PyTree:
     """Return the weights that a run starts from. Any layer that was not pretrained starts as its scorer says."""
-    if settings.pretrained and settings.scorer == "tally" and columns == col.COLUMNS:
-        return load_pretrained(forecasts)
+    pretrained = pretrained_weights(settings, forecasts, columns) if settings.pretrained else {}
+    if pretrained and settings.scorer == "tally" and (columns == col.COLUMNS or "added" in pretrained["params"]):
+        return pretrained
     weights = flatten_dict(random_weights(settings.seed, settings.scorer.function, columns))
-    return unflatten_dict(weights | flatten_dict(load_pretrained(forecasts) if settings.pretrained else {}))
+    return unflatten_dict(weights | flatten_dict(pretrained))

@@ -18,7 +18,7 @@ from tkg_jax.tally.columns import COLUMNS, STREAM_NAMES, USUAL_SPAN, TallyBatch
 from tkg_jax.tally.epoch import as_plan, initial_state, train_steps
 from tkg_jax.tally.guard import edge_list_of, overlapping_source, pretraining_sources
 from tkg_jax.tally.network import tally_step, weight_shapes
-from tkg_jax.tally.pretrained import fits_pretrained, starting_weights
+from tkg_jax.tally.pretrained import fits, pretrained_weights, starting_weights
 from tkg_jax.tally.scales import span_of_scales
 from tkg_jax.tally.settings import TallySettings
 from tkg_jax.tally.threads import in_threads
@@ -36,8 +36,6 @@ FEWEST_FACTS = 200
 """On fewer facts, most rules rest on one or two examples, and training on them would only add noise."""
 _LARGE_GRAPH, _STEPS_ON_A_LARGE_GRAPH = 250_000, 900
 """Past so many training facts, the validation MRR still rises after the usual number of steps."""
-_RATE_ON_A_STREAM = 0.005
-"""The layer that reads a stream's columns is not pretrained, so it has further to go."""
 
 
 class TallyTrainer(Trainer[TallySettings]):
@@ -68,8 +66,6 @@ class TallyTrainer(Trainer[TallySettings]):
             defaults = defaults.updated(ties="ids")
         if len(graph.train) > _LARGE_GRAPH:
             defaults = defaults.updated(steps_per_epoch=_STEPS_ON_A_LARGE_GRAPH)
-        if defaults.updated(**changes).span != USUAL_SPAN:
-            defaults = defaults.updated(learning_rate=_RATE_ON_A_STREAM)
         settings = defaults.updated(**changes)
         require(settings.optimizer != "same", "Only a generator takes the optimizer 'same'. Choose another.")
         require(
@@ -85,11 +81,14 @@ class TallyTrainer(Trainer[TallySettings]):
         """Check the scorer, and return whether it starts from the pretrained weights. It does where it can."""
         require(settings.scorer != PASSED, "A run cannot open without its scorer. Register it with register_scorer.")
         columns = _count_columns(graph, settings)
-        fits = settings.scorer == "tally" or fits_pretrained(weight_shapes(settings.scorer.function, columns))
+        has_layers = settings.scorer == "tally" or fits(
+            weight_shapes(settings.scorer.function, columns),
+            pretrained_weights(settings, cls.task_type.forecasts, columns),
+        )
         if not is_chosen:
-            return fits and not cls.overlap_with_pretraining(graph)
+            return has_layers and not cls.overlap_with_pretraining(graph)
         require(
-            fits or not settings.pretrained,
+            has_layers or not settings.pretrained,
             f"The scorer {settings.scorer!r} lacks the layers of the pretrained weights. Leave pretrained out.",
         )
         return settings.pretrained
