@@ -135,6 +135,14 @@ def test_a_wrong_backtest_gets_one_line(trained, options, cause):
         tkg_jax.backtest(trained, **options)
 
 
+def test_too_many_snapshots_are_refused_with_the_last_date_that_fits(trained, monkeypatch):
+    monkeypatch.setattr("tkg_jax.events.backtesting._MOST_SNAPSHOTS", 3)
+    for score in tkg_jax.backtest, tkg_jax.evaluate_forecasts:
+        with pytest.raises(TkgError, match=f"at most 3 periods with facts.*--until {DAYS[62]}"):
+            score(trained)
+    assert len(tkg_jax.backtest(trained, until=DAYS[62]).by_period()) == 3
+
+
 def test_a_finished_run_is_scored_on_what_it_observes(trained, tmp_path):
     final = tkg_jax.finish(trained, out=tmp_path, progress=False)
     with pytest.raises(TkgError, match=f"nothing to score at {DAYS[TRAINED]}"):

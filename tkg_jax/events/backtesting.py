@@ -2,12 +2,13 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
-from tkg_jax._util.errors import require
+from tkg_jax._util.errors import TkgError, require
 from tkg_jax._util.progress import progress_bar
 from tkg_jax.answers.queries import named
 from tkg_jax.data.coverage import whole_periods
-from tkg_jax.data.graph import TIME
+from tkg_jax.data.graph import TIME, Graph
 from tkg_jax.data.kinds import BLANK
 from tkg_jax.data.occurrences import is_among
 from tkg_jax.evaluation.protocol import Protocol
@@ -24,6 +25,8 @@ _NOT_EXPECTED = 1e-6
 """An empty period is scored unless its probability of having any fact, as of the snapshot before, was below this."""
 _EMPTY_PERIODS, _EMPTY_PER_SNAPSHOT = 366, 2
 """A backtest scores at most this many empty periods, or this many per snapshot if that is more."""
+_MOST_SNAPSHOTS = 10_000
+"""Each snapshot takes a whole forecast, so a stream of events in seconds would take hours."""
 
 
 def backtest_periods(
@@ -38,6 +41,7 @@ def backtest_split(forecaster: EventForecaster, split: str, top: int, progress: 
     """Score the forecast of each snapshot of a held-out split."""
     graph = forecaster.graph
     times = np.unique(graph.split(Protocol(split).split)[:, TIME])
+    _require_few_snapshots(graph, times)
     # What has not come yet in a period that has only begun is no miss.
     spans = [(Span(time, time), 1.0) for time in times[times < max(whole_periods(graph), times[0] + 1)].tolist()]
     events, happened = _replay(forecaster, spans, top, Selection(), progress)
@@ -88,6 +92,15 @@ def _scorable(task: Task, first: int, last: int) -> tuple[int, int]:
     return first, last
 
 
+def _require_few_snapshots(graph: Graph, times: Int[np.ndarray, " snapshots"]) -> None:
+    if len(times) > _MOST_SNAPSHOTS:
+        raise TkgError(
+            f"A backtest scores at most {_MOST_SNAPSHOTS:,} periods with facts, and this one has {len(times):,}. "
+            f"Use `tkg-jax backtest --until {graph.calendar.label(times[_MOST_SNAPSHOTS - 1])}`, "
+            f"or train on a longer --period."
+        )
+
+
 def _weighted_spans(forecaster: EventForecaster, first: int, last: int) -> list[tuple[Span, float]]:
     """Return each period to score, as it looked before it began, and the number of periods that it stands for.
 
@@ -96,6 +109,7 @@ def _weighted_spans(forecaster: EventForecaster, first: int, last: int) -> list[
     history, schedule = forecaster.history, forecaster.schedule
     begin, stop = history.count_before(first), history.count_before(last + 1)
     snapshots, silences = history.times[begin:stop], []
+    _require_few_snapshots(forecaster.graph, snapshots)
     for before, after in zip(history.times[begin - 1 : stop].tolist(), [*snapshots.tolist(), last + 1], strict=True):
         silences.append(before + 1 + np.flatnonzero(schedule.shares(before + 1, after - 1) >= _NOT_EXPECTED))
     empty = np.concatenate(silences)
