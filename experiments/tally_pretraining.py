@@ -82,7 +82,7 @@ def with_one_relation(graph: tkg_jax.Graph) -> tkg_jax.Graph:
 
 
 def count_queries(graph: tkg_jax.Graph, task: str, batches: int) -> TallyBatch:
-    """Evidence once, for all pretrainings. The evidence is kept as 16-bit roots, to halve its memory."""
+    """Count the evidence once, for all pretrainings. It is kept as 16-bit roots, to halve its memory."""
     span = span_of_scales(graph) if task == "streams" else USUAL_SPAN
     counter = EvidenceCounter(graph, completes=task == "completion", ties="ids", span=span)
 
@@ -95,7 +95,7 @@ def count_queries(graph: tkg_jax.Graph, task: str, batches: int) -> TallyBatch:
 
 
 def pretrain(counted: list[TallyBatch], task: str, steps: int) -> PyTree:
-    """Each batch mixes all graphs."""
+    """Return the weights after so many steps, each on a batch that mixes all graphs."""
     rng, sizes = np.random.default_rng(0), np.array([len(labels) for _, labels in counted])
 
     def draw(source: TallyBatch, count: int) -> TallyBatch:
