@@ -136,7 +136,7 @@ def test_a_wrong_backtest_gets_one_line(trained, options, cause):
 
 
 def test_too_many_snapshots_are_refused_with_the_last_date_that_fits(trained, monkeypatch):
-    monkeypatch.setattr("tkg_jax.events.backtesting._MOST_SNAPSHOTS", 3)
+    monkeypatch.setattr("tkg_jax.events.backtesting._MOST_SCORED", 3)
     for score in tkg_jax.backtest, tkg_jax.evaluate_forecasts:
         with pytest.raises(TkgError, match=f"at most 3 periods with facts.*--until {DAYS[62]}"):
             score(trained)

@@ -25,8 +25,8 @@ _NOT_EXPECTED = 1e-6
 """An empty period is scored unless its probability of having any fact, as of the snapshot before, was below this."""
 _EMPTY_PERIODS, _EMPTY_PER_SNAPSHOT = 366, 2
 """A backtest scores at most this many empty periods, or this many per snapshot if that is more."""
-_MOST_SNAPSHOTS = 10_000
-"""Each snapshot takes a whole forecast, so a stream of events in seconds would take hours."""
+_MOST_SCORED = 10_000
+"""The most snapshots that a backtest scores. Each takes a whole forecast, so a stream in seconds would take hours."""
 
 
 def backtest_periods(
@@ -93,10 +93,10 @@ def _scorable(task: Task, first: int, last: int) -> tuple[int, int]:
 
 
 def _require_few_snapshots(graph: Graph, times: Int[np.ndarray, " snapshots"]) -> None:
-    if len(times) > _MOST_SNAPSHOTS:
+    if len(times) > _MOST_SCORED:
         raise TkgError(
-            f"A backtest scores at most {_MOST_SNAPSHOTS:,} periods with facts, and this one has {len(times):,}. "
-            f"Use `tkg-jax backtest --until {graph.calendar.label(times[_MOST_SNAPSHOTS - 1])}`, "
+            f"A backtest scores at most {_MOST_SCORED:,} periods with facts, and this one has {len(times):,}. "
+            f"Use `tkg-jax backtest --until {graph.calendar.label(times[_MOST_SCORED - 1])}`, "
             f"or train on a longer --period."
         )
 

@@ -61,6 +61,6 @@ def starting_weights(settings: TallySettings, forecasts: bool, columns: int) -> 
     """Return the weights that a run starts from. Any layer that was not pretrained starts as its scorer says."""
     pretrained = pretrained_weights(settings, forecasts, columns) if settings.pretrained else {}
     if pretrained and settings.scorer == "tally" and (columns == col.COLUMNS or "added" in pretrained["params"]):
-        return pretrained
+        return pretrained  # No layer is missing, so no initialiser need be compiled.
     weights = flatten_dict(random_weights(settings.seed, settings.scorer.function, columns))
     return unflatten_dict(weights | flatten_dict(pretrained))
